@@ -1,0 +1,1 @@
+"""A run's YAML and the model's architecture, read and checked without torch."""

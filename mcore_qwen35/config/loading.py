@@ -1,0 +1,152 @@
+"""Reads a run's YAML and its `section.key=value` overrides into a `RunConfig`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from pydantic import ValidationError
+
+from mcore_qwen35.config.reserved import check_reserved
+from mcore_qwen35.config.schema import RunConfig, sections
+from mcore_qwen35.config.text_files import read_text
+from mcore_qwen35.errors import UserError, did_you_mean
+
+MAX_YAML_BYTES = 2**20
+MAX_YAML_VALUES = 100_000
+
+# An override of these is taken as typed: YAML would make something else of `runs/a: b`, `007` or `*`.
+_TEXT_KEYS = ("model.path", "model.tokenizer", "data.train", "data.valid", "data.cache_dir", "output.dir")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its silent surprises: a repeated key is an error, and 010, 1:30 and dates stay as typed."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [
+            (tag, re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})$") if tag.endswith(":int") else pattern)
+            for tag, pattern in resolvers
+            if not tag.endswith(":timestamp")
+        ]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+    document = _parse(read_text(path, "the config", MAX_YAML_BYTES), str(path))
+    if not isinstance(document, dict):
+        raise UserError(f"{path}: expected sections such as `model:` and `data:`, each with its keys below it.")
+    document = {name: {} if section is None else section for name, section in document.items()}
+    for override in overrides:
+        _apply(document, override)
+    if isinstance(output := document.setdefault("output", {}), dict) and output.get("dir") is None:
+        output["dir"] = Path("runs") / path.stem
+    return validate_config(document)
+
+
+def validate_config(document: dict[str, Any]) -> RunConfig:
+    """A key with no value has its default."""
+    document = {
+        name: {key: _as_text(f"{name}.{key}", value) for key, value in section.items() if value is not None}
+        if isinstance(section, dict)
+        else section
+        for name, section in {"model": {}, **document}.items()
+    }
+    try:
+        config = RunConfig.model_validate(document)
+    except ValidationError as error:
+        # An unknown key comes first: it is often the misspelling of the key that is missing.
+        raise _explain(min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")) from None
+    if config.mtp.num_steps > 1:
+        raise UserError(
+            f"mtp.num_steps is {config.mtp.num_steps}: more than one step is not supported yet. Use 0 or 1."
+        )
+    check_reserved(config)
+    return config
+
+
+def _as_text(key: str, value: Any) -> Any:
+    return str(value) if key in _TEXT_KEYS and type(value) is int else value
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        node = yaml.compose(text, _Loader)
+        if node is not None and _too_large(node):
+            raise UserError(f"{where}: it expands past the limit of {MAX_YAML_VALUES} values.")
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise UserError(f"{where}{line}: not valid YAML: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UserError(f"{where}: not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _too_large(root: yaml.Node) -> bool:
+    """Aliases let a small file expand without bound."""
+    pending, count = [root], 0
+    while pending and count + len(pending) <= MAX_YAML_VALUES:
+        node, count = pending.pop(), count + 1
+        if isinstance(node, yaml.MappingNode):
+            pending += [part for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value
+    return bool(pending)
+
+
+def _apply(document: dict[str, Any], override: str) -> None:
+    name, equals, text = override.partition("=")
+    name = name.strip()
+    section, dot, key = name.partition(".")
+    if not (equals and dot and key):
+        raise UserError(f"{override!r} is not an override. Write section.key=value.{suggest_key(name)}")
+    as_typed = name in _TEXT_KEYS and text not in ("", "null") and text[0] not in "[{\"'"
+    value = text if as_typed else _parse(text, f"the override {name}")
+    if isinstance(document.setdefault(section, {}), dict):
+        document[section] = {**document[section], key: value}
+
+
+def suggest_key(name: str) -> str:
+    """The same key in its right section, else the nearest spelling."""
+    keys = [f"{section}.{key}" for section, kind in sections().items() for key in kind.model_fields]
+    leaf = name.rpartition(".")[2]
+    moved = [key for key in keys if key.partition(".")[2] == leaf]
+    if moved:
+        return f" Did you mean {' or '.join(moved)}?"
+    if "." not in name:
+        return did_you_mean(name, RunConfig.model_fields) or did_you_mean(name, keys)
+    section = name.partition(".")[0]
+    near = did_you_mean(leaf, [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")])
+    return near.replace("mean ", f"mean {section}.")
+
+
+def _explain(error: Any) -> UserError:
+    name = ".".join(str(part) for part in error["loc"][:2])
+    if error["type"] in ("extra_forbidden", "invalid_key"):
+        if name == "parallel.virtual_pipeline_model_parallel_size":
+            return UserError(f"{name} follows from parallel.pipeline_model_parallel_layout: give that VP * PP stages.")
+        section = sections().get(name.partition(".")[0]) or RunConfig
+        return UserError(
+            f"Unknown key {name}.{suggest_key(name) or ' The keys here: ' + ', '.join(section.model_fields)}"
+        )
+    if error["type"] == "missing":
+        return UserError(f"{name} is missing.")
+    problems = {
+        "model_type": "it must be a section of keys",
+        "dict_type": "it must be a section of keys",
+        "path_type": "it must be one path",
+        "literal_error": f"the supported values are {error.get('ctx', {}).get('expected')}",
+    }
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return UserError(f"{name} is {repr(error['input'])[:80]}: {problems.get(error['type'], message)}.")

@@ -1,0 +1,82 @@
+"""A run: its config, with everything that follows from it and can be known without torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mcore_qwen35.config.architecture import Architecture, read_architecture
+from mcore_qwen35.config.model_source import ModelSource, locate_model, locate_tokenizer
+from mcore_qwen35.config.schema import RunConfig
+from mcore_qwen35.config.sizes import Sizes, resolve_sizes
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.layout import Layout, Placement
+
+
+@dataclass(frozen=True)
+class Run:
+    config: RunConfig
+    source: ModelSource
+    architecture: Architecture
+    placement: Placement
+    sizes: Sizes
+
+    @property
+    def output_dir(self) -> Path:
+        return self.config.output.dir or Path("runs/default")
+
+    @property
+    def lr_decay_iters(self) -> int:
+        optimizer = self.config.optimizer
+        return optimizer.lr_decay_iters or max(self.config.train.train_iters, optimizer.lr_warmup_iters + 1)
+
+    def tokenizer_folder(self) -> Path | None:
+        name = self.config.model.tokenizer
+        return locate_tokenizer(name) if name else self.source.folder
+
+    def resolved(self) -> dict[str, Any]:
+        """The config as plain values, with the defaults that depend on other keys filled in."""
+        values = self.config.model_dump(mode="json")
+        values["cluster"]["world_size"] = self.sizes.world
+        values["parallel"] |= {
+            "pipeline_model_parallel_size": self.sizes.pp,
+            "pipeline_model_parallel_layout": str(self.placement.layout),
+            "sequence_parallel": self.sizes.sequence_parallel,
+        }
+        values["train"]["global_batch_size"] = self.sizes.global_batch
+        return values
+
+
+def resolve_run(config: RunConfig, launched_ranks: int | None = None) -> Run:
+    _check_schedule(config)
+    source = locate_model(config.model.path)
+    architecture = read_architecture(source.config, f"model.path ({source.name})")
+    layout = _layout(config, architecture)
+    sizes = resolve_sizes(config, architecture, layout, launched_ranks)
+    return Run(config, source, architecture, Placement(layout, architecture.tie_word_embeddings), sizes)
+
+
+def _layout(config: RunConfig, architecture: Architecture) -> Layout:
+    written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
+    mtp = config.mtp.num_steps > 0
+    if written is None:
+        return Layout.even(architecture.num_layers, pp_size or 1, mtp)
+    if written == "auto" or not isinstance(written, str | list):
+        raise UserError(
+            f"parallel.pipeline_model_parallel_layout: {written!r} is not supported. "
+            'Write a layout such as "Ett|tt|mL", or leave the key out for an even split.'
+        )
+    return Layout.parse(written, pp_size, architecture.num_layers, mtp)
+
+
+def _check_schedule(config: RunConfig) -> None:
+    optimizer = config.optimizer
+    for key in ("min_lr", "lr_warmup_init"):
+        if getattr(optimizer, key) > optimizer.lr:
+            raise UserError(f"optimizer.{key} ({getattr(optimizer, key)}) is above optimizer.lr ({optimizer.lr}).")
+    if optimizer.lr_decay_iters and optimizer.lr_warmup_iters >= optimizer.lr_decay_iters:
+        raise UserError(
+            f"optimizer.lr_warmup_iters ({optimizer.lr_warmup_iters}) must be below "
+            f"optimizer.lr_decay_iters ({optimizer.lr_decay_iters})."
+        )
+    if optimizer.lr_decay_style == "WSD" and optimizer.lr_wsd_decay_iters is None:
+        raise UserError("optimizer.lr_decay_style WSD needs optimizer.lr_wsd_decay_iters, the length of its decay.")

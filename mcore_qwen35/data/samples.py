@@ -1,0 +1,89 @@
+"""Documents arranged into sequences, and the order in which a run reads them. Neither depends on any parallel size."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mcore_qwen35.data.corpus import Corpus
+from mcore_qwen35.data.rows import IGNORE
+
+_OPEN_PACKS = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: np.ndarray  # [batch, seq]
+    labels: np.ndarray  # [batch, seq], unshifted
+    lengths: list[list[int]]  # each row's documents; padding follows them
+
+
+class Samples:
+    def __init__(self, corpus: Corpus, seq_length: int, packing: bool, shuffle: bool, seed: int) -> None:
+        self.corpus, self.seq_length, self.shuffle, self.seed = corpus, seq_length, shuffle, seed
+        cuts = _cut_text(corpus.bounds, seq_length, packing) if corpus.is_text else np.asarray(corpus.bounds)
+        starts, lengths = cuts[:-1], np.diff(cuts)
+        if not packing:
+            packs = np.arange(len(starts))
+        elif corpus.is_text:
+            packs = starts // seq_length
+        else:
+            order = self._permutation(len(starts), stream=0)
+            starts, lengths = starts[order], lengths[order]
+            packs = _first_fit(lengths, seq_length, _OPEN_PACKS if shuffle else 1)
+        by_pack = np.argsort(packs, kind="stable")
+        self._starts, self._lengths = starts[by_pack], lengths[by_pack]
+        self._first_piece = np.searchsorted(packs[by_pack], np.arange(packs.max() + 2))
+        self._epoch, self._order = 0, self._permutation(len(self), stream=1)
+
+    def __len__(self) -> int:
+        """Sequences in an epoch."""
+        return len(self._first_piece) - 1
+
+    def batch(self, positions: Iterable[int], repeat: bool = True) -> Batch:
+        """The sequences at these positions of the run. Past the end, the data repeats, or the rows are all padding."""
+        rows = [self._pieces(position) if repeat or position < len(self) else [] for position in positions]
+        tokens = np.zeros((len(rows), self.seq_length), dtype=np.int64)
+        labels = np.full_like(tokens, IGNORE)
+        for row, pieces in enumerate(rows):
+            at = 0
+            for start, length in pieces:
+                tokens[row, at : at + length] = self.corpus.tokens[start : start + length]
+                labels[row, at : at + length] = self.corpus.labels[start : start + length]
+                at += length
+        return Batch(tokens, labels, [[length for _, length in pieces] for pieces in rows])
+
+    def _pieces(self, position: int) -> list[tuple[int, int]]:
+        epoch, index = divmod(position, len(self))
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, self._permutation(len(self), stream=1 + epoch)
+        held = slice(*self._first_piece[self._order[index] : self._order[index] + 2])
+        return list(zip(self._starts[held].tolist(), self._lengths[held].tolist(), strict=True))
+
+    def _permutation(self, count: int, stream: int) -> np.ndarray:
+        # RandomState's streams are frozen, so a run that resumes under a newer numpy keeps its order.
+        return np.random.RandomState([self.seed, stream]).permutation(count) if self.shuffle else np.arange(count)
+
+
+def _cut_text(bounds: np.ndarray, seq_length: int, packing: bool) -> np.ndarray:
+    """Packed, the whole text is cut every `seq_length` tokens; unpacked, each document is."""
+    if packing:
+        return np.union1d(bounds, np.arange(0, bounds[-1], seq_length))
+    pieces = -(-np.diff(bounds) // seq_length)
+    number = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
+    return np.append(np.repeat(bounds[:-1], pieces) + number * seq_length, bounds[-1])
+
+
+def _first_fit(lengths: np.ndarray, seq_length: int, most_open: int) -> np.ndarray:
+    """Each document's pack: the first open one with room. Opening one too many closes the fullest."""
+    room: dict[int, int] = {}
+    packs, opened = np.empty(len(lengths), dtype=np.int64), 0
+    for index, length in enumerate(lengths.tolist()):
+        pack = next((pack for pack, free in room.items() if free >= length), opened)
+        if pack == opened:
+            if len(room) == most_open:
+                del room[min(room, key=room.__getitem__)]
+            room[pack], opened = seq_length, opened + 1
+        room[pack] -= length
+        packs[index] = pack
+    return packs

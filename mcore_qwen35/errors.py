@@ -1,0 +1,22 @@
+"""The failures that are reported as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """A run that can't go on, for a cause that the message names."""
+
+    exit_status = 1
+
+
+class UserError(RunError):
+    """A mistake in what the user gave: the message says what, where, and how to mend it."""
+
+    exit_status = 2
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the choice nearest to `word`, with a leading space; empty if none is near."""
+    near = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {near[0]}?" if near else ""

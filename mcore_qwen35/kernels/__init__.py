@@ -1,0 +1,1 @@
+"""Tensors in, tensors out. `reference` states the mathematics that each kernel is tested against."""

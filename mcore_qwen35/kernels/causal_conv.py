@@ -1,0 +1,54 @@
+"""GDN's short depthwise convolution, with its SiLU."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.kernels.norm import widened
+
+
+def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -> Tensor:
+    """x: [seq, batch, channels]; weight: [channels, width], the current token's tap last."""
+    return _CausalConv.apply(x, weight, documents.positions if documents and len(documents.lengths) > 1 else None)
+
+
+def _earlier_taps(weight: Tensor, positions: Tensor | None, seq: int) -> Iterator[tuple[int, Tensor, Tensor | None]]:
+    """For each step back: its tap, and which tokens' documents reach that far."""
+    for back in range(1, min(weight.shape[1], seq)):
+        reaches = None if positions is None else (positions[back:] >= back)[:, None, None]
+        yield back, weight[:, -1 - back].contiguous(), reaches
+
+
+def _masked(x: Tensor, keep: Tensor | None) -> Tensor:
+    return x if keep is None else x * keep
+
+
+def _convolve(x: Tensor, weight: Tensor, positions: Tensor | None) -> Tensor:
+    output = x * weight[:, -1].contiguous()
+    for back, tap, reaches in _earlier_taps(weight, positions, len(x)):
+        output[back:].addcmul_(_masked(x[:-back], reaches), tap)
+    return output
+
+
+class _CausalConv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, positions: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight, positions)
+        return F.silu(_convolve(widened(x), widened(weight), positions), inplace=True).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        narrow_x, narrow_weight, positions = ctx.saved_tensors
+        x, weight = widened(narrow_x), widened(narrow_weight)
+        grad = torch.ops.aten.silu_backward(widened(grad), _convolve(x, weight, positions))
+        d_x, d_weight = grad * weight[:, -1].contiguous(), torch.zeros_like(weight)
+        d_weight[:, -1] = (grad * x).sum((0, 1))
+        for back, tap, reaches in _earlier_taps(weight, positions, len(x)):
+            reaching = _masked(grad[back:], reaches)
+            d_x[:-back].addcmul_(reaching, tap)
+            d_weight[:, -1 - back] = (reaching * x[:-back]).sum((0, 1))
+        return d_x.to(narrow_x.dtype), d_weight.to(narrow_weight.dtype), None

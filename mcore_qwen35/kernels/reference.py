@@ -1,0 +1,47 @@
+"""Each kernel's mathematics, written as plainly as possible. Shapes are those of the kernels."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mcore_qwen35.kernels.documents import Documents
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, documents: Documents | None = None) -> Tensor:
+    q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
+    state, outputs = v.new_zeros(*k.shape[1:], v.shape[-1]), []
+    for t in range(len(v)):
+        if documents is not None and documents.positions[t] == 0:
+            state = torch.zeros_like(state)
+        state = state * g[t].exp()[..., None, None]
+        error = v[t] - torch.einsum("bhk,bhkv->bhv", k[t], state)
+        state = state + torch.einsum("bhk,bhv->bhkv", k[t], beta[t][..., None] * error)
+        outputs.append(torch.einsum("bhk,bhkv->bhv", q[t], state) * q.shape[-1] ** -0.5)
+    return torch.stack(outputs)
+
+
+def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -> Tensor:
+    pieces = x.permute(1, 2, 0).split(list(documents.lengths) if documents else len(x), dim=-1)
+    padded = (F.pad(piece, (weight.shape[1] - 1, 0)) for piece in pieces)
+    return F.silu(torch.cat([F.conv1d(piece, weight[:, None], groups=len(weight)) for piece in padded], -1)).permute(
+        2, 0, 1
+    )
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
+    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    return normed if gate is None else normed * F.silu(gate)
+
+
+def grouped_mlp(x: Tensor, counts: Sequence[int], scales: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    experts = [expert for expert, count in enumerate(counts) for _ in range(count)]
+    gate, up = torch.einsum("th,tih->ti", x, gate_up[experts]).chunk(2, dim=-1)
+    return torch.einsum("ti,thi->th", F.silu(gate) * up, down[experts]) * scales[:, None]
+
+
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    losses = F.cross_entropy(hidden @ weight.T, targets, reduction="none")
+    return (losses * scales).sum(), losses

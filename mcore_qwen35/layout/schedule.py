@@ -1,0 +1,27 @@
+"""The order in which Megatron's schedules visit a rank's stages."""
+
+from mcore_qwen35.layout.placement import Placement, StagePlan
+
+
+def is_valid_group_size(size: int, microbatches: int, pp_size: int) -> bool:
+    """Megatron's rule for `microbatch_group_size_per_vp_stage`: no group, the last included, is smaller than PP."""
+    return pp_size <= size <= microbatches and not 0 < microbatches % size < pp_size
+
+
+def choose_group_size(microbatches: int, pp_size: int) -> int:
+    """The smallest valid group, which keeps the fewest activations. One group of all is always valid."""
+    sizes = range(pp_size, microbatches)
+    return next((size for size in sizes if is_valid_group_size(size, microbatches, pp_size)), microbatches)
+
+
+def visiting_order(
+    placement: Placement, pp_rank: int, microbatches: int, group_size: int, backward: bool = False
+) -> list[StagePlan]:
+    """The stage of each forward (or backward) pass that a rank runs in one step."""
+    chunks = placement.stages_of(pp_rank)[:: -1 if backward else 1]
+    return [
+        chunk
+        for first in range(0, microbatches, group_size)
+        for chunk in chunks
+        for _ in range(min(group_size, microbatches - first))
+    ]

@@ -1,0 +1,1 @@
+"""The model: described whole, built a stage at a time. Importing its modules imports Megatron."""

@@ -1,0 +1,27 @@
+"""Builds a rank's stages."""
+
+import os
+
+from megatron.core.transformer import TransformerConfig
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.model.specs import describe_model
+from mcore_qwen35.model.stage import Stage
+from mcore_qwen35.runtime.device import quietly
+from mcore_qwen35.runtime.groups import Groups
+from mcore_qwen35.runtime.packages import Backend
+
+# Transformer Engine takes its choice of attention kernel from the environment only.
+_ATTENTION_KERNELS = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
+
+
+def build_stages(run: Run, config: TransformerConfig, backend: Backend, groups: Groups) -> list[Stage]:
+    """Their parameters are uninitialised."""
+    if (kernel := config.attention_backend.name) in _ATTENTION_KERNELS:
+        os.environ.update({variable: str(int(name == kernel)) for name, variable in _ATTENTION_KERNELS.items()})
+    spec = describe_model(run.architecture, backend)
+    with quietly():
+        return [
+            Stage(config, run.architecture, spec, run.placement, plan, groups.megatron)
+            for plan in run.placement.stages_of(groups.pp_rank)
+        ]

@@ -1,0 +1,141 @@
+"""Gated DeltaNet, with the parameters and checkpoint keys of Megatron's own.
+
+Megatron's needs flash-linear-attention even to be built, differs in each version in whether it packs or splits the
+sequence, and stores its output norm zero-centred, which Qwen3.5's is not.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+
+from mcore_qwen35.kernels import flash_linear
+from mcore_qwen35.kernels.causal_conv import causal_conv
+from mcore_qwen35.kernels.delta_rule import delta_rule
+from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.kernels.norm import rms_norm
+from mcore_qwen35.model.context_parallel import share_of_heads, to_all_heads, to_whole_sequence
+from mcore_qwen35.model.inputs import Packing
+from mcore_qwen35.model.torch_modules import new_parameter
+from mcore_qwen35.runtime.packages import uses_flash_linear
+
+IN_PROJ_PARTS = ("query", "key", "value", "z", "beta", "alpha")
+
+
+@dataclass
+class GatedDeltaNetSubmodules:
+    in_proj: type  # with the layer's input norm
+    out_proj: type
+
+
+class _Conv(nn.Module):
+    def __init__(self, config: TransformerConfig, sections: list[int], cp_group: Any, flash: bool) -> None:
+        super().__init__()
+        self.sections, self.cp_group = sections, cp_group
+        self.kernel = flash_linear.causal_conv if flash else causal_conv
+        self.weight = new_parameter(sum(sections), 1, config.linear_conv_kernel_dim, dtype=config.params_dtype)
+
+    def forward(self, x: Tensor, documents: Documents | None) -> Tensor:
+        return self.kernel(x, share_of_heads(self.weight[:, 0], self.sections, self.cp_group), documents)
+
+
+class _GatedNorm(nn.Module):
+    """It multiplies by the weight itself, which is fp32 in any model, as in the releases."""
+
+    def __init__(self, config: TransformerConfig, tp_group: Any, flash: bool) -> None:
+        super().__init__()
+        self.eps, self.tp_group = config.layernorm_epsilon, tp_group
+        self.kernel = flash_linear.gated_rms_norm if flash else rms_norm
+        self.weight = new_parameter(config.linear_value_head_dim, dtype=torch.float32)
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        # Each TP rank norms its own heads, so the weight's gradient is a sum over TP, with or without SP.
+        weight = tensor_parallel.copy_to_tensor_model_parallel_region(self.weight, group=self.tp_group)
+        heads = (-1, len(weight))
+        return self.kernel(x.unflatten(-1, heads), weight, self.eps, gate.unflatten(-1, heads)).flatten(-2)
+
+
+class GatedDeltaNet(MegatronModule):
+    def __init__(
+        self, config: TransformerConfig, submodules: GatedDeltaNetSubmodules, pg_collection: Any, **_: Any
+    ) -> None:
+        super().__init__(config)
+        self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
+        tp = self.tp_group.size()
+        heads = config.linear_num_value_heads // tp
+        keys, values = (
+            config.linear_num_key_heads // tp * config.linear_key_head_dim,
+            heads * config.linear_value_head_dim,
+        )
+        self.sections = [keys, keys, values, values, heads, heads]  # this TP rank's rows of IN_PROJ_PARTS
+        flash = uses_flash_linear(config, torch.device(torch.cuda.current_device()).type)
+        self.delta_rule = flash_linear.delta_rule if flash else delta_rule
+        linear = {"config": config, "bias": False, "is_expert": False, "tp_group": self.tp_group}
+        self.in_proj = submodules.in_proj(
+            config.hidden_size,
+            sum(self.sections) * tp,
+            init_method=config.init_method,
+            gather_output=False,
+            skip_bias_add=False,
+            tp_comm_buffer_name="fc1",
+            **linear,
+        )
+        self.conv1d = _Conv(config, self.sections[:3], self.cp_group, flash)
+        self.dt_bias = new_parameter(heads, dtype=config.params_dtype)
+        self.A_log = new_parameter(heads, dtype=torch.float32)
+        self.out_norm = _GatedNorm(config, self.tp_group, flash)
+        self.out_proj = submodules.out_proj(
+            values * tp,
+            config.hidden_size,
+            init_method=config.output_layer_init_method,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            tp_comm_buffer_name="fc2",
+            **linear,
+        )
+
+    def forward(self, hidden: Tensor, packed_seq_params: Packing | None = None, **_: Any) -> tuple[Tensor, None]:
+        documents = packed_seq_params.documents if packed_seq_params else None
+        cp = self.cp_group.size()
+        keys, _keys, values, _values, heads, _heads = self.sections
+        qkv, gate, beta, alpha = self.in_proj(hidden)[0].split([2 * keys + values, values, heads, heads], dim=-1)
+        if cp > 1:
+            mixed = to_whole_sequence([*qkv.split([keys, keys, values], dim=-1), beta, alpha], self.cp_group)
+            qkv, beta, alpha = mixed.split([(2 * keys + values) // cp, heads // cp, heads // cp], dim=-1)
+        q, k, v = self.conv1d(qkv, documents).split([keys // cp, keys // cp, values // cp], dim=-1)
+        q, k = (x.unflatten(-1, (-1, self.config.linear_key_head_dim)) for x in (q, k))
+        rate, bias = (share_of_heads(x, [heads], self.cp_group) for x in (self.A_log, self.dt_bias))
+        decay = -rate.exp() * F.softplus(alpha.float() + bias)
+        output = self.delta_rule(q, k, v.unflatten(-1, (heads // cp, -1)), decay, beta.sigmoid(), documents)
+        return self.out_proj(self.out_norm(to_all_heads(output.flatten(2), self.cp_group), gate))
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        by_head = {"A_log": self.A_log, "dt_bias": self.dt_bias, "conv1d.weight": self.conv1d.weight}
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        state |= make_sharded_tensors_for_checkpoint(
+            by_head, prefix, dict.fromkeys(by_head, 0), sharded_offsets, **groups
+        )
+        for name, sections in (("in_proj.weight", self.sections), ("conv1d.weight", self.sections[:3])):
+            state[prefix + name] = _by_part(state[prefix + name], sections, self.tp_group)
+        return state
+
+
+def _by_part(whole: ShardedTensor, sections: list[int], tp_group: Any) -> ShardedTensorFactory:
+    """A TP rank holds its heads of every part, so each part is a tensor of its own in a checkpoint."""
+
+    def split(key: str, local: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:
+        share = (0, tp_group.rank(), tp_group.size())
+        return [
+            ShardedTensor.from_rank_offsets(f"{key}.{name}", part, share, replica_id=replica_id)
+            for name, part in zip(IN_PROJ_PARTS, local.detach().split(sections), strict=False)
+        ]
+
+    return ShardedTensorFactory(whole.key, whole.data, split, torch.cat, whole.replica_id)

@@ -1,0 +1,52 @@
+"""The output projection, with the LM and MTP losses in one pass over it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+
+from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
+from mcore_qwen35.model.inputs import Targets
+from mcore_qwen35.model.torch_modules import new_parameter
+from mcore_qwen35.runtime.packages import has_apex
+
+
+class LossTerm(NamedTuple):
+    hidden: Tensor
+    targets: Targets
+    scale: float  # of each token's loss in the objective
+
+
+class OutputLayer(nn.Module):
+    def __init__(self, config: TransformerConfig, vocab_size: int, tp_group: Any, has_weight: bool) -> None:
+        super().__init__()
+        self.sequence_parallel, self.tp_group = config.sequence_parallel, tp_group
+        self.apex = config.gradient_accumulation_fusion and has_apex()
+        rows = vocab_size // tp_group.size()
+        self.weight = new_parameter(rows, config.hidden_size, dtype=config.params_dtype) if has_weight else None
+
+    def forward(self, terms: Sequence[LossTerm], weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The objective, and each term's unscaled sum of losses."""
+        counts = [len(term.targets.rows) for term in terms]
+        hidden = torch.cat(
+            [self._whole(term.hidden).flatten(0, 1).index_select(0, term.targets.rows) for term in terms]
+        )
+        labels = torch.cat([term.targets.labels for term in terms])
+        scales = torch.cat([torch.full_like(term.targets.labels, term.scale, dtype=torch.float32) for term in terms])
+        objective, losses = linear_cross_entropy(hidden, weight, labels, scales, self.tp_group, self.apex)
+        return objective, torch.stack([part.sum() for part in losses.split(counts)])
+
+    def _whole(self, hidden: Tensor) -> Tensor:
+        """All of the tokens on each TP rank. Either way, the backward pass sums the vocabulary shards' gradients."""
+        if self.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets, **groups)

@@ -1,0 +1,102 @@
+"""One micro-batch, as the stages of one rank need it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from mcore_qwen35.config.sizes import Sizes
+from mcore_qwen35.kernels.documents import Documents
+
+IGNORE = -100
+
+
+class Packing(PackedSeqParams):
+    """Megatron hands this object to every layer. Ours also read the documents from it."""
+
+    def __init__(self, documents: Documents) -> None:
+        bounds, longest = documents.bounds, max(documents.lengths)
+        super().__init__("thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
+        self.documents = documents
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The supervised tokens of one loss."""
+
+    rows: Tensor  # [n]: indices into this CP rank's flattened [seq, batch] hidden states
+    labels: Tensor  # [n]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Tensors hold this CP rank's run of the sequence; masks only its SP rank's part of that. `packing` is whole."""
+
+    tokens: Tensor  # [batch, seq]
+    next_tokens: Tensor  # [batch, seq]: what the MTP head embeds
+    positions: Tensor  # [seq]
+    padding: Tensor | None  # [batch, seq], true where the router's statistics skip a token
+    mtp_padding: Tensor | None
+    packing: Packing | None
+    lm_targets: Targets
+    mtp_targets: Targets
+    real_tokens: int
+
+
+def make_inputs(
+    tokens: Tensor,
+    labels: Tensor,
+    lengths: Sequence[Sequence[int]],
+    packed: bool,
+    sizes: Sizes,
+    groups: Any,
+    device: torch.device,
+) -> Inputs:
+    """From [batch, seq] tokens and unshifted labels on the host; `lengths` are each row's documents, then padding.
+
+    All shifting happens here, before the sequence is split, so no rank needs a token from its neighbour.
+    """
+    batch, seq = tokens.shape
+    spans = [length for row in lengths for length in (*row, seq - sum(row)) if length]
+    whole = Documents.of(spans)
+    real = torch.arange(seq) < torch.tensor([sum(row) for row in lengths])[:, None]
+    shape = (1, batch * seq) if packed else (batch, seq)
+    positions, real = whole.positions.view(shape), real.view(shape)
+    tokens, labels = tokens.reshape(shape), labels.reshape(shape)
+
+    def has_ahead(steps: int) -> Tensor:
+        """Whether the token `steps` on is in the same document."""
+        return real & (positions.roll(-steps, 1) == positions + steps)
+
+    def on_cp_rank(x: Tensor) -> Tensor:
+        return x.chunk(sizes.cp, dim=-1)[groups.cp.rank()]
+
+    def moved(x: Tensor) -> Tensor:
+        return x.contiguous().to(device, non_blocking=True)
+
+    def targets(steps: int) -> Targets:
+        shifted = on_cp_rank(labels.roll(-steps, 1).where(has_ahead(steps), IGNORE)).T.flatten()
+        rows = (shifted != IGNORE).nonzero()[:, 0]
+        return Targets(moved(rows), moved(shifted[rows]))
+
+    def padding(counted: Tensor) -> Tensor | None:
+        # The router divides by its number of tokens, so a micro-batch with none is left unmasked.
+        if counted.all() or not counted.any():
+            return None
+        mask = on_cp_rank(~counted)
+        return moved(mask.chunk(sizes.tp, dim=-1)[groups.tp.rank()] if sizes.sequence_parallel else mask)
+
+    return Inputs(
+        tokens=moved(on_cp_rank(tokens)),
+        next_tokens=moved(on_cp_rank(tokens.roll(-1, 1).where(has_ahead(1), 0))),
+        positions=moved(on_cp_rank(positions[0] if packed else torch.arange(seq))),
+        padding=padding(real),
+        mtp_padding=padding(has_ahead(1)),
+        packing=Packing(Documents.of(spans, device)) if packed else None,
+        lm_targets=targets(1),
+        mtp_targets=targets(2),
+        real_tokens=int(on_cp_rank(real).sum()),
+    )

@@ -1,0 +1,82 @@
+"""The loader. It describes the whole model with no knowledge of the layout; a stage is a slice of that."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec_for_backend, get_mlp_module_spec_for_backend
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.attention import SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+from mcore_qwen35.config.architecture import Architecture, LayerType
+from mcore_qwen35.layout import StagePlan
+from mcore_qwen35.model.attention import GatedAttention
+from mcore_qwen35.model.backends import spec_provider
+from mcore_qwen35.model.gdn import GatedDeltaNet, GatedDeltaNetSubmodules
+from mcore_qwen35.runtime.packages import Backend
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    layers: tuple[ModuleSpec, ...]
+    mtp_layer: ModuleSpec
+    provider: Any
+
+    def decoder_block(self, stage: StagePlan) -> TransformerBlockSubmodules:
+        norm = self.provider.layer_norm(rms_norm=True) if stage.has_final_norm else None
+        return TransformerBlockSubmodules([self.layers[index] for index in stage.layers], layer_norm=norm)
+
+    def mtp_block(self, stage: StagePlan, config: TransformerConfig) -> MultiTokenPredictionBlockSubmodules | None:
+        """Megatron's builder copies the last layer of the block that it is given, so it gets a block of just that."""
+        if not stage.has_mtp:
+            return None
+        block = TransformerBlockSubmodules([self.mtp_layer])
+        return get_gpt_mtp_block_spec_for_backend(config, block, self.provider, stage.vp_stage, stage.pp_rank)
+
+
+def describe_model(model: Architecture, backend: Backend) -> ModelSpec:
+    provider = spec_provider(backend)
+    return ModelSpec(
+        layers=tuple(_layer(kind, model, provider) for kind in model.layer_types),
+        # The final layer's spec in every release. The head's checkpoint format has no GDN layer, so a model that
+        # ends on one gets this spec too.
+        mtp_layer=_layer("full_attention", model, provider),
+        provider=provider,
+    )
+
+
+def _layer(kind: LayerType, model: Architecture, provider: Any) -> ModuleSpec:
+    """The token mixer's first projection holds the input norm, and a dense MLP's holds the norm before it."""
+    num_experts = model.experts.num_experts if model.experts else None
+    return ModuleSpec(
+        TransformerLayer,
+        submodules=TransformerLayerSubmodules(
+            self_attention=_attention(provider) if kind == "full_attention" else _gated_delta_net(provider),
+            self_attn_bda=get_bias_dropout_add,
+            pre_mlp_layernorm=provider.layer_norm(rms_norm=True) if model.experts else IdentityOp,
+            mlp=get_mlp_module_spec_for_backend(provider, num_experts=num_experts, moe_grouped_gemm=True),
+            mlp_bda=get_bias_dropout_add,
+        ),
+    )
+
+
+def _attention(provider: Any) -> ModuleSpec:
+    norm = provider.layer_norm(rms_norm=True, for_qk=True)
+    submodules = SelfAttentionSubmodules(
+        linear_qkv=provider.column_parallel_layer_norm_linear(),
+        core_attention=provider.core_attention(),
+        linear_proj=provider.row_parallel_linear(),
+        q_layernorm=norm,
+        k_layernorm=norm,
+    )
+    return ModuleSpec(GatedAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=submodules)
+
+
+def _gated_delta_net(provider: Any) -> ModuleSpec:
+    submodules = GatedDeltaNetSubmodules(provider.column_parallel_layer_norm_linear(), provider.row_parallel_linear())
+    return ModuleSpec(GatedDeltaNet, submodules=submodules)

@@ -1,0 +1,106 @@
+"""One stage of the pipeline: the part of the model that its `StagePlan` gives it."""
+
+from typing import Any
+
+from megatron.core.enums import ModelType
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
+from megatron.core.transformer.transformer_block import TransformerBlock
+from torch import Tensor
+
+from mcore_qwen35.config.architecture import Architecture
+from mcore_qwen35.layout import Placement, StagePlan
+from mcore_qwen35.layout.placement import HIDDEN, MTP_HIDDEN
+from mcore_qwen35.model import relay
+from mcore_qwen35.model.attention import rotary_angles
+from mcore_qwen35.model.head import LossTerm, OutputLayer
+from mcore_qwen35.model.inputs import Inputs
+from mcore_qwen35.model.mtp import run_mtp
+from mcore_qwen35.model.parameters import mark_parameters
+from mcore_qwen35.model.specs import ModelSpec
+from mcore_qwen35.runtime.versions import keep_padding_mask
+
+
+class _Decoder(TransformerBlock):
+    def has_final_layernorm_in_this_stage(self) -> bool:
+        return self.submodules.layer_norm is not None
+
+
+class Stage(MegatronModule):
+    """A model chunk for Megatron's schedules, with the parameter names of its GPTModel."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        model: Architecture,
+        spec: ModelSpec,
+        placement: Placement,
+        plan: StagePlan,
+        groups: Any,
+    ) -> None:
+        super().__init__(config)
+        self.architecture, self.plan, self.copies = model, plan, placement.copies_on(plan)
+        self.pg_collection, self.tp_group, self.vp_stage = groups, groups.tp, plan.vp_stage
+        self.pre_process, self.post_process = plan.embeds_input, plan.has_loss
+        self._received: Tensor | None = None
+        where = {"pg_collection": groups, "vp_stage": plan.vp_stage}
+        if plan.has_embedding:
+            self.embedding = LanguageModelEmbedding(config, model.vocab_size, 0, "none", tp_group=groups.tp)
+        self.decoder = _Decoder(config, spec.decoder_block(plan), **where)
+        for layer in self.decoder.layers:
+            keep_padding_mask(layer)
+        if plan.has_mtp:
+            self.mtp = MultiTokenPredictionBlock(config, spec.mtp_block(plan, config), **where)
+        if plan.has_loss:
+            self.output_layer = OutputLayer(config, model.vocab_size, groups.tp, plan.has_output_weight)
+        mark_parameters(self, config, self.copies)
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        (self._received,) = received
+
+    def hidden_states(self, inputs: Inputs) -> dict[str, Tensor]:
+        """What the stage received, with what it adds or replaces."""
+        plan = self.plan
+        states, self._received = relay.unpack(plan.receives, self._received), None
+        angles = rotary_angles(self.architecture, inputs.positions)
+        if plan.embeds_input:
+            states[HIDDEN] = self.embedding(inputs.tokens, None)
+        if plan.layers or plan.has_final_norm:
+            states[HIDDEN] = self.decoder(
+                states[HIDDEN],
+                attention_mask=inputs.padding,  # see keep_padding_mask
+                rotary_pos_emb=angles,
+                packed_seq_params=inputs.packing,
+                padding_mask=inputs.padding,
+            )
+        if plan.has_mtp:
+            embeddings = self.embedding(inputs.next_tokens, None)
+            states[MTP_HIDDEN] = run_mtp(self.mtp.layers[0], states[HIDDEN], embeddings, angles, inputs, self.tp_group)
+        return states
+
+    def forward(self, inputs: Inputs, lm_scale: float, mtp_scale: float) -> tuple[Tensor, Tensor | None]:
+        """What to send on. On the loss stage: the objective, and the sums of the LM and (with a head) MTP losses."""
+        states = self.hidden_states(inputs)
+        if not self.plan.has_loss:
+            return relay.pack(self.plan.sends, states), None
+        terms = [LossTerm(states[HIDDEN], inputs.lm_targets, lm_scale)]
+        if MTP_HIDDEN in states:
+            terms.append(LossTerm(states[MTP_HIDDEN], inputs.mtp_targets, mtp_scale))
+        return self.output_layer(terms, self.output_weight)
+
+    @property
+    def output_weight(self) -> Tensor:
+        return self.output_layer.weight if self.plan.has_output_weight else self.embedding.word_embeddings.weight
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        """Every copy of a replicated tensor has the original's key, so a checkpoint holds it once."""
+        metadata = {"dp_cp_group": self.pg_collection.dp_cp, **(metadata or {})}
+        state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        for name, (key, number) in self.copies.items():
+            shard = state[prefix + name]
+            shard.key, shard.replica_id = prefix + key, (number, *shard.replica_id[1:])
+        return state

@@ -1,0 +1,124 @@
+"""The torch backend's modules. They have Transformer Engine's structure and checkpoint keys."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from mcore_qwen35.kernels.grouped_mlp import grouped_mlp
+from mcore_qwen35.kernels.norm import rms_norm
+from mcore_qwen35.model.inputs import Packing
+
+
+def new_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
+    """Uninitialised: every parameter is filled from a source of weights once it is built."""
+    return nn.Parameter(torch.empty(*shape, dtype=dtype, device=torch.cuda.current_device()))
+
+
+def _norm_weight(config: TransformerConfig, size: int) -> nn.Parameter:
+    weight = new_parameter(size, dtype=config.params_dtype)
+    vars(weight).update(sequence_parallel=config.sequence_parallel)
+    return weight
+
+
+class RMSNorm(nn.Module):
+    """Zero-centred: it multiplies by 1 + weight."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = _norm_weight(config, hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, 1 + self.weight.float(), self.eps)
+
+
+class NormColumnLinear(tensor_parallel.ColumnParallelLinear):
+    def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **kwargs: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **kwargs)
+        self.layer_norm_weight = _norm_weight(config, input_size)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return super().forward(rms_norm(x, 1 + self.layer_norm_weight.float(), self.config.layernorm_epsilon))
+
+
+class CoreAttention(nn.Module):
+    """Causal attention over [seq, batch, heads, dim], or over packed [seq, heads, dim] a document at a time."""
+
+    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        self.dropout = config.attention_dropout
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Packing | None = None, **_: Any
+    ) -> Tensor:
+        if packed_seq_params is None:
+            return self._attend(query, key, value)
+        pieces = (x[:, None].split(list(packed_seq_params.documents.lengths)) for x in (query, key, value))
+        return torch.cat([self._attend(*document) for document in zip(*pieces, strict=True)])[:, 0]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+        dropout = self.dropout if self.training else 0.0
+        output = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=True)
+        return output.permute(2, 0, 1, 3).flatten(2)
+
+
+class _StackedWeight(nn.Module):
+    def __init__(self, *shape: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = new_parameter(*shape, dtype=dtype)
+
+    def forward(self) -> Tensor:
+        """Called, not read: Megatron's overlapped parameter gather waits in a module's forward hook."""
+        return self.weight
+
+
+class StackedExperts(nn.Module):
+    """This rank's routed experts, each projection of them in one parameter."""
+
+    def __init__(self, num_local_experts: int, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self.groups = pg_collection
+        hidden, width = config.hidden_size, config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
+        self.linear_fc1 = _StackedWeight(num_local_experts, 2 * width, hidden, dtype=config.params_dtype)
+        self.linear_fc2 = _StackedWeight(num_local_experts, hidden, width, dtype=config.params_dtype)
+
+    def forward(self, tokens: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+        return grouped_mlp(tokens, tokens_per_expert.tolist(), probs, self.linear_fc1(), self.linear_fc2()), None
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        return {
+            f"{prefix}{name}.weight": self._by_expert(f"{prefix}experts.{name}.weight", module.weight, axis, parts)
+            for name, module, axis, parts in (
+                ("linear_fc1", self.linear_fc1, 0, 2),
+                ("linear_fc2", self.linear_fc2, 1, 1),
+            )
+        }
+
+    def _by_expert(self, key: str, weight: Tensor, axis: int, parts: int) -> ShardedTensorFactory:
+        """Each expert's `parts` (gate, then up) as shards of [all experts, rows, columns], split by TP along `axis`."""
+        ep, tp = self.groups.ep, self.groups.expt_tp
+
+        def split(key: str, stacked: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:
+            return [
+                ShardedTensor.from_rank_offsets(
+                    key,
+                    part,
+                    (0, ep.rank() * len(stacked) + index, ep.size() * len(stacked)),
+                    (1 + axis, number * tp.size() + tp.rank(), parts * tp.size()),
+                    replica_id=replica_id,
+                    prepend_axis_num=1,
+                )
+                for index, expert in enumerate(stacked.detach())
+                for number, part in enumerate(expert.chunk(parts))
+            ]
+
+        def merge(pieces: list[Tensor]) -> Tensor:
+            return torch.cat(pieces).view_as(weight)
+
+        return ShardedTensorFactory(key, weight, split, merge, (0, 0, self.groups.expt_dp.rank()))

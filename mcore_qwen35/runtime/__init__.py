@@ -1,0 +1,1 @@
+"""Ranks and their groups, Megatron on a CPU, and every difference between Megatron's versions."""

@@ -1,0 +1,79 @@
+"""Imports Megatron and prepares this process for the device that it runs on."""
+
+import contextlib
+import ctypes
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+
+from mcore_qwen35.errors import UserError
+
+# Megatron imports these where they are installed, and then uses their CUDA kernels on any device.
+_GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C", "fla", "causal_conv1d")
+
+
+@cache
+def start_device() -> torch.device:
+    """This rank's GPU, else the CPU. Call it before anything imports Megatron."""
+    if not torch.cuda.is_available():
+        for package in _GPU_ONLY_PACKAGES:
+            sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+        stand_in_for_gpu(torch.device("cpu"))
+        tune_cpu()
+        return torch.device("cpu")
+    local_rank, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if local_ranks > count:
+        raise UserError(
+            f"{local_ranks} ranks run on this node, which has {count} GPUs. Lower the parallel sizes, "
+            "or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    torch.cuda.set_device(local_rank)
+    import_megatron()
+    return torch.device("cuda", local_rank)
+
+
+def stand_in_for_gpu(device: torch.device) -> None:
+    """Makes Megatron build and run on `device`, the CPU or meta, wherever it asks for a GPU."""
+    import_megatron()
+    from mcore_qwen35.runtime.no_gpu import patch_megatron, patch_torch
+
+    patch_torch(device)
+    patch_megatron()
+
+
+def tune_cpu() -> None:
+    # GDN's decays underflow all the time, and arithmetic on subnormal numbers is many times slower.
+    torch.set_flush_denormal(True)
+    # glibc hands every large block back to the kernel, and the next tensor faults its pages in again.
+    with contextlib.suppress(OSError, AttributeError):
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Megatron warns about each optional GPU package that is absent, as it is imported and as it builds."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def import_megatron() -> None:
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    with quietly():
+        for module in ("core", "core.optimizer", "core.models.gpt.gpt_layer_specs"):
+            importlib.import_module(f"megatron.{module}")
+    from mcore_qwen35.runtime.versions import mend_missing_transformer_engine
+
+    mend_missing_transformer_engine()
+    # Megatron calls collectives by names that torch has deprecated, which would warn on every rank.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"(megatron|torch\.distributed)\.")
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"megatron\.")

@@ -1,0 +1,36 @@
+"""Reports a failure once on each node, however many ranks meet it or are brought down by it."""
+
+import fcntl
+import sys
+import traceback
+
+from mcore_qwen35.errors import RunError
+from mcore_qwen35.runtime.launch import global_rank, launched_ranks, node_scratch
+
+INTERRUPTED = 130
+
+
+def report_failure(error: BaseException) -> int:
+    """Prints `error` unless another rank has reported first, and returns the exit status of the first failure."""
+    if isinstance(error, RunError):
+        text, status = f"error: {error}\n", error.exit_status
+    elif isinstance(error, KeyboardInterrupt):
+        text, status = "Interrupted.\n", INTERRUPTED
+    else:
+        where = f"Rank {global_rank()} failed:\n" if launched_ranks() else ""
+        text, status = where + "".join(traceback.format_exception(error)), 1
+    scratch = node_scratch()
+    if scratch is None or not scratch.is_dir():
+        sys.stderr.write(text)
+        return status
+    # The others wait for the lock, since a rank that exits first has the launcher end the one that is printing.
+    with (scratch / "first-failure").open("a+") as marker:
+        fcntl.flock(marker, fcntl.LOCK_EX)
+        marker.seek(0)
+        if first := marker.read():
+            return int(first)
+        sys.stderr.write(text)
+        sys.stderr.flush()
+        marker.write(str(status))
+        marker.flush()
+    return status

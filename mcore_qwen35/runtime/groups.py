@@ -1,0 +1,92 @@
+"""torch.distributed, Megatron's process groups, and a group for each replicated tensor."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.runtime.launch import RENDEZVOUS_VARIABLE, launched_ranks
+
+
+@dataclass(frozen=True)
+class Groups:
+    megatron: ProcessGroupCollection
+    replicas: dict[str, dist.ProcessGroup]  # for the replicated tensors that this rank shares with other ranks
+
+    @property
+    def pp_rank(self) -> int:
+        return int(self.megatron.pp.rank())
+
+    @property
+    def dp_rank(self) -> int:
+        return int(self.megatron.dp.rank())
+
+
+def join_world(device: torch.device, timeout_minutes: int) -> None:
+    if dist.is_initialized():
+        return
+    # Objects, flags and checkpoint plans travel on the CPU, so a GPU run has gloo beside NCCL.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    timeout = timedelta(minutes=timeout_minutes)
+    if (ranks := launched_ranks()) is None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    else:
+        meeting_place = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
+        dist.init_process_group(backend, meeting_place, rank=int(os.environ["RANK"]), world_size=ranks, timeout=timeout)
+
+
+def create_groups(run: Run, optimizer_instances: int = 1, pipeline_backend: str | None = None) -> Groups:
+    sizes, placement = run.sizes, run.placement
+    minutes = run.config.cluster.distributed_timeout_minutes
+    pipelines: list[list[int]] = []
+
+    def first_rank_only(pipeline: list[int], *_: object) -> list[int]:
+        """Megatron sums one embedding a rank over its embedding group. Left with one rank, it sums nothing."""
+        if pipeline not in pipelines:
+            pipelines.append(pipeline)
+        return pipeline[:1]
+
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=sizes.tp,
+        pipeline_model_parallel_size=sizes.pp,
+        virtual_pipeline_model_parallel_size=placement.layout.vp_size if placement.layout.vp_size > 1 else None,
+        pipeline_model_parallel_comm_backend=pipeline_backend,
+        context_parallel_size=sizes.cp,
+        expert_model_parallel_size=sizes.ep,
+        expert_tensor_parallel_size=sizes.etp,
+        num_distributed_optimizer_instances=optimizer_instances,
+        distributed_timeout_minutes=minutes,
+        get_embedding_ranks=first_rank_only,
+        create_gloo_process_groups=False,
+    )
+    replicas = {}
+    for key in placement.replicas:
+        for pipeline in pipelines:
+            ranks = [pipeline[pp_rank] for pp_rank in placement.ranks_holding(key)]
+            if len(ranks) > 1:
+                group = parallel_state.create_group(ranks, timeout=timedelta(minutes=minutes), group_desc=key)
+                if dist.get_rank() in ranks:
+                    replicas[key] = group
+    groups = Groups(ProcessGroupCollection.use_mpu_process_groups(), replicas)
+    seed_generators(run, groups)
+    return groups
+
+
+def seed_generators(run: Run, groups: Groups, iteration: int = 0) -> None:
+    """Only dropout and router jitter draw from these. Ranks that see other tokens or layers get other streams."""
+    stream = groups.pp_rank * run.sizes.world + groups.megatron.dp_cp.rank()
+    seed = hash((run.config.train.seed, stream, iteration)) % 2**48
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def destroy_groups(groups: Groups) -> None:
+    for group in groups.replicas.values():
+        dist.destroy_process_group(group)
+    parallel_state.destroy_model_parallel()

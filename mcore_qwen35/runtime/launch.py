@@ -1,0 +1,95 @@
+"""Starts a command's local ranks where torchrun hasn't, and ends them together."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from mcore_qwen35.errors import RunError
+
+RENDEZVOUS_VARIABLE = "MCORE_QWEN35_RENDEZVOUS"
+_FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+def launched_ranks() -> int | None:
+    """The world size that torchrun, or `run_local_ranks`, gave this process."""
+    return int(os.environ["WORLD_SIZE"]) if "WORLD_SIZE" in os.environ and "RANK" in os.environ else None
+
+
+def global_rank() -> int:
+    return int(os.environ["RANK"]) if launched_ranks() else 0
+
+
+def node_scratch() -> Path | None:
+    """A folder that this launch's ranks on this node share, and no other launch does."""
+    if meeting_place := os.environ.get(RENDEZVOUS_VARIABLE):
+        return Path(meeting_place.removeprefix("file://")).parent
+    # torchrun gives each local rank <attempt>/<local rank>/error.json.
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    return error_file.parent.parent if error_file.name == "error.json" else None
+
+
+def die_with_parent() -> None:
+    """A launcher that is killed outright can't end its ranks, so on Linux the kernel does."""
+    with contextlib.suppress(OSError, AttributeError):
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_local_ranks(arguments: Sequence[str], count: int) -> int:
+    """Runs `python ARGUMENTS` as `count` ranks on loopback, and returns the job's exit status."""
+    with tempfile.TemporaryDirectory(prefix="mcore-qwen35-") as scratch:
+        environment = {
+            "OMP_NUM_THREADS": str(max(1, cpu_count() // count)),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            **os.environ,
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+            RENDEZVOUS_VARIABLE: f"file://{scratch}/store",
+        }
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, *arguments],
+                env={**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                preexec_fn=die_with_parent,
+                process_group=0,  # Ctrl-C reaches each rank once, through us
+                stdin=subprocess.DEVNULL,
+            )
+            for rank in range(count)
+        ]
+
+        def forward(number: int, frame: object) -> None:
+            for rank in ranks:
+                rank.send_signal(number)
+
+        previous = {number: signal.signal(number, forward) for number in _FORWARDED_SIGNALS}
+        try:
+            return _wait(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def _wait(ranks: list["subprocess.Popen[bytes]"]) -> int:
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        for rank, status in enumerate(statuses):
+            if status is not None and status < 0:
+                hint = " (often the kernel, out of memory)" if status == -signal.SIGKILL else ""
+                raise RunError(f"Rank {rank} was ended by {signal.Signals(-status).name}{hint}, so all ranks were.")
+        if any(statuses) or None not in statuses:
+            return next((status for status in statuses if status), 0)
+        time.sleep(0.05)

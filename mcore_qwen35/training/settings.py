@@ -1,0 +1,95 @@
+"""Megatron's three configs for a run, all checked before anything is built."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+
+from mcore_qwen35.config.reserved import passthrough
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.model.megatron_config import transformer_config
+from mcore_qwen35.runtime.fields import construct, typed_fields
+from mcore_qwen35.runtime.packages import INSTALL_GPU_EXTRA, Backend, choose_backend, is_installed
+
+_OUR_OPTIMIZER_FIELDS = ("lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad")
+_NEED_DISTRIBUTED_OPTIMIZER = ("use_precision_aware_optimizer", "optimizer_cpu_offload", "overlap_param_gather")
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: Backend
+    transformer: TransformerConfig
+    optimizer: OptimizerConfig
+    ddp: DistributedDataParallelConfig
+
+
+def megatron_settings(run: Run, device_type: str) -> Settings:
+    backend = choose_backend(run.config.model.backend, device_type)
+    transformer = transformer_config(run, backend, device_type)
+    optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
+    ddp = typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp)
+    _check_support(optimizer, ddp, device_type)
+
+    has_replicas = max(run.sizes.dp * run.sizes.cp, run.sizes.expert_dp) > 1
+    needing = [key for key in _NEED_DISTRIBUTED_OPTIMIZER if optimizer.get(key) or ddp.get(key)]
+    shared = {
+        "use_distributed_optimizer": _in_either(
+            "use_distributed_optimizer", optimizer, ddp, has_replicas or bool(needing)
+        ),
+        "overlap_param_gather": _in_either("overlap_param_gather", optimizer, ddp, False),
+    }
+    if needing and not shared["use_distributed_optimizer"]:
+        raise UserError(f"{needing[0]} needs use_distributed_optimizer: true. Remove one of the two.")
+    ddp = (
+        {"grad_reduce_in_fp32": True, "overlap_grad_reduce": has_replicas or shared["overlap_param_gather"]}
+        | ddp
+        | shared
+    )
+    if shared["overlap_param_gather"] and not ddp["overlap_grad_reduce"]:
+        raise UserError("overlap_param_gather needs ddp.overlap_grad_reduce: true. Remove one of the two.")
+    instances = ddp.get("num_distributed_optimizer_instances", 1)
+    if instances < 1 or (run.sizes.dp * run.sizes.cp) % instances or run.sizes.expert_dp % instances:
+        raise UserError(
+            f"ddp.num_distributed_optimizer_instances {instances} must divide DP * CP ({run.sizes.dp * run.sizes.cp}) "
+            f"and the experts' DP ({run.sizes.expert_dp})."
+        )
+    optimizer |= shared | {name: getattr(run.config.optimizer, name) for name in _OUR_OPTIMIZER_FIELDS}
+    optimizer |= {"bf16": transformer.bf16, "params_dtype": transformer.params_dtype}
+    optimizer["fp8_recipe"] = transformer.fp8_recipe if transformer.fp8 else None
+    return Settings(
+        backend,
+        transformer,
+        construct(OptimizerConfig, "optimizer", optimizer),
+        construct(DistributedDataParallelConfig, "ddp", ddp),
+    )
+
+
+def _in_either(key: str, optimizer: dict[str, Any], ddp: dict[str, Any], default: bool) -> bool:
+    """Megatron has the field in both configs, and goes wrong unless they agree."""
+    given = {section[key] for section in (optimizer, ddp) if key in section}
+    if len(given) > 1:
+        raise UserError(f"optimizer.{key} and ddp.{key} are one setting, and they disagree. Give it once.")
+    return bool(given.pop()) if given else default
+
+
+def _check_support(optimizer: dict[str, Any], ddp: dict[str, Any], device_type: str) -> None:
+    if optimizer.get("optimizer", "adam") != "adam":
+        raise UserError(f"optimizer.optimizer is {optimizer['optimizer']!r}; only adam (which is AdamW) is supported.")
+    if optimizer.get("use_precision_aware_optimizer") and not is_installed("transformer_engine"):
+        raise UserError(
+            "optimizer.use_precision_aware_optimizer needs Transformer Engine's Adam on a GPU. "
+            f"Remove it, or on a GPU machine {INSTALL_GPU_EXTRA}."
+        )
+    if optimizer.get("optimizer_cpu_offload") and not optimizer.get("use_precision_aware_optimizer"):
+        raise UserError(
+            "optimizer.optimizer_cpu_offload needs optimizer.use_precision_aware_optimizer: true, and a GPU."
+        )
+    if optimizer.get("overlap_param_gather_with_optimizer_step"):
+        raise UserError(
+            "optimizer.overlap_param_gather_with_optimizer_step is not supported: Megatron can't checkpoint it."
+        )
+    if device_type == "cpu" and ddp.get("nccl_ub"):
+        raise UserError("ddp.nccl_ub needs a GPU, and this process sees none. Remove it.")

@@ -1,0 +1,84 @@
+"""One rank's model and optimizer, and a step of them."""
+
+import math
+import time
+
+import torch
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.data.samples import Samples
+from mcore_qwen35.errors import RunError
+from mcore_qwen35.model.build import build_stages
+from mcore_qwen35.runtime.groups import create_groups, seed_generators
+from mcore_qwen35.training.console import progress_bar
+from mcore_qwen35.training.optimizer import build_optimizer, build_schedule
+from mcore_qwen35.training.pipeline import Pipeline, Totals
+from mcore_qwen35.training.settings import Settings
+from mcore_qwen35.weights.boxes import Source
+from mcore_qwen35.weights.shards import fill_parameters, sharded_parameters
+
+Metrics = dict[str, float | int | None]
+
+
+class Trainer:
+    def __init__(self, run: Run, settings: Settings, device: torch.device, weights: Source) -> None:
+        self.run, self.settings = run, settings
+        self.iteration = self.consumed_samples = 0
+        self.groups = create_groups(
+            run,
+            settings.ddp.num_distributed_optimizer_instances,
+            settings.transformer.pipeline_model_parallel_comm_backend,
+        )
+        self.stages = [
+            stage.to(device) for stage in build_stages(run, settings.transformer, settings.backend, self.groups)
+        ]
+        self.parameters = sharded_parameters(self.stages)
+        with progress_bar("Loading weights", sum(held.parameter.numel() for held in self.parameters)) as advance:
+            fill_parameters(self.parameters, weights, advance)
+        self.pipeline = Pipeline(run, settings, self.stages, self.groups, device)
+        self.optimizer = build_optimizer(settings.optimizer, self.pipeline.chunks)
+        self.schedule = build_schedule(run, self.optimizer)
+
+    def step(self, samples: Samples) -> Metrics:
+        started = time.perf_counter()
+        seed_generators(self.run, self.groups, self.iteration)
+        self.optimizer.zero_grad()
+        totals = self.pipeline.forward_backward(samples, self.consumed_samples)
+        self._require_finite(lm_loss=totals.lm_loss, mtp_loss=totals.mtp_loss)
+        lr = self.schedule.get_lr({})
+        _, grad_norm, _ = self.optimizer.step()
+        self._require_finite(grad_norm=float(grad_norm))
+        self.schedule.step(1)
+        self.iteration += 1
+        self.consumed_samples += self.run.sizes.global_batch
+        return {
+            "iteration": self.iteration,
+            **self._losses(totals),
+            **({"router_loss": totals.router_loss} if self.run.architecture.experts else {}),
+            "grad_norm": float(grad_norm),
+            "lr": lr,
+            "tokens": totals.tokens,
+            "supervised_tokens": totals.lm_targets,
+            "consumed_samples": self.consumed_samples,
+            "step_seconds": time.perf_counter() - started,
+        }
+
+    def validate(self, samples: Samples) -> Metrics:
+        """Over the same first samples each time."""
+        size = self.run.sizes.global_batch
+        starts = range(0, min(len(samples), self.run.config.train.eval_iters * size), size)
+        totals = sum((self.pipeline.forward(samples, start) for start in starts), Totals())
+        metrics = {f"valid_{name}": value for name, value in self._losses(totals).items()}
+        self._require_finite(self.iteration, **metrics)
+        return metrics
+
+    def _losses(self, totals: Totals) -> Metrics:
+        return {"lm_loss": totals.lm_loss, "mtp_loss": totals.mtp_loss if self.run.placement.has_mtp else None}
+
+    def _require_finite(self, iteration: int | None = None, **values: float | None) -> None:
+        for name, value in values.items():
+            if value is not None and not math.isfinite(value):
+                raise RunError(
+                    f"{name} is {value} at iteration {iteration or self.iteration + 1}, so the run stops and saves "
+                    "nothing of it. Look for a learning rate that is too high, or weights that are not finite."
+                )

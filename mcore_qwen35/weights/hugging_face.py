@@ -1,0 +1,69 @@
+"""A Hugging Face folder as a source of weights."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.config.architecture import Architecture
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.weights.boxes import Box
+from mcore_qwen35.weights.quantised import open_weights
+from mcore_qwen35.weights.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
+from mcore_qwen35.weights.tensor_files import list_tensors
+
+VISION_PREFIXES = ("model.visual.", "visual.")
+HEAD = "lm_head.weight"
+
+
+class HuggingFaceWeights:
+    """Opening it checks every name and shape against the architecture, from the files' headers."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], model: Architecture, mtp: bool) -> None:
+        self.folder = folder
+        self.stored = list_tensors(folder)
+        self.weights = open_weights(self.stored, config.get("quantization_config") or {})
+        self.naming = Naming.of_tensors(self.weights)
+        self.table = weight_table(model, self.naming, mtp)
+        self._check(model, mtp)
+
+    def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        for block in box.blocks():
+            for part, name, theirs in self.table[key].links(block):
+                out[part.inside(box)] = self.weights[name].read(theirs)
+
+    def _check(self, model: Architecture, mtp: bool) -> None:
+        if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
+            raise UserError(
+                f"{self.folder} has no MTP head (no {MTP_PREFIX}* tensors). Set model.init_mtp: random to start one, "
+                "or mtp.num_steps: 0 to train without."
+            )
+        expected = hugging_face_shapes(self.table)
+        if model.tie_word_embeddings and HEAD in self.weights:
+            expected[HEAD] = (model.vocab_size, model.hidden_size)
+        unused = VISION_PREFIXES + (() if mtp else (MTP_PREFIX,))
+        self._refuse([name for name in expected if name not in self.weights], "lacks")
+        extra = [name for name in self.weights if name not in expected and not name.startswith(unused)]
+        self._refuse(extra, "has more than its config describes:")
+        for name, shape in expected.items():
+            if (found := self.weights[name].shape) != shape:
+                raise UserError(
+                    f"The tensor {name} in {self.folder} is {list(found)}, but its config makes it {list(shape)}."
+                )
+        if model.tie_word_embeddings and HEAD in self.weights:
+            self._check_tied(Box.whole(expected[HEAD]))
+
+    def _refuse(self, names: Collection[str], problem: str) -> None:
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise UserError(f"{self.folder} {problem} the tensor {', '.join(list(names)[:3])}{more}.")
+
+    def _check_tied(self, whole: Box) -> None:
+        head, embedding = self.weights[HEAD], self.weights[f"{self.naming.prefix}embed_tokens.weight"]
+        if not all(torch.equal(head.read(block).float(), embedding.read(block).float()) for block in whole.blocks()):
+            raise UserError(
+                f"The config in {self.folder} ties the embeddings, but its {HEAD} differs from them. "
+                "Set tie_word_embeddings to false there, or remove that tensor."
+            )

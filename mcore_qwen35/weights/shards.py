@@ -1,0 +1,79 @@
+"""Which boxes of which global tensors a rank's parameters hold, as Megatron's sharded state dicts tell it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
+from torch import Tensor, nn
+
+from mcore_qwen35.model.stage import Stage
+from mcore_qwen35.weights.boxes import Box, Source
+
+
+@dataclass(frozen=True)
+class Shard:
+    key: str
+    global_shape: tuple[int, ...]
+    box: Box
+    start: int  # where the box's elements begin in the flattened parameter
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedParameter:
+    parameter: nn.Parameter
+    shards: tuple[Shard, ...]
+    is_original: bool  # of its copies on other stages and TP ranks
+    is_first_replica: bool  # of those on other data-parallel ranks too
+
+    def views(self, values: Tensor, start: int = 0) -> Iterator[tuple[Shard, Box, Tensor]]:
+        """Cuts values that stand for the flattened parameter's elements from `start` on into global boxes."""
+        flat = values.detach().view(-1)
+        for shard in self.shards:
+            first, last = max(start, shard.start), min(start + len(flat), shard.start + shard.box.size)
+            position = first - start
+            for box in shard.box.flat_range(first - shard.start, last - shard.start):
+                yield shard, box, flat[position : position + box.size].view(box.shape)
+                position += box.size
+
+
+def sharded_parameters(stages: Sequence[Stage]) -> list[ShardedParameter]:
+    found = []
+    for stage in stages:
+        entries = nested_values(stage.sharded_state_dict())
+        by_parameter = {
+            id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)
+        }
+        for parameter in stage.parameters():
+            entry = by_parameter[id(parameter)]
+            original = not any(entry.replica_id[:2])
+            found.append(ShardedParameter(parameter, _shards(entry), original, is_main_replica(entry.replica_id)))
+    return found
+
+
+def _shards(entry: ShardedTensor | ShardedTensorFactory) -> tuple[Shard, ...]:
+    parts, starts = [entry], [0]
+    if isinstance(entry, ShardedTensorFactory):
+        probe = torch.empty(entry.data.shape, dtype=entry.data.dtype, device="meta")
+        parts = list(nested_values(entry.build_fn(entry.key, probe, entry.replica_id, None)))
+        assert all(part.data.is_contiguous() for part in parts), entry.key
+        starts = [part.data.storage_offset() for part in parts]
+    return tuple(
+        Shard(
+            part.key,
+            tuple(part.global_shape),
+            Box(tuple(map(int, part.global_offset)), (1,) * part.prepend_axis_num + tuple(part.local_shape)),
+            start,
+        )
+        for part, start in zip(parts, starts, strict=True)
+    )
+
+
+def fill_parameters(
+    parameters: Iterable[ShardedParameter], source: Source, advance: Callable[[int], None] = lambda elements: None
+) -> None:
+    for held in parameters:
+        for shard, box, view in held.views(held.parameter):
+            source.read_into(shard.key, box, view)
+        advance(held.parameter.numel())

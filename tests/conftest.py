@@ -1,0 +1,72 @@
+import functools
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import scenarios, tiny
+from tests.support.device import HAS_TE
+
+ROOT = Path(__file__).parent.parent
+# The fork server imports tests.support.preload by this path.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("te") and not HAS_TE:
+        pytest.skip("needs Transformer Engine: make test-te")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the released configs and tensor listings are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """`model_folder(moe=..., tied=..., layers=...)`"""
+    return functools.cache(lambda **options: tiny.write_model(tmp_path_factory.mktemp("model"), **options))
+
+
+@pytest.fixture(scope="session")
+def rows():
+    return tiny.ragged_rows(60)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory, model_folder, rows):
+    """`base(**model options)`: a run in fp32 over ragged rows, in file order."""
+    folder = tmp_path_factory.mktemp("data")
+    train, valid = tiny.write_rows(folder / "train.jsonl", rows), tiny.write_rows(folder / "valid.jsonl", rows[:5])
+
+    def document(**options):
+        return {
+            "model": {"path": str(model_folder(**options)), "dtype": "float32", "backend": "torch"},
+            "mtp": {"loss_scaling_factor": 0.3},
+            "data": {
+                "train": str(train),
+                "valid": str(valid),
+                "seq_length": tiny.SEQ,
+                "shuffle": False,
+                "packing": False,
+            },
+            "train": {"train_iters": 3, "global_batch_size": 8},
+            # Adam with a tiny epsilon turns rounding noise in a gradient near zero into a whole step.
+            "optimizer": {"lr": 1e-2, "adam_eps": 1e-3, "weight_decay": 0.1, "clip_grad": 0.5},
+            "megatron": {"moe_aux_loss_coeff": 0.02},
+            "output": {"dir": str(folder / "out")},
+        }
+
+    return document
+
+
+@pytest.fixture(scope="session")
+def one_rank():
+    """`one_rank(*documents)`: the outcome on a single rank, trained once."""
+    cached = functools.cache(lambda text, steps: scenarios.train(json.loads(text), steps=steps))
+    return lambda *documents, steps=3: cached(json.dumps(scenarios.merged(*documents), sort_keys=True), steps)

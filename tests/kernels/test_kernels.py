@@ -1,0 +1,166 @@
+"""Each kernel against its reference, forward and backward, at sizes that fit no chunk or block."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mcore_qwen35.kernels import cross_entropy, reference
+from mcore_qwen35.kernels.causal_conv import causal_conv
+from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
+from mcore_qwen35.kernels.delta_rule import delta_rule
+from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.kernels.grouped_mlp import grouped_mlp
+from mcore_qwen35.kernels.norm import rms_norm
+from mcore_qwen35.runtime.launch import global_rank
+from tests.support.compare import relative_error
+from tests.support.ranks import on_ranks
+
+LENGTHS = [(1,), (3,), (63,), (64,), (75,), (200,), (3, 5, 1), (64, 64, 1), (1, 130, 1, 1, 59, 20)]
+# Against the reference in fp64, on the same rounded inputs. bf16 keeps 8 bits.
+PRECISIONS = [(torch.float64, 1e-9), (torch.float32, 2e-5), (torch.bfloat16, 2e-2)]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_matches(kernel, plain, tensors, dtype, tolerance):
+    ours = [tensor.to(dtype).requires_grad_() for tensor in tensors]
+    theirs = [tensor.detach().double().requires_grad_() for tensor in ours]
+    actual, expected = kernel(*ours), plain(*theirs)
+    assert relative_error(actual.detach(), expected.detach()) < tolerance
+    upstream = torch.randn_like(actual)
+    gradients = torch.autograd.grad(actual, ours, upstream), torch.autograd.grad(expected, theirs, upstream.double())
+    for index, (got, wanted) in enumerate(zip(*gradients, strict=True)):
+        assert relative_error(got, wanted) < tolerance or (got - wanted).abs().max() < tolerance * 1e-2, index
+
+
+def packing(lengths):
+    return (sum(lengths), 2, None) if len(lengths) == 1 else (sum(lengths), 1, Documents.of(lengths))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("lengths", LENGTHS, ids=str)
+def test_delta_rule(lengths, dtype, tolerance):
+    seq, batch, documents = packing(lengths)
+    rates = torch.tensor([0.001, 0.01, 0.1, 0.3, 1.0, 3.0])
+    tensors = [torch.randn(seq, batch, 2, 8), torch.randn(seq, batch, 2, 8), torch.randn(seq, batch, 6, 5)]
+    tensors += [-torch.rand(seq, batch, 6) * rates, torch.rand(seq, batch, 6)]
+    assert_matches(
+        lambda *x: delta_rule(*x, documents), lambda *x: reference.delta_rule(*x, documents), tensors, dtype, tolerance
+    )
+
+
+def test_delta_rule_survives_decays_that_underflow_and_keys_that_repeat():
+    keys = torch.randn(1, 1, 2, 8).repeat(150, 1, 1, 1)
+    decay = torch.tensor([-80.0, 0.0]).repeat(150, 1, 1)
+    tensors = [torch.randn(150, 1, 2, 8), keys, torch.randn(150, 1, 2, 8), decay, torch.full((150, 1, 2), 0.99)]
+    # The decay's gradient is here a small difference of large terms, so it is compared in fp64.
+    assert_matches(delta_rule, reference.delta_rule, tensors, torch.float64, 1e-9)
+    output = delta_rule(*(tensor.requires_grad_() for tensor in tensors))
+    assert relative_error(output.detach(), reference.delta_rule(*tensors).detach()) < 2e-5
+    assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(output.sum(), tensors))
+
+
+def test_delta_rule_keeps_memory_linear_in_the_sequence():
+    def kept(seq):
+        sizes, tensors = [], [torch.rand(seq, 1, 2, *tail).requires_grad_() for tail in ([8], [8], [8], [], [])]
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+            delta_rule(*tensors)
+        return sum(sizes)
+
+    assert kept(1280) <= 10 * kept(128)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("lengths", LENGTHS, ids=str)
+def test_causal_conv(lengths, dtype, tolerance):
+    seq, batch, documents = packing(lengths)
+    tensors = [torch.randn(seq, batch, 7), torch.randn(7, 4)]
+    assert_matches(
+        lambda *x: causal_conv(*x, documents),
+        lambda *x: reference.causal_conv(*x, documents),
+        tensors,
+        dtype,
+        tolerance,
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_rms_norm(gated, dtype, tolerance):
+    tensors = [torch.randn(9, 2, 3, 11), torch.randn(11)] + [torch.randn(9, 2, 3, 11)] * gated
+    kernels = (
+        lambda x, weight, *gate, norm=norm: norm(x, weight, 1e-2, *gate) for norm in (rms_norm, reference.rms_norm)
+    )
+    assert_matches(*kernels, tensors, dtype, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("counts", [(5, 0, 17, 1), (0, 0, 3, 0)], ids=str)
+def test_grouped_mlp(counts, dtype, tolerance):
+    tensors = [torch.randn(sum(counts), 9), torch.rand(sum(counts)), torch.randn(4, 14, 9), torch.randn(4, 9, 7)]
+    kernels = (lambda x, *rest, mlp=mlp: mlp(x, counts, *rest) for mlp in (grouped_mlp, reference.grouped_mlp))
+    assert_matches(*kernels, tensors, dtype, tolerance)
+
+
+def test_experts_that_get_no_token_at_all_have_zero_gradients():
+    weights = [torch.randn(2, 4, 3, requires_grad=True), torch.randn(2, 3, 2, requires_grad=True)]
+    grouped_mlp(torch.randn(0, 3), [0, 0], torch.randn(0), *weights).sum().backward()
+    assert all((weight.grad == 0).all() for weight in weights)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("tokens", [1, 127, 300])
+def test_linear_cross_entropy(tokens, dtype, tolerance, monkeypatch):
+    monkeypatch.setitem(cross_entropy._BLOCK_LOGITS, "cpu", 1)
+    targets, scales = torch.randint(75, (tokens,)), torch.rand(tokens)
+    kernels = (
+        lambda *x, loss=loss: loss(*x, targets, scales)[0]
+        for loss in (linear_cross_entropy, reference.linear_cross_entropy)
+    )
+    assert_matches(*kernels, [torch.randn(tokens, 9), torch.randn(75, 9) / 3], dtype, tolerance)
+
+
+def test_loss_of_no_tokens_is_zero_with_zero_gradients():
+    weight = torch.randn(5, 3, requires_grad=True)
+    total, losses = linear_cross_entropy(torch.randn(0, 3), weight, torch.zeros(0, dtype=torch.long), torch.zeros(0))
+    total.backward()
+    assert (total.item(), len(losses), weight.grad.abs().max().item()) == (0, 0, 0)
+
+
+def test_loss_never_makes_a_tensor_near_the_size_of_the_logits():
+    class Largest(torch.utils._python_dispatch.TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    hidden, weight = torch.randn(2048, 2, requires_grad=True), torch.randn(50_000, 2, requires_grad=True)
+    with Largest() as largest:
+        linear_cross_entropy(hidden, weight, torch.randint(50_000, (2048,)), torch.ones(2048))[0].backward()
+    assert 0 < largest.size < 2048 * 50_000 / 10
+
+
+def loss_of_vocabulary_shard(hidden, weight, targets, scales):
+    from mcore_qwen35.runtime.groups import join_world
+
+    join_world(torch.device("cpu"), 1)
+    hidden, shard = hidden.clone().requires_grad_(), weight.chunk(3)[global_rank()].clone().requires_grad_()
+    total, losses = linear_cross_entropy(hidden, shard, targets, scales, dist.group.WORLD)
+    total.backward()
+    return losses, hidden.grad, shard.grad
+
+
+def test_vocabulary_parallel_loss_equals_the_whole_even_with_huge_logits():
+    arguments = torch.randn(40, 9) * 30, torch.randn(75, 9), torch.randint(75, (40,)), torch.rand(40)
+    losses, d_hidden, d_weight = zip(*on_ranks(3, loss_of_vocabulary_shard, *arguments), strict=True)
+    hidden, weight = (x.double().requires_grad_() for x in arguments[:2])
+    total, expected = reference.linear_cross_entropy(hidden, weight, *arguments[2:])
+    total.backward()
+    assert max(relative_error(each, expected.detach()) for each in losses) < 1e-5
+    assert relative_error(sum(d_hidden), hidden.grad) < 1e-4
+    assert relative_error(torch.cat(d_weight), weight.grad) < 1e-4

@@ -1,0 +1,19 @@
+"""Imported once by the process that every test rank is forked from, so that a rank starts in milliseconds."""
+
+import importlib
+import os
+import pkgutil
+
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+from tests.support.device import start_test_device
+
+start_test_device()
+
+import mcore_qwen35  # noqa: E402
+
+for module in pkgutil.walk_packages(mcore_qwen35.__path__, "mcore_qwen35."):
+    if ".integrations" not in module.name:
+        importlib.import_module(module.name)
+for name in ("pytest", "tests.support.scenarios", "torch.testing._internal.distributed.fake_pg"):
+    importlib.import_module(name)

@@ -1,0 +1,63 @@
+"""transformers' Qwen3.5 and MtpModel, as the reference that we didn't write."""
+
+import torch
+import torch.nn.functional as F
+
+_HEAD_NAMES = {
+    "layers.0.enorm": "mtp.pre_fc_norm_embedding",
+    "layers.0.hnorm": "mtp.pre_fc_norm_hidden",
+    "layers.0.eh_proj": "mtp.fc",
+    "layers.0.post_norm": "mtp.norm",
+    "layers.0.mtp_block": "mtp.layers.0",
+}
+
+
+class Reference:
+    def __init__(self, folder, dtype=torch.float32, **options):
+        from transformers import AutoModelForCausalLM
+        from transformers.modeling_layers import MtpModel
+
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+        config, layers = self.model.config.get_text_config(), self.model.model.layers
+        config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
+        # MtpModel takes its norm class from the model's last layer, and a GDN layer's first norm is the gated one.
+        last, layers[-1] = layers[-1], layers[config.layer_types.index("full_attention")]
+        self.head = MtpModel.from_pretrained(self.model)
+        layers[-1] = last
+
+    def named_parameters(self):
+        named = dict(self.model.named_parameters())
+        for name, parameter in self.head.named_parameters():
+            for theirs, ours in _HEAD_NAMES.items():
+                if name.startswith(theirs):
+                    named[name.replace(theirs, ours)] = parameter
+        return named
+
+    def logits(self, ids):
+        """[batch, seq, vocabulary] of the model, and [batch, seq - 1, vocabulary] of the head."""
+        hidden = self.model.model(ids, use_cache=False).last_hidden_state
+        if ids.shape[1] == 1:
+            return self.model.lm_head(hidden), self.model.lm_head(hidden[:, :0])
+        positions = torch.arange(ids.shape[1] - 1, device=ids.device).expand(len(ids), -1)
+        drafted = self.head.forward_layer(0, hidden[:, :-1], positions, None, input_ids=ids[:, 1:])
+        return self.model.lm_head(hidden), self.model.lm_head(drafted)
+
+    def losses(self, rows):
+        """Each row is run by itself, with no padding or packing. Both losses are means over all rows' targets."""
+        sums, counts = [0, 0], [0, 0]
+        for row in rows:
+            ids, labels = (
+                torch.tensor(row.get(name, row["input_ids"]), device=self.model.device)
+                for name in ("input_ids", "labels")
+            )
+            for index, logits in enumerate(self.logits(ids[None])):
+                targets = labels[index + 1 :]
+                sums[index] += F.cross_entropy(logits[0, : len(targets)].float(), targets, reduction="sum")
+                counts[index] += int((targets != -100).sum())
+        return sums[0] / counts[0], sums[1] / counts[1]
+
+    def gradients(self, rows, mtp_factor):
+        lm_loss, mtp_loss = self.losses(rows)
+        named = self.named_parameters()
+        gradients = torch.autograd.grad(lm_loss + mtp_factor * mtp_loss, list(named.values()))
+        return lm_loss.item(), mtp_loss.item(), dict(zip(named, gradients, strict=True))

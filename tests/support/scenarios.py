@@ -1,0 +1,112 @@
+"""Trains for a few steps on real ranks, and brings back what every rank holds."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from mcore_qwen35.config.loading import validate_config
+from mcore_qwen35.config.run import resolve_run
+from tests.support.ranks import on_ranks
+
+CPU = torch.device("cpu")
+
+
+def merged(*documents):
+    sections = {name for document in documents for name in document}
+    return {name: {k: v for document in documents for k, v in document.get(name, {}).items()} for name in sections}
+
+
+def parallel(layout=None, pp=None, tp=1, cp=1, ep=1, etp=1, sp=None, world=None):
+    names = {
+        "pipeline_model_parallel_layout": layout,
+        "pipeline_model_parallel_size": pp,
+        "tensor_model_parallel_size": tp,
+        "context_parallel_size": cp,
+        "expert_model_parallel_size": ep,
+        "expert_tensor_parallel_size": etp,
+        "sequence_parallel": sp,
+    }
+    return {"parallel": names, "cluster": {"world_size": world}}
+
+
+def make_run(*documents):
+    return resolve_run(validate_config(merged(*documents)))
+
+
+def start_trainer(document):
+    """On a rank: the trainer and its data."""
+    from mcore_qwen35.data.datasets import open_datasets
+    from mcore_qwen35.runtime.groups import join_world
+    from mcore_qwen35.training.settings import megatron_settings
+    from mcore_qwen35.training.trainer import Trainer
+    from mcore_qwen35.weights.initial import initial_weights
+
+    run = make_run(document)
+    settings = megatron_settings(run, "cpu")
+    join_world(CPU, timeout_minutes=2)
+    weights = initial_weights(run, settings.transformer.init_method_std, settings.transformer.embedding_init_method_std)
+    return Trainer(run, settings, CPU, weights), open_datasets(run)
+
+
+@dataclass
+class Outcome:
+    """Tensors are lists of (key, box, values): every part that any rank holds, copies included."""
+
+    metrics: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)  # of the first step
+    weights: list = field(default_factory=list)  # after the last
+    validation: dict | None = None
+
+
+def held_weights(trainer):
+    trainer.pipeline.gather_parameters()
+    return [
+        (shard.key, box, view.clone()) for held in trainer.parameters for shard, box, view in held.views(held.parameter)
+    ]
+
+
+def _held_gradients(trainer):
+    from mcore_qwen35.runtime.optimizer_state import owned_states
+
+    by_parameter = {held.parameter: held for held in trainer.parameters}
+    return [
+        (shard.key, box, view.clone())
+        for state in owned_states(trainer.optimizer)
+        for owned in [state.parameter.main_grad.flatten()[state.start :][: state.updated.numel()]]
+        for shard, box, view in by_parameter[state.parameter].views(owned, state.start)
+    ]
+
+
+def _train(document, steps, prepare):
+    if prepare:
+        prepare()
+    trainer, data = start_trainer(document)
+    outcome, step = Outcome(), trainer.optimizer.step
+
+    def step_after_reading_gradients():
+        outcome.gradients = outcome.gradients or _held_gradients(trainer)
+        return step()
+
+    trainer.optimizer.step = step_after_reading_gradients
+    for _ in range(steps):
+        outcome.metrics.append(trainer.step(data.train))
+        if data.valid:
+            outcome.validation = trainer.validate(data.valid)
+    outcome.weights = held_weights(trainer)
+    return outcome
+
+
+def train(*documents, steps=3, prepare=None, timeout=180):
+    """`prepare` runs first on each rank."""
+    document = merged(*documents)
+    outcomes = on_ranks(make_run(document).sizes.world, _train, document, steps, prepare, timeout=timeout)
+    for outcome in outcomes:
+        assert [without_times(row) for row in outcome.metrics] == [without_times(row) for row in outcomes[0].metrics]
+    gradients, weights = (
+        [part for outcome in outcomes for part in getattr(outcome, name)] for name in ("gradients", "weights")
+    )
+    return Outcome(outcomes[0].metrics, gradients, weights, outcomes[0].validation)
+
+
+def without_times(row):
+    return {name: value for name, value in row.items() if not name.endswith("seconds")}
