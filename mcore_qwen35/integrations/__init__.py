@@ -1,0 +1,36 @@
+"""Pipeline stages that hold only the MTP head or the loss, for mcore-bridge and ms-swift."""
+
+import dataclasses
+from pathlib import Path
+
+from mcore_qwen35.errors import UserError, did_you_mean
+
+__all__ = ["MS_SWIFT_PLUGIN", "register"]
+
+# The file to give to ms-swift's --external_plugins.
+MS_SWIFT_PLUGIN = Path(__file__).parent / "ms_swift" / "mcore_qwen35_plugin.py"
+
+
+def register(*model_types: str) -> None:
+    """Wraps the loader and the bridge of these entries in mcore-bridge's registry: by default Qwen3.5 and Qwen3-Next.
+
+    Call it on every rank before making a `ModelConfig`. Calling it again changes nothing.
+    """
+    from mcore_qwen35.integrations.hooks import check_hooks
+
+    check_hooks()
+
+    from mcore_bridge.model.register import MODEL_MAPPING, register_model
+
+    from mcore_qwen35.integrations.bridge import OwnershipBridge
+    from mcore_qwen35.integrations.loader import WholeModelLoader
+    from mcore_qwen35.integrations.subclasses import with_mixin
+
+    for name in model_types or ("qwen3_5", "qwen3_next"):
+        if name not in MODEL_MAPPING:
+            homes = [key for key, meta in MODEL_MAPPING.items() if name in meta.model_types]
+            hint = f" It lists that model under {homes[0]!r}." if homes else did_you_mean(name, MODEL_MAPPING)
+            raise UserError(f"mcore-bridge's registry has no entry {name!r}.{hint}")
+        meta = MODEL_MAPPING[name]
+        loader, bridge = with_mixin(WholeModelLoader, meta.loader), with_mixin(OwnershipBridge, meta.bridge_cls)
+        register_model(dataclasses.replace(meta, loader=loader, bridge_cls=bridge), exist_ok=True)

@@ -1,0 +1,65 @@
+"""Recognises the upstream functions whose behaviour the plugin builds on.
+
+Names and signatures are not enough: a release that changes what crosses a boundary keeps both, and would train
+wrongly in silence. So each function is known by a digest of its source, and any release that has the same is accepted.
+"""
+
+import hashlib
+import inspect
+import pkgutil
+import sys
+
+from mcore_qwen35.errors import UserError
+
+_MCORE_BRIDGE = {
+    "mcore_bridge.model.register:get_mcore_model": "1c6182d2f676",
+    "mcore_bridge.model.register:ModelLoader.__init__": "409d956f2c15",
+    "mcore_bridge.model.register:ModelLoader.build_model": "b0ff317d17da",
+    "mcore_bridge.model.register:ModelLoader.get_mtp_block_spec": "0d5b55a8b46d",
+    "mcore_bridge.model.gpt_model:GPTModel.forward": "dfd77d729509",
+    "mcore_bridge.model.gpt_model:GPTModel._preprocess": "de79f608511e",
+    "mcore_bridge.model.gpt_model:GPTModel._postprocess": "67d05f45793f",
+    "mcore_bridge.model.mm_gpt_model:MultimodalGPTModel.__init__": "f995c7dc361c",
+    "mcore_bridge.model.mm_gpt_model:MultimodalGPTModel.forward": "e7cc326c349f",
+    "mcore_bridge.patcher:_patch_mtp": "e29a00458e91",
+    "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert": "fd60fc6f8853",
+    "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert_pre_process": "93849c688c13",
+    "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert_mtp_layer": "e86c4795f015",
+    "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert_post_process": "83fa988a6667",
+}
+_MS_SWIFT = {
+    "swift.megatron.utils.megatron_lm_utils:_initialize_mpu": "23a715fae85a",
+    "swift.megatron.trainers.utils:get_batch_on_this_pp_rank": "e5c511713ece",
+    "swift.megatron.trainers.trainer:MegatronTrainer.forward_step": "f753a25fcf7e",
+}
+
+
+def digest(hook: str) -> str | None:
+    """Of the function's source, without blank lines and comment lines. None if it is gone."""
+    try:
+        source = inspect.getsource(pkgutil.resolve_name(hook))
+    except (ImportError, AttributeError, OSError, TypeError):
+        return None
+    lines = (line.rstrip() for line in source.splitlines() if line.strip() and not line.lstrip().startswith("#"))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
+
+
+def _check(package: str, tested: str, hooks: dict[str, str]) -> None:
+    strange = [hook.partition(":")[2] for hook, known in hooks.items() if digest(hook) != known]
+    if strange:
+        raise UserError(
+            f"mcore-qwen35 does not recognise this {package}: {', '.join(strange)} is missing, patched or "
+            f"different from {tested}'s. Install {package}=={tested}, or a later mcore-qwen35."
+        )
+
+
+def check_hooks() -> None:
+    try:
+        import mcore_bridge.model  # noqa: F401
+    except ImportError as error:
+        raise UserError(
+            f"mcore-bridge can't be imported ({error}). Install this project's `mcore-bridge` and `gpu` extras."
+        ) from error
+    _check("mcore-bridge", "1.6.5", _MCORE_BRIDGE)
+    if "swift.megatron" in sys.modules:
+        _check("ms-swift", "4.6.0", _MS_SWIFT)

@@ -1,0 +1,67 @@
+"""A mixin for any mcore-bridge loader: the MTP head is described by the whole model, not by its own stage."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from mcore_bridge.model import GPTModel, MultimodalGPTModel
+from mcore_bridge.model.register import ModelLoader
+
+from mcore_qwen35.integrations.model import SplitGPTModel, SplitMultimodalGPTModel
+from mcore_qwen35.integrations.placement import check_supported, refusal, split_placement
+from mcore_qwen35.layout.placement import EMBEDDING
+from mcore_qwen35.runtime.embedding_group import replace_embedding_group
+
+_SPLIT_MODELS = {GPTModel: SplitGPTModel, MultimodalGPTModel: SplitMultimodalGPTModel}
+_NO_PIPELINE = {
+    "pipeline_model_parallel_layout": None,
+    "pipeline_model_parallel_size": 1,
+    "virtual_pipeline_model_parallel_size": None,
+}
+
+
+@contextlib.contextmanager
+def _without_pipeline(config: Any) -> Iterator[None]:
+    """Changes the config itself, since a spec may keep the config that it was made with."""
+    kept = {name: getattr(config, name) for name in _NO_PIPELINE}
+    vars(config).update(_NO_PIPELINE)
+    try:
+        yield
+    finally:
+        vars(config).update(kept)
+
+
+class WholeModelLoader(ModelLoader):
+    model_cls: type
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self._placement = placement = split_placement(config)
+        if placement is None:
+            return
+        check_supported(config, placement)
+        if self.model_cls not in _SPLIT_MODELS:
+            raise refusal(
+                config,
+                f"{self.model_cls.__name__} has a forward of its own, which mcore-qwen35 can't split. "
+                "Keep the final decoder layer, m and L on one stage, as in ...tmL.",
+            )
+        self.model_cls = _SPLIT_MODELS[self.model_cls]
+        replace_embedding_group(placement.ranks_holding(EMBEDDING) if placement.replicas else [0])
+
+    def get_mtp_block_spec(self, transformer_layer_spec: Any, vp_stage: int | None = None) -> Any:
+        if self._placement is not None:
+            whole = self._whole_model_spec()
+            transformer_layer_spec = dataclasses.replace(whole, layer_specs=whole.layer_specs[-1:])
+        return super().get_mtp_block_spec(transformer_layer_spec, vp_stage=vp_stage)
+
+    def _whole_model_spec(self) -> Any:
+        """Every decoder layer, after the replacements that `build_model` makes in a stage's own."""
+        with _without_pipeline(self.config):
+            spec = self.get_transformer_layer_spec(vp_stage=None)
+        self._set_shared_expert_gate(spec)
+        self._set_transformer_layer(spec)
+        self._replace_mla_attention(spec)
+        self._replace_router(spec)
+        return spec

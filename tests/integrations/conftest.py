@@ -1,0 +1,12 @@
+import functools
+
+import pytest
+
+from tests.integrations.families import FAMILIES
+from tests.support import tiny
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(family)`: its folder."""
+    return functools.cache(lambda family: tiny.write_checkpoint(tmp_path_factory.mktemp(family), *FAMILIES[family]()))
