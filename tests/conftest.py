@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 from tests.support import scenarios, tiny
 from tests.support.device import HAS_TE
 

@@ -1,1 +1,60 @@
-def main() -> None: ...
+"""Parses the command line, runs a command, and turns its failure into one message and an exit status."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from mcore_qwen35 import __version__
+from mcore_qwen35.runtime.failure import report_failure
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mcore-qwen35", description="Qwen3.5 and its MTP head on Megatron-Core.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, description: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=description, description=description)
+        added.add_argument("config", type=Path, metavar="CONFIG.yaml", help="the run's settings")
+        added.add_argument(
+            "overrides", nargs="*", default=[], metavar="section.key=value", help="settings that replace the file's"
+        )
+        return added
+
+    command("train", "Pretrain or fine-tune. It resumes by itself, and without torchrun starts its own ranks.")
+    check = command("check", "Validate a config and show what each rank holds, with no GPU and no weights.")
+    check.add_argument("--json", action="store_true", help="print only JSON")
+    export = command("export", "Write a checkpoint as a Hugging Face folder.")
+    export.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="default: the newest in output.dir")
+    export.add_argument("--to", type=Path, metavar="FOLDER", help="default: output.dir/hf")
+    export.add_argument(
+        "--source", type=Path, metavar="FOLDER", help="where the run's first source is, if it has moved"
+    )
+    return parser
+
+
+def run_command(words: Sequence[str]) -> int:
+    parser = _parser()
+    arguments, later = parser.parse_known_args(words)
+    if flags := [word for word in later if word.startswith("-")]:
+        parser.error(f"unknown option {flags[0]}. Settings are given as section.key=value.")
+    arguments.overrides = [*arguments.overrides, *later]  # those that follow an option
+    try:
+        status: int = importlib.import_module(f"mcore_qwen35.cli.{arguments.command}").run(arguments)
+    except (Exception, KeyboardInterrupt) as error:
+        return report_failure(error)
+    return status
+
+
+def main() -> NoReturn:
+    status = run_command(sys.argv[1:])
+    if status and "torch" in sys.modules:
+        # An orderly exit would wait for collectives that the other ranks will never join.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

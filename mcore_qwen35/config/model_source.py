@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from mcore_qwen35.config.checkpoint_folder import Checkpoint, find_checkpoint, newest_checkpoint
 from mcore_qwen35.config.presets import PRESETS, RELEASES
 from mcore_qwen35.config.text_files import read_json_object
 from mcore_qwen35.errors import UserError, did_you_mean
@@ -34,10 +35,11 @@ _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 
 @dataclass(frozen=True)
 class ModelSource:
-    kind: Literal["preset", "config", "folder", "hub"]
+    kind: Literal["preset", "config", "folder", "hub", "checkpoint"]
     name: str  # as the user wrote it
     config: dict[str, Any]
     folder: Path | None  # holds the side files, and a Hub model's weights once they are fetched
+    checkpoint: Checkpoint | None = None
 
     def weights_folder(self) -> Path:
         """The folder with the safetensors files, fetched first if they are on the Hub."""
@@ -51,15 +53,20 @@ class ModelSource:
         return self.folder
 
 
-def locate_model(name: str) -> ModelSource:
+def locate_model(name: str, output_dir: Path | None = None) -> ModelSource:
     """A folder or file wins over a preset or Hub id of the same name."""
     path = Path(name).expanduser()
     if path.is_file():
         return ModelSource("config", name, read_json_object(path, "model.path"), path.parent)
+    if path.is_dir() and not (path / "config.json").exists() and (checkpoint := find_checkpoint(path, "model.path")):
+        return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint)
     if path.is_dir():
         return ModelSource("folder", name, read_json_object(path / "config.json", "model.path"), path)
     if name.lower() in PRESETS:
         return ModelSource("preset", name, copy.deepcopy(RELEASES[PRESETS[name.lower()]]), None)
+    # A run that has a checkpoint resumes without its source, which may be gone, or changed on the Hub.
+    if output_dir and (own := newest_checkpoint(output_dir)) and own.manifest.config["model"]["path"] == name:
+        return ModelSource("checkpoint", name, own.model_config(), own.model_folder, own)
     if not _could_be_hub_id(name):
         raise UserError(
             f"model.path: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)})."

@@ -42,17 +42,23 @@ class Run:
             "pipeline_model_parallel_layout": str(self.placement.layout),
             "sequence_parallel": self.sizes.sequence_parallel,
         }
-        values["train"]["global_batch_size"] = self.sizes.global_batch
         return values
 
 
 def resolve_run(config: RunConfig, launched_ranks: int | None = None) -> Run:
     _check_schedule(config)
-    source = locate_model(config.model.path)
+    if config.train.trainable == "mtp" and not config.mtp.num_steps:
+        raise UserError("train.trainable: mtp trains only the head, and mtp.num_steps: 0 leaves it out. Change one.")
+    source = locate_model(config.model.path, config.output.dir)
+    if config.model.load_optimizer and (source.kind != "checkpoint" or config.model.init == "random"):
+        raise UserError(
+            "model.load_optimizer needs model.path to name one of our checkpoints, with model.init: pretrained."
+        )
     architecture = read_architecture(source.config, f"model.path ({source.name})")
     layout = _layout(config, architecture)
     sizes = resolve_sizes(config, architecture, layout, launched_ranks)
-    return Run(config, source, architecture, Placement(layout, architecture.tie_word_embeddings), sizes)
+    placement = Placement(layout, architecture.tie_word_embeddings, frozen_trunk=config.train.trainable == "mtp")
+    return Run(config, source, architecture, placement, sizes)
 
 
 def _layout(config: RunConfig, architecture: Architecture) -> Layout:

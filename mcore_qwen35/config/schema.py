@@ -58,11 +58,12 @@ class Section(BaseModel):
 
 
 class ModelSection(Section):
-    path: str = _key(..., "A Hub id, a Hugging Face folder, a `config.json` or a preset.")
+    path: str = _key(..., "A Hub id, a Hugging Face folder, one of our checkpoints, a `config.json` or a preset.")
     init: Annotated[Init, _one_of(Init)] = _key("pretrained", "`pretrained` or `random`.")
     init_mtp: Annotated[Init, _one_of(Init)] = _key(
         "pretrained", "`random` starts a new MTP head on a pretrained model, as a source without one needs."
     )
+    load_optimizer: bool = _key(False, "Where `path` is a checkpoint, start from its optimizer's state too.")
     dtype: Annotated[Dtype, _one_of(Dtype, bf16="bfloat16", fp32="float32", float="float32")] = _key(
         "bfloat16", "`bfloat16` (with fp32 gradients and master weights) or `float32`."
     )
@@ -113,12 +114,19 @@ class DataSection(Section):
 class TrainSection(Section):
     train_iters: Count = _key(1000, "Optimizer steps in all.")
     micro_batch_size: BatchSize = _key(1, "Sequences in a forward pass.")
-    global_batch_size: BatchSize | None = _key(None, "Sequences in a step. Default: `micro_batch_size` * DP * PP.")
+    global_batch_size: BatchSize = _key(16, "Sequences in a step. A pack is one.")
     seed: Annotated[Count, Field(lt=2**31)] = _key(1234, "For random weights, data order and dropout.")
-    trainable: Literal["all"] = _key("all", "What trains.")
+    trainable: Literal["all", "mtp"] = _key("all", "`all`, or `mtp` for the head alone on a frozen model.")
     eval_interval: Count = _key(100, "Iterations between validations. The last iteration always has one.")
     eval_iters: Positive = _key(10, "The most global batches of `data.valid` that a validation reads.")
     log_interval: Positive = _key(10, "Iterations between console lines, where the console is no terminal.")
+    save_interval: Count = _key(500, "Iterations between checkpoints. The last iteration always has one.")
+    keep_checkpoints: Positive = _key(3, "How many of the newest checkpoints stay.")
+    save_retain_interval: Positive | None = _key(None, "Checkpoints of iterations that are multiples of this stay too.")
+    async_save: bool = _key(False, "Copy the state to host memory, and write it while training goes on.")
+    exit_duration_in_mins: Annotated[Real, Field(gt=0)] | None = _key(
+        None, "Save and exit, resumable, at the first iteration that ends this long after the launch."
+    )
 
 
 class OptimizerSection(Section):
@@ -147,6 +155,7 @@ class OptimizerSection(Section):
 
 class OutputSection(Section):
     dir: UserPath | None = _key(None, "Where the run writes. Default: `runs/` and the YAML file's name.")
+    export: bool = _key(False, "Write `output.dir/hf` when training ends. With `train_iters: 0` that only converts.")
     tensorboard: bool = _key(False, "Also write the metrics to `output.dir/tensorboard`.")
 
 

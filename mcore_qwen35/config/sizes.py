@@ -68,7 +68,7 @@ def resolve_sizes(config: RunConfig, model: Architecture, layout: Layout, launch
 
     dp = world // (pp * tp * cp)
     unit = train.micro_batch_size * dp
-    global_batch = train.global_batch_size or unit * pp
+    global_batch = train.global_batch_size
     _require_multiple(
         "train.global_batch_size", global_batch, unit, f"micro_batch_size {train.micro_batch_size} * DP {dp}"
     )

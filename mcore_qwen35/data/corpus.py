@@ -1,6 +1,5 @@
 """A data file, tokenised once into a cache and memory-mapped."""
 
-import fcntl
 import hashlib
 import json
 import shutil
@@ -17,6 +16,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.rows import IGNORE, Text, Tokens, check_vocabulary, read_rows
 from mcore_qwen35.data.tokenizer import end_of_document, load_tokenizer, tokenizer_digest
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.files import lock
 
 # Part of a cache's name. Raise it when the same file would give other tokens, or the cache's files change.
 CACHE_VERSION = 1
@@ -127,8 +127,8 @@ def _fit(rows: Iterator[Tokens], run: Run, counts: Counter[str]) -> Iterator[_Pi
 
 def _build(folder: Path, pieces: Iterator[_Piece], is_text: bool, counts: Counter[str], name: str) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with folder.with_suffix(".lock").open("a") as guard:
+        lock(guard, wait=True)
         if folder.exists():
             return
         partial = folder.with_suffix(".partial")

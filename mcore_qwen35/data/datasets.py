@@ -13,6 +13,10 @@ class Datasets:
     train: Samples | None  # a run of no iterations needs none
     valid: Samples | None
 
+    @property
+    def digest(self) -> str | None:
+        return self.train.corpus.digest if self.train else None
+
 
 def open_datasets(run: Run) -> Datasets:
     data, train = run.config.data, run.config.train

@@ -29,6 +29,8 @@ class StagePlan:
     has_output_weight: bool  # false on a loss stage that projects with the embedding it already holds
     receives: tuple[str, ...]
     sends: tuple[str, ...]
+    returns_gradient: bool  # whether any earlier stage trains
+    runs_backward: bool  # whether this stage or an earlier one does
 
     @property
     def has_embedding(self) -> bool:
@@ -71,6 +73,7 @@ class Placement:
 
     layout: Layout
     tied_embeddings: bool = False
+    frozen_trunk: bool = False  # only the MTP head trains
 
     @property
     def has_mtp(self) -> bool:
@@ -81,6 +84,7 @@ class Placement:
         layout, plans = self.layout, []
         first_layer = 0
         receives: tuple[str, ...] = ()
+        earlier_trains = False
         for index, letters in enumerate(layout.stages):
             layers = range(first_layer, first_layer + letters.count("t"))
             embeds, mtp, loss = ("E" in letters, "m" in letters, "L" in letters)
@@ -99,9 +103,11 @@ class Placement:
                     has_output_weight=loss and not (self.tied_embeddings and (embeds or mtp)),
                     receives=receives,
                     sends=sends,
+                    returns_gradient=earlier_trains,
+                    runs_backward=earlier_trains or mtp or not self.frozen_trunk,
                 )
             )
-            first_layer, receives = layers.stop, sends
+            first_layer, receives, earlier_trains = layers.stop, sends, plans[-1].runs_backward
         return tuple(plans)
 
     def stages_of(self, pp_rank: int) -> tuple[StagePlan, ...]:

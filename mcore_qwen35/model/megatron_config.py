@@ -104,7 +104,8 @@ def _run(run: Run, backend: Backend) -> dict[str, Any]:
 def _defaults(run: Run, backend: Backend, device_type: str, asked: dict[str, Any]) -> dict[str, Any]:
     """The fast choices that are safe on this backend and device. `megatron:` overrides any of them."""
     model, sizes = run.architecture, run.sizes
-    on_gpu, interleaved = device_type == "cuda", run.placement.layout.vp_size > 1
+    # What is built on the meta device stands for a GPU run.
+    on_gpu, interleaved = device_type != "cpu", run.placement.layout.vp_size > 1
     fused = backend == "transformer_engine" and on_gpu
     overlap = asked.get("overlap_p2p_comm", interleaved and on_gpu and not asked.get("batch_p2p_comm"))
     values = {
@@ -144,7 +145,9 @@ def _check_support(asked: dict[str, Any], run: Run, backend: Backend, device_typ
         raise UserError("megatron.moe_grouped_gemm can't be false: the experts are always grouped. Remove it.")
     if backend == "torch":
         wanted = [key for key in _NEED_TRANSFORMER_ENGINE if asked.get(key)]
-        if wanted := wanted + ["recompute_modules: [moe_act]"] * ("moe_act" in recomputed):
+        if wanted := wanted + [
+            f"recompute_modules: [{name}]" for name in ("layernorm", "moe_act") if name in recomputed
+        ]:
             raise UserError(
                 f"megatron.{wanted[0]} needs model.backend: transformer_engine, and this run's backend is torch. "
                 f"Remove it, or on a GPU machine {INSTALL_GPU_EXTRA}."

@@ -12,7 +12,8 @@ def sum_replica_gradients(stages: Sequence[Stage], groups: Mapping[str, dist.Pro
     gradients: dict[str, list] = {}
     for stage in stages:
         for name, (key, _) in stage.copies.items():
-            gradients.setdefault(key, []).append(stage.get_parameter(name).main_grad)
+            if (parameter := stage.get_parameter(name)).requires_grad:
+                gradients.setdefault(key, []).append(parameter.main_grad)
     for key, (total, *others) in sorted(gradients.items()):
         for gradient in others:
             total.add_(gradient)

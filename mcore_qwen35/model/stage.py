@@ -1,7 +1,9 @@
 """One stage of the pipeline: the part of the model that its `StagePlan` gives it."""
 
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.transformer import TransformerConfig
@@ -58,25 +60,33 @@ class Stage(MegatronModule):
         if plan.has_loss:
             self.output_layer = OutputLayer(config, model.vocab_size, groups.tp, plan.has_output_weight)
         mark_parameters(self, config, self.copies)
+        self.frozen_trunk = placement.frozen_trunk
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name.startswith("mtp.") or not self.frozen_trunk)
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         (self._received,) = received
+        if self._received is not None and not self.plan.returns_gradient:
+            # The schedule sends back whatever is here, and the stage before waits for something.
+            self._received.grad = self._received.new_zeros(()).expand_as(self._received)
+            self._received = self._received.detach()
 
     def hidden_states(self, inputs: Inputs) -> dict[str, Tensor]:
         """What the stage received, with what it adds or replaces."""
         plan = self.plan
         states, self._received = relay.unpack(plan.receives, self._received), None
         angles = rotary_angles(self.architecture, inputs.positions)
-        if plan.embeds_input:
-            states[HIDDEN] = self.embedding(inputs.tokens, None)
-        if plan.layers or plan.has_final_norm:
-            states[HIDDEN] = self.decoder(
-                states[HIDDEN],
-                attention_mask=inputs.padding,  # see keep_padding_mask
-                rotary_pos_emb=angles,
-                packed_seq_params=inputs.packing,
-                padding_mask=inputs.padding,
-            )
+        with torch.no_grad() if self.frozen_trunk else nullcontext():
+            if plan.embeds_input:
+                states[HIDDEN] = self.embedding(inputs.tokens, None)
+            if plan.layers or plan.has_final_norm:
+                states[HIDDEN] = self.decoder(
+                    states[HIDDEN],
+                    attention_mask=inputs.padding,  # see keep_padding_mask
+                    rotary_pos_emb=angles,
+                    packed_seq_params=inputs.packing,
+                    padding_mask=inputs.padding,
+                )
         if plan.has_mtp:
             embeddings = self.embedding(inputs.next_tokens, None)
             states[MTP_HIDDEN] = run_mtp(self.mtp.layers[0], states[HIDDEN], embeddings, angles, inputs, self.tp_group)
@@ -90,7 +100,12 @@ class Stage(MegatronModule):
         terms = [LossTerm(states[HIDDEN], inputs.lm_targets, lm_scale)]
         if MTP_HIDDEN in states:
             terms.append(LossTerm(states[MTP_HIDDEN], inputs.mtp_targets, mtp_scale))
-        return self.output_layer(terms, self.output_weight)
+        if not self.frozen_trunk:
+            return self.output_layer(terms, self.output_weight)
+        with torch.no_grad():
+            _, lm_sum = self.output_layer(terms[:1], self.output_weight)
+        objective, mtp_sum = self.output_layer(terms[1:], self.output_weight)
+        return objective, torch.cat([lm_sum, mtp_sum])
 
     @property
     def output_weight(self) -> Tensor:

@@ -7,12 +7,13 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import torch
 
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.packages import is_installed
 
 # Megatron imports these where they are installed, and then uses their CUDA kernels on any device.
 _GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C", "fla", "causal_conv1d")
@@ -22,8 +23,7 @@ _GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C", "fla", "causal_conv
 def start_device() -> torch.device:
     """This rank's GPU, else the CPU. Call it before anything imports Megatron."""
     if not torch.cuda.is_available():
-        for package in _GPU_ONLY_PACKAGES:
-            sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+        _hide(_GPU_ONLY_PACKAGES)
         stand_in_for_gpu(torch.device("cpu"))
         tune_cpu()
         return torch.device("cpu")
@@ -39,6 +39,21 @@ def start_device() -> torch.device:
     return torch.device("cuda", local_rank)
 
 
+def start_meta(with_transformer_engine: bool) -> None:
+    """For building without memory, on any machine. Call it before anything imports Megatron."""
+    _hide([package for package in _GPU_ONLY_PACKAGES if package != "transformer_engine" or not with_transformer_engine])
+    stand_in_for_gpu(torch.device("meta"))
+    if is_installed("transformer_engine"):
+        from mcore_qwen35.runtime.no_gpu import pretend_to_transformer_engine
+
+        pretend_to_transformer_engine()
+
+
+def _hide(packages: Sequence[str]) -> None:
+    for package in packages:
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+
+
 def stand_in_for_gpu(device: torch.device) -> None:
     """Makes Megatron build and run on `device`, the CPU or meta, wherever it asks for a GPU."""
     import_megatron()
@@ -46,11 +61,15 @@ def stand_in_for_gpu(device: torch.device) -> None:
 
     patch_torch(device)
     patch_megatron()
+    warnings.filterwarnings("ignore", message=".*CUDA_DEVICE_MAX_CONNECTIONS")
 
 
 def tune_cpu() -> None:
     # GDN's decays underflow all the time, and arithmetic on subnormal numbers is many times slower.
     torch.set_flush_denormal(True)
+    # gloo's socket thread spins on a lock that the thread it has just preempted holds. Batch threads never preempt.
+    with contextlib.suppress(OSError, AttributeError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # glibc hands every large block back to the kernel, and the next tensor faults its pages in again.
     with contextlib.suppress(OSError, AttributeError):
         trim_threshold, mmap_threshold = -1, -3
@@ -67,7 +86,8 @@ def quietly() -> Iterator[None]:
 
 
 def import_megatron() -> None:
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for name in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with quietly():
         for module in ("core", "core.optimizer", "core.models.gpt.gpt_layer_specs"):
             importlib.import_module(f"megatron.{module}")
@@ -77,3 +97,5 @@ def import_megatron() -> None:
     # Megatron calls collectives by names that torch has deprecated, which would warn on every rank.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(megatron|torch\.distributed)\.")
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"megatron\.")
+    # Its distributed optimizer updates views of fp32 parameters.
+    warnings.filterwarnings("ignore", message="The .grad attribute of a Tensor that is not a leaf")

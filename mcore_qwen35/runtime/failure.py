@@ -1,5 +1,6 @@
 """Reports a failure once on each node, however many ranks meet it or are brought down by it."""
 
+import errno
 import fcntl
 import sys
 import traceback
@@ -8,12 +9,15 @@ from mcore_qwen35.errors import RunError
 from mcore_qwen35.runtime.launch import global_rank, launched_ranks, node_scratch
 
 INTERRUPTED = 130
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def report_failure(error: BaseException) -> int:
     """Prints `error` unless another rank has reported first, and returns the exit status of the first failure."""
     if isinstance(error, RunError):
         text, status = f"error: {error}\n", error.exit_status
+    elif isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        text, status = f"error: Can't write {error.filename or 'to the disk'}: {error.strerror}.\n", 1
     elif isinstance(error, KeyboardInterrupt):
         text, status = "Interrupted.\n", INTERRUPTED
     else:

@@ -1,7 +1,10 @@
 """torch.distributed, Megatron's process groups, and a group for each replicated tensor."""
 
+import contextlib
+import math
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import torch
@@ -30,8 +33,7 @@ class Groups:
 def join_world(device: torch.device, timeout_minutes: int) -> None:
     if dist.is_initialized():
         return
-    # Objects, flags and checkpoint plans travel on the CPU, so a GPU run has gloo beside NCCL.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    backend = "nccl" if device.type == "cuda" else "gloo"
     timeout = timedelta(minutes=timeout_minutes)
     if (ranks := launched_ranks()) is None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -39,6 +41,26 @@ def join_world(device: torch.device, timeout_minutes: int) -> None:
     else:
         meeting_place = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
         dist.init_process_group(backend, meeting_place, rank=int(os.environ["RANK"]), world_size=ranks, timeout=timeout)
+
+
+def host_group(run: Run) -> dist.ProcessGroup:
+    """All ranks, for flags and objects: these never wait for a GPU."""
+    return dist.new_group(backend="gloo", timeout=timedelta(minutes=run.config.cluster.distributed_timeout_minutes))
+
+
+@contextlib.contextmanager
+def pretend_to_be(run: Run, pp_rank: int) -> Iterator[Groups]:
+    """The groups of a pipeline rank's first process, with no other process behind them."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    # More data-parallel replicas would hold the same, and only take longer to pretend.
+    sizes = replace(run.sizes, world=run.sizes.pp * math.lcm(run.sizes.tp * run.sizes.cp, run.sizes.ep * run.sizes.etp))
+    dist.init_process_group("fake", store=FakeStore(), rank=pp_rank * sizes.world // sizes.pp, world_size=sizes.world)
+    try:
+        yield create_groups(replace(run, sizes=sizes))
+    finally:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
 
 
 def create_groups(run: Run, optimizer_instances: int = 1, pipeline_backend: str | None = None) -> Groups:
@@ -84,9 +106,3 @@ def seed_generators(run: Run, groups: Groups, iteration: int = 0) -> None:
     seed = hash((run.config.train.seed, stream, iteration)) % 2**48
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
-
-
-def destroy_groups(groups: Groups) -> None:
-    for group in groups.replicas.values():
-        dist.destroy_process_group(group)
-    parallel_state.destroy_model_parallel()

@@ -14,7 +14,7 @@ from pathlib import Path
 from mcore_qwen35.errors import RunError
 
 RENDEZVOUS_VARIABLE = "MCORE_QWEN35_RENDEZVOUS"
-_FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 def launched_ranks() -> int | None:
@@ -72,7 +72,7 @@ def run_local_ranks(arguments: Sequence[str], count: int) -> int:
             for rank in ranks:
                 rank.send_signal(number)
 
-        previous = {number: signal.signal(number, forward) for number in _FORWARDED_SIGNALS}
+        previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
         try:
             return _wait(ranks)
         finally:

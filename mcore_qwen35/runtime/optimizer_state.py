@@ -21,7 +21,7 @@ class OwnedState:
     start: int
     updated: Tensor  # what Adam updates: those elements, or an fp32 copy of them
     adam: Any
-    is_sole_owner: bool  # among the data-parallel ranks that shard it
+    instance: int | None  # which of the distributed optimizer's copies it is in; None where DP doesn't shard it
     scaled: bool  # Transformer Engine's precision-aware Adam, whose state is read and written through methods
 
     def read(self) -> dict[str, Tensor]:
@@ -51,7 +51,7 @@ def owned_states(optimizer: Any) -> Iterator[OwnedState]:
             continue
         masters = _pairs(getattr(part, "fp32_from_float16_groups", []), getattr(part, "float16_groups", []))
         for updated in part.get_parameters():
-            yield OwnedState(masters.get(updated, updated), 0, updated, part.optimizer, False, False)
+            yield OwnedState(masters.get(updated, updated), 0, updated, part.optimizer, None, False)
 
 
 def _pairs(keys: list[list[Any]], values: list[list[Any]]) -> dict[Any, Any]:
@@ -66,7 +66,7 @@ def _sharded_states(part: Any) -> Iterator[OwnedState]:
     shards = _pairs(part.model_fp32_groups, part.shard_fp32_groups) | _pairs(part.model_float16_groups, narrow)
     for parameter, updated in shards.items():
         start = part._get_model_param_range_map(parameter)["param"].start
-        yield OwnedState(parameter, start, updated, part.optimizer, part.distributed_optimizer_instance_id == 0, scaled)
+        yield OwnedState(parameter, start, updated, part.optimizer, part.distributed_optimizer_instance_id, scaled)
 
 
 def allocate_state(optimizer: Any, steps_taken: int) -> None:

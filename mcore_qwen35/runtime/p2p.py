@@ -30,8 +30,16 @@ class PlannedCommunicator(P2PCommunicator):
         config.mtp_standalone = True  # the flag that makes the base class ask for shapes
         super().__init__(pp_group, config)
         order = (placement, pp_group.rank(), microbatches, config.microbatch_group_size_per_vp_stage)
-        self._activations = (shape_of(stage.receives) for stage in visiting_order(*order) if stage.receives)
-        self._gradients = (shape_of(stage.sends) for stage in visiting_order(*order, backward=True) if stage.sends)
+        forward, backward = visiting_order(*order), visiting_order(*order, backward=True)
+        self._activations = (shape_of(stage.receives) for stage in forward if stage.receives)
+        self._gradients = (shape_of(stage.sends) if stage.runs_backward else (1,) for stage in backward if stage.sends)
+        self._returns_gradient = (stage.returns_gradient for stage in backward if stage.receives)
 
     def _communicate_shapes(self, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool) -> tuple[Any, Any]:
         return next(self._activations) if recv_prev else None, next(self._gradients) if recv_next else None
+
+    def _communicate(self, *, tensor_send_prev: Any, **others: Any) -> Any:
+        """The schedule waits for a gradient at every boundary. Where no earlier stage trains, one number stands in."""
+        if tensor_send_prev is not None and not next(self._returns_gradient):
+            tensor_send_prev = tensor_send_prev.new_zeros(1)
+        return super()._communicate(tensor_send_prev=tensor_send_prev, **others)

@@ -23,7 +23,7 @@ Metrics = dict[str, float | int | None]
 class Trainer:
     def __init__(self, run: Run, settings: Settings, device: torch.device, weights: Source) -> None:
         self.run, self.settings = run, settings
-        self.iteration = self.consumed_samples = 0
+        self.iteration = self.consumed_samples = self.optimizer_steps = 0
         self.groups = create_groups(
             run,
             settings.ddp.num_distributed_optimizer_instances,
@@ -50,6 +50,7 @@ class Trainer:
         self._require_finite(grad_norm=float(grad_norm))
         self.schedule.step(1)
         self.iteration += 1
+        self.optimizer_steps += 1
         self.consumed_samples += self.run.sizes.global_batch
         return {
             "iteration": self.iteration,

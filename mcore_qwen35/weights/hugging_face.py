@@ -16,6 +16,7 @@ from mcore_qwen35.weights.tensor_files import list_tensors
 
 VISION_PREFIXES = ("model.visual.", "visual.")
 HEAD = "lm_head.weight"
+NO_HEAD_ADVICE = "Set model.init_mtp: random to start one, or mtp.num_steps: 0 to train without."
 
 
 class HuggingFaceWeights:
@@ -36,10 +37,7 @@ class HuggingFaceWeights:
 
     def _check(self, model: Architecture, mtp: bool) -> None:
         if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
-            raise UserError(
-                f"{self.folder} has no MTP head (no {MTP_PREFIX}* tensors). Set model.init_mtp: random to start one, "
-                "or mtp.num_steps: 0 to train without."
-            )
+            raise UserError(f"{self.folder} has no MTP head (no {MTP_PREFIX}* tensors). {NO_HEAD_ADVICE}")
         expected = hugging_face_shapes(self.table)
         if model.tie_word_embeddings and HEAD in self.weights:
             expected[HEAD] = (model.vocab_size, model.hidden_size)

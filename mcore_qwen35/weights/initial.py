@@ -1,31 +1,59 @@
 """The weights that a new run starts from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from mcore_qwen35.config.checkpoint_folder import Origin
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import UserError
 from mcore_qwen35.weights.boxes import Box, Source
-from mcore_qwen35.weights.hugging_face import HuggingFaceWeights
+from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+from mcore_qwen35.weights.hugging_face import NO_HEAD_ADVICE, HuggingFaceWeights
+from mcore_qwen35.weights.origin import pretrained_origin, random_origin
 from mcore_qwen35.weights.random_init import RandomWeights
 from mcore_qwen35.weights.table import MTP_PREFIX, Naming, weight_table
 
 
 @dataclass(frozen=True)
-class _WithNewHead:
+class InitialWeights:
     trunk: Source
     head: Source
+    origin: Origin
+    trunk_is_the_origins: bool
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         (self.head if key.startswith(MTP_PREFIX) else self.trunk).read_into(key, box, out)
 
 
-def initial_weights(run: Run, std: float, embedding_std: float) -> Source:
+def initial_weights(run: Run, std: float, embedding_std: float, note: Callable[[str], None] = print) -> InitialWeights:
     model, section, mtp = run.architecture, run.config.model, run.placement.has_mtp
     table = weight_table(model, Naming.of_config(run.source.config, model.num_layers), mtp)
     random = RandomWeights(table, run.config.train.seed, std, embedding_std, model.num_layers)
     if section.init == "random":
-        return random
+        return InitialWeights(random, random, random_origin(run.source.config, model, section.dtype), False)
     loads_head = mtp and section.init_mtp == "pretrained"
+
+    if checkpoint := run.source.checkpoint:
+        note(f"Starting from the weights of {checkpoint.folder}")
+        if loads_head and not checkpoint.has_mtp:
+            raise UserError(f"The checkpoint {checkpoint.folder} has no MTP head. {NO_HEAD_ADVICE}")
+        origin, tensors = checkpoint.manifest.origin, CheckpointTensors(checkpoint.folder)
+        if checkpoint.has_mtp and not mtp:
+            # The first source's head is not the one that the checkpoint trained, so it must not be carried over.
+            note("warning: with mtp.num_steps: 0 the checkpoint's MTP head is left behind, and exports will have none.")
+            origin = origin.model_copy(
+                update={"others": [name for name in origin.others if not name.startswith(MTP_PREFIX)]}
+            )
+        return InitialWeights(
+            tensors, tensors if loads_head else random, origin, checkpoint.manifest.trunk_is_the_origins
+        )
+
     pretrained = HuggingFaceWeights(run.source.weights_folder(), run.source.config, model, loads_head)
-    return pretrained if loads_head else _WithNewHead(pretrained, random)
+    origin = pretrained_origin(pretrained, model)
+    if origin.quantised:
+        note(f"{run.source.name} is quantised; it is dequantised to {section.dtype} as it loads.")
+    elif section.dtype == "bfloat16" != origin.dtype:
+        note(f"{run.source.name} is {origin.dtype} and is rounded to bfloat16. model.dtype: float32 keeps it exact.")
+    return InitialWeights(pretrained, pretrained if loads_head else random, origin, True)

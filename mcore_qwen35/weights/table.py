@@ -71,11 +71,10 @@ class Naming:
 
     @classmethod
     def of_config(cls, config: dict[str, Any], num_layers: int) -> "Naming":
-        """As the first releases of the config's type have it."""
-        prefix = "model.language_model." if "text_config" in config else "model."
+        """For a text-only model, with its experts as the first releases of the config's type have them."""
         if config["model_type"] == "qwen3_next":
-            return cls(prefix, frozenset(), True)
-        return cls(prefix, frozenset(f"{prefix}layers.{index}." for index in range(num_layers)), False)
+            return cls("model.", frozenset(), True)
+        return cls("model.", frozenset(f"model.layers.{index}." for index in range(num_layers)), False)
 
 
 def weight_table(model: Architecture, naming: Naming, mtp: bool) -> dict[str, Entry]:

@@ -44,10 +44,13 @@ def assert_close(actual, expected, tolerance=1e-4):
     assert not {key: error for key, error in errors.items() if not error <= tolerance}
 
 
+def _numbers(row):
+    return {name: value for name, value in row.items() if value is not None and not name.endswith("seconds")}
+
+
 def assert_same_training(actual, expected, tolerance=1e-4):
     for ours, theirs in zip(actual.metrics, expected.metrics, strict=True):
-        for name in theirs.keys() - {"step_seconds"}:
-            assert ours[name] == pytest.approx(theirs[name], rel=tolerance), (ours["iteration"], name)
-    assert actual.validation == pytest.approx(expected.validation, rel=tolerance)
+        assert _numbers(ours) == pytest.approx(_numbers(theirs), rel=tolerance)
+    assert _numbers(actual.validation or {}) == pytest.approx(_numbers(expected.validation or {}), rel=tolerance)
     assert_close(assemble(actual.gradients), assemble(expected.gradients), tolerance)
     assert_close(assemble(actual.weights), assemble(expected.weights), tolerance)

@@ -1,5 +1,6 @@
 """Imported once by the process that every test rank is forked from, so that a rank starts in milliseconds."""
 
+import gc
 import importlib
 import os
 import pkgutil
@@ -17,3 +18,5 @@ for module in pkgutil.walk_packages(mcore_qwen35.__path__, "mcore_qwen35."):
         importlib.import_module(module.name)
 for name in ("pytest", "tests.support.scenarios", "torch.testing._internal.distributed.fake_pg"):
     importlib.import_module(name)
+# A collection in a rank would write to, and so copy, every page of these imports.
+gc.freeze()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.compare import assemble, assert_close, assert_same_training
+from mcore_qwen35.layout.placement import EMBEDDING
+from tests.support.compare import assemble, assert_close, assert_same_training, relative_error
 from tests.support.scenarios import parallel, train
 from tests.support.tiny import ATTENTION, GDN
 
@@ -85,6 +86,9 @@ def test_bf16_trains_like_one_rank_to_the_bit_and_near_fp32(base, one_rank):
     documents = base(), {"model": {"dtype": "bfloat16"}}
     outcome, alone = train(*documents, parallel("Ett|tt|m|L")), one_rank(*documents)
     assert outcome.metrics[0]["lm_loss"] == alone.metrics[0]["lm_loss"]
-    assert_close(assemble(outcome.gradients), assemble(alone.gradients), tolerance=1e-6)
+    ours, theirs = assemble(outcome.gradients), assemble(alone.gradients)
+    # On one rank autograd adds the embedding's two gradients in bf16; on two stages they are added in fp32.
+    assert relative_error(ours.pop(EMBEDDING), theirs.pop(EMBEDDING)) < 2**-8
+    assert_close(ours, theirs, tolerance=0)
     for ours, exact in zip(outcome.metrics, one_rank(base()).metrics, strict=True):
         assert (ours["lm_loss"], ours["mtp_loss"]) == pytest.approx((exact["lm_loss"], exact["mtp_loss"]), rel=2**-7)

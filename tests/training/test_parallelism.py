@@ -16,7 +16,7 @@ PLAIN_DDP = {"optimizer": {"use_distributed_optimizer": False}, "ddp": {"overlap
 RECOMPUTE = {
     "full": {"recompute_granularity": "full"},
     "block": {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1},
-    "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "layernorm", "moe", "mlp"]},
+    "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "moe", "mlp"]},
 }
 
 

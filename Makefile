@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Compiled modules make every rank start several times sooner.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-versions test-te lint benchmark gpu-check docs
+
+.venv/stamp: setup.cfg requirements/default.txt requirements/constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements/default.txt -c requirements/constraints.txt -e '.[test,lint]'
+	touch $@
+
+demo: .venv/stamp
+	rm -rf runs/demo
+	$(BIN)/python examples/demo/prepare.py runs/demo/inputs
+	CUDA_VISIBLE_DEVICES= $(BIN)/mcore-qwen35 train examples/demo/demo.yaml
+	$(BIN)/python examples/demo/generate.py runs/demo/hf "The class"
+
+test: .venv/stamp
+	$(BIN)/pytest -m 'not te'
+
+test-versions:
+	set -e; for version in 0.19.2 0.21.0; do \
+	  environment=$$(scripts/environment megatron-$$version); $$environment/bin/python -m pytest -m 'versions and not te'; \
+	done
+
+test-te:
+	environment=$$(scripts/environment te) && $$environment/bin/python -m pytest -m te
+	environment=$$(scripts/environment ms-swift) && $$environment/bin/python -m pytest -m te tests/integrations
+
+lint: .venv/stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/stamp
+	$(BIN)/python -m benchmarks.training_speed
+	$(BIN)/python -m benchmarks.loss_memory
+	$(BIN)/python -m benchmarks.weights_io
+
+# In the environment that you train in, not in one of ours.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+docs: .venv/stamp
+	$(BIN)/python scripts/configuration_page.py > docs/configuration.md

@@ -1,0 +1,19 @@
+"""Continues a prompt with transformers, from an exported folder."""
+
+import sys
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+
+def main(folder: str, prompt: str) -> None:
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    torch.manual_seed(0)
+    output = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=60, do_sample=True, top_k=10)
+    print(f"transformers, from {folder}:\n{tokenizer.decode(output[0], skip_special_tokens=True)}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

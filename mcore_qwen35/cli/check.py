@@ -1,0 +1,111 @@
+"""`mcore-qwen35 check`"""
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from typing import Any
+
+from mcore_qwen35.config.loading import load_config
+from mcore_qwen35.config.run import Run, resolve_run
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.training.console import note, say, show_layout, show_table
+
+# As the driver reports them, rounded down.
+DEVICE_GIB = {"h100": 79, "h200": 140, "b200": 178, "gb200": 184}
+
+
+def run(arguments: Namespace) -> int:
+    job = resolve_run(load_config(arguments.config, arguments.overrides))
+    with contextlib.redirect_stdout(sys.stderr):
+        report = _inspect(job)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _show(job, report)
+    _check_memory(job, report)
+    return 0
+
+
+def _inspect(job: Run) -> dict[str, Any]:
+    from mcore_qwen35.runtime.device import start_meta
+
+    start_meta(with_transformer_engine=job.config.model.backend != "torch")
+    from mcore_qwen35.training.inspection import count_stages, count_vision
+    from mcore_qwen35.training.settings import megatron_settings
+
+    settings = megatron_settings(job, "meta")
+    if job.config.model.backend == "auto":
+        note(f"model.backend: auto chose {settings.backend}")
+    _check_files(job)
+    counts, each = count_stages(job, settings), job.sizes.world // job.sizes.pp
+    return {
+        "backend": settings.backend,
+        "world_size": job.sizes.world,
+        "layout": str(job.placement.layout),
+        "parameters": {
+            "language_model": sum(count.language_model for count in counts.values()),
+            "mtp": sum(count.mtp for count in counts.values()),
+            "vision": count_vision(job.source.config),
+        },
+        "ranks": [
+            {
+                "pp_rank": pp_rank,
+                "first_rank": pp_rank * each,
+                "last_rank": (pp_rank + 1) * each - 1,
+                "holds": [plan.describe() for plan in plans],
+                "parameters": sum(counts[plan].held for plan in plans),
+                "state_bytes": sum(counts[plan].state_bytes for plan in plans),
+            }
+            for pp_rank in range(job.sizes.pp)
+            for plans in [job.placement.stages_of(pp_rank)]
+        ],
+    }
+
+
+def _check_files(job: Run) -> None:
+    """The check often runs away from the cluster's files, so an absent one is only a warning."""
+    from mcore_qwen35.weights.hugging_face import HuggingFaceWeights
+
+    model, folder = job.config.model, job.source.folder
+    for key, path in (("data.train", job.config.data.train), ("data.valid", job.config.data.valid)):
+        if path and not path.exists():
+            note(f"warning: {key}: {path} does not exist here.")
+    if model.init == "pretrained" and job.source.kind not in ("hub", "checkpoint"):
+        if folder and any(folder.glob("*.safetensors")):
+            HuggingFaceWeights(
+                folder, job.source.config, job.architecture, job.placement.has_mtp and model.init_mtp == "pretrained"
+            )
+        else:
+            note(
+                f"warning: model.path: {job.source.name} has no weights, which `train` needs unless model.init is random."
+            )
+
+
+def _show(job: Run, report: dict[str, Any]) -> None:
+    show_layout(job)
+    rows = [
+        (
+            rank["pp_rank"],
+            f"{rank['first_rank']}-{rank['last_rank']}",
+            f"{rank['parameters']:,}",
+            f"{rank['state_bytes'] / 2**30:.2f} GiB",
+        )
+        for rank in report["ranks"]
+    ]
+    say("")
+    show_table(("PP rank", "Ranks", "Parameters on each", "Weights, gradients and optimizer"), rows)
+    counts = report["parameters"]
+    say(
+        f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP, {counts['vision']:,} vision (not trained)"
+    )
+    say(f"Every stage builds with the {report['backend']} backend. Activations need memory beyond the figures above.")
+
+
+def _check_memory(job: Run, report: dict[str, Any]) -> None:
+    device, fullest = job.config.cluster.device, max(report["ranks"], key=lambda rank: rank["state_bytes"])
+    if device and (needed := fullest["state_bytes"] / 2**30) > DEVICE_GIB[device]:
+        raise UserError(
+            f"PP rank {fullest['pp_rank']} needs {needed:.1f} GiB before any activation, and cluster.device {device} has "
+            f"{DEVICE_GIB[device]}. Raise PP, EP, TP or the world size, or offload the optimizer."
+        )

@@ -1,0 +1,118 @@
+"""Finds checkpoints and reads what they say of themselves. docs/weights.md describes the format."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from mcore_qwen35.config.text_files import read_json_object
+from mcore_qwen35.errors import UserError
+
+FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"
+MANIFEST = "checkpoint.json"
+MODEL_FILES = "model"
+PARTIAL = ".partial"
+_NAME = re.compile(r"iter_([0-9]+)")
+
+
+class Origin(BaseModel):
+    """The Hugging Face checkpoint that a model's weights began as, which an export is spelt like."""
+
+    folder: Path | None = None  # None for random weights
+    fingerprint: str | None = None
+    prefix: str
+    fused_experts: list[str]
+    interleaved_gdn: bool
+    dtype: str
+    other_dtypes: dict[str, str]  # by tensor
+    others: list[str] = []  # its tensors outside the language model: the vision tower's and the MTP head's
+    head_is_stored: bool = False  # it holds lm_head.weight though the embeddings are tied
+    quantised: bool = False
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    iteration: int
+    consumed_samples: int
+    optimizer_steps: int  # more than `iteration` in a run that branched with its optimizer
+    data_digest: str | None
+    config: dict[str, Any]
+    origin: Origin
+    trunk_is_the_origins: bool
+    files: dict[str, int] = {}  # sizes in bytes
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def model_folder(self) -> Path:
+        return self.folder / MODEL_FILES
+
+    @property
+    def has_mtp(self) -> bool:
+        return bool(self.manifest.config["mtp"]["num_steps"])
+
+    def model_config(self) -> dict[str, Any]:
+        return read_json_object(self.model_folder / "config.json", "the checkpoint")
+
+
+class _Damaged(UserError):
+    pass
+
+
+def checkpoint_name(iteration: int) -> str:
+    return f"iter_{iteration:07}"
+
+
+def checkpoint_folders(output_dir: Path) -> dict[int, Path]:
+    """By iteration, oldest first."""
+    found = ((_NAME.fullmatch(path.name), path) for path in (output_dir / CHECKPOINTS).glob("iter_*"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    try:
+        values = read_json_object(folder / MANIFEST, "its manifest")
+    except UserError:
+        raise _Damaged(f"{folder} is half-written or damaged: its {MANIFEST} is missing or unreadable.") from None
+    if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade."
+        )
+    try:
+        manifest = Manifest.model_validate(values)
+    except ValidationError:
+        raise _Damaged(f"{folder} is damaged: its {MANIFEST} is not a checkpoint's.") from None
+    for name, size in manifest.files.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise _Damaged(f"{folder} is half-written or damaged: {name} is missing or not its {size:,} bytes.")
+    return Checkpoint(folder, manifest)
+
+
+def newest_checkpoint(output_dir: Path, warn: Callable[[str], None] = lambda line: None) -> Checkpoint | None:
+    """The newest whole one."""
+    for folder in reversed(checkpoint_folders(output_dir).values()):
+        try:
+            return open_checkpoint(folder)
+        except _Damaged as damage:
+            warn(f"warning: {damage} It is passed over.")
+    return None
+
+
+def find_checkpoint(path: Path, what: str, warn: Callable[[str], None] = lambda line: None) -> Checkpoint | None:
+    """`path` is a checkpoint, or a run's folder or its `checkpoints`, which stand for the newest. Else None."""
+    if (path / MANIFEST).exists() or _NAME.match(path.name):
+        return open_checkpoint(path)
+    output_dir = path.parent if path.name == CHECKPOINTS else path
+    if not (output_dir / CHECKPOINTS).is_dir():
+        return None
+    if checkpoint := newest_checkpoint(output_dir, warn):
+        return checkpoint
+    raise UserError(f"{what}: {output_dir / CHECKPOINTS} holds no whole checkpoint.")

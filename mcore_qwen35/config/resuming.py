@@ -1,0 +1,62 @@
+"""What may change when a run resumes. Every key is either fixed here, or free and reported."""
+
+from typing import Any
+
+from mcore_qwen35.config.architecture import Architecture, read_architecture
+from mcore_qwen35.config.checkpoint_folder import Checkpoint
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import UserError
+
+# They decide which tensors the optimizer holds, and in what form.
+OPTIMIZER_STATE_KEYS = (
+    "model.dtype",
+    "mtp.num_steps",
+    "train.trainable",
+    "optimizer.use_precision_aware_optimizer",
+    "optimizer.store_param_remainders",
+    "optimizer.optimizer_cpu_offload",
+)
+# They would be ignored, since the weights come from the checkpoint.
+START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.seed")
+# They decide which sample stands at each position.
+DATA_ORDER_KEYS = ("data.seq_length", "data.shuffle", "data.packing", "data.too_long")
+
+_MEGATRON_DEFAULTS = {
+    "optimizer.use_precision_aware_optimizer": False,
+    "optimizer.store_param_remainders": True,
+    "optimizer.optimizer_cpu_offload": False,
+}
+
+
+def changed_keys(run: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+    then, now = (
+        _MEGATRON_DEFAULTS
+        | {f"{section}.{key}": value for section, keys in config.items() for key, value in keys.items()}
+        for config in (checkpoint.manifest.config, run.resolved())
+    )
+    return {key: (then.get(key), now.get(key)) for key in now | then if then.get(key) != now.get(key)}
+
+
+def refusal(checkpoint: Checkpoint, problem: str) -> UserError:
+    return UserError(
+        f"Can't resume {checkpoint.folder}: {problem}. Undo that, or use another output.dir. "
+        "To go on from these weights there, name the checkpoint as model.path."
+    )
+
+
+def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> list[str]:
+    """A line for each key that has changed and may."""
+    manifest = checkpoint.manifest
+    saved = read_architecture(checkpoint.model_config(), str(checkpoint.folder))
+    for field in Architecture.model_fields:
+        if (was := getattr(saved, field)) != (now := getattr(run.architecture, field)):
+            raise refusal(checkpoint, f"model.path is another model, whose {field} is {now} and not {was}")
+    changes = changed_keys(run, checkpoint)
+    for key in OPTIMIZER_STATE_KEYS + START_KEYS + (DATA_ORDER_KEYS if manifest.consumed_samples else ()):
+        if key in changes:
+            raise refusal(checkpoint, f"{key} was {changes[key][0]} and is now {changes[key][1]}")
+    if manifest.consumed_samples and data_digest != manifest.data_digest:
+        raise refusal(checkpoint, "data.train or the tokenizer has changed, so the run's place in the data is lost")
+    if run.config.train.train_iters < manifest.iteration:
+        raise refusal(checkpoint, f"train.train_iters ({run.config.train.train_iters}) is below its iteration")
+    return [f"Changed at resume: {key} from {was} to {now}" for key, (was, now) in changes.items()]

@@ -1,0 +1,54 @@
+"""Locks that end with their process, and changes to folders that a crash can't leave half made."""
+
+import errno
+import fcntl
+import os
+import shutil
+from pathlib import Path
+from typing import IO, Any
+
+from mcore_qwen35.errors import UserError
+
+
+def lock(file: IO[Any], shared: bool = False, wait: bool = False) -> bool:
+    """Whether the lock was had. It lasts until the file is closed."""
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        raise UserError(
+            f"The file system of {file.name} has no locks. Use another, or mount it with `flock`."
+        ) from None
+    return True
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(partial: Path, final: Path) -> None:
+    """Gives a finished folder its name, once all that it holds is on the disk."""
+    for path in (*partial.rglob("*"), partial):
+        sync(path)
+    partial.rename(final)
+    sync(final.parent)
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,88 @@
+"""`check`: builds each distinct stage on the meta device, and says what every rank would hold."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.layout import StagePlan
+from mcore_qwen35.model.parameters import is_routed_expert
+from mcore_qwen35.model.specs import describe_model
+from mcore_qwen35.model.stage import Stage
+from mcore_qwen35.runtime.device import quietly
+from mcore_qwen35.runtime.groups import pretend_to_be
+from mcore_qwen35.training.settings import Settings
+from mcore_qwen35.weights.shards import sharded_parameters
+from mcore_qwen35.weights.table import MTP_PREFIX
+
+
+@dataclass(frozen=True)
+class StageCount:
+    language_model: int  # of the whole stage, without its copies of other stages' tensors
+    mtp: int
+    held: int  # on one rank
+    state_bytes: int  # on one rank: weights, gradients and the optimizer's state
+
+
+def build_on_meta(run: Run, settings: Settings, plan: StagePlan, groups: Any) -> Stage:
+    with torch.device("meta"), quietly():
+        spec = describe_model(run.architecture, settings.backend)
+        return Stage(settings.transformer, run.architecture, spec, run.placement, plan, groups.megatron)
+
+
+def count_stages(run: Run, settings: Settings) -> dict[StagePlan, StageCount]:
+    def kind(plan: StagePlan) -> object:
+        layers = tuple(run.architecture.layer_types[index] for index in plan.layers)
+        return layers, replace(plan, index=0, pp_rank=0, vp_stage=None, layers=range(0))
+
+    counts: dict[object, StageCount] = {}
+    for plan in run.placement.stages:
+        if kind(plan) not in counts:
+            with pretend_to_be(run, plan.pp_rank) as groups:
+                counts[kind(plan)] = _count(build_on_meta(run, settings, plan, groups), run, settings)
+    return {plan: counts[kind(plan)] for plan in run.placement.stages}
+
+
+def _count(stage: Stage, run: Run, settings: Settings) -> StageCount:
+    copies = {key for key, number in stage.copies.values() if number}
+    shapes = {shard.key: shard.global_shape for held in sharded_parameters([stage]) for shard in held.shards}
+    sizes = {key: math.prod(shape) for key, shape in shapes.items() if key not in copies}
+    mtp = sum(size for key, size in sizes.items() if key.startswith(MTP_PREFIX))
+    state = sum(
+        parameter.numel() * _bytes_each(name, parameter, run, settings) for name, parameter in stage.named_parameters()
+    )
+    return StageCount(
+        sum(sizes.values()) - mtp, mtp, sum(parameter.numel() for parameter in stage.parameters()), round(state)
+    )
+
+
+def _bytes_each(name: str, parameter: torch.Tensor, run: Run, settings: Settings) -> float:
+    optimizer, weight = settings.optimizer, parameter.dtype.itemsize
+    if not parameter.requires_grad:
+        return weight
+    remainder = (
+        optimizer.use_precision_aware_optimizer
+        and optimizer.store_param_remainders
+        and not optimizer.optimizer_cpu_offload
+    )
+    master = 0 if weight == 4 else 2 if remainder else optimizer.main_params_dtype.itemsize
+    state = master + optimizer.exp_avg_dtype.itemsize + optimizer.exp_avg_sq_dtype.itemsize
+    if optimizer.optimizer_cpu_offload:
+        state *= 1 - optimizer.optimizer_offload_fraction
+    if optimizer.use_distributed_optimizer:
+        replicas = run.sizes.expert_dp if is_routed_expert(name) else run.sizes.dp * run.sizes.cp
+        state /= replicas // settings.ddp.num_distributed_optimizer_instances
+    return float(weight + (4 if settings.ddp.grad_reduce_in_fp32 else weight) + state)
+
+
+def count_vision(config: dict[str, Any]) -> int:
+    """The tower that a wrapped config describes. It isn't trained; an export carries it over."""
+    if "vision_config" not in config:
+        return 0
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
+
+    with torch.device("meta"), quietly():
+        tower = Qwen3_5VisionModel(Qwen3_5VisionConfig(**config["vision_config"]))
+    return sum(parameter.numel() for parameter in tower.parameters())

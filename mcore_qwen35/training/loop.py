@@ -1,0 +1,116 @@
+"""`train`, on one rank."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+
+from mcore_qwen35.config.checkpoint_folder import Checkpoint
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.data.datasets import Datasets
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.groups import host_group, join_world
+from mcore_qwen35.runtime.launch import global_rank
+from mcore_qwen35.runtime.packages import uses_flash_linear
+from mcore_qwen35.training import output_folder
+from mcore_qwen35.training.console import note, say, show_layout, training_progress
+from mcore_qwen35.training.metrics import MetricsLog
+from mcore_qwen35.training.saving import Saver
+from mcore_qwen35.training.settings import Settings, megatron_settings
+from mcore_qwen35.training.start import Start, find_start
+from mcore_qwen35.training.state import load_optimizer
+from mcore_qwen35.training.stopping import RESUMABLE, StopRequests
+from mcore_qwen35.training.trainer import Trainer
+from mcore_qwen35.weights.export_folder import check_destination
+
+
+def train(run: Run, data: Datasets, resumed: Checkpoint | None, device: torch.device) -> int:
+    """Returns the exit status."""
+    settings = megatron_settings(run, device.type)
+    start = find_start(run, settings, resumed)
+    if run.config.output.export:
+        check_destination(run.output_dir / output_folder.EXPORT, (start.origin.folder, run.source.folder))
+    join_world(device, run.config.cluster.distributed_timeout_minutes)
+    group = host_group(run)
+    _require_same_view(resumed, data, group)
+    _introduce(run, settings, data, device)
+    if global_rank() == 0:
+        output_folder.begin(run)
+    trainer = _start_trainer(run, settings, start, device)
+    saver = Saver(run, start, data.digest)
+    stopped_by = _iterate(trainer, data, saver, StopRequests(run.config.train.exit_duration_in_mins, group))
+    if stopped_by:
+        say(f"Stopped by {stopped_by} after iteration {trainer.iteration}. The same command resumes the run.")
+    if global_rank() == 0:
+        output_folder.set_status(run.output_dir, "resumable" if stopped_by else "finished")
+    dist.barrier(group)
+    dist.destroy_process_group()
+    return RESUMABLE if stopped_by else 0
+
+
+def _iterate(trainer: Trainer, data: Datasets, saver: Saver, stop: StopRequests) -> str | None:
+    """Trains to the last iteration, or to a request to stop, which it returns. Either way it ends with a checkpoint."""
+    run, section, stopped_by = trainer.run, trainer.run.config.train, None
+    with (
+        contextlib.closing(MetricsLog(run.output_dir, trainer.iteration, run.config.output.tensorboard)) as log,
+        training_progress(trainer.iteration, section.train_iters, section.log_interval) as show,
+    ):
+        while data.train and trainer.iteration < section.train_iters and not stopped_by:
+            metrics = trainer.step(data.train)
+            is_last = trainer.iteration == section.train_iters
+            if data.valid and (is_last or _is_due(trainer.iteration, section.eval_interval)):
+                metrics |= trainer.validate(data.valid)
+            log.write(metrics)
+            show(metrics)
+            stopped_by = None if is_last else stop.reason()
+            saver.raise_if_failed()
+            if _is_due(trainer.iteration, section.save_interval):
+                log.sync()
+                saver.save(trainer)
+        log.sync()
+        saver.save(trainer)
+        saver.wait()
+    return stopped_by
+
+
+def _is_due(iteration: int, interval: int) -> bool:
+    return interval > 0 and iteration % interval == 0
+
+
+def _start_trainer(run: Run, settings: Settings, start: Start, device: torch.device) -> Trainer:
+    with contextlib.closing(start):
+        trainer = Trainer(run, settings, device, start.weights)
+        load_optimizer(trainer, start.weights, start.optimizer_steps)
+    if start.resumed:
+        manifest = start.resumed.manifest
+        trainer.iteration, trainer.consumed_samples = manifest.iteration, manifest.consumed_samples
+        trainer.schedule.step(manifest.iteration)
+        say(f"Resuming {start.resumed.folder} at iteration {manifest.iteration} of {run.config.train.train_iters}")
+    return trainer
+
+
+def _require_same_view(resumed: Checkpoint | None, data: Datasets, group: dist.ProcessGroup) -> None:
+    """Each rank found its checkpoint and read its data by itself."""
+    views: list[object] = [None] * group.size()
+    dist.all_gather_object(views, (resumed and resumed.manifest.iteration, data.digest), group)
+    for rank, view in enumerate(views):
+        if view != views[0]:
+            raise UserError(
+                f"Rank {rank} sees other checkpoints or other training data than rank 0. "
+                "output.dir and the data must be on a file system that all nodes share."
+            )
+
+
+def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.device) -> None:
+    if run.config.model.backend == "auto":
+        note(f"model.backend: auto chose {settings.backend}, on the {'GPU' if device.type == 'cuda' else 'CPU'}")
+    if run.config.mtp.loss_stage == "auto":
+        note("mtp.loss_stage: auto chose last")
+    if device.type == "cuda" and not uses_flash_linear(settings.transformer, device.type):
+        note(
+            "warning: GDN runs on slower torch kernels. flash-linear-attention's need it installed, bf16, and no deterministic_mode."
+        )
+    show_layout(run)
+    for name, samples in (("Training", data.train), ("Validation", data.valid)):
+        if samples:
+            say(f"{name} data {samples.corpus.describe()}; {len(samples):,} sequences")

@@ -1,0 +1,47 @@
+"""`output.dir`, which one run at a time may write. Nothing here needs torch."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import yaml
+
+from mcore_qwen35.config.checkpoint_folder import CHECKPOINTS, PARTIAL
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.files import lock, write_whole
+from mcore_qwen35.training.console import note
+
+EXPORT = "hf"
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        guard = (folder / ".lock").open("a")
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(f"output.dir: can't write in {folder}: {reason}.") from None
+    with guard:
+        if not lock(guard):
+            raise UserError(f"output.dir: another run is writing {folder}. Wait for it to end, or use another folder.")
+        yield
+
+
+def begin(run: Run) -> None:
+    """Clears away what a killed run left, and records the config."""
+    for folder in (run.output_dir / CHECKPOINTS).glob("iter_*.*"):
+        if folder.suffix == PARTIAL:
+            note(f"warning: {folder} is a half-written checkpoint. It is passed over and removed.")
+        if folder.suffix in (PARTIAL, ".deleting"):
+            shutil.rmtree(folder)
+    write_whole(run.output_dir / "config.yaml", yaml.safe_dump(run.resolved(), sort_keys=False, allow_unicode=True))
+    set_status(run.output_dir, "running")
+
+
+def set_status(folder: Path, status: Literal["running", "resumable", "finished"]) -> None:
+    """For job scripts, since torchrun turns every exit status but 0 into 1."""
+    write_whole(folder / "status", status + "\n")

@@ -1,0 +1,97 @@
+"""Where a run starts: its own newest checkpoint, else `model.path`. All of it is checked before a model is built."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from mcore_qwen35.config.checkpoint_folder import Checkpoint, Origin
+from mcore_qwen35.config.model_source import SIDE_FILES, TOKENIZER_FILES
+from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, refusal
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.training.console import note
+from mcore_qwen35.training.settings import Settings
+from mcore_qwen35.weights.boxes import Source
+from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+from mcore_qwen35.weights.initial import initial_weights
+from mcore_qwen35.weights.origin import fingerprint
+from mcore_qwen35.weights.tensor_files import list_tensors
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: Source
+    origin: Origin
+    trunk_is_the_origins: bool
+    model_files: dict[str, bytes]  # the config, tokenizer and the like, which every checkpoint holds
+    optimizer_steps: int = 0  # above 0, `weights` has the optimizer's state too
+    resumed: Checkpoint | None = None
+
+    def close(self) -> None:
+        """Lets the checkpoint that was read be deleted."""
+        if isinstance(tensors := getattr(self.weights, "trunk", self.weights), CheckpointTensors):
+            tensors.close()
+
+
+def find_start(run: Run, settings: Settings, resumed: Checkpoint | None) -> Start:
+    if resumed:
+        manifest = resumed.manifest
+        files = _model_files(resumed.model_config(), resumed.model_folder, run)
+        origin = _same_origin(run, resumed)
+        return Start(
+            CheckpointTensors(resumed.folder),
+            origin,
+            manifest.trunk_is_the_origins,
+            files,
+            manifest.optimizer_steps,
+            resumed,
+        )
+    steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
+    config = settings.transformer
+    weights = initial_weights(run, config.init_method_std, config.embedding_init_method_std, note)
+    return Start(
+        weights,
+        weights.origin,
+        weights.trunk_is_the_origins,
+        _model_files(run.source.config, run.source.folder, run),
+        steps,
+    )
+
+
+def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> dict[str, bytes]:
+    places = dict.fromkeys(SIDE_FILES, folder)
+    if run.config.model.tokenizer:
+        places |= dict.fromkeys(TOKENIZER_FILES, run.tokenizer_folder())
+    files = {name: (place / name).read_bytes() for name, place in places.items() if place and (place / name).is_file()}
+    return files | {"config.json": json.dumps(config, indent=2).encode()}
+
+
+def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
+    """`model.path` may have moved, but must still be the model that the run began from."""
+    origin, source = resumed.manifest.origin, run.source
+    moved = "model.path" in changed_keys(run, resumed)
+    if run.config.model.init == "random":
+        return origin
+    if source.checkpoint:
+        if moved and source.checkpoint.manifest.origin.fingerprint != origin.fingerprint:
+            raise refusal(resumed, "model.path is a checkpoint of another model")
+        return origin
+    folder = source.weights_folder()
+    if not moved and not any(folder.glob("*.safetensors")):
+        return origin
+    if fingerprint(list_tensors(folder)) != origin.fingerprint:
+        raise refusal(resumed, f"model.path ({source.name}) holds other weights than the run began from")
+    return origin.model_copy(update={"folder": folder.resolve()})
+
+
+def _branched_optimizer_steps(run: Run) -> int:
+    checkpoint = run.source.checkpoint
+    assert checkpoint
+    changes = changed_keys(run, checkpoint)
+    for key in changes.keys() & set(OPTIMIZER_STATE_KEYS):
+        raise UserError(f"model.load_optimizer needs {key} as the checkpoint has it ({changes[key][0]}). Change one.")
+    if run.config.model.init_mtp == "random" and run.placement.has_mtp:
+        raise UserError(
+            "model.load_optimizer and model.init_mtp: random exclude each other: the state is the old head's."
+        )
+    return checkpoint.manifest.optimizer_steps

@@ -1,0 +1,125 @@
+"""A checkpoint's tensors: written in Megatron's `torch_dist` format, and read back a box at a time.
+
+Reading goes by a JSON index, so it needs no ranks, no Megatron and none of the format's pickles.
+"""
+
+import functools
+import io
+import json
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mcore_qwen35.config.checkpoint_folder import MANIFEST
+from mcore_qwen35.config.text_files import read_json_object
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.files import lock
+from mcore_qwen35.weights.boxes import Box
+
+INDEX = "tensors.json"
+
+
+class Piece(NamedTuple):
+    key: str
+    global_shape: tuple[int, ...]
+    box: Box
+    values: Tensor
+
+
+def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup) -> None:
+    """Collective. torch checks that the ranks' pieces cover every tensor exactly once, and fails on all or none."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+
+    items, values = [], {}
+    for key, global_shape, box, tensor in pieces:
+        for block in box.blocks():
+            chunk = ChunkStorageMetadata(torch.Size(block.offset), torch.Size(block.shape))
+            data = TensorWriteData(chunk, TensorProperties(dtype=tensor.dtype), torch.Size(global_shape))
+            items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
+            values[key, block.offset] = tensor[block.inside(box)]
+
+    class Planner(dcp.DefaultSavePlanner):
+        def create_local_plan(self) -> SavePlan:
+            return SavePlan(items)
+
+        def resolve_data(self, write_item: Any) -> Tensor:
+            return values[write_item.index.fqn, tuple(write_item.index.offset)]
+
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    metadata = dcp.save({}, storage_writer=writer, planner=Planner(flatten_state_dict=False), process_group=group)
+    if group.rank() == 0:
+        (folder / INDEX).write_text(json.dumps(_index(metadata), separators=(",", ":")))
+        # What Megatron's own loader looks for.
+        backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+        (folder / "metadata.json").write_text(
+            json.dumps(backends | {"common_backend": "torch", "common_backend_version": 1})
+        )
+        torch.save({}, folder / "common.pt")
+
+
+def _index(metadata: Any) -> dict[str, Any]:
+    places = {(index.fqn, tuple(index.offset)): place for index, place in metadata.storage_data.items()}
+    return {
+        key: {
+            "shape": list(tensor.size),
+            "dtype": str(tensor.properties.dtype).removeprefix("torch."),
+            "chunks": [
+                [list(chunk.offsets), list(chunk.sizes), place.relative_path, place.offset, place.length]
+                for chunk in tensor.chunks
+                for place in [places[key, tuple(chunk.offsets)]]
+            ],
+        }
+        for key, tensor in metadata.state_dict_metadata.items()
+    }
+
+
+class CheckpointTensors:
+    """While one is open, the run that wrote the checkpoint doesn't delete it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._guard = (folder / MANIFEST).open("rb")
+        lock(self._guard, shared=True, wait=True)
+        self.index = read_json_object(folder / INDEX, "the checkpoint")
+        self._extents = functools.lru_cache(maxsize=8)(self._find_extents)
+        self._chunk = functools.lru_cache(maxsize=2)(self._read_chunk)
+
+    def close(self) -> None:
+        self._guard.close()
+
+    def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        if key not in self.index:
+            raise UserError(f"The checkpoint {self.folder} lacks the tensor {key}.")
+        starts, ends = self._extents(key)
+        filled = 0
+        for number in np.flatnonzero(((starts < np.add(box.offset, box.shape)) & (ends > box.offset)).all(axis=1)):
+            offset, shape, *place = self.index[key]["chunks"][number]
+            stored = Box(tuple(offset), tuple(shape))
+            if part := stored.intersection(box):
+                out[part.inside(box)] = self._chunk(*place)[part.inside(stored)]
+                filled += part.size
+        if filled != box.size:
+            raise UserError(f"The checkpoint {self.folder} holds {key} as {self.index[key]['shape']}, without {box}.")
+
+    def _find_extents(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        chunks = np.array([chunk[:2] for chunk in self.index[key]["chunks"]])
+        return chunks[:, 0], chunks.sum(axis=1)
+
+    def _read_chunk(self, name: str, start: int, length: int) -> Tensor:
+        path = self.folder / Path(name).name
+        try:
+            with path.open("rb") as file:
+                file.seek(start)
+                return torch.load(io.BytesIO(file.read(length)), map_location="cpu", weights_only=True)
+        except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError):
+            raise UserError(
+                f"{path} is damaged at byte {start:,}. Move that checkpoint away to use an earlier one."
+            ) from None

@@ -1,0 +1,157 @@
+"""A checkpoint to a Hugging Face folder, in one process and a few megabytes at a time."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mcore_qwen35.config.architecture import read_architecture, text_config
+from mcore_qwen35.config.checkpoint_folder import Checkpoint, Origin
+from mcore_qwen35.config.model_source import SIDE_FILES
+from mcore_qwen35.config.text_files import read_json_object
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.layout.placement import EMBEDDING
+from mcore_qwen35.runtime.files import link_or_copy
+from mcore_qwen35.weights.boxes import BLOCK_ELEMENTS, Box
+from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+from mcore_qwen35.weights.export_config import exclude_head, export_config
+from mcore_qwen35.weights.export_folder import check_destination, replacing
+from mcore_qwen35.weights.hugging_face import HEAD
+from mcore_qwen35.weights.origin import fingerprint, naming_of
+from mcore_qwen35.weights.quantised import Weight, open_weights
+from mcore_qwen35.weights.table import MTP_PREFIX, Entry, Run, hugging_face_shapes, weight_table
+from mcore_qwen35.weights.tensor_files import StoredTensor, list_tensors
+from mcore_qwen35.weights.tensor_writer import (
+    Planned,
+    create_shard,
+    shard_name,
+    split_into_shards,
+    write_box,
+    write_index,
+)
+
+_MODELOPT_CONFIG = "hf_quant_config.json"
+Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+
+
+class ExportPlan:
+    """Where each tensor of an export comes from. Making one reads only headers."""
+
+    def __init__(self, config: dict[str, Any], origin: Origin, has_mtp: bool, trunk_is_the_origins: bool) -> None:
+        model = read_architecture(config, "the checkpoint's config")
+        self.trained = weight_table(model, naming_of(origin), has_mtp)
+        if origin.head_is_stored:
+            self.trained[HEAD] = Entry(EMBEDDING, (Run(HEAD, 0, model.vocab_size),), (model.hidden_size,))
+        self.keeps_quantisation = origin.quantised and trunk_is_the_origins and has_mtp
+        self.carried: dict[str, Weight] = {}  # the origin's, which the run didn't hold
+        self.untouched: dict[str, StoredTensor] = {}  # the origin's, byte for byte
+        self.linked: list[dict[str, StoredTensor]] = []  # its files that hold only such tensors
+        wanted = [name for name in origin.others if not (has_mtp and name.startswith(MTP_PREFIX))]
+        if self.keeps_quantisation:
+            self.trained = {key: entry for key, entry in self.trained.items() if key.startswith(MTP_PREFIX)}
+            self._pass_trunk_through(_origin_tensors(origin, "its quantised trunk"))
+        elif wanted:
+            weights = open_weights(_origin_tensors(origin, wanted[0]), config.get("quantization_config") or {})
+            self.carried = {name: weights[name] for name in wanted}
+        shapes = hugging_face_shapes(self.trained) | {name: weight.shape for name, weight in self.carried.items()}
+        self.written = {name: Planned(tensor.dtype, tensor.shape) for name, tensor in self.untouched.items()}
+        for name, shape in shapes.items():
+            dtype = "bfloat16" if self.keeps_quantisation else origin.other_dtypes.get(name, origin.dtype)
+            self.written[name] = Planned(getattr(torch, dtype), shape)
+
+    def _pass_trunk_through(self, stored: dict[str, StoredTensor]) -> None:
+        by_file: dict[Path, dict[str, StoredTensor]] = {}
+        for name, tensor in stored.items():
+            by_file.setdefault(tensor.path, {})[name] = tensor
+        for tensors in by_file.values():
+            trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith(MTP_PREFIX)}
+            if len(trunk) == len(tensors):
+                self.linked.append(tensors)
+            else:
+                self.untouched |= trunk
+
+
+def _origin_tensors(origin: Origin, needed: str) -> dict[str, StoredTensor]:
+    assert origin.folder
+    advice = f"The export takes {needed} from the run's first source, {origin.folder}"
+    if not origin.folder.is_dir():
+        raise UserError(f"{advice}, which is gone. Put it back, or say where it is with --source.")
+    stored = list_tensors(origin.folder)
+    if fingerprint(stored) != origin.fingerprint:
+        raise UserError(f"{advice}, which now holds another model. Say where the first is with --source.")
+    return stored
+
+
+def export(checkpoint: Checkpoint, destination: Path, progress: Progress, source: Path | None = None) -> None:
+    manifest, config = checkpoint.manifest, checkpoint.model_config()
+    origin = (
+        manifest.origin.model_copy(update={"folder": source}) if source and manifest.origin.folder else manifest.origin
+    )
+    check_destination(destination, (checkpoint.folder, origin.folder))
+    with contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors:
+        # A run of no steps was asked to convert, so it gets plain weights.
+        plan = ExportPlan(
+            config, origin, checkpoint.has_mtp, manifest.trunk_is_the_origins and manifest.optimizer_steps > 0
+        )
+        with replacing(destination, manifest.iteration) as folder:
+            targets = _create_files(plan, folder)
+            with progress("Exporting", sum(tensor.num_bytes for tensor in plan.written.values())) as advance:
+                for written in _fill(plan, tensors, targets):
+                    advance(written)
+            write_index(folder, targets)
+            _write_side_files(plan, checkpoint, origin, targets, folder)
+
+
+def _create_files(plan: ExportPlan, folder: Path) -> dict[str, StoredTensor]:
+    shards = split_into_shards(plan.written)
+    paths = (
+        folder / shard_name(number, len(plan.linked) + len(shards)) for number in range(len(plan.linked) + len(shards))
+    )
+    targets = {}
+    for tensors, path in zip(plan.linked, paths, strict=False):
+        link_or_copy(next(iter(tensors.values())).path, path)
+        targets |= {
+            name: StoredTensor(path, tensor.start, tensor.dtype, tensor.shape) for name, tensor in tensors.items()
+        }
+    for shard, path in zip(shards, paths, strict=True):
+        targets |= create_shard(path, shard)
+    return targets
+
+
+def _fill(plan: ExportPlan, tensors: CheckpointTensors, targets: dict[str, StoredTensor]) -> Iterator[int]:
+    """Yields the size of each write."""
+    buffer = torch.empty(4 * BLOCK_ELEMENTS, dtype=torch.uint8)
+    for entry in plan.trained.values():
+        dtype = getattr(torch, tensors.index[entry.key]["dtype"])
+        for block in Box.whole(entry.shape).blocks():
+            values = buffer.resize_(block.size * dtype.itemsize).view(dtype).view(block.shape)
+            tensors.read_into(entry.key, block, values)
+            for part, name, theirs in entry.links(block):
+                yield write_box(targets[name], theirs, values[part.inside(block)])
+    for name, weight in (plan.carried | plan.untouched).items():
+        for block in Box.whole(weight.shape).blocks():
+            yield write_box(targets[name], block, weight.read(block))
+
+
+def _write_side_files(
+    plan: ExportPlan, checkpoint: Checkpoint, origin: Origin, targets: dict[str, StoredTensor], folder: Path
+) -> None:
+    def write(name: str, values: dict[str, Any]) -> None:
+        (folder / name).write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+    config = export_config(checkpoint.model_config(), origin, targets, plan.keeps_quantisation)
+    write("config.json", config)
+    token_ids = {key: text_config(config).get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    write("generation_config.json", {key: value for key, value in token_ids.items() if value is not None})
+    for name in SIDE_FILES:
+        if (checkpoint.model_folder / name).is_file():
+            shutil.copyfile(checkpoint.model_folder / name, folder / name)
+    if plan.keeps_quantisation and origin.folder and (origin.folder / _MODELOPT_CONFIG).is_file():
+        modelopt = read_json_object(origin.folder / _MODELOPT_CONFIG, "the export's source")
+        exclude_head(modelopt.get("quantization", modelopt), targets)
+        write(_MODELOPT_CONFIG, modelopt)

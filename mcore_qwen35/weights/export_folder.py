@@ -1,0 +1,60 @@
+"""Where an export may go, and putting it there whole or not at all."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.files import lock, publish
+
+# Lists an export's files. Only a folder that holds these and nothing else is ever replaced.
+RECORD = ".export.json"
+
+
+def check_destination(destination: Path, sources: Iterable[Path | None]) -> None:
+    for source in filter(None, sources):
+        if source.resolve().is_relative_to(destination.resolve()):
+            raise UserError(f"The export to {destination} would overwrite its source, {source}. Choose another folder.")
+    if not destination.exists():
+        return
+    if not destination.is_dir():
+        raise UserError(f"Can't export to {destination}: it is a file.")
+    ours = []
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        ours = [RECORD, *json.loads((destination / RECORD).read_text())["files"]]
+    if foreign := sorted(path.name for path in destination.iterdir() if path.name not in ours):
+        raise UserError(
+            f"Can't export to {destination}: it holds {foreign[0]}, which no export wrote. Move that, or choose another folder."
+        )
+
+
+@contextlib.contextmanager
+def replacing(destination: Path, iteration: int) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `destination` if the block ends well."""
+    destination = destination.resolve()
+    partial, previous, guard = (
+        destination.with_name(f".{destination.name}.{end}") for end in ("partial", "previous", "lock")
+    )
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        held = guard.open("a")
+    except OSError as error:
+        raise UserError(f"Can't export to {destination}: {error.strerror}.") from None
+    with held:
+        if not lock(held):
+            raise UserError(f"Another export is writing {destination}.")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            yield partial
+            files = sorted(path.name for path in partial.iterdir())
+            (partial / RECORD).write_text(json.dumps({"iteration": iteration, "files": files}))
+            if destination.exists():
+                shutil.rmtree(previous, ignore_errors=True)
+                destination.rename(previous)
+            publish(partial, destination)
+            shutil.rmtree(previous, ignore_errors=True)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,57 @@
+"""Records how a model's first weights were spelt, so that an export can follow it."""
+
+import hashlib
+from collections import Counter
+from typing import Any
+
+from mcore_qwen35.config.architecture import Architecture
+from mcore_qwen35.config.checkpoint_folder import Origin
+from mcore_qwen35.weights.hugging_face import HEAD, VISION_PREFIXES, HuggingFaceWeights
+from mcore_qwen35.weights.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
+from mcore_qwen35.weights.tensor_files import StoredTensor
+
+_FP32_IN_RELEASES = ("linear_attn.A_log", "linear_attn.norm.weight")
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 1024
+
+
+def naming_of(origin: Origin) -> Naming:
+    return Naming(origin.prefix, frozenset(origin.fused_experts), origin.interleaved_gdn)
+
+
+def _naming_fields(naming: Naming) -> dict[str, Any]:
+    return {**vars(naming), "fused_experts": sorted(naming.fused_experts)}
+
+
+def random_origin(config: dict[str, Any], model: Architecture, dtype: str) -> Origin:
+    naming = Naming.of_config(config, model.num_layers)
+    names = hugging_face_shapes(weight_table(model, naming, mtp=False))
+    wide = {name: "float32" for name in names if name.endswith(_FP32_IN_RELEASES)}
+    return Origin(**_naming_fields(naming), dtype=dtype, other_dtypes=wide)
+
+
+def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin:
+    """A quantised tensor counts as bf16, which is what it is exported as."""
+    plain = {name: weight for name, weight in source.weights.items() if isinstance(weight, StoredTensor)}
+    dtypes = {
+        name: str(plain[name].dtype).removeprefix("torch.") if name in plain else "bfloat16" for name in source.weights
+    }
+    usual = Counter(dtypes.values()).most_common(1)[0][0]
+    return Origin(
+        folder=source.folder.resolve(),
+        fingerprint=fingerprint(source.stored),
+        **_naming_fields(source.naming),
+        dtype=usual,
+        other_dtypes={name: dtype for name, dtype in dtypes.items() if dtype != usual},
+        others=[name for name in source.weights if name.startswith((*VISION_PREFIXES, MTP_PREFIX))],
+        head_is_stored=model.tie_word_embeddings and HEAD in source.weights,
+        quantised=len(plain) < len(source.weights),
+    )
+
+
+def fingerprint(stored: dict[str, StoredTensor]) -> str:
+    """Of every name, dtype and shape, and a sample of the values: it tells models apart, however they are sharded."""
+    names, digest = sorted(stored), hashlib.sha256()
+    digest.update(repr([(name, str(stored[name].dtype), stored[name].shape) for name in names]).encode())
+    for tensor in (stored[name] for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]):
+        digest.update(tensor.read_bytes(0, min(_SAMPLED_BYTES, tensor.num_bytes)).numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,106 @@
+"""Runs the command line on forked ranks, as torchrun would, without paying for the imports each time."""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import yaml
+
+from mcore_qwen35.config.checkpoint_folder import newest_checkpoint
+from mcore_qwen35.weights.boxes import Box
+from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+from tests.support.ranks import started_ranks, wait_for
+from tests.support.scenarios import make_run, merged
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    def succeeded(self):
+        assert self.status == 0, self.err
+        return self
+
+    def assert_refused(self, *words, status=2):
+        """One message, however many ranks, and no traceback."""
+        assert self.status == status, self.err
+        assert self.err.count("error:") == 1 and "Traceback" not in self.err, self.err
+        assert all(word in self.err for word in words), self.err
+
+
+def _run(folder, words, prepare, alone):
+    from mcore_qwen35.cli.main import run_command
+
+    if alone:
+        del os.environ["RANK"]
+    for name, number in (("out", 1), ("err", 2)):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), number)
+    if prepare:
+        prepare()
+    status = run_command(words)
+    sys.stdout.flush()
+    os._exit(status)
+
+
+@contextlib.contextmanager
+def started_command(name, *documents, arguments=(), ranks=None, prepare=None):
+    """Yields the processes, and a function that waits for their result."""
+    document = merged(*documents)
+    count = ranks or (make_run(document).sizes.world if name == "train" else 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "run.yaml").write_text(yaml.safe_dump(document))
+        for stream in ("out", "err"):
+            (folder / stream).touch()
+        words = [name, str(folder / "run.yaml"), *map(str, arguments)]
+        with started_ranks(count, _run, folder, words, prepare, name != "train") as processes:
+            yield (
+                processes,
+                lambda: Result(wait_for(processes), (folder / "out").read_text(), (folder / "err").read_text()),
+            )
+
+
+def command(name, *documents, **options):
+    with started_command(name, *documents, **options) as (_, result):
+        return result()
+
+
+def into(folder, **output):
+    return {"output": {"dir": str(folder), **output}}
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def read_checkpoint(output_dir):
+    """Every tensor of the newest checkpoint, whole: weights and optimizer state."""
+    with contextlib.closing(CheckpointTensors(newest_checkpoint(output_dir).folder)) as stored:
+        tensors = {
+            key: torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]))
+            for key, entry in stored.index.items()
+        }
+        for key, tensor in tensors.items():
+            stored.read_into(key, Box.whole(tensor.shape), tensor)
+    return tensors
+
+
+def read_safetensors(folder):
+    from safetensors.torch import load_file
+
+    return {name: tensor for path in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(path).items()}
+
+
+def assert_identical(actual, expected):
+    assert {name: (t.dtype, t.shape) for name, t in actual.items()} == {
+        name: (t.dtype, t.shape) for name, t in expected.items()
+    }
+    raw = lambda tensor: tensor.contiguous().view(-1).view(torch.uint8)  # noqa: E731
+    assert not [name for name in expected if not torch.equal(raw(actual[name]), raw(expected[name]))]
