@@ -9,10 +9,20 @@ import torch
 import torch.distributed as dist
 
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
+from mcore_qwen35.layout.syntax import expand
 from tests.integrations.families import IMAGE, VIDEO
 from tests.support.compare import relative_error
 
 MICROBATCHES = 6
+# With their pipeline sizes: |mL, |m|L and tm|L, and then each interleaved.
+LAYOUTS = [
+    ("Etttt|mL", 2),
+    ("Etttt|m|L", 3),
+    ("Ett|ttm|L", 3),
+    ("E|tt|tt|mL", 2),
+    ("Et|t|t|t|m|L", 3),
+    ("Et|t||t|tm|L", 3),
+]
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Case:
 
     @property
     def vp(self):
-        chunks = self.layout and (self.layout.count("|") + 1) // self.pp
+        chunks = self.layout and sum(symbol.letter == "|" for symbol in expand(self.layout)) // self.pp + 1
         return chunks if chunks and chunks > 1 else None
 
     def size(self, kind):
@@ -47,7 +57,8 @@ def join_world():
     groups.join_world(torch.device("cpu"), timeout_minutes=1)
 
 
-def start(case):
+def start(case, pretended_rank=None):
+    """With `pretended_rank`, this one process stands for that rank of the case's world."""
     from megatron.core import parallel_state
 
     from mcore_qwen35.integrations import register
@@ -55,13 +66,17 @@ def start(case):
     if case.plugin:
         register()
         register("gpt")
-    join_world()
+    if pretended_rank is None:
+        join_world()
+    else:
+        dist.init_process_group("fake", store=dist.HashStore(), rank=pretended_rank, world_size=case.world)
     parallel_state.initialize_model_parallel(
         case.size("tensor"),
         case.pp,
         case.vp,
         expert_model_parallel_size=case.size("expert"),
         expert_tensor_parallel_size=1,
+        create_gloo_process_groups=False,
     )
 
 

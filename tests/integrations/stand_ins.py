@@ -1,10 +1,11 @@
-"""What mcore-bridge needs on a CPU beyond tests.support: its GDN kernels in plain torch, and "cuda" as a device name."""
+"""What mcore-bridge needs on a CPU beyond tests.support: GDN kernels in plain torch, and "cuda" as a device name."""
 
 import functools
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+import torch.utils._device
 
 
 def _documents(length, cu_seqlens):
@@ -51,3 +52,6 @@ def stand_in_for_gpu():
     gated_delta_net.causal_conv1d, gated_delta_net.chunk_gated_delta_rule = _causal_conv, _delta_rule
     gated_delta_net.l2norm = lambda x: x
     torch.Tensor.to, torch.nn.Module.to = _to_this_device(torch.Tensor.to), _to_this_device(torch.nn.Module.to)
+    # `with torch.device("meta")` knows a factory by identity, so it must learn those behind our wrappers.
+    factories = torch.utils._device._device_constructors()
+    factories.update([getattr(factory, "unpatched", factory) for factory in factories])

@@ -2,19 +2,13 @@
 
 import pytest
 
-from tests.integrations.bridged import Case, assert_same_step, load_and_step
+from tests.integrations.bridged import LAYOUTS, Case, assert_same_step, load_and_step
+from tests.integrations.families import FAMILIES
 from tests.integrations.host import WITHOUT_SWIFT, on_ranks
+from tests.support.tiny import write_checkpoint
 
 pytestmark = WITHOUT_SWIFT
 
-LAYOUTS = [
-    ("Etttt|mL", 2),
-    ("Etttt|m|L", 3),
-    ("Ett|ttm|L", 3),
-    ("E|tt|tt|mL", 2),
-    ("Et|t|t|t|m|L", 3),
-    ("Et|t||t|tm|L", 3),
-]
 _single_stage = {}
 
 
@@ -59,3 +53,9 @@ def test_other_places_of_the_head_and_other_families(checkpoint, family, layout,
 )
 def test_options_hold_on_a_stage_of_their_own(checkpoint, family, width, options):
     check(Case(checkpoint(family), "Etttt|m|L", 3, width, options=options))
+
+
+def test_two_mtp_layers_share_a_stage(tmp_path):
+    config, tensors = FAMILIES["glm4-moe"]()
+    tensors |= {name.replace("layers.4", "layers.5"): -held for name, held in tensors.items() if "layers.4" in name}
+    check(Case(write_checkpoint(tmp_path, config, tensors), "Etttt|mm|L", 3, options={"mtp_num_layers": 2}))
