@@ -62,6 +62,7 @@ class Trainer:
             "supervised_tokens": totals.lm_targets,
             "consumed_samples": self.consumed_samples,
             "step_seconds": time.perf_counter() - started,
+            **({"peak_memory_bytes": torch.cuda.max_memory_allocated()} if self.pipeline.device.type == "cuda" else {}),
         }
 
     def validate(self, samples: Samples) -> Metrics:

@@ -10,7 +10,7 @@ from mcore_qwen35.weights.hugging_face import HEAD, VISION_PREFIXES, HuggingFace
 from mcore_qwen35.weights.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
 from mcore_qwen35.weights.tensor_files import StoredTensor
 
-_FP32_IN_RELEASES = ("linear_attn.A_log", "linear_attn.norm.weight")
+_FP32_IN_RELEASES = ("linear_attn.A_log", "linear_attn.norm.weight")  # but not in Qwen3-Next's
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 1024
 
 
@@ -25,7 +25,7 @@ def _naming_fields(naming: Naming) -> dict[str, Any]:
 def random_origin(config: dict[str, Any], model: Architecture, dtype: str) -> Origin:
     naming = Naming.of_config(config, model.num_layers)
     names = hugging_face_shapes(weight_table(model, naming, mtp=False))
-    wide = {name: "float32" for name in names if name.endswith(_FP32_IN_RELEASES)}
+    wide = {name: "float32" for name in names if name.endswith(_FP32_IN_RELEASES) and not naming.interleaved_gdn}
     return Origin(**_naming_fields(naming), dtype=dtype, other_dtypes=wide)
 
 

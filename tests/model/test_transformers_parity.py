@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from mcore_qwen35.layout.placement import HIDDEN, MTP_HIDDEN
 from mcore_qwen35.weights.table import Naming, weight_table
 from tests.support.compare import assemble, assert_close, relative_error, with_hugging_face_names
 from tests.support.ranks import on_one_rank
 from tests.support.reference import Reference
-from tests.support.scenarios import make_run, merged, parallel, start_trainer, train
+from tests.support.scenarios import make_run, merged, our_logits, parallel, train
 from tests.support.tiny import ATTENTION, GDN, ragged_rows, write_rows
 
 NO_ROUTER_LOSS = {"megatron": {"moe_aux_loss_coeff": 0}}
@@ -38,13 +37,6 @@ def assert_equals_transformers(outcome, document, rows):
     )
     assert first["tokens"] == sum(len(row["input_ids"]) for row in rows)
     assert first["supervised_tokens"] == sum(label != -100 for row in rows for label in row["labels"][1:])
-
-
-def our_logits(document):
-    trainer, data = start_trainer(document)
-    (stage,), (inputs,) = trainer.stages, trainer.pipeline.inputs(data.train, 0, repeat=True)
-    states = stage.hidden_states(inputs)
-    return [(states[name] @ stage.output_weight.T).detach().transpose(0, 1) for name in (HIDDEN, MTP_HIDDEN)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -25,6 +25,10 @@ class Reference:
         self.head = MtpModel.from_pretrained(self.model)
         layers[-1] = last
 
+    def to(self, device):
+        self.model.to(device)
+        self.head.to(device)
+
     def named_parameters(self):
         named = dict(self.model.named_parameters())
         for name, parameter in self.head.named_parameters():

@@ -6,6 +6,7 @@ import torch
 
 from mcore_qwen35.config.loading import validate_config
 from mcore_qwen35.config.run import resolve_run
+from mcore_qwen35.layout.placement import HIDDEN, MTP_HIDDEN
 from tests.support.ranks import on_ranks
 
 CPU = torch.device("cpu")
@@ -46,6 +47,14 @@ def start_trainer(document):
     join_world(CPU, timeout_minutes=2)
     weights = initial_weights(run, settings.transformer.init_method_std, settings.transformer.embedding_init_method_std)
     return Trainer(run, settings, CPU, weights), open_datasets(run)
+
+
+def our_logits(document):
+    """On one rank: the model's and the head's [batch, seq, vocabulary] logits for the first micro-batch."""
+    trainer, data = start_trainer(document)
+    (stage,), (inputs,) = trainer.stages, trainer.pipeline.inputs(data.train, 0, repeat=True)
+    states = stage.hidden_states(inputs)
+    return [(states[name] @ stage.output_weight.T).detach().transpose(0, 1) for name in (HIDDEN, MTP_HIDDEN)]
 
 
 @dataclass

@@ -40,7 +40,7 @@ def text_config(moe=True, tied=False, layers=(GDN, GDN, GDN, ATTENTION), **chang
     }
 
 
-def _one_by_one(tensors, wanted):
+def one_by_one(tensors, wanted):
     """Splits the fused experts whose names `wanted` accepts."""
     split = {}
     for name, tensor in tensors.items():
@@ -97,9 +97,9 @@ def write_checkpoint(folder, config, tensors, shards=1):
     return folder
 
 
-def write_model(folder, one_by_one=lambda name: False, **options):
+def write_model(folder, **options):
     config = text_config(**options)
-    return write_checkpoint(folder, config, _one_by_one(random_tensors(config), one_by_one))
+    return write_checkpoint(folder, config, random_tensors(config))
 
 
 def write_rows(path, rows):

@@ -1,0 +1,37 @@
+# The 397B on 256 GPUs, with two chunks on each rank. MTP and the loss are chunks of different ranks.
+# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+model:
+  path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
+  init: random
+  tokenizer: Qwen/Qwen3.5-397B-A17B
+cluster:
+  world_size: 256
+  device: h100
+parallel:
+  pipeline_model_parallel_size: 8
+  pipeline_model_parallel_layout: "Et*4|(t*5|)*5t*5|t|(t*4|)*5t*5|m|L"
+  tensor_model_parallel_size: 2
+  expert_model_parallel_size: 32
+data:
+  train: data/train.jsonl
+  valid: data/valid.jsonl
+  seq_length: 4096
+train:
+  train_iters: 10_000
+  micro_batch_size: 1
+  global_batch_size: 1024
+  save_interval: 500
+  async_save: true
+optimizer:
+  lr: 1.5e-4
+  lr_warmup_iters: 500
+  lr_decay_style: WSD
+  lr_wsd_decay_iters: 2000
+  adam_beta2: 0.95
+  weight_decay: 0.1
+ddp:
+  overlap_param_gather: true
+megatron:
+  recompute_granularity: full
+output:
+  dir: runs/397b-pp8-interleaved

@@ -1,0 +1,146 @@
+"""The real entry points, in new processes: our own launcher, and torchrun on one node and on two."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import yaml
+
+from tests.support.commands import Result, command, into, read_metrics
+from tests.support.scenarios import merged, parallel
+from tests.support.tiny import random_tensors, text_config, write_checkpoint
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--master-addr", "127.0.0.1"]
+TRAIN = ["-m", "mcore_qwen35", "train"]
+
+
+@pytest.fixture
+def config(base, tmp_path):
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(merged(base(), parallel("Etttt|mL"), into(tmp_path / "out"))))
+    return tmp_path / "run.yaml"
+
+
+@contextlib.contextmanager
+def started(*words):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(
+        list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def result_of(process):
+    out, err = process.communicate(timeout=240)
+    return Result(process.returncode, out, err)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_two_torchrun_nodes_train_one_job(base, one_rank, config):
+    job = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--nproc-per-node", 1]
+    with (
+        started(*job, "--node-rank", 0, *TRAIN, config) as first,
+        started(*job, "--node-rank", 1, *TRAIN, config) as second,
+    ):
+        shown, silent = result_of(first).succeeded(), result_of(second).succeeded()
+    assert "MTP, embedding copy, output projection and loss" in shown.out and not silent.out
+    assert "iteration 3/3  lm_loss" in shown.out and "tokens/s" in shown.out and "\x1b" not in shown.out
+    assert "Warning" not in shown.err + silent.err
+    for row, expected in zip(read_metrics(config.parent / "out"), one_rank(base()).metrics, strict=True):
+        assert (row["lm_loss"], row["mtp_loss"]) == pytest.approx((expected["lm_loss"], expected["mtp_loss"]), rel=1e-5)
+
+
+def test_mistake_under_torchrun_is_reported_once(config):
+    with started(*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 3, *TRAIN, config) as process:
+        result = result_of(process)
+    assert result.status and result.err.count("The world size is 3") == 1
+    assert "mcore_qwen35/" not in result.err
+
+
+def test_rank_that_dies_ends_the_others(config):
+    with started(sys.executable, *TRAIN, config, "train.train_iters=100000") as launcher:
+        while "iteration 1/" not in launcher.stdout.readline():
+            assert launcher.poll() is None, launcher.stderr.read()
+        ranks = psutil.Process(launcher.pid).children()
+        ranks[1].send_signal(signal.SIGKILL)
+        result = result_of(launcher)
+    assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
+    assert result.status == 1 and "was ended by SIGKILL" in result.err
+
+
+def test_killed_launcher_takes_its_ranks_with_it(config):
+    with started(sys.executable, *TRAIN, config, "train.train_iters=100000") as launcher:
+        while len(ranks := psutil.Process(launcher.pid).children()) < 2:
+            time.sleep(0.05)
+        time.sleep(0.2)
+    _, alive = psutil.wait_procs(ranks, timeout=5)
+    assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
+
+
+@pytest.mark.parametrize("override", ["train.trian_iters=1", "data.train=nowhere.txt", "cluster.world_size=3"])
+def test_mistakes_that_need_no_megatron_are_refused_without_torch(config, override):
+    with started(sys.executable, "-X", "importtime", *TRAIN, config, override) as process:
+        result = result_of(process)
+    assert " torch\n" not in result.err and " megatron\n" not in result.err
+    result.assert_refused()
+
+
+def test_mistake_that_every_rank_finds_is_reported_once(base, tmp_path):
+    command("train", base(), parallel(pp=3), {"megatron": {"fp9": 1}}, into(tmp_path)).assert_refused("megatron.fp8")
+
+
+def test_loss_that_is_not_finite_stops_all_ranks_and_names_the_iteration(base, tmp_path, rows):
+    tensors = random_tensors(text_config())
+    seen = {token for row in rows[:2] for token in row["input_ids"]} | {0}
+    tensors["model.embed_tokens.weight"][next(token for token in rows[2]["input_ids"] if token not in seen)] = torch.nan
+    changes = {"model": {"path": str(write_checkpoint(tmp_path / "model", text_config(), tensors))}}
+    steps = {"train": {"global_batch_size": 1, "train_iters": 5, "save_interval": 1}}
+    result = command("train", base(), changes, steps, parallel("Etttt|m|L"), into(tmp_path))
+    result.assert_refused("nan at iteration 3", status=1)
+    assert [row["iteration"] for row in read_metrics(tmp_path)] == [1, 2]
+    assert max(path.name for path in (tmp_path / "checkpoints").iterdir()) == "iter_0000002"
+
+
+def test_tensorboard_holds_the_metrics(base, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    command("train", base(), into(tmp_path, tensorboard=True)).succeeded()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("mtp_loss")] == pytest.approx(
+        [row["mtp_loss"] for row in read_metrics(tmp_path)]
+    )
+    assert [event.step for event in events.Scalars("valid_lm_loss")] == [3]
+
+
+def served_from(folder):
+    def snapshot_download(repository, allow_patterns):
+        assert repository == "Qwen/Tiny" and not any(
+            pattern.endswith((".py", ".bin", "*")) for pattern in allow_patterns
+        )
+        return folder
+
+    import huggingface_hub
+
+    huggingface_hub.snapshot_download = snapshot_download
+
+
+def test_hub_id_trains_as_its_folder_does(base, one_rank, tmp_path):
+    from functools import partial
+
+    prepare = partial(served_from, base()["model"]["path"])
+    command("train", base(), {"model": {"path": "Qwen/Tiny"}}, into(tmp_path), ranks=1, prepare=prepare).succeeded()
+    assert read_metrics(tmp_path)[2]["lm_loss"] == one_rank(base()).metrics[2]["lm_loss"]

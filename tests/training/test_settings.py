@@ -1,0 +1,71 @@
+"""`megatron:`, `optimizer:` and `ddp:` reach Megatron's configs, checked by name and type."""
+
+import pytest
+import torch
+
+from mcore_qwen35 import UserError
+from tests.support.device import HAS_TE
+from tests.support.ranks import on_one_rank
+from tests.support.scenarios import make_run, parallel
+
+pytestmark = pytest.mark.versions
+
+
+def settings_or_error(documents, device_type="cpu"):
+    from mcore_qwen35.training.settings import megatron_settings
+
+    try:
+        settings = megatron_settings(make_run(*documents), device_type)
+    except UserError as error:
+        return str(error)
+    plain = (bool, int, float, str, list, torch.dtype)
+    return {
+        name: {key: value for key, value in vars(getattr(settings, name)).items() if isinstance(value, plain)}
+        for name in ("transformer", "optimizer", "ddp")
+    }
+
+
+def test_values_arrive_typed_however_they_were_spelt(base):
+    changes = {
+        "megatron": {
+            "moe_aux_loss_coeff": "1e-3",
+            "recompute_granularity": "selective",
+            "recompute_modules": "moe",
+            "deterministic_mode": "no",
+        },
+        "optimizer": {"decoupled_lr": "2e-4", "exp_avg_dtype": "fp32"},
+        "ddp": {"bucket_size": "4e7", "use_distributed_optimizer": True},
+    }
+    made = on_one_rank(settings_or_error, [base(), changes])
+    assert [made["transformer"][key] for key in changes["megatron"]] == [1e-3, "selective", ["moe"], False]
+    assert [made["optimizer"][key] for key in (*changes["optimizer"], "use_distributed_optimizer")] == [
+        2e-4,
+        torch.float32,
+        True,
+    ]
+    assert repr(made["ddp"]["bucket_size"]) == "40000000"
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"megatron": {"moe_aux_loss_coef": 1}}, "Did you mean megatron.moe_aux_loss_coeff"),
+        ({"megatron": {"lr": 1}}, "Did you mean optimizer.lr"),
+        ({"optimizer": {"lr_warmup_iter": 1}}, "Did you mean optimizer.lr_warmup_iters"),
+        ({"ddp": {"overlap_grad_reduce": "maybe"}}, "must be true or false"),
+        ({"megatron": {"recompute_granularity": "some"}}, "one of full, selective"),
+        ({"megatron": {"moe_pad_expert_input_to_capacity": True}}, "refuses the `megatron:` settings"),
+        ({"model": {"backend": "transformer_engine"}}, "`gpu` extra"),
+        ({"megatron": {"fp8": "hybrid"}}, "megatron.fp8 needs model.backend: transformer_engine"),
+        ({"megatron": {"gradient_accumulation_fusion": True}}, "build NVIDIA's apex"),
+        ({"megatron": {"moe_token_dispatcher_type": "flex"}}, "flex needs a GPU"),
+        ({"megatron": {"overlap_p2p_comm": True}}, "needs an interleaved layout"),
+        ({"optimizer": {"use_precision_aware_optimizer": True}}, "Transformer Engine's Adam"),
+        ({"optimizer": {"use_distributed_optimizer": False}, "ddp": {"use_distributed_optimizer": True}}, "disagree"),
+        (parallel("Ett|tt|m|L", 2) | {"megatron": {"microbatch_group_size_per_vp_stage": 7}}, "or use 2"),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
+)
+@pytest.mark.skipif(HAS_TE, reason="some of these are errors only without Transformer Engine")
+def test_setting_that_cannot_work_is_named(base, changes, words):
+    assert words in on_one_rank(settings_or_error, [base(), changes])
