@@ -77,9 +77,7 @@ def _check_files(job: Run) -> None:
                 folder, job.source.config, job.architecture, job.placement.has_mtp and model.init_mtp == "pretrained"
             )
         else:
-            note(
-                f"warning: model.path: {job.source.name} has no weights, which `train` needs unless model.init is random."
-            )
+            note(f"warning: model.path: {job.source.name} has no weights, which model.init: pretrained needs.")
 
 
 def _show(job: Run, report: dict[str, Any]) -> None:
@@ -97,7 +95,8 @@ def _show(job: Run, report: dict[str, Any]) -> None:
     show_table(("PP rank", "Ranks", "Parameters on each", "Weights, gradients and optimizer"), rows)
     counts = report["parameters"]
     say(
-        f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP, {counts['vision']:,} vision (not trained)"
+        f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP, "
+        f"{counts['vision']:,} vision (not trained)"
     )
     say(f"Every stage builds with the {report['backend']} backend. Activations need memory beyond the figures above.")
 
@@ -106,6 +105,7 @@ def _check_memory(job: Run, report: dict[str, Any]) -> None:
     device, fullest = job.config.cluster.device, max(report["ranks"], key=lambda rank: rank["state_bytes"])
     if device and (needed := fullest["state_bytes"] / 2**30) > DEVICE_GIB[device]:
         raise UserError(
-            f"PP rank {fullest['pp_rank']} needs {needed:.1f} GiB before any activation, and cluster.device {device} has "
-            f"{DEVICE_GIB[device]}. Raise PP, EP, TP or the world size, or offload the optimizer."
+            f"PP rank {fullest['pp_rank']} needs {needed:.1f} GiB before any activation, "
+            f"and cluster.device {device} has {DEVICE_GIB[device]}. "
+            "Raise PP, EP, TP or the world size, or offload the optimizer."
         )

@@ -35,7 +35,8 @@ _REFUSED = {
             moe_shared_expert_gate moe_router_topk* moe_router_num_groups moe_router_group_topk moe_router_pre_softmax
             moe_router_score_function moe_router_enable_expert_bias moe_apply_probs_on_input moe_latent_size
             moe_shortcut_* moe_num_hash_layers moe_use_norm_before_up_proj *_glu_interleave_size is_hybrid_model
-            heterogeneous_block_specs use_mup mup_* enable_mhc_connections mhc_* wide_residual dsa_* csa_* mamba_* gdp_*""",
+            heterogeneous_block_specs use_mup mup_* enable_mhc_connections mhc_* wide_residual
+            dsa_* csa_* mamba_* gdp_*""",
         _TRAINER: """calculate_per_token_loss variable_seq_lengths perform_initialization use_cpu_initialization
             init_model_with_meta_device *init_method *_func timers hetereogenous_dist_checkpoint enable_autocast
             autocast_dtype fp32_residual_connection mtp_* freeze_base_model_for_mtp _*""",

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.syntax import MAX_SYMBOLS, NAMES, Symbol, expand, from_lists, layout_error
@@ -82,7 +83,7 @@ def _order_fault(symbols: list[Symbol]) -> _Fault | None:
         return (symbols[0].column if symbols else None), "it must begin with E (embedding)."
     if symbols[-1].letter != "L":
         return symbols[-1].column, "it must end with L (loss)."
-    for before, after in zip(layers, layers[1:], strict=False):
+    for before, after in pairwise(layers):
         if before.letter == "m" and after.letter == "t":
             return after.column, "a decoder layer follows m (mtp), which reads the last decoder layer's output."
     return None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def to_whole_sequence(parts: Sequence[Tensor], group: dist.ProcessGroup) -> Tensor:
-    """Parts of [seq / CP, batch, width] -> [seq, batch, sum of widths / CP]: this rank's share of each, side by side."""
+    """Parts of [seq / CP, batch, width] -> [seq, batch, sum of widths / CP]: this rank's share of each in turn."""
     by_rank = torch.cat([part.unflatten(-1, (group.size(), -1)).movedim(2, 0) for part in parts], dim=-1)
     return all_to_all(group, by_rank.flatten(0, 1))
 

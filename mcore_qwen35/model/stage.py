@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mcore_qwen35.config.architecture import Architecture
 from mcore_qwen35.layout import Placement, StagePlan
-from mcore_qwen35.layout.placement import HIDDEN, MTP_HIDDEN
+from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, MTP_HIDDEN, OUTPUT
 from mcore_qwen35.model import relay
 from mcore_qwen35.model.attention import rotary_angles
 from mcore_qwen35.model.head import LossTerm, OutputLayer
@@ -109,7 +109,7 @@ class Stage(MegatronModule):
 
     @property
     def output_weight(self) -> Tensor:
-        return self.output_layer.weight if self.plan.has_output_weight else self.embedding.word_embeddings.weight
+        return self.get_parameter(OUTPUT if self.plan.has_output_weight else EMBEDDING)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         """Every copy of a replicated tensor has the original's key, so a checkpoint holds it once."""

@@ -108,7 +108,8 @@ def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.devic
         note("mtp.loss_stage: auto chose last")
     if device.type == "cuda" and not uses_flash_linear(settings.transformer, device.type):
         note(
-            "warning: GDN runs on slower torch kernels. flash-linear-attention's need it installed, bf16, and no deterministic_mode."
+            "warning: GDN runs on slower torch kernels. "
+            "flash-linear-attention's need it installed, bf16, and no deterministic_mode."
         )
     show_layout(run)
     for name, samples in (("Training", data.train), ("Validation", data.valid)):

@@ -79,7 +79,8 @@ class Saver:
     def _write(self, pieces: list[Piece], manifest: Manifest) -> None:
         """Only the last rename makes a checkpoint of it, and nothing is deleted before that."""
         final = self.run.output_dir / CHECKPOINTS / checkpoint_name(manifest.iteration)
-        partial, failure = final.with_suffix(PARTIAL), [None]
+        partial = final.with_suffix(PARTIAL)
+        failure: list[str | None] = [None]
         try:
             write_pieces(pieces, partial, self._group)
             if self._group.rank() == 0:
@@ -113,7 +114,8 @@ class Saver:
         shutil.rmtree(partial, ignore_errors=True)
         last = newest_checkpoint(self.run.output_dir)
         kept = f"{last.folder} is whole, and the run resumes from it" if last else "The run has no earlier one"
-        return f"Can't write the checkpoint {partial.with_suffix('')}: {getattr(cause, 'strerror', None) or cause}. {kept}."
+        reason = getattr(cause, "strerror", None) or cause
+        return f"Can't write the checkpoint {partial.with_suffix('')}: {reason}. {kept}."
 
     def _delete_old(self, newest: int) -> None:
         train, kept = self.run.config.train, 0

@@ -112,7 +112,7 @@ def _create_files(plan: ExportPlan, folder: Path) -> dict[str, StoredTensor]:
     paths = (
         folder / shard_name(number, len(plan.linked) + len(shards)) for number in range(len(plan.linked) + len(shards))
     )
-    targets = {}
+    targets: dict[str, StoredTensor] = {}
     for tensors, path in zip(plan.linked, paths, strict=False):
         link_or_copy(next(iter(tensors.values())).path, path)
         targets |= {

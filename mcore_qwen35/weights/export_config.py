@@ -46,7 +46,7 @@ def _text_only(source: dict[str, Any]) -> dict[str, Any]:
 
 
 def exclude_head(quantization: dict[str, Any], names: Collection[str]) -> None:
-    """Adds the head's modules to every exclusion list. Each by its full name: engines differ in the patterns they read."""
+    """Adds the head's modules to every exclusion list. By full name, since engines read different patterns."""
     modules = {name.removesuffix(".weight") for name in names if name.startswith(MTP_PREFIX) and "norm" not in name}
     modules |= {module.partition(".experts.")[0] + ".experts" for module in modules if ".experts." in module}
     method = quantization.get("quant_method")

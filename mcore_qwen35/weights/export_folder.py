@@ -26,7 +26,8 @@ def check_destination(destination: Path, sources: Iterable[Path | None]) -> None
         ours = [RECORD, *json.loads((destination / RECORD).read_text())["files"]]
     if foreign := sorted(path.name for path in destination.iterdir() if path.name not in ours):
         raise UserError(
-            f"Can't export to {destination}: it holds {foreign[0]}, which no export wrote. Move that, or choose another folder."
+            f"Can't export to {destination}: it holds {foreign[0]}, which no export wrote. "
+            "Move that, or choose another folder."
         )
 
 

@@ -118,11 +118,11 @@ def _open(name: str, tensor: StoredTensor, stored: Mapping[str, StoredTensor], b
                 return _Fp8(tensor, StoredTensor(scale.path, scale.start, scale.dtype, grid), size)
     if len(tensor.shape) == 2 and len(scales) == 2 and tensor.dtype == torch.uint8:
         scale, overall = scales.get("weight_scale"), scales.get("weight_scale_2") or scales.get("weight_global_scale")
-        grid = (tensor.shape[0], 2 * tensor.shape[1] / _FP4_BLOCK)
+        blocks = (tensor.shape[0], 2 * tensor.shape[1] / _FP4_BLOCK)
         if (
             scale
             and overall
-            and (scale.dtype, scale.shape) == (torch.float8_e4m3fn, grid)
+            and (scale.dtype, scale.shape) == (torch.float8_e4m3fn, blocks)
             and overall.shape in ((), (1,))
         ):
             return _Nvfp4(tensor, scale, overall, divide="weight_global_scale" in scales)

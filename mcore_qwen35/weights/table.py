@@ -103,7 +103,7 @@ def hugging_face_shapes(table: dict[str, Entry]) -> dict[str, tuple[int, ...]]:
     for entry in table.values():
         for name, _, length in entry.runs:
             rows[name], users[name] = rows.get(name, 0) + length, entry
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, entry in users.items():
         shape = (rows[name], *entry.row_shape)
         if "{}" in name:

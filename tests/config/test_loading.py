@@ -117,7 +117,8 @@ MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "
             "need parallel.sequence_parallel",
         ),
         (
-            "parallel.pipeline_model_parallel_size=2 parallel.pipeline_model_parallel_layout=Et*24||m|L train.global_batch_size=1",
+            "parallel.pipeline_model_parallel_size=2 parallel.pipeline_model_parallel_layout=Et*24||m|L "
+            "train.global_batch_size=1",
             "at least 2",
         ),
     ],

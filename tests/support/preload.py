@@ -11,7 +11,7 @@ from tests.support.device import start_test_device
 
 start_test_device()
 
-import mcore_qwen35  # noqa: E402
+import mcore_qwen35
 
 for module in pkgutil.walk_packages(mcore_qwen35.__path__, "mcore_qwen35."):
     if ".integrations" not in module.name:

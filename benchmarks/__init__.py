@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios taken in one run. Run each as `python -m benchmarks.NAME` from the checkout."""
