@@ -16,7 +16,7 @@ def register(*model_types: str) -> None:
 
     Call it on every rank before making a `ModelConfig`. Calling it again changes nothing.
     """
-    from mcore_qwen35.integrations.hooks import check_hooks
+    from mcore_qwen35.integrations.hooks import check_hooks, under_ms_swift
 
     check_hooks()
 
@@ -34,3 +34,7 @@ def register(*model_types: str) -> None:
         meta = MODEL_MAPPING[name]
         loader, bridge = with_mixin(WholeModelLoader, meta.loader), with_mixin(OwnershipBridge, meta.bridge_cls)
         register_model(dataclasses.replace(meta, loader=loader, bridge_cls=bridge), exist_ok=True)
+    if under_ms_swift():
+        from mcore_qwen35.integrations.new_tokens import guard_new_tokens
+
+        guard_new_tokens()

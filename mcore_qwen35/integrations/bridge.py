@@ -6,7 +6,7 @@ from typing import Any
 
 from mcore_bridge.bridge import GPTBridge
 from mcore_bridge.utils import is_master
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from mcore_qwen35.integrations.placement import local_stage, split_placement
 from mcore_qwen35.layout import Placement, StagePlan

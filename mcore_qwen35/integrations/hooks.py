@@ -30,6 +30,7 @@ _MCORE_BRIDGE = {
 _MS_SWIFT = {
     "swift.megatron.utils.megatron_lm_utils:_initialize_mpu": "23a715fae85a",
     "swift.megatron.trainers.utils:get_batch_on_this_pp_rank": "e5c511713ece",
+    "swift.megatron.trainers.base:BaseMegatronTrainer._initialize_embedding": "777ea711972f",
     "swift.megatron.trainers.trainer:MegatronTrainer.forward_step": "f753a25fcf7e",
 }
 
@@ -48,9 +49,13 @@ def _check(package: str, tested: str, hooks: dict[str, str]) -> None:
     strange = [hook.partition(":")[2] for hook, known in hooks.items() if digest(hook) != known]
     if strange:
         raise UserError(
-            f"mcore-qwen35 does not recognise this {package}: {', '.join(strange)} is missing, patched or "
+            f"mcore-qwen35 does not recognise this {package}: {', '.join(strange)} is missing or "
             f"different from {tested}'s. Install {package}=={tested}, or a later mcore-qwen35."
         )
+
+
+def under_ms_swift() -> bool:
+    return "swift.megatron" in sys.modules
 
 
 def check_hooks() -> None:
@@ -61,5 +66,5 @@ def check_hooks() -> None:
             f"mcore-bridge can't be imported ({error}). Install this project's `mcore-bridge` and `gpu` extras."
         ) from error
     _check("mcore-bridge", "1.6.5", _MCORE_BRIDGE)
-    if "swift.megatron" in sys.modules:
+    if under_ms_swift():
         _check("ms-swift", "4.6.0", _MS_SWIFT)

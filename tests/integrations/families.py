@@ -38,7 +38,7 @@ def _qwen3_5(moe, tied):
         "image_token_id": IMAGE,
         "video_token_id": VIDEO,
     }
-    tensors = tiny._one_by_one(tiny.random_tensors(text), lambda name: name.startswith("mtp."))
+    tensors = tiny.one_by_one(tiny.random_tensors(text), lambda name: name.startswith("mtp."))
     tensors = {name.replace("model.", "model.language_model.", 1): tensor for name, tensor in tensors.items()}
     with torch.device("meta"):
         tower = Qwen3_5VisionModel(AutoConfig.for_model(**config).vision_config)
@@ -48,7 +48,7 @@ def _qwen3_5(moe, tied):
 def _qwen3_next(tied):
     config = tiny.text_config(tied=tied, full_attention_interval=4, intermediate_size=40)
     config |= {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
-    return config, tiny._one_by_one(tiny.random_tensors(config), lambda name: True)
+    return config, tiny.one_by_one(tiny.random_tensors(config), lambda name: True)
 
 
 def _glm4_moe():
@@ -78,7 +78,7 @@ def _glm4_moe():
     tensors = _noise(shapes | {f"model.layers.4.{name}.weight": shape for name, shape in head.items()})
     tensors["model.layers.4.embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
     tensors["model.layers.4.shared_head.head.weight"] = tensors["lm_head.weight"]
-    return config, tiny._one_by_one(tensors, lambda name: True)
+    return config, tiny.one_by_one(tensors, lambda name: True)
 
 
 FAMILIES = {

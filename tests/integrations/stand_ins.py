@@ -42,10 +42,25 @@ def _to_this_device(move):
     return to
 
 
+def _with_normed_input(forward):
+    """LoRA asks a fused norm and linear layer for the norm's output too."""
+
+    def both(module, x, **options):
+        output = forward(module, x, **options)
+        if not module.return_layernorm_output:
+            return output
+        scale = module.layer_norm_weight + module.zero_centered_gamma
+        return output, F.rms_norm(x, x.shape[-1:], scale, module.eps)
+
+    return both
+
+
 def stand_in_for_gpu():
+    import transformer_engine.pytorch as te
     from mcore_bridge.model.modules import gated_delta_net
     from megatron.core.ssm.gated_delta_net import common, gdn
 
+    te.LayerNormLinear.forward = _with_normed_input(te.LayerNormLinear.forward)
     common.HAVE_FLA, gdn.chunk_gated_delta_rule = True, _delta_rule
     # TorchScript can't compile the wrapped tensor factories, and ms-swift's dependencies ask it to on import.
     torch.jit._state.disable()

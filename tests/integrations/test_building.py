@@ -76,6 +76,7 @@ def test_registering_touches_only_qwen_and_may_be_repeated():
 
 def parameters_on_meta(case, rank):
     from mcore_bridge import get_mcore_model
+    from mcore_bridge.model.mm_gpts.qwen3_5 import Qwen3_5Vit
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
     from mcore_qwen35.runtime.device import stand_in_for_gpu
@@ -83,8 +84,15 @@ def parameters_on_meta(case, rank):
     stand_in_for_gpu(torch.device("meta"))
     bridged.start(case, pretended_rank=rank)
     model_parallel_cuda_manual_seed(0)
-    with torch.device("meta"):
-        models = get_mcore_model(bridged.make_config(case))
+    prepare = Qwen3_5Vit.prepare_model
+
+    def prepare_on_meta(tower, config):
+        """transformers builds the vision tower, and knows nothing of Megatron's device."""
+        with torch.device("meta"):
+            prepare(tower, config)
+
+    Qwen3_5Vit.prepare_model = prepare_on_meta
+    models = get_mcore_model(bridged.make_config(case))
     return [(name, parameter.numel()) for name, parameter in bridged.named_parameters(models)]
 
 
@@ -172,8 +180,8 @@ def register_after(change, *model_types):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["rewritten"], "GPTModel._postprocess is missing, patched or different"),
-        (["removed"], "GPTBridge._convert_mtp_layer is missing, patched or different"),
+        (["rewritten"], "GPTModel._postprocess is missing or different"),
+        (["removed"], "GPTBridge._convert_mtp_layer is missing or different"),
         ([None, "glm4_moe"], "under 'gpt'"),
         ([None, "qwen3.5"], "Did you mean qwen3_5?"),
     ],

@@ -17,6 +17,7 @@ from tests.integrations.families import FAMILIES, IMAGE, VIDEO
 from tests.integrations.host import WITH_SWIFT, on_ranks
 from tests.support import tiny
 from tests.support.compare import assert_close
+from tests.support.ranks import RankError
 
 pytestmark = WITH_SWIFT
 
@@ -63,7 +64,7 @@ def sft(options):
 
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
-    """`train(family, ranks, changed options)`: the logged rows, and the saved tensors."""
+    """`train(family, ranks, changed options)`: the logged rows, the saved tensors, and those that it began with."""
     data = tmp_path_factory.mktemp("data") / "chat.jsonl"
     turns = [(f"{a} + {a * a}?", f"It is {a + a * a}" + ", yes" * (a % 4)) for a in range(24)]
     roles = ("user", "assistant")
@@ -110,21 +111,50 @@ def train(tmp_path_factory):
         rows = [json.loads(line) for line in (output / "logging.jsonl").read_text().splitlines()]
         names = re.compile("loss|mtp_._loss|grad_norm|load_balancing_loss")
         logged = [{name: row[name] for name in row if names.fullmatch(name)} for row in rows if "loss" in row]
-        return logged, load_file(output / "checkpoint-2" / "model.safetensors"), tensors
+        (saved,) = (output / "checkpoint-2").glob("*.safetensors")
+        return logged, load_file(saved), tensors
 
     return run
 
 
+def pipeline(layout, pp):
+    return {"--pipeline_model_parallel_layout": layout, "--pipeline_model_parallel_size": pp}
+
+
+ONE_STAGE = pipeline(None, 1) | {"--external_plugins": None}
+PACKED = {"--packing": "true", "--micro_batch_size": 1, "--global_batch_size": 4}
+OVERLAPPED = {"--overlap_grad_reduce": "true", "--overlap_param_gather": "true", "--split_dataset_ratio": 0.5}
+
+
 @pytest.mark.parametrize(
-    ("family", "layout", "pp"),
-    [("qwen3.5-moe", "E|tt|tt|mL", 2), ("qwen3.5-tied", "Et|t|t|t|m|L", 3), ("qwen3-next", "Etttt|m|L", 3)],
+    ("family", "layout", "pp", "dp", "options"),
+    [
+        ("qwen3.5-moe", "E|tt|tt|mL", 2, 1, PACKED),
+        ("qwen3.5-tied", "Et|t|t|t|m|L", 3, 1, {}),
+        ("qwen3-next", "Etttt|m|L", 3, 2, OVERLAPPED),
+    ],
 )
-def test_two_steps_log_and_save_what_one_stage_does_without_the_plugin(train, family, layout, pp):
-    pipeline = ("--pipeline_model_parallel_layout", "--pipeline_model_parallel_size")
-    rows, saved, source = train(family, pp, dict(zip(pipeline, (layout, pp), strict=True)))
-    expected_rows, expected, _ = train(family, 1, dict.fromkeys(["--external_plugins", *pipeline]))
+def test_two_steps_log_and_save_what_one_stage_does_without_the_plugin(train, family, layout, pp, dp, options):
+    rows, saved, source = train(family, pp * dp, pipeline(layout, pp) | options)
+    expected_rows, expected, _ = train(family, dp, ONE_STAGE | options)
     assert len(rows) == 2 and {"loss", "mtp_1_loss", "grad_norm"} <= rows[0].keys()
     for row, expected_row in zip(rows, expected_rows, strict=True):
         assert row == pytest.approx(expected_row, rel=1e-5)
-    assert_close(saved, expected)
+    assert_close(saved, expected, tolerance=1e-5)
     assert not torch.equal(saved["mtp.fc.weight"], source["mtp.fc.weight"])
+
+
+def test_lora_trains_and_saves_the_adapters_of_one_stage(train):
+    """Each rank draws its own adapters, so only the first losses, which they don't yet touch, can be compared."""
+    lora = {"--tuner_type": "lora", "--merge_lora": "false"}
+    rows, saved, _ = train("qwen3.5-tied", 2, pipeline("Etttt|mL", 2) | lora)
+    expected_rows, expected, _ = train("qwen3.5-tied", 1, ONE_STAGE | lora)
+    for name in ("loss", "mtp_1_loss"):
+        assert rows[0][name] == pytest.approx(expected_rows[0][name], rel=1e-5)
+    assert saved.keys() == expected.keys() and any(".mtp." in name for name in saved)
+    assert all(tensor.any() for tensor in saved.values())
+
+
+def test_new_tokens_are_refused_where_the_copies_of_the_embedding_would_differ(train):
+    with pytest.raises(RankError, match="UserError: .*--new_special_tokens would"):
+        train("qwen3-next", 2, pipeline("Etttt|mL", 2) | {"--new_special_tokens": "<new>"})
