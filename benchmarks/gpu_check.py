@@ -106,7 +106,8 @@ def compare_speed(folder: Path, backends: list[str], config: dict[str, Any], seq
     timings = {"transformers": time_transformers(run, "grouped_mm")}
     timings |= {f"ours, {backend}": time_ours(merged(run, {"model": {"backend": backend}})) for backend in backends}
     print(
-        f"\nOne rank, {dtype}, {seq} tokens a micro-batch\n{'':26}{'tokens/s':>10}{'ratio':>7}{'TFLOP/s':>9}{'peak GB':>9}"
+        f"\nOne rank, {dtype}, {seq} tokens a micro-batch\n"
+        f"{'':26}{'tokens/s':>10}{'ratio':>7}{'TFLOP/s':>9}{'peak GB':>9}"
     )
     speeds = {name: statistics.median(timing.tokens_per_second) for name, timing in timings.items()}
     for name, speed in speeds.items():

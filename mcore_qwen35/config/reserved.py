@@ -23,7 +23,7 @@ _TRAINER = "is the trainer's to set: the losses and gradients depend on it"
 _FP8_WEIGHTS = "is not supported: the master weights would not start from the loaded ones. FP8 compute works without it"
 
 # Reasons, each with its space-separated patterns.
-_REFUSED = {
+REFUSED = {
     "megatron": {
         _CONTRADICTS: """num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels
             normalization layernorm_epsilon layernorm_zero_centered_gamma add_bias_linear add_qkv_bias gated_linear_unit
@@ -79,6 +79,6 @@ def check_reserved(config: RunConfig) -> None:
             for pattern, right_key in _RIGHT_KEY.items():
                 if fnmatchcase(key, pattern):
                     raise UserError(f"{section}.{key} is set by {right_key}. Use that key instead.")
-            for reason, patterns in _REFUSED[section].items():
+            for reason, patterns in REFUSED[section].items():
                 if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
                     raise UserError(f"{section}.{key} {reason}. Remove it.")

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# From the checkout:  sbatch examples/slurm.sbatch configs/397b-pp8.yaml runs/397b
+# Fifteen minutes before the time limit the run saves, and the job queues itself again.
+#SBATCH --job-name=qwen35
+#SBATCH --nodes=32
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@900
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+config=$1 output=$2
+
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export MASTER_ADDR NODES=$SLURM_JOB_NUM_NODES
+
+# One rank is enough, and torchrun itself must not get the signal: it would kill its ranks 30 seconds later.
+trap 'pkill -USR1 -n -u "$UID" -f "python[0-9.]* -u -m mcore_qwen35 train"' USR1
+
+rm -f "$output/status"
+srun --kill-on-bad-exit bash -c 'NODE_RANK=$SLURM_NODEID exec examples/multi_node.sh "$@"' _ "$config" "output.dir=$output" &
+step=$!
+while kill -0 $step 2>/dev/null; do wait $step; done
+
+case $(cat "$output/status" 2>/dev/null) in
+  finished) ;;
+  resumable) scontrol requeue "$SLURM_JOB_ID" ;;
+  *) exit 1 ;;
+esac
