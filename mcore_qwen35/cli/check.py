@@ -65,12 +65,12 @@ def _inspect(job: Run) -> dict[str, Any]:
 
 def _check_files(job: Run) -> None:
     """The check often runs away from the cluster's files, so an absent one is only a warning."""
+    from mcore_qwen35.data.datasets import absent_files
     from mcore_qwen35.weights.hugging_face import HuggingFaceWeights
 
     model, folder = job.config.model, job.source.folder
-    for key, path in (("data.train", job.config.data.train), ("data.valid", job.config.data.valid)):
-        if path and not path.exists():
-            note(f"warning: {key}: {path} does not exist here.")
+    for line in absent_files(job):
+        note(f"warning: {line}")
     if model.init == "pretrained" and job.source.kind not in ("hub", "checkpoint"):
         if folder and any(folder.glob("*.safetensors")):
             HuggingFaceWeights(

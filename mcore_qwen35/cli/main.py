@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from mcore_qwen35 import __version__
+from mcore_qwen35.cli import prepare
 from mcore_qwen35.runtime.failure import report_failure
 
 
@@ -34,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--source", type=Path, metavar="FOLDER", help="where the run's first source is, if it has moved"
     )
+    prepare.add_options(command("prepare", "Tokenise the data ahead of time, with no GPU."))
     return parser
 
 

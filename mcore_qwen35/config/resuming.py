@@ -4,6 +4,7 @@ from typing import Any
 
 from mcore_qwen35.config.architecture import Architecture, read_architecture
 from mcore_qwen35.config.checkpoint_folder import Checkpoint
+from mcore_qwen35.config.data_section import ORDER_KEYS
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 
@@ -18,8 +19,6 @@ OPTIMIZER_STATE_KEYS = (
 )
 # They would be ignored, since the weights come from the checkpoint.
 START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.seed")
-# They decide which sample stands at each position.
-DATA_ORDER_KEYS = ("data.seq_length", "data.shuffle", "data.packing", "data.too_long")
 
 _MEGATRON_DEFAULTS = {
     "optimizer.use_precision_aware_optimizer": False,
@@ -52,7 +51,7 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
         if (was := getattr(saved, field)) != (now := getattr(run.architecture, field)):
             raise refusal(checkpoint, f"model.path is another model, whose {field} is {now} and not {was}")
     changes = changed_keys(run, checkpoint)
-    for key in OPTIMIZER_STATE_KEYS + START_KEYS + (DATA_ORDER_KEYS if manifest.consumed_samples else ()):
+    for key in OPTIMIZER_STATE_KEYS + START_KEYS + (ORDER_KEYS if manifest.consumed_samples else ()):
         if key in changes:
             raise refusal(checkpoint, f"{key} was {changes[key][0]} and is now {changes[key][1]}")
     if manifest.consumed_samples and data_digest != manifest.data_digest:

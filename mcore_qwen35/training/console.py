@@ -74,8 +74,8 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     yield advance
 
 
-def _losses(metrics: Mapping[str, Any], prefix: str = "") -> str:
-    values = {name: metrics[prefix + name] for name in ("lm_loss", "mtp_loss")}
+def _losses(metrics: Mapping[str, Any], prefix: str = "", suffix: str = "") -> str:
+    values = {name: metrics[prefix + name + suffix] for name in ("lm_loss", "mtp_loss")}
     return "  ".join(f"{name} {value:.4f}" for name, value in values.items() if value is not None)
 
 
@@ -98,7 +98,7 @@ def training_progress(first: int, last: int, log_interval: int) -> Iterator[Call
                 bar.update(task, completed=iteration, description=line)
             elif iteration % log_interval == 0 or iteration in (first + 1, last):
                 say(f"iteration {line}  grad_norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}")
-            if "valid_lm_loss" in metrics:
-                say(f"validation at {iteration}  {_losses(metrics, 'valid_')}")
+            for suffix in (key.removeprefix("valid_lm_loss") for key in metrics if key.startswith("valid_lm_loss")):
+                say(f"validation at {iteration}{suffix.replace('/', ' of ', 1)}  {_losses(metrics, 'valid_', suffix)}")
 
         yield show

@@ -112,6 +112,5 @@ def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.devic
             "flash-linear-attention's need it installed, bf16, and no deterministic_mode."
         )
     show_layout(run)
-    for name, samples in (("Training", data.train), ("Validation", data.valid)):
-        if samples:
-            say(f"{name} data {samples.corpus.describe()}; {len(samples):,} sequences")
+    for line in data.summary:
+        say(line)

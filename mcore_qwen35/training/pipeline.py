@@ -11,7 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.data.samples import Samples
+from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.model.inputs import Inputs, make_inputs
 from mcore_qwen35.model.relay import packed_shape
 from mcore_qwen35.model.replicas import sum_replica_gradients
@@ -57,7 +57,7 @@ class Pipeline:
         if settings.ddp.overlap_param_gather and settings.ddp.align_param_gather and len(stages) > 1:
             self.config.param_sync_func = [chunk.start_param_sync for chunk in self.chunks]
 
-    def forward_backward(self, samples: Samples, first: int) -> Totals:
+    def forward_backward(self, samples: Sequences, first: int) -> Totals:
         """Leaves the objective's gradient for the global batch that begins at position `first` in `main_grad`."""
         for chunk in self.chunks:
             chunk.train()
@@ -65,7 +65,7 @@ class Pipeline:
         return self._run(self.inputs(samples, first, repeat=True), forward_only=False)
 
     @torch.no_grad()
-    def forward(self, samples: Samples, first: int) -> Totals:
+    def forward(self, samples: Sequences, first: int) -> Totals:
         """Reads no sample twice: a global batch that passes the end of the data is padded."""
         self.gather_parameters()
         for chunk in self.chunks:
@@ -78,7 +78,7 @@ class Pipeline:
             if chunk.ddp_config.overlap_param_gather:
                 chunk.start_param_sync(force_sync=True)
 
-    def inputs(self, samples: Samples, first: int, repeat: bool) -> list[Inputs]:
+    def inputs(self, samples: Sequences, first: int, repeat: bool) -> list[Inputs]:
         """Consecutive samples share a micro-batch at any DP, so the router loss doesn't depend on DP."""
         sizes, packed = self.run.sizes, self.run.config.data.packing
         starts = range(first, first + sizes.global_batch, sizes.micro_batch)[self.groups.dp_rank :: sizes.dp]

@@ -2,11 +2,12 @@
 
 import math
 import time
+from collections.abc import Mapping
 
 import torch
 
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.data.samples import Samples
+from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.model.build import build_stages
 from mcore_qwen35.runtime.groups import create_groups, seed_generators
@@ -39,7 +40,7 @@ class Trainer:
         self.optimizer = build_optimizer(settings.optimizer, self.pipeline.chunks)
         self.schedule = build_schedule(run, self.optimizer)
 
-    def step(self, samples: Samples) -> Metrics:
+    def step(self, samples: Sequences) -> Metrics:
         started = time.perf_counter()
         seed_generators(self.run, self.groups, self.iteration)
         self.optimizer.zero_grad()
@@ -65,12 +66,18 @@ class Trainer:
             **({"peak_memory_bytes": torch.cuda.max_memory_allocated()} if self.pipeline.device.type == "cuda" else {}),
         }
 
-    def validate(self, samples: Samples) -> Metrics:
-        """Over the same first samples each time."""
-        size = self.run.sizes.global_batch
-        starts = range(0, min(len(samples), self.run.config.train.eval_iters * size), size)
-        totals = sum((self.pipeline.forward(samples, start) for start in starts), Totals())
-        metrics = {f"valid_{name}": value for name, value in self._losses(totals).items()}
+    def validate(self, sources: Mapping[str, Sequences]) -> Metrics:
+        """Over the same first samples of each source each time. The plain keys are over all of those together."""
+        size, totals = self.run.sizes.global_batch, {}
+        for source, samples in sources.items():
+            starts = range(0, min(len(samples), self.run.config.train.eval_iters * size), size)
+            totals[f"/{source}"] = sum((self.pipeline.forward(samples, start) for start in starts), Totals())
+        totals = {"": sum(totals.values(), Totals()), **(totals if len(totals) > 1 else {})}
+        metrics = {
+            f"valid_{name}{suffix}": value
+            for suffix, total in totals.items()
+            for name, value in self._losses(total).items()
+        }
         self._require_finite(self.iteration, **metrics)
         return metrics
 
