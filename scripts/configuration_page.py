@@ -53,7 +53,7 @@ def page() -> str:
     for name, section in sections().items():
         lines += [f"## {name}\n", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in section.model_fields.items():
-            plain = field.default if isinstance(field.default, str) else None
+            plain = "all" if key == "trainable" else field.default if isinstance(field.default, str) else None
             default = "required" if field.is_required() else f"`{plain or json.dumps(field.default)}`"
             lines.append(f"| `{key}` | {default.replace('`null`', '')} | {field.description} |")
         lines.append("")

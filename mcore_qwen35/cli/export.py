@@ -3,31 +3,50 @@
 from argparse import Namespace
 from pathlib import Path
 
-from mcore_qwen35.config.checkpoint_folder import find_checkpoint
+from mcore_qwen35.config.checkpoint_folder import Checkpoint, find_checkpoint
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.launch import global_rank
 from mcore_qwen35.training.console import note, progress_bar, say
-from mcore_qwen35.training.output_folder import EXPORT
+from mcore_qwen35.training.output_folder import ADAPTER, EXPORT
 
 
 def run(arguments: Namespace) -> int:
     output_dir = load_config(arguments.config, arguments.overrides).output.dir
     assert output_dir
     if global_rank() == 0:
-        export_newest(arguments.checkpoint or output_dir, arguments.to or output_dir / EXPORT, arguments.source)
+        destination = arguments.to or output_dir / (ADAPTER if arguments.adapter else EXPORT)
+        _export(_find(arguments.checkpoint or output_dir), destination, arguments.adapter, arguments.source)
     return 0
 
 
-def export_newest(place: Path, destination: Path, source: Path | None = None) -> None:
-    """`place` is a checkpoint or a run's folder."""
-    checkpoint = find_checkpoint(place, "export", note)
-    if checkpoint is None:
-        raise UserError(
-            f"{place} holds no checkpoint to export. To convert model.path as it is, run `train` with "
-            "train.train_iters=0 output.export=true."
-        )
-    from mcore_qwen35.weights.export import export
+def export_finished(output_dir: Path) -> None:
+    from mcore_qwen35.weights.export_adapter import why_no_adapter
 
-    export(checkpoint, destination, progress_bar, source)
+    checkpoint = _find(output_dir)
+    if not (reason := why_no_adapter(checkpoint)):
+        _export(checkpoint, output_dir / ADAPTER, as_adapter=True)
+    elif checkpoint.trainable.language_model == "lora":
+        note(f"No PEFT adapter is written: {reason}.")
+    _export(checkpoint, output_dir / EXPORT, as_adapter=False)
+
+
+def _find(place: Path) -> Checkpoint:
+    """`place` is a checkpoint or a run's folder."""
+    if checkpoint := find_checkpoint(place, "export", note):
+        return checkpoint
+    raise UserError(
+        f"{place} holds no checkpoint to export. To convert model.path as it is, run `train` with "
+        "train.train_iters=0 output.export=true."
+    )
+
+
+def _export(checkpoint: Checkpoint, destination: Path, as_adapter: bool, source: Path | None = None) -> None:
+    from mcore_qwen35.weights.export import export
+    from mcore_qwen35.weights.export_adapter import export_adapter
+
+    if as_adapter:
+        export_adapter(checkpoint, destination)
+    else:
+        export(checkpoint, destination, progress_bar, source)
     say(f"Exported {checkpoint.folder} to {destination}")

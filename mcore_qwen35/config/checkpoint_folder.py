@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from mcore_qwen35.config.text_files import read_json_object
+from mcore_qwen35.config.trainable import LoraSection, Trainable
 from mcore_qwen35.errors import UserError
 
 FORMAT_VERSION = 1
@@ -22,6 +23,7 @@ _NAME = re.compile(r"iter_([0-9]+)")
 class Origin(BaseModel):
     """The Hugging Face checkpoint that a model's weights began as, which an export is spelt like."""
 
+    name: str | None = None  # `model.path` as it was written
     folder: Path | None = None  # None for random weights
     fingerprint: str | None = None
     prefix: str
@@ -42,7 +44,7 @@ class Manifest(BaseModel):
     data_digest: str | None
     config: dict[str, Any]
     origin: Origin
-    trunk_is_the_origins: bool
+    trunk_is_the_origins: bool  # the trunk's own weights, whatever adapters lie over them
     files: dict[str, int] = {}  # sizes in bytes
 
 
@@ -58,6 +60,19 @@ class Checkpoint:
     @property
     def has_mtp(self) -> bool:
         return bool(self.manifest.config["mtp"]["num_steps"])
+
+    @property
+    def trainable(self) -> Trainable:
+        return Trainable.model_validate(self.manifest.config["train"]["trainable"])
+
+    @property
+    def lora(self) -> LoraSection:
+        return LoraSection.model_validate(self.manifest.config["lora"])
+
+    @property
+    def trunk_is_untouched(self) -> bool:
+        """Whether the trunk, with any adapters merged, is still the origin's."""
+        return self.manifest.trunk_is_the_origins and self.trainable.language_model != "lora"
 
     def model_config(self) -> dict[str, Any]:
         return read_json_object(self.model_folder / "config.json", "the checkpoint")

@@ -13,6 +13,9 @@ OPTIMIZER_STATE_KEYS = (
     "model.dtype",
     "mtp.num_steps",
     "train.trainable",
+    "lora.rank",
+    "lora.alpha",
+    "lora.targets",
     "optimizer.use_precision_aware_optimizer",
     "optimizer.store_param_remainders",
     "optimizer.optimizer_cpu_offload",
@@ -56,6 +59,6 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
             raise refusal(checkpoint, f"{key} was {changes[key][0]} and is now {changes[key][1]}")
     if manifest.consumed_samples and data_digest != manifest.data_digest:
         raise refusal(checkpoint, "data.train or the tokenizer has changed, so the run's place in the data is lost")
-    if run.config.train.train_iters < manifest.iteration:
-        raise refusal(checkpoint, f"train.train_iters ({run.config.train.train_iters}) is below its iteration")
+    if run.train_iters < manifest.iteration:
+        raise refusal(checkpoint, f"the run's length ({run.train_iters} iterations) is below its iteration")
     return [f"Changed at resume: {key} from {was} to {now}" for key, (was, now) in changes.items()]

@@ -1,6 +1,8 @@
 """A run: its config, with everything that follows from it and can be known without torch."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from mcore_qwen35.config.architecture import Architecture, read_architecture
 from mcore_qwen35.config.model_source import ModelSource, locate_model, locate_tokenizer
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_sizes
+from mcore_qwen35.config.trainable import LoraSection
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
 
@@ -19,6 +22,16 @@ class Run:
     architecture: Architecture
     placement: Placement
     sizes: Sizes
+    train_iters: int
+
+    def over(self, sequences: int) -> "Run":
+        """With `train.epochs` turned into iterations, now that the length of an epoch is known."""
+        epochs = self.config.train.epochs
+        return (
+            replace(self, train_iters=math.ceil(round(epochs * sequences / self.sizes.global_batch, 6)))
+            if epochs
+            else self
+        )
 
     @property
     def output_dir(self) -> Path:
@@ -27,7 +40,7 @@ class Run:
     @property
     def lr_decay_iters(self) -> int:
         optimizer = self.config.optimizer
-        return optimizer.lr_decay_iters or max(self.config.train.train_iters, optimizer.lr_warmup_iters + 1)
+        return optimizer.lr_decay_iters or max(self.train_iters, optimizer.lr_warmup_iters + 1)
 
     def tokenizer_folder(self) -> Path | None:
         name = self.config.model.tokenizer
@@ -42,13 +55,14 @@ class Run:
             "pipeline_model_parallel_layout": str(self.placement.layout),
             "sequence_parallel": self.sizes.sequence_parallel,
         }
+        values["train"]["train_iters"] = None if self.config.train.epochs else self.train_iters
         return values
 
 
 def resolve_run(config: RunConfig, launched_ranks: int | None = None) -> Run:
     _check_schedule(config)
-    if config.train.trainable == "mtp" and not config.mtp.num_steps:
-        raise UserError("train.trainable: mtp trains only the head, and mtp.num_steps: 0 leaves it out. Change one.")
+    if config.train.epochs and "train_iters" in config.train.model_fields_set:
+        raise UserError("train.epochs and train.train_iters both say how long to train. Give one.")
     source = locate_model(config.model.path, config.output.dir)
     if config.model.load_optimizer and (source.kind != "checkpoint" or config.model.init == "random"):
         raise UserError(
@@ -57,8 +71,28 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None) -> Run:
     architecture = read_architecture(source.config, f"model.path ({source.name})")
     layout = _layout(config, architecture)
     sizes = resolve_sizes(config, architecture, layout, launched_ranks)
-    placement = Placement(layout, architecture.tie_word_embeddings, frozen_trunk=config.train.trainable == "mtp")
-    return Run(config, source, architecture, placement, sizes)
+    trainable = config.train.trainable
+    frozen_trunk = trainable.language_model == "frozen" and not (architecture.experts and trainable.router == "full")
+    _check_trainable(config, architecture, frozen_trunk)
+    placement = Placement(layout, architecture.tie_word_embeddings, frozen_trunk)
+    return Run(config, source, architecture, placement, sizes, config.train.train_iters)
+
+
+def _check_trainable(config: RunConfig, model: Architecture, frozen_trunk: bool) -> None:
+    trainable, mtp = config.train.trainable, config.mtp
+    if frozen_trunk and (not mtp.num_steps or trainable.mtp == "frozen"):
+        raise UserError(f"Nothing would train: train.trainable is {trainable} and mtp.num_steps is {mtp.num_steps}.")
+    parts: dict[str, Sequence[str]] = {"language_model": model.layer_types, "mtp": ["full_attention"] * mtp.num_steps}
+    for part, kinds in parts.items():
+        present = {
+            "mlp",
+            *(["experts"] if model.experts else []),
+            *("gdn" if "linear" in kind else "attention" for kind in kinds),
+        }
+        if kinds and getattr(trainable, part) == "lora" and not present.intersection(config.lora.targets):
+            raise UserError(f"lora.targets {config.lora.targets} names nothing that train.trainable's {part} has.")
+    if config.lora != LoraSection() and not trainable.has_adapters:
+        raise UserError("The `lora:` settings would have no effect. Set train.trainable: lora, or remove them.")
 
 
 def _layout(config: RunConfig, architecture: Architecture) -> Layout:

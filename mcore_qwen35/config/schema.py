@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 
 from mcore_qwen35.config.data_section import DataSection
+from mcore_qwen35.config.trainable import LoraSection, Trainable
 from mcore_qwen35.config.values import BatchSize, Count, Positive, Ranks, Real, Section, UserPath, key, one_of
 
 Init = Literal["pretrained", "random"]
@@ -54,15 +55,19 @@ class ParallelSection(Section):
 class MtpSection(Section):
     num_steps: Count = key(1, "1 trains the MTP head; 0 leaves it out.")
     loss_scaling_factor: Real = key(0.1, "The weight of `mtp_loss` in the objective.")
+    detach: bool = key(False, "The head trains, but its losses never reach the trunk, embedding or output projection.")
     loss_stage: Literal["auto", "last"] = key("last", "Where MTP's vocabulary projection runs. `auto` takes `last`.")
 
 
 class TrainSection(Section):
     train_iters: Count = key(1000, "Optimizer steps in all.")
+    epochs: Annotated[Real, Field(gt=0, le=10**6)] | None = key(
+        None, "In place of `train_iters`: passes over `data.train`, rounded up to whole steps."
+    )
     micro_batch_size: BatchSize = key(1, "Sequences in a forward pass.")
     global_batch_size: BatchSize = key(16, "Sequences in a step. A pack is one.")
     seed: Annotated[Count, Field(lt=2**31)] = key(1234, "For random weights, data order and dropout.")
-    trainable: Literal["all", "mtp"] = key("all", "`all`, or `mtp` for the head alone on a frozen model.")
+    trainable: Trainable = key(Trainable(), "`all`, `mtp`, `lora`, or [a mode for each part](training.md#what-trains).")
     eval_interval: Count = key(100, "Iterations between validations. The last iteration always has one.")
     eval_iters: Positive = key(10, "The most global batches of `data.valid` that a validation reads.")
     log_interval: Positive = key(10, "Iterations between console lines, where the console is no terminal.")
@@ -101,8 +106,11 @@ class OptimizerSection(Section):
 
 class OutputSection(Section):
     dir: UserPath | None = key(None, "Where the run writes. Default: `runs/` and the YAML file's name.")
-    export: bool = key(False, "Write `output.dir/hf` when training ends. With `train_iters: 0` that only converts.")
+    export: bool = key(
+        False, "At the end, write `output.dir/hf`, and `adapter` after LoRA. `train_iters: 0` only converts."
+    )
     tensorboard: bool = key(False, "Also write the metrics to `output.dir/tensorboard`.")
+    wandb_project: str | None = key(None, "Also log the metrics to this Weights & Biases project.")
 
 
 class RunConfig(Section):
@@ -112,6 +120,7 @@ class RunConfig(Section):
     mtp: MtpSection = MtpSection()
     data: DataSection = DataSection()
     train: TrainSection = TrainSection()
+    lora: LoraSection = LoraSection()
     optimizer: OptimizerSection = OptimizerSection()
     output: OutputSection = OutputSection()
     ddp: dict[str, Any] = key({}, "Any field of Megatron's `DistributedDataParallelConfig`.")

@@ -36,10 +36,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) 
     return normed if gate is None else normed * F.silu(gate)
 
 
-def grouped_mlp(x: Tensor, counts: Sequence[int], scales: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    experts = [expert for expert, count in enumerate(counts) for _ in range(count)]
-    gate, up = torch.einsum("th,tih->ti", x, gate_up[experts]).chunk(2, dim=-1)
-    return torch.einsum("ti,thi->th", F.silu(gate) * up, down[experts]) * scales[:, None]
+def grouped_linear(x: Tensor, counts: Sequence[int], weights: Tensor) -> Tensor:
+    return torch.einsum("ti,toi->to", x, weights[[expert for expert, count in enumerate(counts) for _ in range(count)]])
+
+
+def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
+    gate, up = projected.chunk(2, dim=-1)
+    return F.silu(gate) * up * scales[:, None]
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,4 @@ def build_stages(run: Run, config: TransformerConfig, backend: Backend, groups: 
         os.environ.update({variable: str(int(name == kernel)) for name, variable in _ATTENTION_KERNELS.items()})
     spec = describe_model(run.architecture, backend)
     with quietly():
-        return [
-            Stage(config, run.architecture, spec, run.placement, plan, groups.megatron)
-            for plan in run.placement.stages_of(groups.pp_rank)
-        ]
+        return [Stage(config, run, spec, plan, groups.megatron) for plan in run.placement.stages_of(groups.pp_rank)]

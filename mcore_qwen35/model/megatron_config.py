@@ -143,6 +143,10 @@ def _check_support(asked: dict[str, Any], run: Run, backend: Backend, device_typ
         raise UserError(f"megatron.recompute_modules holds {unknown[0]}; it takes {', '.join(sorted(_RECOMPUTABLE))}.")
     if asked.get("moe_grouped_gemm") is False:
         raise UserError("megatron.moe_grouped_gemm can't be false: the experts are always grouped. Remove it.")
+    if asked.get("moe_shared_expert_overlap") and run.config.train.trainable.has_adapters:
+        raise UserError(
+            "megatron.moe_shared_expert_overlap would bypass the TP exchanges of LoRA's adapters. Remove it."
+        )
     if backend == "torch":
         wanted = [key for key in _NEED_TRANSFORMER_ENGINE if asked.get(key)]
         if wanted := wanted + [

@@ -10,10 +10,10 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
 from megatron.core.transformer.transformer_block import TransformerBlock
-from torch import Tensor
+from torch import Tensor, nn
 
-from mcore_qwen35.config.architecture import Architecture
-from mcore_qwen35.layout import Placement, StagePlan
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, MTP_HIDDEN, OUTPUT
 from mcore_qwen35.model import relay
 from mcore_qwen35.model.attention import rotary_angles
@@ -30,22 +30,28 @@ class _Decoder(TransformerBlock):
         return self.submodules.layer_norm is not None
 
 
+class _ZeroGradient(torch.autograd.Function):
+    """Not `detach`: Megatron's overlapped reduction waits for a gradient of the embedding's copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.zeros_like(grad)
+
+
 class Stage(MegatronModule):
     """A model chunk for Megatron's schedules, with the parameter names of its GPTModel."""
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(
-        self,
-        config: TransformerConfig,
-        model: Architecture,
-        spec: ModelSpec,
-        placement: Placement,
-        plan: StagePlan,
-        groups: Any,
-    ) -> None:
+    def __init__(self, config: TransformerConfig, run: Run, spec: ModelSpec, plan: StagePlan, groups: Any) -> None:
         super().__init__(config)
-        self.architecture, self.plan, self.copies = model, plan, placement.copies_on(plan)
+        model = self.architecture = run.architecture
+        self.plan, self.copies = plan, run.placement.copies_on(plan)
+        self.frozen_trunk, self.detaches_mtp = run.placement.frozen_trunk, run.config.mtp.detach
         self.pg_collection, self.tp_group, self.vp_stage = groups, groups.tp, plan.vp_stage
         self.pre_process, self.post_process = plan.embeds_input, plan.has_loss
         self._received: Tensor | None = None
@@ -60,9 +66,9 @@ class Stage(MegatronModule):
         if plan.has_loss:
             self.output_layer = OutputLayer(config, model.vocab_size, groups.tp, plan.has_output_weight)
         mark_parameters(self, config, self.copies)
-        self.frozen_trunk = placement.frozen_trunk
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(name.startswith("mtp.") or not self.frozen_trunk)
+            parameter.requires_grad_(run.config.train.trainable.mode_of(name) == "full")
+        self.adapters = nn.ModuleList()
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         (self._received,) = received
@@ -79,6 +85,9 @@ class Stage(MegatronModule):
         with torch.no_grad() if self.frozen_trunk else nullcontext():
             if plan.embeds_input:
                 states[HIDDEN] = self.embedding(inputs.tokens, None)
+                if not (self.frozen_trunk or states[HIDDEN].requires_grad):
+                    # Behind a frozen embedding, a recomputed layer would get no backward pass.
+                    states[HIDDEN] = states[HIDDEN].detach().requires_grad_()
             if plan.layers or plan.has_final_norm:
                 states[HIDDEN] = self.decoder(
                     states[HIDDEN],
@@ -88,8 +97,9 @@ class Stage(MegatronModule):
                     padding_mask=inputs.padding,
                 )
         if plan.has_mtp:
-            embeddings = self.embedding(inputs.next_tokens, None)
-            states[MTP_HIDDEN] = run_mtp(self.mtp.layers[0], states[HIDDEN], embeddings, angles, inputs, self.tp_group)
+            read = states[HIDDEN], self.embedding(inputs.next_tokens, None)
+            hidden, embeddings = map(_ZeroGradient.apply, read) if self.detaches_mtp else read
+            states[MTP_HIDDEN] = run_mtp(self.mtp.layers[0], hidden, embeddings, angles, inputs, self.tp_group)
         return states
 
     def forward(self, inputs: Inputs, lm_scale: float, mtp_scale: float) -> tuple[Tensor, Tensor | None]:
@@ -100,12 +110,12 @@ class Stage(MegatronModule):
         terms = [LossTerm(states[HIDDEN], inputs.lm_targets, lm_scale)]
         if MTP_HIDDEN in states:
             terms.append(LossTerm(states[MTP_HIDDEN], inputs.mtp_targets, mtp_scale))
-        if not self.frozen_trunk:
+        if len(terms) == 1 or not (self.frozen_trunk or self.detaches_mtp):
             return self.output_layer(terms, self.output_weight)
-        with torch.no_grad():
-            _, lm_sum = self.output_layer(terms[:1], self.output_weight)
-        objective, mtp_sum = self.output_layer(terms[1:], self.output_weight)
-        return objective, torch.cat([lm_sum, mtp_sum])
+        with torch.no_grad() if self.frozen_trunk else nullcontext():
+            lm_objective, lm_sum = self.output_layer(terms[:1], self.output_weight)
+        mtp_objective, mtp_sum = self.output_layer(terms[1:], self.output_weight.detach())
+        return lm_objective + mtp_objective, torch.cat([lm_sum, mtp_sum])
 
     @property
     def output_weight(self) -> Tensor:

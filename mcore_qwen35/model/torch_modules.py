@@ -9,7 +9,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from mcore_qwen35.kernels.grouped_mlp import grouped_mlp
+from mcore_qwen35.kernels.experts import grouped_linear, scaled_swiglu
 from mcore_qwen35.kernels.norm import rms_norm
 from mcore_qwen35.model.inputs import Packing
 
@@ -68,14 +68,13 @@ class CoreAttention(nn.Module):
         return output.permute(2, 0, 1, 3).flatten(2)
 
 
-class _StackedWeight(nn.Module):
+class _GroupedLinear(nn.Module):
     def __init__(self, *shape: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight = new_parameter(*shape, dtype=dtype)
 
-    def forward(self) -> Tensor:
-        """Called, not read: Megatron's overlapped parameter gather waits in a module's forward hook."""
-        return self.weight
+    def forward(self, x: Tensor, counts: list[int]) -> tuple[Tensor, None]:
+        return grouped_linear(x, counts, self.weight), None
 
 
 class StackedExperts(nn.Module):
@@ -85,11 +84,12 @@ class StackedExperts(nn.Module):
         super().__init__()
         self.groups = pg_collection
         hidden, width = config.hidden_size, config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
-        self.linear_fc1 = _StackedWeight(num_local_experts, 2 * width, hidden, dtype=config.params_dtype)
-        self.linear_fc2 = _StackedWeight(num_local_experts, hidden, width, dtype=config.params_dtype)
+        self.linear_fc1 = _GroupedLinear(num_local_experts, 2 * width, hidden, dtype=config.params_dtype)
+        self.linear_fc2 = _GroupedLinear(num_local_experts, hidden, width, dtype=config.params_dtype)
 
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-        return grouped_mlp(tokens, tokens_per_expert.tolist(), probs, self.linear_fc1(), self.linear_fc2()), None
+        counts = tokens_per_expert.tolist()
+        return self.linear_fc2(scaled_swiglu(self.linear_fc1(tokens, counts)[0], probs), counts)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         return {

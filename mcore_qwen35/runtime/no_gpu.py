@@ -64,6 +64,9 @@ def patch_torch(device: torch.device) -> None:
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=lambda *args: torch.get_rng_state(),
     )
+    # `with torch.device(...)` lists the factories when first used, and must list the real ones.
+    with torch.device("meta"):
+        torch.empty(0)
     # Megatron passes device="cuda" to these. Wrapping them costs far less than a TorchFunctionMode over every call.
     for name in ("zeros", "ones", "empty", "tensor", "arange", "full"):
         setattr(torch, name, _redirected(getattr(torch, name), device))

@@ -8,13 +8,13 @@ import torch
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.layout import StagePlan
-from mcore_qwen35.model.parameters import is_routed_expert
 from mcore_qwen35.model.specs import describe_model
 from mcore_qwen35.model.stage import Stage
 from mcore_qwen35.runtime.device import quietly
 from mcore_qwen35.runtime.groups import pretend_to_be
 from mcore_qwen35.training.settings import Settings
-from mcore_qwen35.weights.shards import sharded_parameters
+from mcore_qwen35.weights.adapter_table import A, B
+from mcore_qwen35.weights.adapters import with_adapters
 from mcore_qwen35.weights.table import MTP_PREFIX
 
 
@@ -29,7 +29,7 @@ class StageCount:
 def build_on_meta(run: Run, settings: Settings, plan: StagePlan, groups: Any) -> Stage:
     with torch.device("meta"), quietly():
         spec = describe_model(run.architecture, settings.backend)
-        return Stage(settings.transformer, run.architecture, spec, run.placement, plan, groups.megatron)
+        return Stage(settings.transformer, run, spec, plan, groups.megatron)
 
 
 def count_stages(run: Run, settings: Settings) -> dict[StagePlan, StageCount]:
@@ -47,18 +47,16 @@ def count_stages(run: Run, settings: Settings) -> dict[StagePlan, StageCount]:
 
 def _count(stage: Stage, run: Run, settings: Settings) -> StageCount:
     copies = {key for key, number in stage.copies.values() if number}
-    shapes = {shard.key: shard.global_shape for held in sharded_parameters([stage]) for shard in held.shards}
-    sizes = {key: math.prod(shape) for key, shape in shapes.items() if key not in copies}
+    shapes = {shard.key: shard.global_shape for held in with_adapters([stage], run) for shard in held.shards}
+    sizes = {key: math.prod(shape) for key, shape in shapes.items() if key not in copies and not key.endswith((A, B))}
     mtp = sum(size for key, size in sizes.items() if key.startswith(MTP_PREFIX))
-    state = sum(
-        parameter.numel() * _bytes_each(name, parameter, run, settings) for name, parameter in stage.named_parameters()
-    )
+    state = sum(parameter.numel() * _bytes_each(parameter, run, settings) for parameter in stage.parameters())
     return StageCount(
         sum(sizes.values()) - mtp, mtp, sum(parameter.numel() for parameter in stage.parameters()), round(state)
     )
 
 
-def _bytes_each(name: str, parameter: torch.Tensor, run: Run, settings: Settings) -> float:
+def _bytes_each(parameter: torch.Tensor, run: Run, settings: Settings) -> float:
     optimizer, weight = settings.optimizer, parameter.dtype.itemsize
     if not parameter.requires_grad:
         return weight
@@ -72,7 +70,7 @@ def _bytes_each(name: str, parameter: torch.Tensor, run: Run, settings: Settings
     if optimizer.optimizer_cpu_offload:
         state *= 1 - optimizer.optimizer_offload_fraction
     if optimizer.use_distributed_optimizer:
-        replicas = run.sizes.expert_dp if is_routed_expert(name) else run.sizes.dp * run.sizes.cp
+        replicas = run.sizes.dp * run.sizes.cp if getattr(parameter, "allreduce", True) else run.sizes.expert_dp
         state /= replicas // settings.ddp.num_distributed_optimizer_instances
     return float(weight + (4 if settings.ddp.grad_reduce_in_fp32 else weight) + state)
 

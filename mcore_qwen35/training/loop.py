@@ -29,7 +29,7 @@ def train(run: Run, data: Datasets, resumed: Checkpoint | None, device: torch.de
     settings = megatron_settings(run, device.type)
     start = find_start(run, settings, resumed)
     if run.config.output.export:
-        check_destination(run.output_dir / output_folder.EXPORT, (start.origin.folder, run.source.folder))
+        check_destination(run.output_dir / output_folder.EXPORT, (start.weights.origin.folder, run.source.folder))
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     group = host_group(run)
     _require_same_view(resumed, data, group)
@@ -52,12 +52,12 @@ def _iterate(trainer: Trainer, data: Datasets, saver: Saver, stop: StopRequests)
     """Trains to the last iteration, or to a request to stop, which it returns. Either way it ends with a checkpoint."""
     run, section, stopped_by = trainer.run, trainer.run.config.train, None
     with (
-        contextlib.closing(MetricsLog(run.output_dir, trainer.iteration, run.config.output.tensorboard)) as log,
-        training_progress(trainer.iteration, section.train_iters, section.log_interval) as show,
+        contextlib.closing(MetricsLog(run, trainer.iteration)) as log,
+        training_progress(trainer.iteration, run.train_iters, section.log_interval) as show,
     ):
-        while data.train and trainer.iteration < section.train_iters and not stopped_by:
+        while data.train and trainer.iteration < run.train_iters and not stopped_by:
             metrics = trainer.step(data.train)
-            is_last = trainer.iteration == section.train_iters
+            is_last = trainer.iteration == run.train_iters
             if data.valid and (is_last or _is_due(trainer.iteration, section.eval_interval)):
                 metrics |= trainer.validate(data.valid)
             log.write(metrics)
@@ -78,14 +78,14 @@ def _is_due(iteration: int, interval: int) -> bool:
 
 
 def _start_trainer(run: Run, settings: Settings, start: Start, device: torch.device) -> Trainer:
-    with contextlib.closing(start):
+    with contextlib.closing(start.weights):
         trainer = Trainer(run, settings, device, start.weights)
         load_optimizer(trainer, start.weights, start.optimizer_steps)
     if start.resumed:
         manifest = start.resumed.manifest
         trainer.iteration, trainer.consumed_samples = manifest.iteration, manifest.consumed_samples
         trainer.schedule.step(manifest.iteration)
-        say(f"Resuming {start.resumed.folder} at iteration {manifest.iteration} of {run.config.train.train_iters}")
+        say(f"Resuming {start.resumed.folder} at iteration {manifest.iteration} of {run.train_iters}")
     return trainer
 
 

@@ -1,38 +1,66 @@
-"""metrics.jsonl, and TensorBoard where it is asked for."""
+"""metrics.jsonl, and TensorBoard and Weights & Biases where they are asked for."""
 
 import json
 import os
+import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
+from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.launch import global_rank
 from mcore_qwen35.runtime.packages import is_installed
 
 
-def check_tensorboard(wanted: bool) -> None:
-    if wanted and not is_installed("tensorboard"):
-        raise UserError("output.tensorboard needs the tensorboard package: pip install tensorboard.")
+def check_loggers(run: Run) -> None:
+    for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
+        if getattr(run.config.output, key) and not is_installed(package):
+            raise UserError(f"output.{key} needs the {package} package: pip install {package}.")
+
+
+def _start_wandb(run: Run) -> Any:
+    """A resumed run goes on in the same Weights & Biases run."""
+    import wandb
+
+    name = run.output_dir / "wandb_id"
+    if not name.exists():
+        name.write_text(uuid.uuid4().hex)
+    try:
+        logged = wandb.init(
+            project=run.config.output.wandb_project,
+            name=run.output_dir.name,
+            id=name.read_text(),
+            resume="allow",
+            dir=run.output_dir,
+            config=run.resolved(),
+        )
+    except wandb.Error as error:
+        raise UserError(f"output.wandb_project: {error}") from None
+    # Its own step can't go back, as a run that resumes from an earlier checkpoint does.
+    logged.define_metric("*", step_metric="iteration")
+    return logged
 
 
 class MetricsLog:
     """Only the first rank writes. Rows past `iteration`, from work that no checkpoint kept, are dropped."""
 
-    def __init__(self, folder: Path, iteration: int, tensorboard: bool) -> None:
-        self._file = (folder / "metrics.jsonl").open("a+b") if global_rank() == 0 else None
+    def __init__(self, run: Run, iteration: int) -> None:
+        self._file = (run.output_dir / "metrics.jsonl").open("a+b") if global_rank() == 0 else None
         self._tensorboard: Any = None
+        self._wandb = _start_wandb(run) if self._file and run.config.output.wandb_project else None
         if self._file:
             self._file.truncate(_end_of(self._file, iteration))
-        if self._file and tensorboard:
+        if self._file and run.config.output.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._tensorboard = SummaryWriter(str(folder / "tensorboard"), purge_step=iteration + 1)
+            self._tensorboard = SummaryWriter(str(run.output_dir / "tensorboard"), purge_step=iteration + 1)
 
     def write(self, metrics: Mapping[str, Any]) -> None:
         if self._file:
             self._file.write(json.dumps(metrics).encode() + b"\n")
             self._file.flush()
+        if self._wandb:
+            self._wandb.log({name: value for name, value in metrics.items() if value is not None})
         for name, value in metrics.items():
             if self._tensorboard and name != "iteration" and value is not None:
                 self._tensorboard.add_scalar(name, value, metrics["iteration"])
@@ -47,6 +75,8 @@ class MetricsLog:
     def close(self) -> None:
         for writer in filter(None, (self._file, self._tensorboard)):
             writer.close()
+        if self._wandb:
+            self._wandb.finish()
 
 
 def _end_of(file: BinaryIO, iteration: int) -> int:

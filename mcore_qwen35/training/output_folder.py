@@ -15,6 +15,7 @@ from mcore_qwen35.runtime.files import lock, write_whole
 from mcore_qwen35.training.console import note
 
 EXPORT = "hf"
+ADAPTER = "adapter"
 
 
 @contextlib.contextmanager

@@ -51,9 +51,9 @@ class Saver:
             optimizer_steps=trainer.optimizer_steps,
             data_digest=self.data_digest,
             config=self.run.resolved(),
-            origin=self.start.origin,
-            trunk_is_the_origins=self.start.trunk_is_the_origins
-            and (self.run.placement.frozen_trunk or not trainer.iteration),
+            origin=self.start.weights.origin,
+            trunk_is_the_origins=self.start.weights.trunk_is_the_origins
+            and not (self.run.config.train.trainable.changes_trunk_weights and trainer.iteration),
         )
         if behind:
             self._thread = threading.Thread(target=self._write_or_keep_failure, args=(pieces, manifest), daemon=True)

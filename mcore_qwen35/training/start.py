@@ -11,51 +11,29 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.training.console import note
 from mcore_qwen35.training.settings import Settings
-from mcore_qwen35.weights.boxes import Source
-from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
-from mcore_qwen35.weights.initial import initial_weights
+from mcore_qwen35.weights.initial import InitialWeights, initial_weights, saved_weights
 from mcore_qwen35.weights.origin import fingerprint
 from mcore_qwen35.weights.tensor_files import list_tensors
 
 
 @dataclass(frozen=True)
 class Start:
-    weights: Source
-    origin: Origin
-    trunk_is_the_origins: bool
+    weights: InitialWeights
     model_files: dict[str, bytes]  # the config, tokenizer and the like, which every checkpoint holds
     optimizer_steps: int = 0  # above 0, `weights` has the optimizer's state too
     resumed: Checkpoint | None = None
 
-    def close(self) -> None:
-        """Lets the checkpoint that was read be deleted."""
-        if isinstance(tensors := getattr(self.weights, "trunk", self.weights), CheckpointTensors):
-            tensors.close()
-
 
 def find_start(run: Run, settings: Settings, resumed: Checkpoint | None) -> Start:
     if resumed:
-        manifest = resumed.manifest
         files = _model_files(resumed.model_config(), resumed.model_folder, run)
-        origin = _same_origin(run, resumed)
         return Start(
-            CheckpointTensors(resumed.folder),
-            origin,
-            manifest.trunk_is_the_origins,
-            files,
-            manifest.optimizer_steps,
-            resumed,
+            saved_weights(resumed, _same_origin(run, resumed)), files, resumed.manifest.optimizer_steps, resumed
         )
     steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
     config = settings.transformer
     weights = initial_weights(run, config.init_method_std, config.embedding_init_method_std, note)
-    return Start(
-        weights,
-        weights.origin,
-        weights.trunk_is_the_origins,
-        _model_files(run.source.config, run.source.folder, run),
-        steps,
-    )
+    return Start(weights, _model_files(run.source.config, run.source.folder, run), steps)
 
 
 def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> dict[str, bytes]:

@@ -15,8 +15,9 @@ from mcore_qwen35.training.console import progress_bar
 from mcore_qwen35.training.optimizer import build_optimizer, build_schedule
 from mcore_qwen35.training.pipeline import Pipeline, Totals
 from mcore_qwen35.training.settings import Settings
+from mcore_qwen35.weights.adapters import with_adapters
 from mcore_qwen35.weights.boxes import Source
-from mcore_qwen35.weights.shards import fill_parameters, sharded_parameters
+from mcore_qwen35.weights.shards import fill_parameters
 
 Metrics = dict[str, float | int | None]
 
@@ -33,7 +34,7 @@ class Trainer:
         self.stages = [
             stage.to(device) for stage in build_stages(run, settings.transformer, settings.backend, self.groups)
         ]
-        self.parameters = sharded_parameters(self.stages)
+        self.parameters = with_adapters(self.stages, run)
         with progress_bar("Loading weights", sum(held.parameter.numel() for held in self.parameters)) as advance:
             fill_parameters(self.parameters, weights, advance)
         self.pipeline = Pipeline(run, settings, self.stages, self.groups, device)

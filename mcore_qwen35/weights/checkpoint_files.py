@@ -95,6 +95,9 @@ class CheckpointTensors:
     def close(self) -> None:
         self._guard.close()
 
+    def dtype_of(self, key: str) -> torch.dtype:
+        return getattr(torch, self.index[key]["dtype"])
+
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         if key not in self.index:
             raise UserError(f"The checkpoint {self.folder} lacks the tensor {key}.")

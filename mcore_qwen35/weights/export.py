@@ -3,8 +3,9 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from mcore_qwen35.config.text_files import read_json_object
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.placement import EMBEDDING
 from mcore_qwen35.runtime.files import link_or_copy
-from mcore_qwen35.weights.boxes import BLOCK_ELEMENTS, Box
+from mcore_qwen35.weights.adapter_table import Merged
+from mcore_qwen35.weights.boxes import BLOCK_ELEMENTS, Box, Source
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 from mcore_qwen35.weights.export_config import exclude_head, export_config
 from mcore_qwen35.weights.export_folder import check_destination, replacing
@@ -43,7 +45,7 @@ class ExportPlan:
     """Where each tensor of an export comes from. Making one reads only headers."""
 
     def __init__(self, config: dict[str, Any], origin: Origin, has_mtp: bool, trunk_is_the_origins: bool) -> None:
-        model = read_architecture(config, "the checkpoint's config")
+        model = self.model = read_architecture(config, "the checkpoint's config")
         self.trained = weight_table(model, naming_of(origin), has_mtp)
         if origin.head_is_stored:
             self.trained[HEAD] = Entry(EMBEDDING, (Run(HEAD, 0, model.vocab_size),), (model.hidden_size,))
@@ -96,12 +98,14 @@ def export(checkpoint: Checkpoint, destination: Path, progress: Progress, source
     with contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors:
         # A run of no steps was asked to convert, so it gets plain weights.
         plan = ExportPlan(
-            config, origin, checkpoint.has_mtp, manifest.trunk_is_the_origins and manifest.optimizer_steps > 0
+            config, origin, checkpoint.has_mtp, checkpoint.trunk_is_untouched and manifest.optimizer_steps > 0
         )
         with replacing(destination, manifest.iteration) as folder:
             targets = _create_files(plan, folder)
+            merged = Merged(tensors, checkpoint, plan.model)
+            trained = write_entries(plan.trained.values(), merged, tensors.dtype_of, targets)
             with progress("Exporting", sum(tensor.num_bytes for tensor in plan.written.values())) as advance:
-                for written in _fill(plan, tensors, targets):
+                for written in chain(trained, _carry_over(plan, targets)):
                     advance(written)
             write_index(folder, targets)
             _write_side_files(plan, checkpoint, origin, targets, folder)
@@ -123,16 +127,21 @@ def _create_files(plan: ExportPlan, folder: Path) -> dict[str, StoredTensor]:
     return targets
 
 
-def _fill(plan: ExportPlan, tensors: CheckpointTensors, targets: dict[str, StoredTensor]) -> Iterator[int]:
+def write_entries(
+    entries: Iterable[Entry], source: Source, dtype_of: Callable[[str], torch.dtype], targets: dict[str, StoredTensor]
+) -> Iterator[int]:
     """Yields the size of each write."""
     buffer = torch.empty(4 * BLOCK_ELEMENTS, dtype=torch.uint8)
-    for entry in plan.trained.values():
-        dtype = getattr(torch, tensors.index[entry.key]["dtype"])
+    for entry in entries:
+        dtype = dtype_of(entry.key)
         for block in Box.whole(entry.shape).blocks():
             values = buffer.resize_(block.size * dtype.itemsize).view(dtype).view(block.shape)
-            tensors.read_into(entry.key, block, values)
+            source.read_into(entry.key, block, values)
             for part, name, theirs in entry.links(block):
                 yield write_box(targets[name], theirs, values[part.inside(block)])
+
+
+def _carry_over(plan: ExportPlan, targets: dict[str, StoredTensor]) -> Iterator[int]:
     for name, weight in (plan.carried | plan.untouched).items():
         for block in Box.whole(weight.shape).blocks():
             yield write_box(targets[name], block, weight.read(block))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mcore_qwen35.layout.placement import EMBEDDING
+from mcore_qwen35.weights.adapter_table import A, B
 from mcore_qwen35.weights.boxes import Box
-from mcore_qwen35.weights.table import Entry
 
 # Each block of a global tensor has a generator of its own, so a rank draws little more than it holds.
 # Changing this changes every run's initial weights.
@@ -17,15 +17,18 @@ _BLOCK_ELEMENTS = 2**20
 
 
 class RandomWeights:
-    def __init__(self, table: dict[str, Entry], seed: int, std: float, embedding_std: float, num_layers: int) -> None:
-        self.table, self.seed, self.std, self.embedding_std = table, seed, std, embedding_std
+    def __init__(
+        self, shapes: dict[str, tuple[int, ...]], seed: int, std: float, embedding_std: float, num_layers: int
+    ) -> None:
+        self.shapes, self.seed, self.std, self.embedding_std = shapes, seed, std, embedding_std
         self.residual_std = std / math.sqrt(2 * num_layers)  # Megatron's, for what adds to the residual stream
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
-        entry = self.table[key]
-        whole = Box.whole(entry.shape)
+        whole = Box.whole(self.shapes[key])
         slabs = (
-            [whole.along(0, box.offset[0] + index, 1) for index in range(box.shape[0])] if entry.experts else [whole]
+            [whole.along(0, box.offset[0] + index, 1) for index in range(box.shape[0])]
+            if ".experts.experts." in key
+            else [whole]
         )
         for block in (block for slab in slabs for block in slab.blocks(_BLOCK_ELEMENTS)):
             if part := block.intersection(box):
@@ -48,7 +51,9 @@ class RandomWeights:
             return uniform(1, 16).log()
         if key.endswith("dt_bias"):
             return uniform(math.log(1e-3), math.log(1e-1)).exp().expm1().log()
-        if ".conv1d." in key:
+        if key.endswith(B):
+            return torch.zeros(shape)
+        if ".conv1d." in key or key.endswith(A):
             return uniform(-(shape[-1] ** -0.5), shape[-1] ** -0.5)
         residual = key.endswith(("linear_proj.weight", "out_proj.weight", "linear_fc2.weight"))
         std = self.embedding_std if key == EMBEDDING else self.residual_std if residual else self.std

@@ -1,12 +1,15 @@
 """The real entry points, in new processes: our own launcher, and torchrun on one node and on two."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+import types
+from functools import partial
 
 import psutil
 import pytest
@@ -139,8 +142,31 @@ def served_from(folder):
 
 
 def test_hub_id_trains_as_its_folder_does(base, one_rank, tmp_path):
-    from functools import partial
 
     prepare = partial(served_from, base()["model"]["path"])
     command("train", base(), {"model": {"path": "Qwen/Tiny"}}, into(tmp_path), ranks=1, prepare=prepare).succeeded()
     assert read_metrics(tmp_path)[2]["lm_loss"] == one_rank(base()).metrics[2]["lm_loss"]
+
+
+def with_a_recording_wandb(folder):
+
+    def record(entry):
+        with (folder / "wandb.jsonl").open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def init(project, id, **_):
+        record({"project": project, "id": id})
+        return types.SimpleNamespace(log=record, define_metric=lambda *_, **__: None, finish=lambda: None)
+
+    sys.modules["wandb"] = types.SimpleNamespace(init=init)
+
+
+def test_epochs_set_the_length_and_wandb_follows_one_run_through_a_resume(base, tmp_path):
+
+    for epochs in (0.2, 0.5):  # of 60 rows, 8 a step
+        length = {"train": {"train_iters": None, "epochs": epochs}}
+        prepare = partial(with_a_recording_wandb, tmp_path)
+        command("train", base(), length, into(tmp_path, wandb_project="mine"), prepare=prepare).succeeded()
+    first, *logged = map(json.loads, (tmp_path / "wandb.jsonl").read_text().splitlines())
+    assert logged.pop(2) == first and first["project"] == "mine"
+    assert logged == read_metrics(tmp_path) and len(logged) == 4

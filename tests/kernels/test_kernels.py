@@ -9,7 +9,7 @@ from mcore_qwen35.kernels.causal_conv import causal_conv
 from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
 from mcore_qwen35.kernels.delta_rule import delta_rule
 from mcore_qwen35.kernels.documents import Documents
-from mcore_qwen35.kernels.grouped_mlp import grouped_mlp
+from mcore_qwen35.kernels.experts import grouped_linear, scaled_swiglu
 from mcore_qwen35.kernels.norm import rms_norm
 from mcore_qwen35.runtime.launch import global_rank
 from tests.support.compare import relative_error
@@ -99,16 +99,22 @@ def test_rms_norm(gated, dtype, tolerance):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("counts", [(5, 0, 17, 1), (0, 0, 3, 0)], ids=str)
-def test_grouped_mlp(counts, dtype, tolerance):
-    tensors = [torch.randn(sum(counts), 9), torch.rand(sum(counts)), torch.randn(4, 14, 9), torch.randn(4, 9, 7)]
-    kernels = (lambda x, *rest, mlp=mlp: mlp(x, counts, *rest) for mlp in (grouped_mlp, reference.grouped_mlp))
-    assert_matches(*kernels, tensors, dtype, tolerance)
+def test_grouped_linear(counts, dtype, tolerance):
+    kernels = (
+        lambda x, w, linear=linear: linear(x, counts, w) for linear in (grouped_linear, reference.grouped_linear)
+    )
+    assert_matches(*kernels, [torch.randn(sum(counts), 9), torch.randn(4, 14, 9)], dtype, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+def test_scaled_swiglu(dtype, tolerance):
+    assert_matches(scaled_swiglu, reference.scaled_swiglu, [torch.randn(23, 14), torch.rand(23)], dtype, tolerance)
 
 
 def test_experts_that_get_no_token_at_all_have_zero_gradients():
-    weights = [torch.randn(2, 4, 3, requires_grad=True), torch.randn(2, 3, 2, requires_grad=True)]
-    grouped_mlp(torch.randn(0, 3), [0, 0], torch.randn(0), *weights).sum().backward()
-    assert all((weight.grad == 0).all() for weight in weights)
+    weights = torch.randn(2, 4, 3, requires_grad=True)
+    scaled_swiglu(grouped_linear(torch.randn(0, 3), [0, 0], weights), torch.randn(0)).sum().backward()
+    assert (weights.grad == 0).all()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)

@@ -97,9 +97,10 @@ def _train(document, steps, prepare):
         return step()
 
     trainer.optimizer.step = step_after_reading_gradients
-    for _ in range(steps):
+    for number in range(1, steps + 1):
         outcome.metrics.append(trainer.step(data.train))
-        if data.valid:
+        # A validation between steps matters where it takes over the gathering of the weights.
+        if data.valid and (number == steps or (number == 1 and trainer.settings.ddp.overlap_param_gather)):
             outcome.validation = trainer.validate(data.valid)
     outcome.weights = held_weights(trainer)
     return outcome

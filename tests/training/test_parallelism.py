@@ -1,12 +1,14 @@
 """Each kind of parallelism, with MTP-only stages and interleaving, against one rank."""
 
+import functools
 import random
 
 import pytest
 
 from mcore_qwen35.errors import UserError
+from tests.support import scenarios
 from tests.support.compare import assemble, assert_same_training
-from tests.support.scenarios import make_run, merged, parallel, train
+from tests.support.scenarios import make_run, merged, parallel
 
 versions = pytest.mark.versions
 INTERLEAVED = {"layout": "Ett|tt|m|L", "pp": 2}
@@ -18,6 +20,14 @@ RECOMPUTE = {
     "block": {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1},
     "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "moe", "mlp"]},
 }
+
+# The second step shows that the first one's update reached every rank.
+train = functools.partial(scenarios.train, steps=2)
+
+
+@pytest.fixture
+def one_rank(one_rank):
+    return functools.partial(one_rank, steps=2)
 
 
 @versions
@@ -124,14 +134,14 @@ def test_seeded_combination(base, one_rank, seed):
     ("model", "sizes", "dtype"),
     [
         ({"tied": True}, {"tp": 2, "ep": 2, "world": 8}, "bfloat16"),
-        ({"tied": False}, {"cp": 2, "tp": 2}, "float32"),
-        ({"tied": True, "moe": False}, {"tp": 2, "sp": False}, "float32"),
+        ({"tied": False}, {"layout": "Etttt|m|L", "cp": 2}, "float32"),
+        ({"tied": True, "moe": False}, {**INTERLEAVED, "tp": 2, "sp": False}, "float32"),
     ],
     ids=str,
 )
 def test_every_copy_of_every_weight_stays_equal_to_the_bit_over_20_steps(base, model, sizes, dtype):
-    options = {"model": {"dtype": dtype}, "data": {"valid": None}, "train": {"global_batch_size": 4}}
-    outcome = train(base(**model), options, OVERLAP, parallel(**INTERLEAVED, **sizes), steps=20)
+    options = {"model": {"dtype": dtype}, "data": {"valid": None}, "train": {"global_batch_size": 2}}
+    outcome = train(base(**model), options, OVERLAP, parallel(**{"layout": "Etttt|mL"} | sizes), steps=20)
     whole = assemble(outcome.weights)
     assert sum(values.numel() for _, _, values in outcome.weights) > sum(tensor.numel() for tensor in whole.values())
 

@@ -1,0 +1,70 @@
+"""Which parts of the model train, and how."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from mcore_qwen35.config.values import Positive, Real, Section, key
+
+Mode = Literal["full", "lora", "frozen"]
+Target = Literal["attention", "gdn", "mlp", "experts"]
+
+_SHORT_FOR = {"all": {}, "mtp": {"language_model": "frozen"}, "lora": {"language_model": "lora"}}
+
+
+class Trainable(Section):
+    language_model: Mode = "full"
+    mtp: Mode = "full"
+    router: Literal["full", "frozen"] | None = None  # None: a router trains where its part is `full`
+    vision: Literal["frozen"] = "frozen"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            if value.lower() not in _SHORT_FOR:
+                raise ValueError("the supported values are 'all', 'mtp', 'lora', or a mapping of parts")
+            value = _SHORT_FOR[value.lower()]
+        if isinstance(value, dict) and value.get("language_model") == "lora":
+            return {"mtp": "lora", **value}
+        return value
+
+    def __str__(self) -> str:
+        return "{" + ", ".join(f"{part}: {mode}" for part, mode in vars(self).items() if mode) + "}"
+
+    def mode_of(self, name: str) -> Mode:
+        """For a parameter's name or checkpoint key."""
+        if name.endswith(".router.weight") and self.router:
+            return self.router
+        return self.mtp if name.startswith("mtp.") else self.language_model
+
+    @property
+    def has_adapters(self) -> bool:
+        return "lora" in (self.language_model, self.mtp)
+
+    @property
+    def changes_trunk_weights(self) -> bool:
+        """The trunk's own, as opposed to its adapters'."""
+        return self.language_model == "full" or self.router == "full"
+
+
+def _listed(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+Targets = Annotated[
+    list[Target], BeforeValidator(_listed), AfterValidator(lambda kinds: sorted(set(kinds))), Field(min_length=1)
+]
+
+
+class LoraSection(Section):
+    rank: Annotated[Positive, Field(le=4096)] = key(16, "Of each adapter, where `train.trainable` asks for `lora`.")
+    alpha: Annotated[Real, Field(gt=0)] = key(32.0, "An adapter's output is scaled by `alpha / rank`.")
+    targets: Targets = key(
+        ["attention", "experts", "gdn", "mlp"],
+        "Which projections get adapters. `mlp` covers shared experts and MTP's `fc`.",
+    )
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank

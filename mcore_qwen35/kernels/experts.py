@@ -1,0 +1,63 @@
+"""Experts over tokens that are already sorted by expert: one matrix product an expert."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mcore_qwen35.kernels.norm import row_dot, widened
+
+
+def grouped_linear(x: Tensor, counts: Sequence[int], weights: Tensor) -> Tensor:
+    """x: [tokens, in], `counts[e]` of them for expert e; weights: [experts, out, in]."""
+    return _GroupedLinear.apply(x, list(counts), weights)
+
+
+def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
+    """projected: [tokens, 2 * width], gate first; scales: [tokens], the router's weights."""
+    return _ScaledSwiglu.apply(projected, scales[:, None])
+
+
+def _times_weights(x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
+    output = x.new_empty(len(x), weights.shape[-1])
+    for rows, weight, out in zip(x.split(counts), weights.unbind(), output.split(counts), strict=True):
+        torch.mm(rows, weight, out=out)
+    return output
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weights.requires_grad else None, weights)
+        ctx.counts = counts
+        return _times_weights(x, counts, weights.mT)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        (x, weights), counts, d_weights = ctx.saved_tensors, ctx.counts, None
+        if ctx.needs_input_grad[2]:
+            # An expert with no tokens gets the empty product, which is zero.
+            d_weights = torch.empty_like(weights)
+            for grads, rows, out in zip(grad.T.split(counts, dim=1), x.split(counts), d_weights.unbind(), strict=True):
+                torch.mm(grads, rows, out=out)
+        return _times_weights(grad, counts, weights), None, d_weights
+
+
+class _ScaledSwiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, scales: Tensor) -> Tensor:
+        ctx.save_for_backward(projected, scales)
+        gate, up = projected.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up).mul_(scales)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        projected, scales = ctx.saved_tensors
+        (gate, up), d_projected = projected.chunk(2, dim=-1), torch.empty_like(projected)
+        d_gate, d_up = d_projected.chunk(2, dim=-1)
+        unscaled = F.silu(gate).mul_(grad)
+        torch.mul(unscaled, scales, out=d_up)
+        torch.ops.aten.silu_backward((grad * up).mul_(scales), gate, grad_input=d_gate)
+        return d_projected, row_dot(widened(unscaled), up).to(scales.dtype)
