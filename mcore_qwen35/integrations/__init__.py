@@ -23,7 +23,7 @@ def register(*model_types: str) -> None:
     from mcore_bridge.model.register import MODEL_MAPPING, register_model
 
     from mcore_qwen35.integrations.bridge import OwnershipBridge
-    from mcore_qwen35.integrations.loader import WholeModelLoader
+    from mcore_qwen35.integrations.loader import WholeModelLoader, watch_other_models
     from mcore_qwen35.integrations.subclasses import with_mixin
 
     for name in model_types or ("qwen3_5", "qwen3_next"):
@@ -34,7 +34,11 @@ def register(*model_types: str) -> None:
         meta = MODEL_MAPPING[name]
         loader, bridge = with_mixin(WholeModelLoader, meta.loader), with_mixin(OwnershipBridge, meta.bridge_cls)
         register_model(dataclasses.replace(meta, loader=loader, bridge_cls=bridge), exist_ok=True)
+    watch_other_models()
     if under_ms_swift():
+        from mcore_qwen35.integrations.arguments import guard_backend, keep_out_of_checkpoints
         from mcore_qwen35.integrations.new_tokens import guard_new_tokens
 
+        guard_backend()
         guard_new_tokens()
+        keep_out_of_checkpoints(MS_SWIFT_PLUGIN)

@@ -16,11 +16,21 @@ _MCORE_BRIDGE = {
     "mcore_bridge.model.register:ModelLoader.__init__": "409d956f2c15",
     "mcore_bridge.model.register:ModelLoader.build_model": "b0ff317d17da",
     "mcore_bridge.model.register:ModelLoader.get_mtp_block_spec": "0d5b55a8b46d",
+    # Some of these are inherited, so that a new override shows too.
+    "mcore_bridge.model.gpts.qwen3_next_gdn:Qwen3NextLoader.build_model": "4fcdaa17654d",
+    "mcore_bridge.model.gpts.qwen3_next_gdn:Qwen3NextLoader.get_mtp_block_spec": "0d5b55a8b46d",
+    "mcore_bridge.model.gpts.qwen3_next:Qwen3NextLoader.build_model": "b0ff317d17da",
+    "mcore_bridge.model.gpts.qwen3_next:Qwen3NextLoader.get_mtp_block_spec": "1191e1733a70",
+    "mcore_bridge.model.mm_gpts.qwen3_5:Qwen3_5Loader.build_model": "b0ff317d17da",
+    "mcore_bridge.model.mm_gpts.qwen3_5:Qwen3_5Loader.get_mtp_block_spec": "1191e1733a70",
+    "mcore_bridge.model.gpt_model:GPTModel.__init__": "b6caa6906c86",
     "mcore_bridge.model.gpt_model:GPTModel.forward": "dfd77d729509",
     "mcore_bridge.model.gpt_model:GPTModel._preprocess": "de79f608511e",
     "mcore_bridge.model.gpt_model:GPTModel._postprocess": "67d05f45793f",
     "mcore_bridge.model.mm_gpt_model:MultimodalGPTModel.__init__": "f995c7dc361c",
     "mcore_bridge.model.mm_gpt_model:MultimodalGPTModel.forward": "e7cc326c349f",
+    "mcore_bridge.model.modules.transformer_block:TransformerBlock": "8540ae1f2ff4",
+    "mcore_bridge.model.modules.mtp_layer:MultiTokenPredictionLayer.forward": "1e2f95dd9aef",
     "mcore_bridge.patcher:_patch_mtp": "e29a00458e91",
     "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert": "fd60fc6f8853",
     "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert_pre_process": "93849c688c13",
@@ -28,6 +38,9 @@ _MCORE_BRIDGE = {
     "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert_post_process": "83fa988a6667",
 }
 _MS_SWIFT = {
+    "swift.arguments.base_args.base_args:BaseArguments.save_args": "76ad2d1ee66d",
+    "swift.megatron.arguments.megatron_args:MegatronArguments._check_bridge_backend": "d084e7f00015",
+    "swift.megatron.model.utils:get_mcore_model": "0b6d8e8e2cc4",
     "swift.megatron.utils.megatron_lm_utils:_initialize_mpu": "23a715fae85a",
     "swift.megatron.trainers.utils:get_batch_on_this_pp_rank": "e5c511713ece",
     "swift.megatron.trainers.base:BaseMegatronTrainer._initialize_embedding": "777ea711972f",
@@ -36,7 +49,7 @@ _MS_SWIFT = {
 
 
 def digest(hook: str) -> str | None:
-    """Of the function's source, without blank lines and comment lines. None if it is gone."""
+    """Of a function's or a class's source, without blank lines and comment lines. None if it is gone."""
     try:
         source = inspect.getsource(pkgutil.resolve_name(hook))
     except (ImportError, AttributeError, OSError, TypeError):

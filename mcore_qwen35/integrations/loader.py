@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from mcore_bridge.model.register import ModelLoader
 from mcore_qwen35.integrations.model import SplitGPTModel, SplitMultimodalGPTModel
 from mcore_qwen35.integrations.placement import check_supported, refusal, split_placement
 from mcore_qwen35.layout.placement import EMBEDDING
-from mcore_qwen35.runtime.embedding_group import replace_embedding_group
+from mcore_qwen35.runtime.embedding_group import keep_embedding_group, replace_embedding_group
 
 _SPLIT_MODELS = {GPTModel: SplitGPTModel, MultimodalGPTModel: SplitMultimodalGPTModel}
 _NO_PIPELINE = {
@@ -65,3 +66,21 @@ class WholeModelLoader(ModelLoader):
         self._replace_mla_attention(spec)
         self._replace_router(spec)
         return spec
+
+
+@functools.cache
+def watch_other_models() -> None:
+    """A model that the plugin leaves alone, of any family, shares the embedding group with those that it splits."""
+    initialize = ModelLoader.__init__
+
+    @functools.wraps(initialize)
+    def initialize_and_keep_group(loader: ModelLoader, config: Any) -> None:
+        initialize(loader, config)
+        if isinstance(loader, WholeModelLoader) and split_placement(config) is not None:
+            return
+        # Megatron sums nothing over the group for a model with one copy of the embedding.
+        has_copies = config.mtp_num_layers or not config.untie_embeddings_and_output_weights
+        if has_copies and config.pipeline_model_parallel_size > 1:
+            keep_embedding_group()
+
+    ModelLoader.__init__ = initialize_and_keep_group

@@ -1,6 +1,7 @@
 """What the plugin builds, what it leaves alone, and what it refuses."""
 
 import dataclasses
+import pkgutil
 import shutil
 
 import pytest
@@ -188,3 +189,48 @@ def register_after(change, *model_types):
 )
 def test_unknown_hooks_and_names_are_refused(arguments, words):
     assert words in on_one_rank(refusal, register_after, *arguments)
+
+
+def register_with_another(owner, name):
+    from mcore_qwen35.integrations import register
+
+    setattr(pkgutil.resolve_name(f"mcore_bridge.model.{owner}"), name, describe)
+    register()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("gpt_model:GPTModel", "__init__"),
+        ("modules.transformer_block", "TransformerBlock"),
+        ("modules.mtp_layer:MultiTokenPredictionLayer", "forward"),
+        *[
+            (loader, name)
+            for loader in (
+                "gpts.qwen3_next_gdn:Qwen3NextLoader",
+                "gpts.qwen3_next:Qwen3NextLoader",
+                "mm_gpts.qwen3_5:Qwen3_5Loader",
+            )
+            for name in ("build_model", "get_mtp_block_spec")
+        ],
+    ],
+)
+def test_other_model_code_is_refused(owner, name):
+    assert name in on_one_rank(refusal, register_with_another, owner, name)
+
+
+def build_on_megatron(version, case):
+    from packaging.version import Version
+
+    from mcore_qwen35.runtime import versions
+
+    versions.VERSION = Version(version)
+    bridged.start(case, pretended_rank=0)
+    return len(bridged.build(case))
+
+
+@pytest.mark.parametrize("version", ["0.18.2", "0.20.0rc0"])
+def test_another_megatron_is_refused_only_where_the_plugin_acts(checkpoint, version):
+    split, whole = (Case(checkpoint("qwen3-next"), layout, 2) for layout in ("Etttt|mL", "Ettt|tmL"))
+    assert f"megatron-core 0.19.x, and this is {version}" in on_one_rank(refusal, build_on_megatron, version, split)
+    assert on_one_rank(build_on_megatron, version, whole) == on_one_rank(build_on_megatron, "0.19.5", split) == 1

@@ -1,9 +1,12 @@
-"""For ms-swift's --external_plugins, which runs it before Megatron starts."""
+"""For ms-swift's --external_plugins. Outside its `megatron` commands this imports nothing and does nothing."""
 
-from importlib.util import find_spec
+import sys
 
-from mcore_qwen35.integrations import register
+# The arguments that load a Megatron run's plugins are defined in this package, so it is always imported first.
+if "swift.megatron" in sys.modules:
+    from mcore_qwen35.integrations import register
 
-# A checkpoint remembers its plugins, so `swift infer` runs this too, perhaps on a machine without Megatron.
-if find_spec("mcore_bridge"):
     register()
+elif __name__.startswith("_swift_external_"):
+    # ms-swift runs a plugin once in a process. Forgotten, this one runs again if that process goes on to train.
+    sys.modules.pop(__name__, None)
