@@ -2,17 +2,20 @@
 
 import contextlib
 from argparse import Namespace
+from collections.abc import Callable
 
-from mcore_qwen35.config.checkpoint_folder import newest_checkpoint
+from mcore_qwen35.cli.export import export_finished
+from mcore_qwen35.config.checkpoint_folder import Checkpoint, checkpoint_to_resume
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.resuming import check_resume
-from mcore_qwen35.config.run import resolve_run
-from mcore_qwen35.data.datasets import open_datasets
+from mcore_qwen35.config.run import Run, resolve_run
+from mcore_qwen35.data.datasets import Datasets, open_datasets
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_local_ranks
 from mcore_qwen35.training.console import note
 from mcore_qwen35.training.metrics import check_loggers
-from mcore_qwen35.training.output_folder import claimed
+from mcore_qwen35.training.output_folder import claimed, set_status
+from mcore_qwen35.training.stopping import StopRequests
 
 MAX_LOCAL_RANKS = 16
 
@@ -20,32 +23,41 @@ MAX_LOCAL_RANKS = 16
 def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides), launched_ranks())
     check_loggers(job)
-    starts_ranks = launched_ranks() is None and job.sizes.world > 1
-    if starts_ranks and job.sizes.world > MAX_LOCAL_RANKS:
+    if launched_ranks() or job.sizes.world == 1:
+        with claimed(job.output_dir) if global_rank() == 0 else contextlib.nullcontext():
+            return _train_on_this_rank(job)
+    if job.sizes.world > MAX_LOCAL_RANKS:
         raise UserError(
             f"This run needs {job.sizes.world} ranks, and without torchrun at most {MAX_LOCAL_RANKS} are started. "
             "Launch it with torchrun, or try it with `check`."
         )
-    with claimed(job.output_dir) if global_rank() == 0 else contextlib.nullcontext():
-        # Whatever needs no Megatron fails here, before any rank has spent seconds importing it.
-        data = open_datasets(job)
-        job = job.over(len(data.train or ()))
-        resumed = newest_checkpoint(job.output_dir, (lambda line: None) if starts_ranks else note)
-        changes = check_resume(job, resumed, data.digest) if resumed else []
-        if not starts_ranks:
-            for line in changes:
-                note(line)
-            from mcore_qwen35.runtime.device import start_device
+    with claimed(job.output_dir):
+        _prepare(job, tell=lambda line: None)  # the ranks will
+    words = ["-m", "mcore_qwen35", "train", "--", str(arguments.config), *arguments.overrides]
+    return run_local_ranks(words, job.sizes.world)
 
-            device = start_device()
-            from mcore_qwen35.training.loop import train
 
-            status = train(job, data, resumed, device)
-            if status == 0 and job.config.output.export and global_rank() == 0:
-                from mcore_qwen35.cli.export import export_finished
+def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Checkpoint | None]:
+    """Whatever needs no Megatron fails here, before any rank has spent seconds importing it."""
+    data = open_datasets(job)
+    job = job.over(len(data.train or ()))
+    resumed = checkpoint_to_resume(job.output_dir, tell)
+    for line in check_resume(job, resumed, data.digest) if resumed else ():
+        tell(line)
+    return job, data, resumed
 
-                export_finished(job.output_dir)
-            return status
-    return run_local_ranks(
-        ["-m", "mcore_qwen35", "train", "--", str(arguments.config), *arguments.overrides], job.sizes.world
-    )
+
+def _train_on_this_rank(job: Run) -> int:
+    stop = StopRequests(job.config.train.exit_duration_in_mins)
+    job, data, resumed = _prepare(job, note)
+    from mcore_qwen35.runtime.device import start_device
+
+    device = start_device()
+    from mcore_qwen35.training.loop import train
+
+    status = train(job, data, resumed, device, stop)
+    if status == 0 and global_rank() == 0:
+        if job.config.output.export:
+            export_finished(job.output_dir)
+        set_status(job.output_dir, "finished")
+    return status

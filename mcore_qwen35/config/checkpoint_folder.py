@@ -1,12 +1,14 @@
 """Finds checkpoints and reads what they say of themselves. docs/weights.md describes the format."""
 
+import json
 import re
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from mcore_qwen35.config.text_files import read_json_object
 from mcore_qwen35.config.trainable import LoraSection, Trainable
@@ -25,7 +27,7 @@ class Origin(BaseModel):
 
     name: str | None = None  # `model.path` as it was written
     folder: Path | None = None  # None for random weights
-    fingerprint: str | None = None
+    fingerprints: dict[str, str] = {}  # of its trunk, MTP head and vision tower
     prefix: str
     fused_experts: list[str]
     interleaved_gdn: bool
@@ -38,6 +40,8 @@ class Origin(BaseModel):
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    parent_id: str | None = None  # of the checkpoint that the run branched from
     iteration: int
     consumed_samples: int
     optimizer_steps: int  # more than `iteration` in a run that branched with its optimizer
@@ -46,6 +50,7 @@ class Manifest(BaseModel):
     origin: Origin
     trunk_is_the_origins: bool  # the trunk's own weights, whatever adapters lie over them
     files: dict[str, int] = {}  # sizes in bytes
+    sha256: dict[str, str] = {}  # of the small files. Each chunk of a tensor has a CRC of its own.
 
 
 @dataclass(frozen=True)
@@ -94,10 +99,16 @@ def checkpoint_folders(output_dir: Path) -> dict[int, Path]:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     try:
-        values = read_json_object(folder / MANIFEST, "its manifest")
-    except UserError:
-        raise _Damaged(f"{folder} is half-written or damaged: its {MANIFEST} is missing or unreadable.") from None
-    if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
+        values = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise _Damaged(f"{folder} is half-written or damaged: its {MANIFEST} is missing or cut short.") from None
+    except OSError as error:
+        raise UserError(f"Can't read {folder / MANIFEST}: {error.strerror}.") from None
+    if (
+        isinstance(values, dict)
+        and isinstance(version := values.get("format_version"), int)
+        and version > FORMAT_VERSION
+    ):
         raise UserError(
             f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade."
         )
@@ -119,6 +130,20 @@ def newest_checkpoint(output_dir: Path, warn: Callable[[str], None] = lambda lin
         except _Damaged as damage:
             warn(f"warning: {damage} It is passed over.")
     return None
+
+
+def checkpoint_to_resume(output_dir: Path, warn: Callable[[str], None]) -> Checkpoint | None:
+    """No kill leaves a finished checkpoint damaged, so if all are, starting again is not ours to decide."""
+    warnings: list[str] = []
+    checkpoint = newest_checkpoint(output_dir, warnings.append)
+    if not checkpoint and any((folder / MANIFEST).exists() for folder in checkpoint_folders(output_dir).values()):
+        damage = warnings[0].removeprefix("warning: ").removesuffix(" It is passed over.")
+        raise UserError(
+            f"{damage} No other is whole. Restore it, or move {output_dir / CHECKPOINTS} away to start again."
+        )
+    for line in warnings:
+        warn(line)
+    return checkpoint
 
 
 def find_checkpoint(path: Path, what: str, warn: Callable[[str], None] = lambda line: None) -> Checkpoint | None:

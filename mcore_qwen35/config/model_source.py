@@ -58,15 +58,18 @@ def locate_model(name: str, output_dir: Path | None = None) -> ModelSource:
     path = Path(name).expanduser()
     if path.is_file():
         return ModelSource("config", name, read_json_object(path, "model.path"), path.parent)
-    if path.is_dir() and not (path / "config.json").exists() and (checkpoint := find_checkpoint(path, "model.path")):
-        return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint)
-    if path.is_dir():
+    if (path / "config.json").is_file():
         return ModelSource("folder", name, read_json_object(path / "config.json", "model.path"), path)
-    if name.lower() in PRESETS:
+    if not path.is_dir() and name.lower() in PRESETS:
         return ModelSource("preset", name, copy.deepcopy(RELEASES[PRESETS[name.lower()]]), None)
     # A run that has a checkpoint resumes without its source, which may be gone, or changed on the Hub.
-    if output_dir and (own := newest_checkpoint(output_dir)) and own.manifest.config["model"]["path"] == name:
-        return ModelSource("checkpoint", name, own.model_config(), own.model_folder, own)
+    checkpoint = newest_checkpoint(output_dir) if output_dir else None
+    if not checkpoint or checkpoint.manifest.config["model"]["path"] != name:
+        checkpoint = find_checkpoint(path, "model.path") if path.is_dir() else None
+    if checkpoint:
+        return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint)
+    if path.is_dir():
+        raise UserError(f"model.path: the folder {path} holds no config.json, and no checkpoint of ours.")
     if not _could_be_hub_id(name):
         raise UserError(
             f"model.path: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)})."

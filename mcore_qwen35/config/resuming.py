@@ -6,6 +6,7 @@ from mcore_qwen35.config.architecture import Architecture, read_architecture
 from mcore_qwen35.config.checkpoint_folder import Checkpoint
 from mcore_qwen35.config.data_section import ORDER_KEYS
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.errors import UserError
 
 # They decide which tensors the optimizer holds, and in what form.
@@ -16,25 +17,22 @@ OPTIMIZER_STATE_KEYS = (
     "lora.rank",
     "lora.alpha",
     "lora.targets",
-    "optimizer.use_precision_aware_optimizer",
-    "optimizer.store_param_remainders",
-    "optimizer.optimizer_cpu_offload",
 )
 # They would be ignored, since the weights come from the checkpoint.
 START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.seed")
 
-_MEGATRON_DEFAULTS = {
-    "optimizer.use_precision_aware_optimizer": False,
-    "optimizer.store_param_remainders": True,
-    "optimizer.optimizer_cpu_offload": False,
-}
-
 
 def changed_keys(run: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+    """A key that is newer than the checkpoint counts as having had its default."""
+    defaults = RunConfig.model_validate({"model": {"path": ""}}).model_dump(mode="json")
     then, now = (
-        _MEGATRON_DEFAULTS
-        | {f"{section}.{key}": value for section, keys in config.items() for key, value in keys.items()}
-        for config in (checkpoint.manifest.config, run.resolved())
+        {
+            f"{section}.{key}": value
+            for config in (defaults, given)
+            for section, keys in config.items()
+            for key, value in keys.items()
+        }
+        for given in (checkpoint.manifest.config, run.resolved())
     )
     return {key: (then.get(key), now.get(key)) for key in now | then if then.get(key) != now.get(key)}
 
@@ -42,7 +40,7 @@ def changed_keys(run: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]
 def refusal(checkpoint: Checkpoint, problem: str) -> UserError:
     return UserError(
         f"Can't resume {checkpoint.folder}: {problem}. Undo that, or use another output.dir. "
-        "To go on from these weights there, name the checkpoint as model.path."
+        "There, model.path may name any checkpoint to go on from."
     )
 
 
@@ -59,6 +57,9 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
             raise refusal(checkpoint, f"{key} was {changes[key][0]} and is now {changes[key][1]}")
     if manifest.consumed_samples and data_digest != manifest.data_digest:
         raise refusal(checkpoint, "data.train or the tokenizer has changed, so the run's place in the data is lost")
+    source = run.source.checkpoint
+    if source and "model.path" in changes and source.manifest.id not in (manifest.id, manifest.parent_id):
+        raise refusal(checkpoint, f"model.path now names {source.folder}, which the run did not begin from")
     if run.train_iters < manifest.iteration:
         raise refusal(checkpoint, f"the run's length ({run.train_iters} iterations) is below its iteration")
     return [f"Changed at resume: {key} from {was} to {now}" for key, (was, now) in changes.items()]

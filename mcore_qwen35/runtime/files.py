@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,10 +34,19 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(partial: Path, final: Path) -> None:
+def remove(folder: Path) -> None:
+    """As much of it as can be. Of a link to a folder, only the link."""
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(partial: Path, final: Path, make_way: Callable[[], object] = lambda: None) -> None:
     """Gives a finished folder its name, once all that it holds is on the disk."""
     for path in (*partial.rglob("*"), partial):
         sync(path)
+    make_way()
     partial.rename(final)
     sync(final.parent)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MASTER = "fp32_param"
-REMAINDER = "param_remainder"  # the low 16 bits of a master weight, whose high bits are the bf16 weight
+_ADAMS_MASTER = "master_param"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,21 +25,33 @@ class OwnedState:
     scaled: bool  # Transformer Engine's precision-aware Adam, whose state is read and written through methods
 
     def read(self) -> dict[str, Tensor]:
+        """In fp32, however the optimizer keeps them, so that a checkpoint has one form."""
         state = self.adam.state[self.updated]
-        names = [name for name in (*MOMENTS, "master_param") if name in state]
+        names = [name for name in (*MOMENTS, _ADAMS_MASTER) if name in state]
         tensors = {
             name: self.adam.get_unscaled_state(self.updated, name) if self.scaled else state[name] for name in names
         }
-        master = tensors.pop("master_param", self.updated)
-        if self.parameter.dtype != torch.float32:
-            tensors[REMAINDER if master.dtype == torch.int16 else MASTER] = master
-        return tensors
+        master = tensors.pop(_ADAMS_MASTER, self.updated)
+        if master.dtype == torch.int16:
+            master = (_high_bits(self.updated) + master).view(torch.float32)
+        return tensors if self.parameter.dtype == torch.float32 else tensors | {MASTER: master}
 
     def commit(self, tensors: dict[str, Tensor]) -> None:
         """Makes changes to what `read` returned take effect."""
-        if self.scaled:
-            for name, tensor in tensors.items():
-                self.adam.set_scaled_state(self.updated, name if name in MOMENTS else "master_param", tensor)
+        if not self.scaled:
+            return
+        for name in MOMENTS:
+            self.adam.set_scaled_state(self.updated, name, tensors[name])
+        if (held := self.adam.state[self.updated].get(_ADAMS_MASTER)) is not None:
+            master = tensors.get(MASTER, self.updated.detach())
+            if held.dtype == torch.int16:
+                master = (master.view(torch.int32) - _high_bits(self.updated)).clamp(-(2**15), 2**15 - 1).short()
+            self.adam.set_scaled_state(self.updated, _ADAMS_MASTER, master)
+
+
+def _high_bits(weight: Tensor) -> Tensor:
+    """With `store_param_remainders`, a master weight's bits are the bf16 weight's plus a signed 16-bit remainder."""
+    return weight.detach().float().view(torch.int32)
 
 
 def owned_states(optimizer: Any) -> Iterator[OwnedState]:
@@ -60,9 +72,9 @@ def _pairs(keys: list[list[Any]], values: list[list[Any]]) -> dict[Any, Any]:
 
 def _sharded_states(part: Any) -> Iterator[OwnedState]:
     """Not through Megatron's own index, which before 0.19 is wrong in a group of fp32 and bf16 parameters."""
-    precision_aware = part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
-    narrow = part.shard_float16_groups if precision_aware else part.shard_fp32_from_float16_groups
-    scaled = precision_aware and hasattr(part.optimizer, "get_unscaled_state")
+    adam_holds_master = part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
+    narrow = part.shard_float16_groups if adam_holds_master else part.shard_fp32_from_float16_groups
+    scaled = part.config.use_precision_aware_optimizer and hasattr(part.optimizer, "get_unscaled_state")
     shards = _pairs(part.model_fp32_groups, part.shard_fp32_groups) | _pairs(part.model_float16_groups, narrow)
     for parameter, updated in shards.items():
         start = part._get_model_param_range_map(parameter)["param"].start

@@ -1,6 +1,7 @@
 """`train`, on one rank."""
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -24,31 +25,34 @@ from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.weights.export_folder import check_destination
 
 
-def train(run: Run, data: Datasets, resumed: Checkpoint | None, device: torch.device) -> int:
+def train(run: Run, data: Datasets, resumed: Checkpoint | None, device: torch.device, stop: StopRequests) -> int:
     """Returns the exit status."""
     settings = megatron_settings(run, device.type)
     start = find_start(run, settings, resumed)
     if run.config.output.export:
-        check_destination(run.output_dir / output_folder.EXPORT, (start.weights.origin.folder, run.source.folder))
+        for name in (output_folder.EXPORT, output_folder.ADAPTER):
+            check_destination(run.output_dir / name, (start.weights.origin.folder, run.source.folder))
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     group = host_group(run)
-    _require_same_view(resumed, data, group)
+    _require_same_view(start, data, group)
     _introduce(run, settings, data, device)
     if global_rank() == 0:
         output_folder.begin(run)
     trainer = _start_trainer(run, settings, start, device)
     saver = Saver(run, start, data.digest)
-    stopped_by = _iterate(trainer, data, saver, StopRequests(run.config.train.exit_duration_in_mins, group))
+    stop.listen()
+    stopped_by = _iterate(trainer, data, saver, lambda: stop.reason(group))
+    stop.stop_listening()
     if stopped_by:
         say(f"Stopped by {stopped_by} after iteration {trainer.iteration}. The same command resumes the run.")
-    if global_rank() == 0:
-        output_folder.set_status(run.output_dir, "resumable" if stopped_by else "finished")
+    if stopped_by and global_rank() == 0:
+        output_folder.set_status(run.output_dir, "resumable")
     dist.barrier(group)
     dist.destroy_process_group()
     return RESUMABLE if stopped_by else 0
 
 
-def _iterate(trainer: Trainer, data: Datasets, saver: Saver, stop: StopRequests) -> str | None:
+def _iterate(trainer: Trainer, data: Datasets, saver: Saver, reason_to_stop: Callable[[], str | None]) -> str | None:
     """Trains to the last iteration, or to a request to stop, which it returns. Either way it ends with a checkpoint."""
     run, section, stopped_by = trainer.run, trainer.run.config.train, None
     with (
@@ -62,7 +66,7 @@ def _iterate(trainer: Trainer, data: Datasets, saver: Saver, stop: StopRequests)
                 metrics |= trainer.validate(data.valid)
             log.write(metrics)
             show(metrics)
-            stopped_by = None if is_last else stop.reason()
+            stopped_by = None if is_last else reason_to_stop()
             saver.raise_if_failed()
             if _is_due(trainer.iteration, section.save_interval):
                 log.sync()
@@ -89,15 +93,15 @@ def _start_trainer(run: Run, settings: Settings, start: Start, device: torch.dev
     return trainer
 
 
-def _require_same_view(resumed: Checkpoint | None, data: Datasets, group: dist.ProcessGroup) -> None:
+def _require_same_view(start: Start, data: Datasets, group: dist.ProcessGroup) -> None:
     """Each rank found its checkpoint and read its data by itself."""
     views: list[object] = [None] * group.size()
-    dist.all_gather_object(views, (resumed and resumed.manifest.iteration, data.digest), group)
+    dist.all_gather_object(views, (start.identity, data.digest), group)
     for rank, view in enumerate(views):
         if view != views[0]:
             raise UserError(
-                f"Rank {rank} sees other checkpoints or other training data than rank 0. "
-                "output.dir and the data must be on a file system that all nodes share."
+                f"Rank {rank} found other weights, checkpoints or training data than rank 0. They must be on a file "
+                "system that all nodes share; and to branch from a run that is still saving, name one checkpoint."
             )
 
 

@@ -42,14 +42,18 @@ def _start_wandb(run: Run) -> Any:
 
 
 class MetricsLog:
-    """Only the first rank writes. Rows past `iteration`, from work that no checkpoint kept, are dropped."""
+    """Only the first rank writes. Rows past `iteration`, from work that no checkpoint kept, move to a side file."""
 
     def __init__(self, run: Run, iteration: int) -> None:
         self._file = (run.output_dir / "metrics.jsonl").open("a+b") if global_rank() == 0 else None
         self._tensorboard: Any = None
         self._wandb = _start_wandb(run) if self._file and run.config.output.wandb_project else None
         if self._file:
-            self._file.truncate(_end_of(self._file, iteration))
+            end = self._file.seek(_end_of(self._file, iteration))
+            if dropped := self._file.read():
+                with (run.output_dir / "metrics.dropped.jsonl").open("ab") as kept:
+                    kept.write(dropped.removesuffix(b"\n") + b"\n")
+                self._file.truncate(end)
         if self._file and run.config.output.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 

@@ -1,7 +1,6 @@
 """`output.dir`, which one run at a time may write. Nothing here needs torch."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -11,11 +10,12 @@ import yaml
 from mcore_qwen35.config.checkpoint_folder import CHECKPOINTS, PARTIAL
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.files import lock, write_whole
+from mcore_qwen35.runtime.files import lock, remove, write_whole
 from mcore_qwen35.training.console import note
 
 EXPORT = "hf"
 ADAPTER = "adapter"
+_HEADING = "# Resolved by mcore-qwen35, and written again at each start.\n"
 
 
 @contextlib.contextmanager
@@ -38,8 +38,12 @@ def begin(run: Run) -> None:
         if folder.suffix == PARTIAL:
             note(f"warning: {folder} is a half-written checkpoint. It is passed over and removed.")
         if folder.suffix in (PARTIAL, ".deleting"):
-            shutil.rmtree(folder)
-    write_whole(run.output_dir / "config.yaml", yaml.safe_dump(run.resolved(), sort_keys=False, allow_unicode=True))
+            remove(folder)
+    record = run.output_dir / "config.yaml"
+    if record.exists() and not record.read_bytes().startswith(_HEADING.encode()):
+        record = record.with_name("config.resolved.yaml")
+        note(f"{run.output_dir / 'config.yaml'} is not one that a run wrote, so the resolved config goes to {record}.")
+    write_whole(record, _HEADING + yaml.safe_dump(run.resolved(), sort_keys=False, allow_unicode=True))
     set_status(run.output_dir, "running")
 
 

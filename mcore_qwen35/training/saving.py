@@ -21,13 +21,13 @@ from mcore_qwen35.config.checkpoint_folder import (
 )
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import RunError, UserError
-from mcore_qwen35.runtime.files import lock, publish
+from mcore_qwen35.runtime.files import lock, publish, remove
 from mcore_qwen35.runtime.groups import host_group
-from mcore_qwen35.training.console import say
+from mcore_qwen35.training.console import note, say
 from mcore_qwen35.training.start import Start
 from mcore_qwen35.training.state import pieces_to_save
 from mcore_qwen35.training.trainer import Trainer
-from mcore_qwen35.weights.checkpoint_files import Piece, write_pieces
+from mcore_qwen35.weights.checkpoint_files import INDEX, Piece, sha256_of, write_pieces
 
 
 class Saver:
@@ -46,6 +46,7 @@ class Saver:
         self.saved_iteration, behind = trainer.iteration, self.run.config.train.async_save
         pieces = [piece._replace(values=piece.values.to("cpu", copy=behind)) for piece in pieces_to_save(trainer)]
         manifest = Manifest(
+            parent_id=self.start.parent_id,
             iteration=trainer.iteration,
             consumed_samples=trainer.consumed_samples,
             optimizer_steps=trainer.optimizer_steps,
@@ -99,6 +100,8 @@ class Saver:
         manifest.files = {
             str(path.relative_to(partial)): path.stat().st_size for path in partial.rglob("*") if path.is_file()
         }
+        small = [name for name in manifest.files if name == INDEX or name.startswith(MODEL_FILES)]
+        manifest.sha256 = {name: sha256_of(partial / name) for name in small}
         (partial / MANIFEST).write_text(json.dumps(manifest.model_dump(mode="json"), indent=1))
         if final.exists():  # it was passed over as damaged, and may still be of use to someone
             names = (final.with_suffix(f".damaged{number or ''}") for number in range(1000))
@@ -127,10 +130,13 @@ class Saver:
                 train.save_retain_interval and iteration % train.save_retain_interval == 0
             ):
                 continue
-            with (folder / MANIFEST).open("r+b") as guard:
-                # One that is being exported or branched from goes at a later save.
-                if lock(guard):
-                    shutil.rmtree(folder.rename(folder.with_suffix(".deleting")), ignore_errors=True)
+            try:
+                with (folder / MANIFEST).open("r+b") as guard:
+                    # One that is being exported or branched from goes at a later save.
+                    if lock(guard):
+                        remove(folder.rename(folder.with_suffix(".deleting")))
+            except OSError as error:
+                note(f"warning: {folder} stays, since it can't be deleted: {error.strerror}.")
 
 
 def _is_whole(folder: Path) -> bool:

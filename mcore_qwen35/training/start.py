@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from mcore_qwen35.config.checkpoint_folder import Checkpoint, Origin
+from mcore_qwen35.config.checkpoint_folder import Checkpoint, Origin, find_checkpoint
 from mcore_qwen35.config.model_source import SIDE_FILES, TOKENIZER_FILES
 from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, refusal
 from mcore_qwen35.config.run import Run
@@ -12,7 +12,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.training.console import note
 from mcore_qwen35.training.settings import Settings
 from mcore_qwen35.weights.initial import InitialWeights, initial_weights, saved_weights
-from mcore_qwen35.weights.origin import fingerprint
+from mcore_qwen35.weights.origin import fingerprints
 from mcore_qwen35.weights.tensor_files import list_tensors
 
 
@@ -22,18 +22,26 @@ class Start:
     model_files: dict[str, bytes]  # the config, tokenizer and the like, which every checkpoint holds
     optimizer_steps: int = 0  # above 0, `weights` has the optimizer's state too
     resumed: Checkpoint | None = None
+    parent_id: str | None = None
+
+    @property
+    def identity(self) -> object:
+        """Each rank finds its start by itself, and they must all find the same."""
+        return self.resumed and self.resumed.manifest.id, self.parent_id, self.weights.origin.fingerprints
 
 
 def find_start(run: Run, settings: Settings, resumed: Checkpoint | None) -> Start:
     if resumed:
         files = _model_files(resumed.model_config(), resumed.model_folder, run)
-        return Start(
-            saved_weights(resumed, _same_origin(run, resumed)), files, resumed.manifest.optimizer_steps, resumed
-        )
+        weights = saved_weights(resumed, _same_origin(run, resumed))
+        return Start(weights, files, resumed.manifest.optimizer_steps, resumed, resumed.manifest.parent_id)
     steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
-    config = settings.transformer
+    config, parent = settings.transformer, run.source.checkpoint
+    if parent:
+        find_checkpoint(Path(run.source.name).expanduser(), "model.path", note)  # for its warnings
     weights = initial_weights(run, config.init_method_std, config.embedding_init_method_std, note)
-    return Start(weights, _model_files(run.source.config, run.source.folder, run), steps)
+    files = _model_files(run.source.config, run.source.folder, run)
+    return Start(weights, files, steps, parent_id=parent.manifest.id if parent else None)
 
 
 def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> dict[str, bytes]:
@@ -45,21 +53,21 @@ def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> di
 
 
 def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
-    """`model.path` may have moved, but must still be the model that the run began from."""
+    """A new `model.path` must be the model that the run began from. The weights come from the checkpoint either way."""
     origin, source = resumed.manifest.origin, run.source
-    moved = "model.path" in changed_keys(run, resumed)
-    if run.config.model.init == "random":
+    if run.config.model.init == "random" or source.checkpoint:
         return origin
-    if source.checkpoint:
-        if moved and source.checkpoint.manifest.origin.fingerprint != origin.fingerprint:
-            raise refusal(resumed, "model.path is a checkpoint of another model")
-        return origin
-    folder = source.weights_folder()
-    if not moved and not any(folder.glob("*.safetensors")):
-        return origin
-    if fingerprint(list_tensors(folder)) != origin.fingerprint:
+    moved, folder = "model.path" in changed_keys(run, resumed), source.weights_folder()
+    try:
+        if fingerprints(list_tensors(folder)) == origin.fingerprints:
+            return origin.model_copy(update={"folder": folder.resolve()})
+    except UserError:
+        if moved:
+            raise
+    if moved:
         raise refusal(resumed, f"model.path ({source.name}) holds other weights than the run began from")
-    return origin.model_copy(update={"folder": folder.resolve()})
+    note(f"warning: {source.name} no longer holds the weights that the run began from. Resuming doesn't need them.")
+    return origin
 
 
 def _branched_optimizer_steps(run: Run) -> int:

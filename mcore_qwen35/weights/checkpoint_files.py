@@ -4,9 +4,11 @@ Reading goes by a JSON index, so it needs no ranks, no Megatron and none of the 
 """
 
 import functools
+import hashlib
 import io
 import json
 import pickle
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +25,7 @@ from mcore_qwen35.runtime.files import lock
 from mcore_qwen35.weights.boxes import Box
 
 INDEX = "tensors.json"
+_ADVICE = "Restore it, or move that checkpoint away to use an earlier one."
 
 
 class Piece(NamedTuple):
@@ -33,8 +36,9 @@ class Piece(NamedTuple):
 
 
 def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup) -> None:
-    """Collective. torch checks that the ranks' pieces cover every tensor exactly once, and fails on all or none."""
+    """Collective. The ranks' pieces must cover every tensor exactly once. It fails on all ranks or on none."""
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
@@ -50,9 +54,17 @@ def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup
         def create_local_plan(self) -> SavePlan:
             return SavePlan(items)
 
+        def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Any]:
+            """torch's own check compares every two chunks of a tensor, which takes a minute with 512 experts."""
+            plans, metadata = create_default_global_save_plan(all_plans)
+            for key, tensor in metadata.state_dict_metadata.items():
+                _check_covered(key, tensor)
+            return plans, metadata
+
         def resolve_data(self, write_item: Any) -> Tensor:
             return values[write_item.index.fqn, tuple(write_item.index.offset)]
 
+    torch.serialization.set_crc32_options(True)
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     metadata = dcp.save({}, storage_writer=writer, planner=Planner(flatten_state_dict=False), process_group=group)
     if group.rank() == 0:
@@ -63,6 +75,16 @@ def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup
             json.dumps(backends | {"common_backend": "torch", "common_backend_version": 1})
         )
         torch.save({}, folder / "common.pt")
+
+
+def _check_covered(key: str, tensor: Any) -> None:
+    sizes = {chunk.offsets: chunk.sizes.numel() for chunk in tensor.chunks}
+    if len(sizes) != len(tensor.chunks) or sum(sizes.values()) != tensor.size.numel():
+        raise ValueError(f"the ranks' pieces don't cover {key} exactly once")
+
+
+def sha256_of(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _index(metadata: Any) -> dict[str, Any]:
@@ -88,6 +110,9 @@ class CheckpointTensors:
         self.folder = folder
         self._guard = (folder / MANIFEST).open("rb")
         lock(self._guard, shared=True, wait=True)
+        for name, digest in json.load(self._guard)["sha256"].items():
+            if sha256_of(folder / name) != digest:
+                raise UserError(f"{folder / name} is damaged or was edited. {_ADVICE}")
         self.index = read_json_object(folder / INDEX, "the checkpoint")
         self._extents = functools.lru_cache(maxsize=8)(self._find_extents)
         self._chunk = functools.lru_cache(maxsize=2)(self._read_chunk)
@@ -121,8 +146,11 @@ class CheckpointTensors:
         try:
             with path.open("rb") as file:
                 file.seek(start)
-                return torch.load(io.BytesIO(file.read(length)), map_location="cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError):
-            raise UserError(
-                f"{path} is damaged at byte {start:,}. Move that checkpoint away to use an earlier one."
-            ) from None
+                archive = io.BytesIO(file.read(length))
+            # torch writes a CRC for each record of its archive, and never checks it.
+            if zipfile.ZipFile(archive).testzip() is None:
+                archive.seek(0)
+                return torch.load(archive, map_location="cpu", weights_only=True)
+        except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
+            pass
+        raise UserError(f"{path} is damaged between bytes {start:,} and {start + length:,}. {_ADVICE}")

@@ -24,7 +24,7 @@ from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 from mcore_qwen35.weights.export_config import exclude_head, export_config
 from mcore_qwen35.weights.export_folder import check_destination, replacing
 from mcore_qwen35.weights.hugging_face import HEAD
-from mcore_qwen35.weights.origin import fingerprint, naming_of
+from mcore_qwen35.weights.origin import fingerprints, naming_of, part_of
 from mcore_qwen35.weights.quantised import Weight, open_weights
 from mcore_qwen35.weights.table import MTP_PREFIX, Entry, Run, hugging_face_shapes, weight_table
 from mcore_qwen35.weights.tensor_files import StoredTensor, list_tensors
@@ -56,9 +56,11 @@ class ExportPlan:
         wanted = [name for name in origin.others if not (has_mtp and name.startswith(MTP_PREFIX))]
         if self.keeps_quantisation:
             self.trained = {key: entry for key, entry in self.trained.items() if key.startswith(MTP_PREFIX)}
-            self._pass_trunk_through(_origin_tensors(origin, "its quantised trunk"))
+            self._pass_trunk_through(_origin_tensors(origin, origin.fingerprints.keys() - {"mtp"}))
         elif wanted:
-            weights = open_weights(_origin_tensors(origin, wanted[0]), config.get("quantization_config") or {})
+            weights = open_weights(
+                _origin_tensors(origin, set(map(part_of, wanted))), config.get("quantization_config") or {}
+            )
             self.carried = {name: weights[name] for name in wanted}
         shapes = hugging_face_shapes(self.trained) | {name: weight.shape for name, weight in self.carried.items()}
         self.written = {name: Planned(tensor.dtype, tensor.shape) for name, tensor in self.untouched.items()}
@@ -78,14 +80,16 @@ class ExportPlan:
                 self.untouched |= trunk
 
 
-def _origin_tensors(origin: Origin, needed: str) -> dict[str, StoredTensor]:
+def _origin_tensors(origin: Origin, parts: set[str]) -> dict[str, StoredTensor]:
+    """Any model that has the same `parts` will do, as the release does for a fine-tune's vision tower."""
     assert origin.folder
-    advice = f"The export takes {needed} from the run's first source, {origin.folder}"
-    if not origin.folder.is_dir():
-        raise UserError(f"{advice}, which is gone. Put it back, or say where it is with --source.")
+    advice = f"The export takes the {' and '.join(sorted(parts))} tensors from the run's first source, {origin.folder}"
+    if not any(origin.folder.glob("*.safetensors")):
+        raise UserError(f"{advice}, which is gone. Name a folder that has them with --source.")
     stored = list_tensors(origin.folder)
-    if fingerprint(stored) != origin.fingerprint:
-        raise UserError(f"{advice}, which now holds another model. Say where the first is with --source.")
+    found = fingerprints({name: tensor for name, tensor in stored.items() if part_of(name) in parts})
+    if any(found.get(part) != origin.fingerprints.get(part) for part in parts):
+        raise UserError(f"{advice}, which now holds others. Name a folder that has them with --source.")
     return stored
 
 

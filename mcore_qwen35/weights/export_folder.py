@@ -43,6 +43,13 @@ def replacing(destination: Path, iteration: int) -> Iterator[Path]:
         held = guard.open("a")
     except OSError as error:
         raise UserError(f"Can't export to {destination}: {error.strerror}.") from None
+
+    def make_way() -> None:
+        check_destination(destination, ())  # again, since an export can take an hour
+        if destination.exists():
+            shutil.rmtree(previous, ignore_errors=True)
+            destination.rename(previous)
+
     with held:
         if not lock(held):
             raise UserError(f"Another export is writing {destination}.")
@@ -52,10 +59,7 @@ def replacing(destination: Path, iteration: int) -> Iterator[Path]:
             yield partial
             files = sorted(path.name for path in partial.iterdir())
             (partial / RECORD).write_text(json.dumps({"iteration": iteration, "files": files}))
-            if destination.exists():
-                shutil.rmtree(previous, ignore_errors=True)
-                destination.rename(previous)
-            publish(partial, destination)
+            publish(partial, destination, make_way)
             shutil.rmtree(previous, ignore_errors=True)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -1,7 +1,8 @@
 """Records how a model's first weights were spelt, so that an export can follow it."""
 
 import hashlib
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from typing import Any
 
 from mcore_qwen35.config.architecture import Architecture
@@ -11,7 +12,8 @@ from mcore_qwen35.weights.table import MTP_PREFIX, Naming, hugging_face_shapes, 
 from mcore_qwen35.weights.tensor_files import StoredTensor
 
 _FP32_IN_RELEASES = ("linear_attn.A_log", "linear_attn.norm.weight")  # but not in Qwen3-Next's
-_SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 1024
+_SAMPLED_BYTES = 1024
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
 def naming_of(origin: Origin) -> Naming:
@@ -38,7 +40,7 @@ def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin
     usual = Counter(dtypes.values()).most_common(1)[0][0]
     return Origin(
         folder=source.folder.resolve(),
-        fingerprint=fingerprint(source.stored),
+        fingerprints=fingerprints(source.stored),
         **_naming_fields(source.naming),
         dtype=usual,
         other_dtypes={name: dtype for name, dtype in dtypes.items() if dtype != usual},
@@ -48,10 +50,19 @@ def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin
     )
 
 
-def fingerprint(stored: dict[str, StoredTensor]) -> str:
-    """Of every name, dtype and shape, and a sample of the values: it tells models apart, however they are sharded."""
-    names, digest = sorted(stored), hashlib.sha256()
-    digest.update(repr([(name, str(stored[name].dtype), stored[name].shape) for name in names]).encode())
-    for tensor in (stored[name] for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]):
-        digest.update(tensor.read_bytes(0, min(_SAMPLED_BYTES, tensor.num_bytes)).numpy().tobytes())
-    return digest.hexdigest()
+def part_of(name: str) -> str:
+    return "mtp" if name.startswith(MTP_PREFIX) else "vision" if name.startswith(VISION_PREFIXES) else "trunk"
+
+
+def fingerprints(stored: dict[str, StoredTensor]) -> dict[str, str]:
+    """For each part: of every name, dtype and shape, and each tensor's first bytes (of separate experts, the first's).
+
+    They tell models apart however they are sharded. Checkpoints hold them, so the recipe is part of the format.
+    """
+    digests: dict[str, Any] = defaultdict(hashlib.sha256)
+    for name, tensor in sorted(stored.items()):
+        digest = digests[part_of(name)]
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        if not _LATER_EXPERT.search(name):
+            digest.update(tensor.read_bytes(0, min(_SAMPLED_BYTES, tensor.num_bytes)).numpy().tobytes())
+    return {part: digest.hexdigest() for part, digest in digests.items()}

@@ -145,7 +145,7 @@ def count_moments(kill_at, victim):
         (checkpoint_files, "_index"),
         (saving, "publish"),
         (saving.Saver, "_delete_old"),
-        (saving.shutil, "rmtree"),
+        (shutil, "rmtree"),
     ]:
         setattr(owner, name, watched(getattr(owner, name)))
 
@@ -277,6 +277,51 @@ def test_checkpoint_of_a_later_format_is_refused_not_passed_over(short, stopped)
     manifest = checkpoint_folders(stopped)[2] / "checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     command("train", short(), into(stopped)).assert_refused("format version 99")
+
+
+def test_going_back_inside_the_same_folder_is_refused(short, stopped):
+    earlier = {"model": {"path": str(checkpoint_folders(stopped)[1])}}
+    command("train", short(), earlier, into(stopped)).assert_refused("iter_0000001, which the run did not begin from")
+
+
+def test_run_whose_checkpoints_are_all_damaged_does_not_start_again(short, stopped):
+    for folder in checkpoint_folders(stopped).values():
+        (folder / "tensors.json").unlink()
+    command("train", short(), into(stopped)).assert_refused("tensors.json is missing", "No other is whole")
+    assert len(read_metrics(stopped)) == 2
+
+
+@pytest.mark.parametrize("pattern", ["*.distcp", "tensors.json"])
+def test_changed_bytes_in_a_checkpoint_are_noticed(short, stopped, pattern):
+    folder = checkpoint_folders(stopped)[2]
+    *_, start, length = json.loads((folder / "tensors.json").read_text())["output_layer.weight"]["chunks"][0]
+    with next(folder.glob(pattern)).open("r+b") as file:
+        file.seek(start + length // 2 if "distcp" in pattern else 500)
+        file.write(b"1111")
+    command("export", short(), into(stopped)).assert_refused("is damaged")
+
+
+def test_linked_checkpoint_and_a_config_of_the_users_own_are_left_whole(short, stopped, tmp_path):
+    archived = checkpoint_folders(stopped)[1].rename(tmp_path / "archived")
+    (stopped / "checkpoints" / "iter_0000001").symlink_to(archived)
+    (stopped / "config.yaml").write_text("# mine")
+    command("train", short(), until(3, keep_checkpoints=1), into(stopped)).succeeded()
+    assert [path.name for path in (stopped / "checkpoints").iterdir()] == ["iter_0000003"]
+    assert (archived / "checkpoint.json").exists() and (stopped / "config.yaml").read_text() == "# mine"
+
+
+def see_only_the_first_checkpoint_on_rank_1(parent):
+    from mcore_qwen35.config import checkpoint_folder
+
+    listed = checkpoint_folder.checkpoint_folders
+    if os.environ["RANK"] == "1":
+        checkpoint_folder.checkpoint_folders = lambda folder: {1: listed(folder)[1]} if folder == parent else {}
+
+
+def test_ranks_that_branch_from_different_checkpoints_of_a_live_run_are_refused(short, stopped, tmp_path):
+    documents = short(), parallel(pp=2), {"model": {"path": str(stopped)}}, into(tmp_path / "branch")
+    prepare = functools.partial(see_only_the_first_checkpoint_on_rank_1, stopped)
+    command("train", *documents, prepare=prepare).assert_refused("Rank 1 found other weights")
 
 
 def test_branch_goes_on_with_the_optimizer_or_starts_a_new_one(short, finished, tmp_path, rows):

@@ -103,7 +103,10 @@ def test_what_the_run_did_not_hold_is_carried_over(base, tmp_path):
     assert read_metrics(tmp_path / "out")[0]["mtp_loss"] is None
     moved = source.rename(tmp_path / "moved")
     command("export", run).assert_refused("is gone", "--source")
-    command("export", run, arguments=["--source", moved]).succeeded()
+    # A model whose trunk differs has the same tensors to give; one whose head differs hasn't.
+    for name, status in (("mtp.norm.weight", 2), ("lm_head.weight", 0)):
+        write_release(moved, config, tensors | {name: tensors[name] + 1})
+        assert command("export", run, arguments=["--source", moved]).status == status
     exported = read_safetensors(tmp_path / "out" / "hf")
     carried = [name for name in tensors if name.startswith(("mtp.", "model.visual."))]
     assert exported.keys() == tensors.keys() and not torch.equal(exported["lm_head.weight"], tensors["lm_head.weight"])
