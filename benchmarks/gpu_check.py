@@ -5,6 +5,8 @@ compared has been through the real `train` command, its optimizer and its checkp
 """
 
 import argparse
+import itertools
+import math
 import os
 import statistics
 import sys
@@ -19,28 +21,58 @@ from benchmarks.sides import MTP_FACTOR, prepare, time_ours, time_transformers, 
 from mcore_qwen35.runtime.packages import is_installed
 from mcore_qwen35.weights.table import Naming, weight_table
 from tests.support.commands import read_checkpoint
-from tests.support.compare import relative_error, with_hugging_face_names
+from tests.support.compare import with_hugging_face_names
 from tests.support.reference import Reference
 from tests.support.scenarios import make_run, merged, parallel
 from tests.support.tiny import ragged_rows, random_tensors, write_checkpoint, write_rows
 
-SMALL = BENCHMARK | {"num_hidden_layers": 4, "vocab_size": 512, "num_experts": 16, "num_experts_per_tok": 4}
+# The releases' head sizes, so that the same kernels are chosen. All experts are active: a token that rounding sends to
+# another expert would move the gradients more than most faults do.
+SMALL = BENCHMARK | {
+    "num_hidden_layers": 4,
+    "vocab_size": 512,
+    "num_experts": 4,
+    "num_experts_per_tok": 4,
+    "head_dim": 256,
+    "num_attention_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 ARRANGEMENTS = {
     "one rank": parallel(),
     "Ett|tt|m|L, PP2 VP2": parallel("Ett|tt|m|L", 2),
-    "TP2 SP EP2": parallel(tp=2, ep=2),
+    "TP2 SP EP2, recompute": parallel(tp=2, ep=2) | {"megatron": {"recompute_granularity": "full"}},
     "CP2": parallel(cp=2),
     "Etttt|mL, TP2 SP EP2 DP2": parallel("Etttt|mL", tp=2, ep=2, world=8),
 }
-FP32_TOLERANCE = 1e-4  # for each tensor
-BF16_ALLOWANCE = 2.0  # times the distance of transformers' own bf16 gradients from its fp32 ones
+UNPACKED = {"data": {"packing": False, "seq_length": 128}, "train": {"global_batch_size": 8}}
+PACKED = {"data": {"packing": True, "seq_length": 1024}, "train": {"global_batch_size": 4}}  # one pack, four times
+PRECISIONS = {
+    "float32, unpacked": UNPACKED | {"model": {"dtype": "float32"}},
+    "bfloat16, packed": PACKED,
+    "FP8, packed": PACKED | {"megatron": {"fp8": "hybrid", "fp8_recipe": "tensorwise"}},
+}
+LOSS_TOLERANCES = {"float32, unpacked": 1e-4, "bfloat16, packed": 2**-7, "FP8, packed": 2**-4}
+FP32_TOLERANCE = 1e-4
+BF16_ALLOWANCE = 3.0
+
+Tensors = dict[str, torch.Tensor]
 
 
-def _distance(actual: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> float:
-    """The mean over tensors of the relative L2 error, so that large tensors don't hide a small wrong one."""
-    return statistics.mean(
-        float((actual[name].float() - exact).norm() / exact.norm()) for name, exact in expected.items()
-    )
+def _errors(actual: Tensors, exact: Tensors) -> dict[str, float]:
+    return {name: float((actual[name].float() - tensor).norm() / tensor.norm()) for name, tensor in exact.items()}
+
+
+def bf16_limits(narrow: Tensors, exact: Tensors) -> dict[str, float]:
+    """For each tensor, from transformers' own bf16 error on it, or on the median tensor where that is larger."""
+    errors = _errors(narrow, exact)
+    return {name: BF16_ALLOWANCE * max(error, statistics.median(errors.values())) for name, error in errors.items()}
+
+
+def worst_tensor(actual: Tensors, exact: Tensors, limits: dict[str, float]) -> tuple[str, float]:
+    """The one whose relative L2 error is the largest share of its limit, and that error."""
+    errors = {name: math.inf if math.isnan(error) else error for name, error in _errors(actual, exact).items()}
+    return max(errors.items(), key=lambda item: item[1] / limits[item[0]])
 
 
 def _our_gradients(folder: Path, document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -60,7 +92,11 @@ def check_parity(folder: Path, backends: list[str], ranks: int) -> bool:
     sys.modules.update(dict.fromkeys(("fla", "causal_conv1d")))
     model, rows = write_checkpoint(folder / "model", SMALL, random_tensors(SMALL)), ragged_rows(8, longest=128)
     lm_loss, mtp_loss, exact = Reference(model).gradients(rows, MTP_FACTOR)
-    allowed = BF16_ALLOWANCE * _distance(Reference(model, torch.bfloat16).gradients(rows, MTP_FACTOR)[2], exact)
+    limits = {
+        "float32, unpacked": dict.fromkeys(exact, FP32_TOLERANCE),
+        "bfloat16, packed": bf16_limits(Reference(model, torch.bfloat16).gradients(rows, MTP_FACTOR)[2], exact),
+        "FP8, packed": dict.fromkeys(exact, sys.float_info.max),
+    }
     base = {
         "model": {"path": str(model)},
         "data": {"train": str(write_rows(folder / "rows.jsonl", rows)), "shuffle": False},
@@ -69,36 +105,32 @@ def check_parity(folder: Path, backends: list[str], ranks: int) -> bool:
         "optimizer": {"clip_grad": 0},
         "megatron": {"moe_aux_loss_coeff": 0},
     }
-    unpacked = {"data": {"packing": False, "seq_length": 128}, "train": {"global_batch_size": 8}}
-    packed = {
-        "data": {"packing": True, "seq_length": 1024},
-        "train": {"global_batch_size": 4},
-    }  # the one pack, four times
     passed = True
-    print(f"{'backend':20}{'arrangement':27}{'data':19}{'loss error':>11}{'gradient error':>16}{'allowed':>9}")
-    for backend in backends:
-        for name, arrangement in ARRANGEMENTS.items():
-            for dtype, data, label in (
-                ("float32", unpacked, "float32, unpacked"),
-                ("bfloat16", packed, "bfloat16, packed"),
-            ):
-                document = merged(base, data, arrangement, {"model": {"backend": backend, "dtype": dtype}})
-                if make_run(document).sizes.world > ranks:
-                    continue
-                line = f"{backend:20}{name:27}{label:19}"
-                try:
-                    metrics, gradients = _our_gradients(Path(tempfile.mkdtemp(dir=folder)) / "run", document)
-                except RuntimeError as error:
-                    print(f"{line}FAILED TO RUN\n{error}")
-                    passed = False
-                    continue
-                loss_error = max(abs(metrics["lm_loss"] / lm_loss - 1), abs(metrics["mtp_loss"] / mtp_loss - 1))
-                worst = max(relative_error(gradients[key], exact[key]) for key in exact)
-                error, limit = (worst, FP32_TOLERANCE) if dtype == "float32" else (_distance(gradients, exact), allowed)
-                good = error <= limit and loss_error <= (FP32_TOLERANCE if dtype == "float32" else 2**-7)
-                print(f"{line}{loss_error:11.1e}{error:16.1e}{limit:9.1e}  {'ok' if good else 'FAILED'}")
-                passed &= good
+    print(f"{'backend':20}{'arrangement':27}{'precision':19}{'loss error':>11}{'worst gradient':>16}{'its limit':>11}")
+    for backend, name, precision in itertools.product(backends, ARRANGEMENTS, PRECISIONS):
+        document = merged(base, PRECISIONS[precision], ARRANGEMENTS[name], {"model": {"backend": backend}})
+        if make_run(document).sizes.world > ranks or ("FP8" in precision and not _runs_fp8(backend, name)):
+            continue
+        line = f"{backend:20}{name:27}{precision:19}"
+        try:
+            metrics, gradients = _our_gradients(Path(tempfile.mkdtemp(dir=folder)) / "run", document)
+        except RuntimeError as error:
+            print(f"{line}FAILED TO RUN\n{error}")
+            passed = False
+            continue
+        loss_error = max(abs(metrics["lm_loss"] / lm_loss - 1), abs(metrics["mtp_loss"] / mtp_loss - 1))
+        tensor, error = worst_tensor(gradients, exact, limits[precision])
+        limit = limits[precision][tensor]
+        good = error <= limit and loss_error <= LOSS_TOLERANCES[precision]
+        print(f"{line}{loss_error:11.1e}{error:16.1e}{limit:11.1e}  {'ok' if good else f'FAILED ({tensor})'}")
+        passed &= good
     return passed
+
+
+def _runs_fp8(backend: str, arrangement: str) -> bool:
+    return (
+        backend == "transformer_engine" and arrangement == "one rank" and torch.cuda.get_device_capability() >= (8, 9)
+    )
 
 
 def compare_speed(folder: Path, backends: list[str], config: dict[str, Any], seq: int, dtype: str) -> None:

@@ -40,7 +40,7 @@ class Experts(BaseModel):
 class Architecture(BaseModel):
     """Fields have transformers' names and defaults."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -111,7 +111,9 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
 def _layer_types(fields: dict[str, Any], where: str) -> Any:
     count, interval = fields.get("num_hidden_layers"), fields.get("full_attention_interval", 4)
     if not isinstance(count, int) or not 1 <= count <= MAX_LAYERS:
-        raise UserError(f"{where}: num_hidden_layers is {count!r}; it must be from 1 to the limit of {MAX_LAYERS}.")
+        raise UserError(
+            f"{where}: num_hidden_layers is {count!r}; it must be an integer, up to the limit of {MAX_LAYERS}."
+        )
     if "layer_types" in fields:
         if not isinstance(fields["layer_types"], list) or len(fields["layer_types"]) != count:
             raise UserError(f"{where}: layer_types must list num_hidden_layers ({count}) layers.")

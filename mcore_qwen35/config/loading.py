@@ -43,7 +43,11 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
-    document = _parse(read_text(path, "the config", MAX_YAML_BYTES), str(path))
+    # Text that was copied from a web page has non-breaking spaces in its indents and after its colons.
+    text = re.sub(
+        r"(?m)(^|(?<=:))[ \xa0]+", lambda gap: " " * len(gap[0]), read_text(path, "the config", MAX_YAML_BYTES)
+    )
+    document = _parse(text, str(path))
     if not isinstance(document, dict):
         raise UserError(f"{path}: expected sections such as `model:` and `data:`, each with its keys below it.")
     document = {name: {} if section is None else section for name, section in document.items()}

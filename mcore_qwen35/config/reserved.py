@@ -17,6 +17,12 @@ _RIGHT_KEY = {
     "transformer_impl": "model.backend",
     **dict.fromkeys(("bf16", "fp16", "params_dtype", "pipeline_dtype"), "model.dtype"),
 }
+_ELSEWHERE = {
+    "optimizer.learning_rate": "optimizer.lr",
+    "megatron.use_distributed_optimizer": "optimizer.use_distributed_optimizer",
+    "megatron.overlap_grad_reduce": "ddp.overlap_grad_reduce",
+    "megatron.overlap_param_gather": "ddp.overlap_param_gather",
+}
 
 _CONTRADICTS = "would contradict the model, whose architecture comes from model.path alone"
 _TRAINER = "is the trainer's to set: the losses and gradients depend on it"
@@ -34,17 +40,20 @@ REFUSED = {
             linear_num_*_heads num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size
             moe_shared_expert_gate moe_router_topk* moe_router_num_groups moe_router_group_topk moe_router_pre_softmax
             moe_router_score_function moe_router_enable_expert_bias moe_apply_probs_on_input moe_latent_size
+            moe_router_force_biased
             moe_shortcut_* moe_num_hash_layers moe_use_norm_before_up_proj *_glu_interleave_size is_hybrid_model
             heterogeneous_block_specs use_mup mup_* enable_mhc_connections mhc_* wide_residual
             dsa_* csa_* mamba_* gdp_*""",
         _TRAINER: """calculate_per_token_loss variable_seq_lengths perform_initialization use_cpu_initialization
             init_model_with_meta_device *init_method *_func timers hetereogenous_dist_checkpoint enable_autocast
-            autocast_dtype fp32_residual_connection mtp_* freeze_base_model_for_mtp _*""",
+            autocast_dtype fp32_residual_connection mtp_* freeze_base_model_for_mtp mlp_chunks_for_training _*""",
         "would have no effect: the output projection and cross-entropy are always one fused kernel": """
             cross_entropy_* defer_embedding_wgrad_compute wgrad_deferral_limit fp8_output_proj""",
         "would have no effect: context parallelism always exchanges heads for tokens, all-to-all": """
             cp_comm_type hierarchical_context_parallel_sizes hybrid_context_parallel *dynamic_context_parallel*
             linear_cp_* attention_cp_layout""",
+        "would have no effect in this trainer": """use_te_rng_tracker batch_invariant_* flash_decode *inference*
+            moe_token_dropping""",
         _FP8_WEIGHTS: "fp8_param fp4_param",
         "is not supported: it needs a part of Megatron's GPTModel or attention that this trainer replaces": """
             overlap_moe_expert_parallel_comm delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad
@@ -54,11 +63,12 @@ REFUSED = {
             moe_paged_stash* *gtp_* *_num_weight_shards tensor_parallel_num_sequence_shards keep_mtp_in_bf16""",
     },
     "optimizer": {
-        _TRAINER: "timers *loss_scale* hysteresis",
+        _TRAINER: "timers *loss_scale* hysteresis embedding_min_norm",
         _FP8_WEIGHTS: "reuse_grad_buf_for_mxfp8_param_ag",
         "is not supported: the optimizer is Adam": """muon_* adaptive_muon_* lion_* soap_* sgd_momentum
             use_layer_wise_distributed_optimizer layer_wise_param_layout optimizer_cuda_graph""",
         "is set by megatron.fp8_recipe": "fp8_recipe",
+        "is set by ddp.grad_reduce_in_fp32": "main_grads_dtype",
     },
     "ddp": {
         _FP8_WEIGHTS: "fp8_param_gather fp4_param_gather reuse_grad_buf_for_mxfp8_param_ag",
@@ -76,6 +86,8 @@ def passthrough(config: RunConfig) -> dict[str, dict[str, object]]:
 def check_reserved(config: RunConfig) -> None:
     for section, values in passthrough(config).items():
         for key in values:
+            if right_key := _ELSEWHERE.get(f"{section}.{key}"):
+                raise UserError(f"Unknown key {section}.{key}. Did you mean {right_key}?")
             for pattern, right_key in _RIGHT_KEY.items():
                 if fnmatchcase(key, pattern):
                     raise UserError(f"{section}.{key} is set by {right_key}. Use that key instead.")

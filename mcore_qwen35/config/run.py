@@ -26,12 +26,11 @@ class Run:
 
     def over(self, sequences: int) -> "Run":
         """With `train.epochs` turned into iterations, now that the length of an epoch is known."""
-        epochs = self.config.train.epochs
-        return (
-            replace(self, train_iters=math.ceil(round(epochs * sequences / self.sizes.global_batch, 6)))
-            if epochs
-            else self
-        )
+        if not (epochs := self.config.train.epochs):
+            return self
+        run = replace(self, train_iters=math.ceil(round(epochs * sequences / self.sizes.global_batch, 6)))
+        _check_final_decay(run)
+        return run
 
     @property
     def output_dir(self) -> Path:
@@ -75,7 +74,20 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None) -> Run:
     frozen_trunk = trainable.language_model == "frozen" and not (architecture.experts and trainable.router == "full")
     _check_trainable(config, architecture, frozen_trunk)
     placement = Placement(layout, architecture.tie_word_embeddings, frozen_trunk)
-    return Run(config, source, architecture, placement, sizes, config.train.train_iters)
+    run = Run(config, source, architecture, placement, sizes, config.train.train_iters)
+    if not config.train.epochs:
+        _check_final_decay(run)
+    return run
+
+
+def _check_final_decay(run: Run) -> None:
+    optimizer = run.config.optimizer
+    needed = optimizer.lr_warmup_iters + (optimizer.lr_wsd_decay_iters or 0)
+    if optimizer.lr_decay_style == "WSD" and run.train_iters and needed > run.lr_decay_iters:
+        raise UserError(
+            f"optimizer.lr_warmup_iters and lr_wsd_decay_iters add up to {needed}, but the schedule has "
+            f"{run.lr_decay_iters} iterations. Shorten them, or set optimizer.lr_decay_iters."
+        )
 
 
 def _check_trainable(config: RunConfig, model: Architecture, frozen_trunk: bool) -> None:

@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from megatron.core.transformer import TransformerConfig
 
 from mcore_qwen35.config.run import Run
@@ -11,14 +12,19 @@ from mcore_qwen35.runtime.device import quietly
 from mcore_qwen35.runtime.groups import Groups
 from mcore_qwen35.runtime.packages import Backend
 
-# Transformer Engine takes its choice of attention kernel from the environment only.
 _ATTENTION_KERNELS = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
 
 
 def build_stages(run: Run, config: TransformerConfig, backend: Backend, groups: Groups) -> list[Stage]:
     """Their parameters are uninitialised."""
+    # Megatron-Core only records these three. Megatron-LM's own script carries them out, and so do we.
     if (kernel := config.attention_backend.name) in _ATTENTION_KERNELS:
         os.environ.update({variable: str(int(name == kernel)) for name, variable in _ATTENTION_KERNELS.items()})
+    if config.deterministic_mode:
+        os.environ.update(NVTE_ALLOW_NONDETERMINISTIC_ALGO="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if config.disable_bf16_reduced_precision_matmul:
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     spec = describe_model(run.architecture, backend)
     with quietly():
         return [Stage(config, run, spec, plan, groups.megatron) for plan in run.placement.stages_of(groups.pp_rank)]

@@ -8,42 +8,18 @@ from megatron.core.transformer import TransformerConfig
 
 from mcore_qwen35.config.architecture import Architecture
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.errors import UserError
-from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
+from mcore_qwen35.layout.schedule import choose_group_size
+from mcore_qwen35.model.megatron_checks import check_asked, check_made
 from mcore_qwen35.runtime.fields import construct, typed_fields
-from mcore_qwen35.runtime.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
-from mcore_qwen35.runtime.versions import check_p2p
-
-# Settings that only Transformer Engine's modules or kernels carry out.
-_NEED_TRANSFORMER_ENGINE = (
-    "fp8",
-    "fp4",
-    "fp8_dot_product_attention",
-    "fp8_multi_head_attention",
-    "cpu_offloading",
-    "apply_rope_fusion",
-    "moe_permute_fusion",
-    "moe_router_fusion",
-    "use_te_activation_func",
-    "use_te_rng_tracker",
-    "symmetric_ar_type",
-    "attention_backend",
-)
-_NEED_A_GPU = (
-    "moe_shared_expert_overlap",
-    "moe_enable_deepep",
-    "use_ring_exchange_p2p",
-    "pipeline_model_parallel_comm_backend",
-)
-_RECOMPUTABLE = {"core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act"}
+from mcore_qwen35.runtime.packages import Backend, has_apex
 
 
 def transformer_config(run: Run, backend: Backend, device_type: str) -> TransformerConfig:
     asked = typed_fields(TransformerConfig, "megatron", run.config.megatron)
-    _check_support(asked, run, backend, device_type)
+    check_asked(asked, run, backend, device_type)
     values = _defaults(run, backend, device_type, asked) | asked | _model(run.architecture) | _run(run, backend)
     config = construct(TransformerConfig, "megatron", values | {"init_model_with_meta_device": device_type == "meta"})
-    _check_pipeline(config, run)
+    check_made(config, run)
     return config
 
 
@@ -135,56 +111,3 @@ def _defaults(run: Run, backend: Backend, device_type: str, asked: dict[str, Any
             "moe_token_dispatcher_type": "alltoall" if sizes.ep * sizes.etp > 1 or on_gpu else "allgather",
         }
     return values
-
-
-def _check_support(asked: dict[str, Any], run: Run, backend: Backend, device_type: str) -> None:
-    recomputed = set(asked.get("recompute_modules", ()))
-    if unknown := sorted(recomputed - _RECOMPUTABLE):
-        raise UserError(f"megatron.recompute_modules holds {unknown[0]}; it takes {', '.join(sorted(_RECOMPUTABLE))}.")
-    if asked.get("moe_grouped_gemm") is False:
-        raise UserError("megatron.moe_grouped_gemm can't be false: the experts are always grouped. Remove it.")
-    if asked.get("moe_shared_expert_overlap") and run.config.train.trainable.has_adapters:
-        raise UserError(
-            "megatron.moe_shared_expert_overlap would bypass the TP exchanges of LoRA's adapters. Remove it."
-        )
-    if backend == "torch":
-        wanted = [key for key in _NEED_TRANSFORMER_ENGINE if asked.get(key)]
-        if wanted := wanted + [
-            f"recompute_modules: [{name}]" for name in ("layernorm", "moe_act") if name in recomputed
-        ]:
-            raise UserError(
-                f"megatron.{wanted[0]} needs model.backend: transformer_engine, and this run's backend is torch. "
-                f"Remove it, or on a GPU machine {INSTALL_GPU_EXTRA}."
-            )
-        if asked.get("gradient_accumulation_fusion") and not has_apex():
-            raise UserError(f"megatron.gradient_accumulation_fusion on the torch backend needs apex: {INSTALL_APEX}.")
-    flex = asked.get("moe_token_dispatcher_type") == "flex"
-    if device_type == "cpu" and (
-        wanted := [key for key in _NEED_A_GPU if asked.get(key)] + ["moe_token_dispatcher_type: flex"] * flex
-    ):
-        raise UserError(f"megatron.{wanted[0]} needs a GPU, and this process sees none. Remove it.")
-    if flex and run.sizes.ep * run.sizes.etp == 1:
-        raise UserError("megatron.moe_token_dispatcher_type: flex needs parallel.expert_model_parallel_size above 1.")
-    if flex and not is_installed("deep_ep"):
-        raise UserError(
-            "megatron.moe_token_dispatcher_type: flex needs DeepEP, which is absent. "
-            "Build it from its source (see docs/install.md), or use alltoall."
-        )
-    if asked.get("tp_comm_overlap"):
-        raise UserError("megatron.tp_comm_overlap is not supported: the trainer sets up no buffers for it. Remove it.")
-
-
-def _check_pipeline(config: TransformerConfig, run: Run) -> None:
-    sizes, group = run.sizes, config.microbatch_group_size_per_vp_stage
-    if run.placement.layout.vp_size == 1:
-        if config.overlap_p2p_comm:
-            raise UserError("megatron.overlap_p2p_comm needs an interleaved layout. Remove it.")
-        return
-    check_p2p(config)
-    if config.overlap_p2p_comm and config.batch_p2p_comm:
-        raise UserError("megatron.overlap_p2p_comm and megatron.batch_p2p_comm exclude each other. Remove one.")
-    if not is_valid_group_size(group, sizes.microbatches, sizes.pp):
-        raise UserError(
-            f"megatron.microbatch_group_size_per_vp_stage {group} leaves a group of fewer than PP ({sizes.pp}) out of "
-            f"{sizes.microbatches} micro-batches. Remove it, or use {choose_group_size(sizes.microbatches, sizes.pp)}."
-        )

@@ -47,7 +47,9 @@ def run_mtp(
         if config.fp8 or config.fp4:
             from megatron.core.extensions.transformer_engine import te_checkpoint
 
-            return te_checkpoint(
-                forward, False, tensor_parallel.get_cuda_rng_tracker, tp_group, hidden, next_embeddings
-            )
+            # Under delayed scaling, older Transformer Engines keep the scales to recompute with only if FP8 is on here.
+            with get_fp8_context(config) if config.fp8 and config.fp8_recipe == "delayed" else nullcontext():
+                return te_checkpoint(
+                    forward, False, tensor_parallel.get_cuda_rng_tracker, tp_group, hidden, next_embeddings
+                )
         return tensor_parallel.checkpoint(forward, False, hidden, next_embeddings)

@@ -1,4 +1,4 @@
-"""What differs between megatron-core 0.16, 0.19 and 0.21. No other module looks at the version."""
+"""What differs between megatron-core 0.16, 0.19 and 0.21. Only `runtime` looks at the version."""
 
 from typing import Any
 
@@ -60,6 +60,15 @@ def check_p2p(config: Any) -> None:
         raise UserError(
             f"megatron.batch_p2p_comm: with an interleaved layout on 2 pipeline ranks, megatron-core {VERSION} "
             "swaps activations with gradients. Remove the key, or use 0.21 or later."
+        )
+
+
+def check_recompute(config: Any, layers_of_stages: list[int]) -> None:
+    uniform = config.recompute_granularity == "full" and config.recompute_method == "uniform"
+    if _BEFORE_19 and uniform and any(layers % config.recompute_num_layers for layers in layers_of_stages):
+        raise UserError(
+            f"megatron.recompute_num_layers {config.recompute_num_layers}: megatron-core {VERSION} needs it to divide "
+            f"every stage's layers ({', '.join(map(str, sorted(set(layers_of_stages))))}). Use 1, or 0.19 or later."
         )
 
 

@@ -115,6 +115,10 @@ def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.devic
             "warning: GDN runs on slower torch kernels. "
             "flash-linear-attention's need it installed, bf16, and no deterministic_mode."
         )
+    if settings.transformer.moe_router_force_load_balancing:
+        note("warning: megatron.moe_router_force_load_balancing routes at random. It is for measuring speed only.")
+    if settings.transformer.moe_expert_capacity_factor is not None:
+        note("warning: megatron.moe_expert_capacity_factor drops tokens, so the losses depend on the parallel sizes.")
     show_layout(run)
     for line in data.summary:
         say(line)

@@ -10,12 +10,18 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.config.reserved import passthrough
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.model.megatron_config import transformer_config
 from mcore_qwen35.runtime.fields import construct, typed_fields
-from mcore_qwen35.runtime.packages import INSTALL_GPU_EXTRA, Backend, choose_backend, is_installed
+from mcore_qwen35.runtime.packages import INSTALL_GPU_EXTRA, Backend, choose_backend, is_installed, uses_flash_linear
 
 _OUR_OPTIMIZER_FIELDS = ("lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad")
 _NEED_DISTRIBUTED_OPTIMIZER = ("use_precision_aware_optimizer", "optimizer_cpu_offload", "overlap_param_gather")
+_OFFLOAD_SETTINGS = (
+    "optimizer_offload_fraction",
+    "overlap_cpu_optimizer_d2h_h2d",
+    "use_torch_optimizer_for_cpu_offload",
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Settings:
 def megatron_settings(run: Run, device_type: str) -> Settings:
     backend = choose_backend(run.config.model.backend, device_type)
     transformer = transformer_config(run, backend, device_type)
+    if uses_flash_linear(transformer, device_type):
+        flash_linear.functions()
     optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
     ddp = typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp)
     _check_support(optimizer, ddp, device_type)
@@ -87,6 +95,14 @@ def _check_support(optimizer: dict[str, Any], ddp: dict[str, Any], device_type: 
         raise UserError(
             "optimizer.optimizer_cpu_offload needs optimizer.use_precision_aware_optimizer: true, and a GPU."
         )
+    if optimizer.get("use_precision_aware_optimizer") and ddp.get("grad_reduce_in_fp32") is False:
+        raise UserError(
+            "optimizer.use_precision_aware_optimizer needs ddp.grad_reduce_in_fp32: true. Its kernel for the gradient "
+            "norm takes one dtype, and some of GDN's parameters are fp32."
+        )
+    for key in _OFFLOAD_SETTINGS:
+        if optimizer.get(key) and not optimizer.get("optimizer_cpu_offload"):
+            raise UserError(f"optimizer.{key} has no effect without optimizer.optimizer_cpu_offload: true. Add that.")
     if optimizer.get("overlap_param_gather_with_optimizer_step"):
         raise UserError(
             "optimizer.overlap_param_gather_with_optimizer_step is not supported: Megatron can't checkpoint it."

@@ -165,3 +165,17 @@ def test_gpu_only_settings_are_accepted_and_build(changes):
         {"model": {"path": "qwen3.5-35b-a3b", "init": "random"}}, parallel("(E)t*20|t*20|mL", ep=16), changes
     )
     assert report(document)["backend"] == "transformer_engine"
+
+
+@pytest.mark.te
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (parallel(tp=4) | {"megatron": {"fp8": "hybrid"}}, "4120 rows on a TP rank. Use TP 1 or 2"),
+        ({"megatron": {"fp8": "hybrid"}, "data": {"seq_length": 4100}}, "4100 tokens"),
+        ({"optimizer": {"use_precision_aware_optimizer": True}, "ddp": {"grad_reduce_in_fp32": False}}, "one dtype"),
+    ],
+    ids=["fp8-width", "fp8-tokens", "mixed-gradients"],
+)
+def test_setting_that_would_fail_only_on_the_gpus_is_refused(changes, words):
+    command("check", {"model": {"path": "qwen3.5-27b", "init": "random"}}, changes).assert_refused(words)

@@ -54,8 +54,9 @@ def resolve(tmp_path):
         CLEAN + "ddp:\nmtp:\n  num_steps:\n",
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\xa0"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_other_spellings_give_the_same_run(resolve, typed):
     assert resolve(typed).resolved() == resolve().resolved()
@@ -97,6 +98,8 @@ MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "
         ("train.trainable=dflash", "supported values are 'all', 'mtp', 'lora'"),
         ("train.trainable=mtp mtp.num_steps=0 parallel.pipeline_model_parallel_layout=null", "Nothing would train"),
         ("train.trainable=lora lora.targets=experts", "names nothing"),
+        ("optimizer.lr_decay_style=WSD optimizer.lr_wsd_decay_iters=2000", "the schedule has 1000 iterations"),
+        ("optimizer.learning_rate=1", "Did you mean optimizer.lr"),
         ("lora.rank=8", "would have no effect"),
         ("train.epochs=2", "Give one"),
         ("parallel.virtual_pipeline_model_parallel_size=2", "follows from parallel.pipeline_model_parallel_layout"),

@@ -42,9 +42,9 @@ def test_megatrons_embedding_group_leaves_the_head_out_and_takes_an_untied_loss_
 
 
 def allow_batched_transfers():
-    from mcore_qwen35.model import megatron_config
+    from mcore_qwen35.model import megatron_checks
 
-    megatron_config.check_p2p = lambda config: None
+    megatron_checks.check_p2p = lambda config: None
 
 
 def version():
@@ -93,10 +93,10 @@ def test_experts_that_tp_does_not_split_need_their_own_reduction_without_ep(base
 
 
 def with_megatrons_group_size():
-    from mcore_qwen35.model import megatron_config
+    from mcore_qwen35.model import megatron_checks, megatron_config
 
     megatron_config.choose_group_size = lambda microbatches, pp: pp
-    megatron_config.is_valid_group_size = lambda *arguments: True
+    megatron_checks.is_valid_group_size = lambda *arguments: True
 
 
 def test_megatrons_default_group_size_refuses_five_micro_batches_on_three_ranks(base):
