@@ -1,18 +1,69 @@
 """`mcore-qwen35 prepare`"""
 
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.config.run import resolve_run
+from mcore_qwen35.config.run import Run, resolve_run
+from mcore_qwen35.errors import UserError
+
+if TYPE_CHECKING:
+    from mcore_qwen35.data.datasets import Corpora
 
 
 def add_options(parser: ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--show", type=int, default=0, metavar="N", help="print each source's first N samples, supervised tokens marked"
+    )
+    parser.add_argument("--output-prefix", metavar="PREFIX", help="also write text as Megatron's PREFIX.bin and .idx")
 
 
 def run(arguments: Namespace) -> int:
-    from mcore_qwen35.data.datasets import open_datasets
+    from mcore_qwen35.data.blend import Blend
+    from mcore_qwen35.data.datasets import arrange, open_corpora
+    from mcore_qwen35.data.gpt_samples import GPTSamples
 
-    for line in open_datasets(resolve_run(load_config(arguments.config, arguments.overrides))).summary:
+    if arguments.show < 0:
+        raise UserError(f"--show is {arguments.show}: it must be a number of samples.")
+    job = resolve_run(load_config(arguments.config, arguments.overrides))
+    train, valid = open_corpora(job)
+    data = arrange(job, train, valid)
+    for source in data.train.sources if isinstance(data.train, Blend) else [data.train]:
+        if isinstance(source, GPTSamples):
+            source.epoch(0)
+    for line in data.summary:
         print(line)
+    if arguments.show:
+        _show(job, train, valid, arguments.show)
+    if arguments.output_prefix:
+        _write(job, train, valid, arguments.output_prefix)
     return 0
+
+
+def _show(job: Run, train: "Corpora", valid: "Corpora", count: int) -> None:
+    from mcore_qwen35.data.preview import CLOSE, OPEN, decoder, marked_samples
+
+    decode = decoder(job)
+    for corpus in (*train.values(), *valid.values()):
+        for number, text in enumerate(marked_samples(corpus, count, job.config.data.seq_length, decode), start=1):
+            print(f"\n--- {corpus.location}, sample {number}; {OPEN}supervised{CLOSE}\n{text}")
+
+
+def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str) -> None:
+    from mcore_qwen35.data.indexed import check_writable, write_indexed
+
+    if prefix.endswith("/"):
+        raise UserError(f"--output-prefix is the start of the files' names, such as {prefix}corpus.")
+    planned = [
+        (corpus, stem + (f"_{name.replace('/', '_')}" if len(corpora) > 1 else ""))
+        for stem, corpora in ((prefix, train), (f"{prefix}_valid", valid))
+        for name, corpus in corpora.items()
+    ]
+    names = [name for _, name in planned]
+    for corpus, name in planned:
+        check_writable(corpus)
+        if names.count(name) > 1:
+            raise UserError(f"Two sources would be written to {name}.bin. Give one another `name`.")
+    for corpus, name in planned:
+        write_indexed(corpus, name, job.architecture.vocab_size)
+        print(f"Wrote {corpus.location.source.path} as {name}.bin and {name}.idx")

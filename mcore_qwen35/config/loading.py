@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import yaml
 from pydantic import ValidationError
 
+from mcore_qwen35.config.data_section import Columns, Source
 from mcore_qwen35.config.reserved import check_reserved
 from mcore_qwen35.config.schema import RunConfig, sections
 from mcore_qwen35.config.text_files import read_text
@@ -17,7 +18,15 @@ MAX_YAML_BYTES = 2**20
 MAX_YAML_VALUES = 100_000
 
 # An override of these is taken as typed: YAML would make something else of `runs/a: b`, `007` or `*`.
-_TEXT_KEYS = ("model.path", "model.tokenizer", "data.train", "data.valid", "data.cache_dir", "output.dir")
+_TEXT_KEYS = (
+    "model.path",
+    "model.tokenizer",
+    "data.train",
+    "data.valid",
+    "data.chat_template",
+    "data.cache_dir",
+    "output.dir",
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -115,6 +124,8 @@ def _apply(document: dict[str, Any], override: str) -> None:
     section, dot, key = name.partition(".")
     if not (equals and dot and key):
         raise UserError(f"{override!r} is not an override. Write section.key=value.{suggest_key(name)}")
+    if name.startswith(("data.train.", "data.train[", "data.valid.", "data.valid[")):
+        raise UserError(f"{name}: sources are replaced whole, as in '{name[:10]}=[{{path: a.jsonl, weight: 2}}]'.")
     as_typed = name in _TEXT_KEYS and text not in ("", "null") and text[0] not in "[{\"'"
     value = text if as_typed else _parse(text, f"the override {name}")
     if isinstance(document.setdefault(section, {}), dict):
@@ -137,6 +148,12 @@ def suggest_key(name: str) -> str:
 
 def _explain(error: Any) -> UserError:
     name = ".".join(str(part) for part in error["loc"][:2])
+    if name in ("data.train", "data.valid") and (inner := error["loc"][2:]):
+        name += f"[{inner[0]}]" + "".join(f".{part}" for part in inner[1:])
+        if error["type"] in ("extra_forbidden", "invalid_key"):
+            keys = (Columns if len(inner) > 2 else Source).model_fields
+            near = did_you_mean(str(inner[-1]), keys)
+            return UserError(f"Unknown key {name}.{near or ' The keys here: ' + ', '.join(keys)}")
     if error["type"] in ("extra_forbidden", "invalid_key"):
         if name == "parallel.virtual_pipeline_model_parallel_size":
             return UserError(f"{name} follows from parallel.pipeline_model_parallel_layout: give that VP * PP stages.")

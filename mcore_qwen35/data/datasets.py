@@ -2,11 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
+from mcore_qwen35.config.data_section import DataSection
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.data.corpus import open_corpus
+from mcore_qwen35.data.blend import Blend
+from mcore_qwen35.data.cache import cache_root, digest_of
+from mcore_qwen35.data.corpus import Corpus, open_corpus
+from mcore_qwen35.data.gpt_samples import GPTSamples
+from mcore_qwen35.data.indexed import open_indexed
+from mcore_qwen35.data.locations import AbsentError, Location, locate
 from mcore_qwen35.data.samples import Batch, Samples
+from mcore_qwen35.data.splitting import split_corpus
 from mcore_qwen35.errors import UserError
 
 
@@ -26,25 +34,108 @@ class Datasets:
     summary: list[str]  # lines for the console
 
 
+Corpora = dict[str, Corpus]  # by name
+
+
 def open_datasets(run: Run) -> Datasets:
+    return arrange(run, *open_corpora(run))
+
+
+def open_corpora(run: Run) -> tuple[Corpora, Corpora]:
+    """The sources of data.train and data.valid, whole. All are found before any is read."""
     data = run.config.data
     if data.train is None and run.config.train.train_iters != 0:
-        raise UserError("data.train is missing. Name a .txt or .jsonl file.")
+        raise UserError("data.train is missing. Name a file, such as a .jsonl of conversations or a .txt.")
+    _check_keys(data)
+    try:
+        found = [[locate(f"data.{use}", source) for source in getattr(data, use) or ()] for use in ("train", "valid")]
+    except AbsentError as error:
+        raise UserError(f"{error}.") from None
     train, valid = (
-        Samples(open_corpus(run, key, path), data.seq_length, data.packing, shuffle, run.config.train.seed)
-        if path
-        else None
-        for key, path, shuffle in (("data.train", data.train, data.shuffle), ("data.valid", data.valid, False))
+        {
+            name: (open_indexed if location.kind == "indexed" else open_corpus)(run, location)
+            for name, location in zip(_names(locations), locations, strict=True)
+        }
+        for locations in found
     )
+    return train, valid
+
+
+def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
+    data = run.config.data
+    if data.split:
+        parts = {name: split_corpus(corpus, data.split) for name, corpus in train.items()}
+        train = {name: part for name, (part, _) in parts.items()}
+        valid = {name: part for name, (_, part) in parts.items() if part}
+    if len(valid) == 1:
+        valid = {corpus.location.source.name or "valid": corpus for corpus in valid.values()}
+    sources = [_samples(run, corpus, data.shuffle) for corpus in train.values()]
+    held_out = {name: _samples(run, corpus, shuffle=False) for name, corpus in valid.items()}
     summary = [
-        f"{name} data {samples.corpus.describe()}; {len(samples):,} sequences"
-        for name, samples in (("Training", train), ("Validation", valid))
-        if samples
+        f"{use} data {samples.corpus.describe()}; {len(samples):,} sequences, "
+        f"{samples.size / (len(samples) * data.seq_length):.1%} full"
+        for use, listed in (("Training", sources), ("Validation", list(held_out.values())))
+        for samples in listed
     ]
-    return Datasets(train, {"valid": valid} if valid else {}, train.corpus.digest if train else None, summary)
+    if len(sources) < 2:
+        only = sources[0] if sources else None
+        return Datasets(only, dict(held_out), only.corpus.digest if only else None, summary)
+    blend = Blend(sources, [source.corpus.location.source.weight or source.size for source in sources])
+    total = sum(source.size for source in sources)
+    shares = (
+        f"{name} {float(share):.1%} (read {float(share) * total / source.size:.2f} times)"
+        for name, share, source in zip(train, blend.shares, sources, strict=True)
+    )
+    summary.insert(len(sources), f"An epoch of the blend has {len(blend):,} sequences. Its tokens: {', '.join(shares)}")
+    digest = digest_of(
+        [(source.corpus.digest, str(share)) for source, share in zip(sources, blend.shares, strict=True)]
+    )
+    return Datasets(blend, dict(held_out), digest, summary)
+
+
+def _samples(run: Run, corpus: Corpus, shuffle: bool) -> Samples | GPTSamples:
+    """GPTDataset always shuffles and packs, and gives only whole sequences."""
+    data, seed = run.config.data, run.config.train.seed
+    if corpus.location.kind == "indexed" and shuffle and data.packing and corpus.size >= data.seq_length:
+        return GPTSamples(corpus, data.seq_length, seed, cache_root(run))
+    return Samples(corpus, data.seq_length, data.packing, shuffle, seed)
+
+
+def _check_keys(data: DataSection) -> None:
+    if data.split and data.valid:
+        raise UserError("data.split and data.valid both say what to validate on. Keep one.")
+    if len({source.weight is None for source in data.train or ()}) > 1:
+        raise UserError("data.train: give every source a `weight`, or none.")
+    if any(source.weight for source in data.valid or ()):
+        raise UserError("data.valid: each source has a loss of its own, so it takes no `weight`.")
+    for key, sources in (("data.train", data.train), ("data.valid", data.valid)):
+        names = [source.name for source in sources or () if source.name]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"{key}: two sources have the name {twice[0]}.")
+
+
+def _names(locations: list[Location]) -> list[str]:
+    """Its `name`, else its file's stem, or its folder for a glob. Any that clash get their place in the list."""
+    names = []
+    for location in locations:
+        plain = [part for part in Path(location.source.path).parts if not set(part) & set("*?[")]
+        names.append(location.source.name or (plain or ["source"])[-1].partition(".")[0] or "source")
+    return [
+        name if location.source.name or names.count(name) == 1 else f"{name}.{place}"
+        for place, (name, location) in enumerate(zip(names, locations, strict=True))
+    ]
 
 
 def absent_files(run: Run) -> list[str]:
-    """A line for each file that the config names and this machine lacks."""
-    paths = {"data.train": run.config.data.train, "data.valid": run.config.data.valid}
-    return [f"{key}: {path} does not exist here." for key, path in paths.items() if path and not path.exists()]
+    """A line for each file that the config names and this machine lacks. A mistake among the keys is an error."""
+    data, lines = run.config.data, []
+    _check_keys(data)
+    for use in ("train", "valid"):
+        for source in getattr(data, use) or ():
+            try:
+                locate(f"data.{use}", source)
+            except AbsentError as error:
+                lines.append(f"{error} here.")
+    if data.chat_template and not data.chat_template.exists():
+        lines.append(f"data.chat_template: {data.chat_template} does not exist here.")
+    return lines

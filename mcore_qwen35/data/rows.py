@@ -1,6 +1,5 @@
-"""Reads the rows of a data file, and says where a bad one is."""
+"""Reads the rows of a source, and says where a bad one is."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +7,21 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from mcore_qwen35.config.text_files import not_unicode, open_text
+from mcore_qwen35.config.data_section import Source
+from mcore_qwen35.data.arrow_records import dataset_records, parquet_records
+from mcore_qwen35.data.columns import find_shape, fitting_shapes, fold, structured
+from mcore_qwen35.data.conversations import Conversation, read_conversation
+from mcore_qwen35.data.csv_records import csv_records
+from mcore_qwen35.data.json_records import json_records
+from mcore_qwen35.data.locations import Location
+from mcore_qwen35.data.notes import Notes
+from mcore_qwen35.data.streams import Record, check_size, not_unicode, text_stream
 from mcore_qwen35.errors import UserError
 
 IGNORE = -100
-MAX_ROW_CHARACTERS = 64 * 2**20
 _TEXT_BLOCK_CHARACTERS = 2**18
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
-_ROW_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -32,25 +38,71 @@ class Tokens:
     labels: np.ndarray
 
 
-def read_rows(path: Path, key: str, vocab_size: int) -> Iterator[Text | Tokens]:
-    if path.suffix.lower() not in _TEXT_SUFFIXES + _ROW_SUFFIXES:
-        raise UserError(f"{key}: {path} is neither .txt nor .jsonl, and other formats are not supported yet.")
-    with open_text(path, key) as file:
-        try:
-            if path.suffix.lower() in _TEXT_SUFFIXES:
-                yield from _text_blocks(file, path, key)
-            else:
-                yield from _json_rows(file, path, vocab_size)
-        except UnicodeError:
-            raise not_unicode(path, key) from None
+Row = Text | Tokens | Conversation
+_KINDS = {Text: "text", Tokens: "token rows", Conversation: "conversations"}
 
 
-def _text_blocks(file: TextIO, path: Path, key: str) -> Iterator[Text]:
+def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row]:
+    kind, source = None, location.source
+    columns: set[str] = set()
+    for part in _parts(location):
+        shape = None
+        for item in part:
+            if not isinstance(item, Text):
+                where, record = item
+                if shape is None:
+                    shape = find_shape(source, record, where)
+                    if shape.describe(record) not in notes.read_as:
+                        notes.read_as.append(shape.describe(record))
+                columns.update(record)
+            row = item if isinstance(item, Text) else _row(shape, record, where, vocab_size)
+            if type(row) is not (kind := kind or type(row)):
+                raise UserError(
+                    f"{row.where}: this file holds {_KINDS[type(row)]}, and those before it {_KINDS[kind]}. "
+                    "Make them two sources."
+                )
+            yield row
+    if kind is None:
+        raise UserError(f"{location} is empty.")
+    for name, column in source.columns.model_dump(exclude_none=True).items():
+        if fold(column) not in map(fold, columns):
+            raise UserError(f"{location}: no row has the column {column}, which columns.{name} names.")
+
+
+def _parts(location: Location) -> Iterator[Iterator[Record | Text]]:
+    if location.kind == "dataset":
+        yield dataset_records(location)
+    else:
+        yield from (_read_file(path, location.key, location.source) for path in location.files)
+
+
+def _read_file(path: Path, key: str, source: Source) -> Iterator[Record | Text]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _TEXT_SUFFIXES + _ROW_SUFFIXES:
+        raise UserError(
+            f"{key}: {path} must end in one of {', '.join(_ROW_SUFFIXES)} or .txt, with or without .gz. "
+            "A .bin and its .idx are named by their prefix, a pair a source."
+        )
+    if suffix == ".parquet":
+        yield from parquet_records(path, key)
+        return
+    with text_stream(path, key) as file:
+        if suffix in (".csv", ".tsv"):
+            yield from csv_records(file, path, lambda names: bool(fitting_shapes(source, names)))
+        elif suffix in _ROW_SUFFIXES:
+            yield from json_records(file, path, a_row_a_line=suffix != ".json")
+        elif source.format in ("auto", "text"):
+            yield from _text_blocks(file, path)
+        else:
+            raise UserError(f"{key}: {path} is plain text by its name, so its format can't be {source.format}.")
+
+
+def _text_blocks(file: TextIO, path: Path) -> Iterator[Text]:
     """Blocks end where a line ends and a word begins, which Qwen's tokenizers never join."""
     pending = ""
     while more := file.read(_TEXT_BLOCK_CHARACTERS):
         if "\0" in more:
-            raise not_unicode(path, key)
+            raise not_unicode(str(path))
         pending += more
         if len(pending) >= _TEXT_BLOCK_CHARACTERS:
             cut = pending.rfind("\n", 0, -1)
@@ -62,39 +114,22 @@ def _text_blocks(file: TextIO, path: Path, key: str) -> Iterator[Text]:
     yield Text(str(path), pending)
 
 
-def _json_rows(file: TextIO, path: Path, vocab_size: int) -> Iterator[Text | Tokens]:
-    column = None
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
-        where = f"{path}, line {number}"
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise UserError(
-                f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS // 2**20} Mi characters."
-            )
-        # Files that were joined with cat keep their byte order marks.
-        if not (line := line.strip().removeprefix("\ufeff")):
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", str(error))
-            raise UserError(f"{where}: not valid JSON ({reason}). Each line must hold one whole object.") from None
-        if not isinstance(row, dict):
-            raise UserError(f"{where}: each line must hold one JSON object, and this holds a {type(row).__name__}.")
-        column = column or next((name for name in ("input_ids", "text") if name in row), None)
-        if column not in row:
-            wanted = f"`{column}`, like the rows before it" if column else "`text` or `input_ids`"
-            raise UserError(f"{where}: a row needs {wanted}; this has {', '.join(list(row)[:10]) or 'no keys'}.")
-        yield _text_row(row["text"], where) if column == "text" else _token_row(row, where, vocab_size)
+def _row(shape: Any, record: dict[str, Any], where: str, vocab_size: int) -> Row:
+    parts = shape.parts(record, where)
+    if shape.format == "text":
+        return Text(where, checked_text(parts["text"], where, "`text`"))
+    return _token_row(parts, where, vocab_size) if shape.format == "tokens" else read_conversation(parts, where)
 
 
-def _text_row(text: Any, where: str) -> Text:
+def checked_text(text: Any, where: str, what: str) -> str:
     if not isinstance(text, str):
-        raise UserError(f"{where}: `text` must be a string; it is {repr(text)[:40]}.")
+        raise UserError(f"{where}: {what} must be a string; it is {repr(text)[:40]}.")
+    check_size(len(text), where)
     try:
         text.encode()
     except UnicodeError:
-        raise UserError(f"{where}: `text` holds half of a surrogate pair, which is no character.") from None
-    return Text(where, text)
+        raise UserError(f"{where}: {what} holds half of a surrogate pair, which is no character.") from None
+    return text
 
 
 def _token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
@@ -115,7 +150,7 @@ def _token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
 
 def _integers(row: dict[str, Any], column: str, where: str) -> np.ndarray:
     """Whole numbers, which a data frame may have written as 7.0."""
-    values = row[column]
+    values = structured(row[column])
     if isinstance(values, list) and set(map(type, values)) <= {int, float}:
         numbers = np.array(values, dtype=object if values and max(map(abs, values)) > 2**53 else np.float64)
         if numbers.dtype != object and (numbers == numbers.round()).all():

@@ -21,12 +21,13 @@ class Batch:
 class Samples:
     def __init__(self, corpus: Corpus, seq_length: int, packing: bool, shuffle: bool, seed: int) -> None:
         self.corpus, self.seq_length, self.shuffle, self.seed = corpus, seq_length, shuffle, seed
+        self.size = corpus.size  # tokens in an epoch
         cuts = _cut_text(corpus.bounds, seq_length, packing) if corpus.is_text else np.asarray(corpus.bounds)
         starts, lengths = cuts[:-1], np.diff(cuts)
         if not packing:
             packs = np.arange(len(starts))
         elif corpus.is_text:
-            packs = starts // seq_length
+            packs = (starts - starts[0]) // seq_length
         else:
             order = self._permutation(len(starts), stream=0)
             starts, lengths = starts[order], lengths[order]
@@ -68,7 +69,7 @@ class Samples:
 def _cut_text(bounds: np.ndarray, seq_length: int, packing: bool) -> np.ndarray:
     """Packed, the whole text is cut every `seq_length` tokens; unpacked, each document is."""
     if packing:
-        return np.union1d(bounds, np.arange(0, bounds[-1], seq_length))
+        return np.union1d(bounds, np.arange(bounds[0], bounds[-1], seq_length))
     pieces = -(-np.diff(bounds) // seq_length)
     number = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
     return np.append(np.repeat(bounds[:-1], pieces) + number * seq_length, bounds[-1])
@@ -78,7 +79,7 @@ def _first_fit(lengths: np.ndarray, seq_length: int, most_open: int) -> np.ndarr
     """Each document's pack: the first open one with room. Opening one too many closes the fullest."""
     room: dict[int, int] = {}
     packs, opened = np.empty(len(lengths), dtype=np.int64), 0
-    for index, length in enumerate(lengths.tolist()):
+    for index, length in enumerate(map(int, lengths)):
         pack = next((pack for pack, free in room.items() if free >= length), opened)
         if pack == opened:
             if len(room) == most_open:

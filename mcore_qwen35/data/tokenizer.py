@@ -1,4 +1,4 @@
-"""The model's tokenizer."""
+"""The model's tokenizer and chat template."""
 
 import hashlib
 import os
@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from mcore_qwen35.config.model_source import TOKENIZER_FILES
+from mcore_qwen35.config.text_files import read_json_object, read_text
 from mcore_qwen35.errors import UserError
 
 # Qwen's tokenizers name the chat marker <|im_end|> as their end of sequence; documents end with this.
 _END_OF_TEXT = "<|endoftext|>"
+_MAX_TEMPLATE_BYTES = 2**20
 
 
 def tokenizer_digest(folder: Path | None) -> str:
@@ -20,8 +22,12 @@ def tokenizer_digest(folder: Path | None) -> str:
     return digest.hexdigest()
 
 
+def has_tokenizer(folder: Path | None) -> bool:
+    return folder is not None and any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json"))
+
+
 def load_tokenizer(folder: Path | None) -> Any:
-    if folder is None or not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+    if folder is None or not has_tokenizer(folder):
         where = f"{folder} has no tokenizer.json" if folder else "a preset has none"
         raise UserError(f"Text needs a tokenizer, and {where}. Set model.tokenizer to a folder or Hub id.")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -41,3 +47,20 @@ def load_tokenizer(folder: Path | None) -> Any:
 def end_of_document(tokenizer: Any) -> list[int]:
     token = tokenizer.get_vocab().get(_END_OF_TEXT, tokenizer.eos_token_id)
     return [] if token is None else [token]
+
+
+def chat_template(own: Path | None, folder: Path | None) -> str:
+    """The user's, else the tokenizer's, from any of the files in which transformers has kept it."""
+    if own:
+        return read_text(own, "data.chat_template", _MAX_TEMPLATE_BYTES)
+    if folder and (folder / "chat_template.jinja").is_file():
+        return read_text(folder / "chat_template.jinja", "The chat template", _MAX_TEMPLATE_BYTES)
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        if folder and (folder / name).is_file():
+            template = read_json_object(folder / name, "The tokenizer").get("chat_template")
+            if isinstance(template, str):
+                return template
+    raise UserError(
+        f"Conversations need a chat template, and {folder or 'a preset'} has none. "
+        "Set model.tokenizer to a chat model's, or data.chat_template to a Jinja file."
+    )

@@ -1,0 +1,78 @@
+"""The rows of Parquet files and Hugging Face datasets."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mcore_qwen35.data.locations import HUB, Location
+from mcore_qwen35.data.streams import Record
+from mcore_qwen35.errors import UserError
+
+_BATCH_ROWS = 256
+
+
+def parquet_records(path: Path, key: str) -> Iterator[Record]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+            yield from _numbered(
+                str(path), (row for rows in batches for row in rows.to_pylist(maps_as_pydicts="strict"))
+            )
+    except (OSError, KeyError, UnicodeError, pyarrow.ArrowException) as error:
+        raise UserError(f"{key}: can't read {path} as Parquet: {_first_line(error)}") from None
+
+
+def dataset_records(location: Location) -> Iterator[Record]:
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(f"{location} is a Hugging Face dataset, which needs this project's `datasets` extra.") from None
+
+    source, folder = location.source, Path(location.source.path)
+    name, _, revision = source.path.removeprefix(HUB).removeprefix("datasets/").partition("@")
+    is_saved = (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+    if is_saved and source.subset:
+        raise UserError(f"{location} was written by save_to_disk, so it has no `subset`.")
+    try:
+        if is_saved:
+            loaded = datasets.load_from_disk(source.path)
+        elif source.path.startswith(HUB):
+            loaded = datasets.load_dataset(name, source.subset, revision=revision or None)
+        else:
+            loaded = datasets.load_dataset(str(folder.resolve()), source.subset)
+    except Exception as error:  # the library raises its HTTP client's and Arrow's errors as well as its own
+        raise UserError(f"{location} does not load as a Hugging Face dataset: {_first_line(error)}") from None
+    if isinstance(loaded, dict):
+        loaded = loaded[_choose_split(location, [str(split) for split in loaded])]
+    elif source.split:
+        raise UserError(f"{location} is a single split, so leave `split` out.")
+    yield from _numbered(source.path, iter(loaded.with_format(None)))
+
+
+def _choose_split(location: Location, splits: list[str]) -> str:
+    """Validation never falls back on `train`, nor on `test`."""
+    wanted = location.source.split or ("train" if location.key == "data.train" else "validation")
+    if wanted not in splits:
+        raise UserError(f"{location} has no split {wanted}. Set its `split` to one of {', '.join(splits)}.")
+    return wanted
+
+
+def _numbered(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[Record]:
+    for number, row in enumerate(rows, start=1):
+        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object of a column the fields of all, so one tool call would get another's arguments."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(held) for name, held in value.items() if held is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_without_nulls(held) for held in value]
+    return value
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

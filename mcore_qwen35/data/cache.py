@@ -1,0 +1,43 @@
+"""Folders that are built once, by whichever process comes first, and then only read."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.files import lock, publish
+
+# Part of a cache's name. Raise it when the same file would give other tokens, or the cache's files change.
+CACHE_VERSION = 2
+
+
+def digest_of(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()
+
+
+def cache_root(run: Run) -> Path:
+    return run.config.data.cache_dir or run.output_dir / "cache"
+
+
+def cached(root: Path, identity: object, build: Callable[[Path], None]) -> Path:
+    """The folder for `identity`, which `build` fills if it is absent. Other processes wait for that."""
+    folder = root / digest_of(CACHE_VERSION, identity)[:20]
+    if folder.exists():
+        return folder
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("a") as guard:
+            lock(guard, wait=True)
+            if not folder.exists():
+                partial = folder.with_suffix(".partial")
+                partial.mkdir(exist_ok=True)
+                try:
+                    build(partial)
+                    publish(partial, folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise UserError(f"Can't write the data cache in {root}: {error.strerror}.") from None
+    return folder

@@ -1,0 +1,162 @@
+"""Turns each way of writing a conversation into the OpenAI messages that a chat template takes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mcore_qwen35.data.columns import fold, is_blank, structured
+from mcore_qwen35.errors import UserError
+
+_ROLES = {
+    alias: role
+    for role, aliases in {
+        "system": "system developer",
+        "user": "user human",
+        "assistant": "assistant gpt model bot ai chatgpt",
+        "tool": "tool observation function tool_response function_response ipython",
+        "call": "function_call tool_call",
+    }.items()
+    for alias in aliases.split()
+}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_LOSS_KEYS = ("loss", "weight", "train", "loss_mask")
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    where: str
+    messages: list[dict[str, Any]]
+    supervised: list[int]  # the assistant's messages that the row lets us learn
+    variables: dict[str, Any]  # for the template, `tools` among them
+
+
+_Message = tuple[dict[str, Any], bool]  # and whether it may be learnt
+
+
+def read_conversation(parts: dict[str, Any], where: str) -> Conversation:
+    listed = _messages(parts["messages"], where) if "messages" in parts else _exchange(parts, where)
+    if "system" in parts:
+        system = {"role": "system", "content": _content(parts["system"], f"{where}: the system prompt")[0]}
+        if not listed or listed[0][0]["role"] != "system":
+            listed.insert(0, (system, False))
+        elif listed[0][0]["content"].strip() != system["content"].strip():
+            raise UserError(f"{where}: the row has a system column and another system message. Keep one.")
+    variables = structured(parts.get("chat_template_kwargs", {}))
+    if not isinstance(variables, dict):
+        raise UserError(f"{where}: `chat_template_kwargs` must be an object; it is {repr(variables)[:40]}.")
+    if tools := _objects(parts.get("tools", []), f"{where}: `tools`"):
+        variables = variables | {"tools": tools}
+    supervised = [index for index, (message, learnt) in enumerate(listed) if learnt and message["role"] == "assistant"]
+    return Conversation(where, [message for message, _ in listed], supervised, variables)
+
+
+def _exchange(parts: dict[str, Any], where: str) -> list[_Message]:
+    """A prompt and a response: each is text, or a list of messages, of which only the response's are learnt."""
+    prompt, response, listed = parts["prompt"], parts["response"], []
+    history = structured(parts.get("history", []))
+    if not (isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history)):
+        raise UserError(f"{where}: `history` must be a list of [prompt, response] pairs.")
+    for pair in history:
+        listed += _messages([{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}], where)
+    if _is_messages(prompt):
+        listed += [(message, False) for message, _ in _messages(prompt, where)]
+    else:
+        texts = [_content(value, f"{where}: the prompt")[0] for value in (prompt, parts.get("input"))]
+        listed.append(({"role": "user", "content": "\n".join(filter(None, texts))}, False))
+    if _is_messages(response):
+        return listed + _messages(response, where)
+    text, reasoning = _content(response, f"{where}: the response")
+    if "reasoning" in parts:
+        reasoning = _content(parts["reasoning"], f"{where}: the reasoning")[0]
+    reply = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+    # A table's stray cell, such as a note below it, has only one of the two.
+    return [*listed, (reply, bool(text.strip() and listed[-1][0]["content"].strip()))]
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(held, dict) and {"role", "from"} & set(held) for held in value)
+
+
+def _messages(value: Any, where: str) -> list[_Message]:
+    listed: list[_Message] = []
+    for number, written in enumerate(_objects(value, f"{where}: the conversation"), start=1):
+        message, learnt = _message(written, f"{where}: message {number}")
+        if message["role"] != "call":
+            listed.append((message, learnt))
+        elif listed and listed[-1][0]["role"] == "assistant":
+            # A call that is written as a message of its own belongs to the reply before it.
+            if listed[-1][1] != learnt:
+                raise UserError(f"{where}: message {number} is a part of the reply before it, but has another `loss`.")
+            listed[-1][0]["tool_calls"] = listed[-1][0].get("tool_calls", []) + message["tool_calls"]
+        else:
+            listed.append((message | {"role": "assistant"}, learnt))
+    return listed
+
+
+def _message(written: dict[str, Any], where: str) -> _Message:
+    fields = {fold(str(name)): value for name, value in written.items() if value is not None and value == value}
+    name, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
+    if (role := _ROLES.get(fold(str(name)))) is None:
+        raise UserError(f"{where} has the role {repr(name)[:40]}. The roles are system, user, assistant and tool.")
+    learnt = all([_flag(fields.pop(flag, True), f"{where}: `{flag}`") for flag in _LOSS_KEYS])  # noqa: C419
+    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None) or []
+    if role == "call":
+        calls, content = calls or content, ""
+    text, thought = _content(content, where)
+    if calls := [_call(call, where) for call in _objects(calls, f"{where}: its tool calls")]:
+        fields["tool_calls"] = calls
+    reasons = [_content(fields.pop(name), f"{where}: `{name}`")[0] for name in _REASONING if name in fields]
+    if reasons or thought:
+        fields["reasoning_content"] = next(filter(None, [*reasons, thought]), "")
+    if content is None and not (calls or any(reasons)):
+        raise UserError(f"{where} has no `content`.")
+    return {"role": role, "content": text, **fields}, learnt
+
+
+def _flag(value: Any, what: str) -> bool:
+    if (flag := _FLAGS.get(fold(str(value)))) is None:
+        raise UserError(f"{what} must be true or false, or 1 or 0; it is {repr(value)[:40]}.")
+    return flag
+
+
+def _content(value: Any, what: str) -> tuple[str, str]:
+    """The text, and any reasoning among its parts."""
+    if isinstance(value, str):
+        return value, ""
+    if is_blank(value):
+        return "", ""
+    if type(value) in (int, float):
+        return str(value), ""
+    if not isinstance(value, list):
+        raise UserError(f"{what} must be text or a list of text parts; it is {repr(value)[:40]}.")
+    text, reasoning = "", ""
+    for part in value:
+        part = part if isinstance(part, dict) else {"text": part}
+        kind = str(part.get("type", "text"))
+        if kind in _REASONING and isinstance(thought := part.get(kind, part.get("text")), str):
+            reasoning += thought
+        elif kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
+            text += part["text"]
+        else:
+            raise UserError(f"{what} has a part that is not text, {repr(part)[:60]}. Only text is trained.")
+    return text, reasoning
+
+
+def _call(call: dict[str, Any], where: str) -> dict[str, Any]:
+    """OpenAI's API writes the arguments as a JSON string, and templates want the object."""
+    function = structured(call.get("function", call))
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise UserError(f"{where} has a tool call with no `name`.")
+    arguments = structured(function.get("arguments", function.get("parameters")))
+    if not (isinstance(arguments, dict) or is_blank(arguments)):
+        raise UserError(f"{where}: the arguments of {function['name']} are no JSON object: {repr(arguments)[:40]}.")
+    function = function | {"arguments": {} if is_blank(arguments) else arguments}
+    return call | {"function": function} if "function" in call else {"type": "function", "function": function}
+
+
+def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+    value = structured(value)
+    listed = [structured(held) for held in value] if isinstance(value, list) else [value]
+    if not all(isinstance(held, dict) for held in listed):
+        raise UserError(f"{what} must be a list of objects; it is {repr(value)[:40]}.")
+    return listed

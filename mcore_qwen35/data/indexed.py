@@ -1,0 +1,102 @@
+"""Megatron's .bin and .idx files. They are checked and mapped without torch, and written by Megatron's builder."""
+
+import hashlib
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.data.cache import cache_root, cached
+from mcore_qwen35.data.corpus import Corpus
+from mcore_qwen35.data.locations import Location
+from mcore_qwen35.data.rows import check_vocabulary
+from mcore_qwen35.errors import UserError
+
+_HEADER = struct.Struct("<9sQBQQ")  # mark, version, type of token, sequences, documents
+_MARK = b"MMIDIDX\0\0"
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_BLOCK = 2**22
+
+
+def open_indexed(run: Run, location: Location) -> Corpus:
+    vocab_size = run.architecture.vocab_size
+    try:
+        dtype, count = _read_header(location)
+        folder = cached(
+            cache_root(run),
+            (location.identity(), vocab_size),
+            lambda folder: _scan(folder, location, dtype, count, vocab_size),
+        )
+        tokens = np.memmap(location.files[0], dtype=dtype, mode="r")
+    except OSError as error:
+        raise UserError(f"{location.key}: can't read {error.filename}: {error.strerror}.") from None
+    bounds = np.memmap(folder / "bounds.bin", dtype=np.int64, mode="r")
+    return Corpus(location, tokens, tokens, bounds, True, [], (folder / "digest").read_text())
+
+
+def _read_header(location: Location) -> tuple[np.dtype[Any], int]:
+    data, index = location.files
+    with index.open("rb") as file, data.open("rb"):
+        mark, version, code, count, documents = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+    if (mark, version) != (_MARK, 1) or code not in _TYPES:
+        raise UserError(f"{location.key}: {index} is not a Megatron index of token ids.")
+    if index.stat().st_size < _HEADER.size + 12 * count + 8 * documents:
+        raise UserError(f"{location.key}: {index} is cut short. Copy or write it again.")
+    if not (count and data.stat().st_size):
+        raise UserError(f"{location} is empty.")
+    return np.dtype(_TYPES[code]), count
+
+
+def _scan(folder: Path, location: Location, dtype: np.dtype[Any], count: int, vocab_size: int) -> None:
+    """Reads both files once, so that a bad token stops a run at its start and not days into it."""
+    (data, index), digest, end = location.files, hashlib.sha256(dtype.str.encode()), 0
+    mismatch = UserError(f"{location.key}: {index} does not describe {data}. One is cut short, or from another pair.")
+    with (folder / "bounds.bin").open("wb") as bounds:
+        bounds.write(np.int64(0).tobytes())
+        for first in range(0, count, _BLOCK):
+            size = min(_BLOCK, count - first)
+            lengths = np.fromfile(index, "<i4", size, offset=_HEADER.size + 4 * first)
+            pointers = np.fromfile(index, "<i8", size, offset=_HEADER.size + 4 * count + 8 * first)
+            ends = end + np.cumsum(lengths, dtype=np.int64)
+            if (lengths < 0).any() or (pointers != (ends - lengths) * dtype.itemsize).any():
+                raise mismatch
+            bounds.write(ends.tobytes())
+            digest.update(lengths.tobytes())
+            end = int(ends[-1])
+    if data.stat().st_size != end * dtype.itemsize:
+        raise mismatch
+    with data.open("rb") as file:
+        while block := file.read(_BLOCK * dtype.itemsize):
+            check_vocabulary(np.frombuffer(block, dtype).astype(np.int64), vocab_size, str(data), "token id")
+            digest.update(block)
+    (folder / "digest").write_text(digest.hexdigest())
+
+
+def check_writable(corpus: Corpus) -> None:
+    if corpus.location.kind == "indexed":
+        raise UserError(f"{corpus.location} is a .bin and .idx already.")
+    if not corpus.is_text:
+        raise UserError(f"{corpus.location} is not text. A .bin has no place for labels, so its masks would be lost.")
+
+
+def write_indexed(corpus: Corpus, prefix: str, vocab_size: int) -> None:
+    from mcore_qwen35.runtime.device import start_device
+
+    start_device()
+    from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
+
+    data, index = Path(f"{prefix}.bin.partial"), Path(f"{prefix}.idx.partial")
+    try:
+        data.parent.mkdir(parents=True, exist_ok=True)
+        builder = IndexedDatasetBuilder(str(data), dtype=DType.optimal_dtype(vocab_size))
+        for start, end in zip(corpus.bounds[:-1], corpus.bounds[1:], strict=True):
+            if end - start >= 2**31:
+                raise UserError(f"{corpus.location} has a document of {end - start:,} tokens; an .idx holds 2**31 - 1.")
+            builder.add_document(corpus.tokens[start:end], [int(end - start)])
+        builder.finalize(str(index))
+        for partial in (data, index):
+            partial.replace(partial.with_suffix(""))
+    except OSError as error:
+        raise UserError(f"Can't write {prefix}.bin and .idx: {error.strerror}.") from None

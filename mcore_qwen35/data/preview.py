@@ -1,0 +1,29 @@
+"""Samples as text, with their supervised tokens marked."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby, pairwise
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.data.corpus import Corpus
+from mcore_qwen35.data.rows import IGNORE
+from mcore_qwen35.data.tokenizer import has_tokenizer, load_tokenizer
+
+OPEN, CLOSE = "⟦", "⟧"
+
+
+def decoder(run: Run) -> Callable[[list[int]], str]:
+    """Without a tokenizer, tokens are shown by their ids."""
+    if not has_tokenizer(folder := run.tokenizer_folder()):
+        return lambda ids: f" {' '.join(map(str, ids))} "
+    tokenizer = load_tokenizer(folder)
+    return lambda ids: tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def marked_samples(corpus: Corpus, count: int, seq_length: int, decode: Callable[[list[int]], str]) -> Iterator[str]:
+    """The first documents, from the cache that training reads. Nothing predicts a document's first token."""
+    for start, end in pairwise(corpus.bounds[: count + 1].tolist()):
+        held = slice(start, min(end, start + seq_length))
+        learnt = [at > 0 and label != IGNORE for at, label in enumerate(corpus.labels[held].tolist())]
+        runs = groupby(zip(learnt, corpus.tokens[held].tolist(), strict=True), key=lambda pair: pair[0])
+        texts = ((marked, decode([token for _, token in run])) for marked, run in runs)
+        yield "".join(OPEN + text + CLOSE if marked else text for marked, text in texts)

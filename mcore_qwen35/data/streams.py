@@ -1,0 +1,69 @@
+"""Opens a data file as text, compressed or not, however it was saved."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from mcore_qwen35.errors import UserError
+
+MAX_ROW_CHARACTERS = 64 * 2**20
+
+Record = tuple[str, dict[str, Any]]  # where a row is, and its columns
+
+
+def _open(path: Path, errors: str) -> TextIO:
+    with path.open("rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+    raw: Any = gzip.open(path) if compressed else path.open("rb")  # noqa: SIM115
+    start, encoding = raw.peek(4)[:4], "utf-8-sig"
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        encoding = "utf-32"
+    elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        encoding = "utf-16"
+    return io.TextIOWrapper(raw, encoding, errors)
+
+
+@contextlib.contextmanager
+def text_stream(path: Path, key: str) -> Iterator[TextIO]:
+    """Any line ending is read as a newline. A failure to read, at any point, names the file."""
+    try:
+        with _open(path, "strict") as file:
+            yield file
+    except UnicodeError:
+        raise not_unicode(f"{path}, line {_first_undecodable_line(path)}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{key}: can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _first_undecodable_line(path: Path) -> int:
+    line = 1
+    with contextlib.suppress(OSError, EOFError, zlib.error), _open(path, "replace") as file:
+        while block := file.read(2**16):
+            ends = [at for mark in "\ufffd\0" if (at := block.find(mark)) >= 0]
+            line += block.count("\n", 0, min(ends, default=len(block)))
+            if ends:
+                break
+    return line
+
+
+def not_unicode(where: str) -> UserError:
+    return UserError(f"{where}: this is not UTF-8 text (nor UTF-16 with a byte order mark). Save it as UTF-8.")
+
+
+def check_size(characters: int, where: str) -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise UserError(f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS // 2**20} Mi characters.")
+
+
+def lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+        check_size(len(line), f"{path}, line {number}")
+        if "\0" in line:
+            raise not_unicode(f"{path}, line {number}")
+        # Files that were joined with cat keep their byte order marks.
+        yield line.removeprefix("\ufeff")
