@@ -46,18 +46,12 @@ def dataset_records(location: Location) -> Iterator[Record]:
     except Exception as error:  # the library raises its HTTP client's and Arrow's errors as well as its own
         raise UserError(f"{location} does not load as a Hugging Face dataset: {_first_line(error)}") from None
     if isinstance(loaded, dict):
-        loaded = loaded[_choose_split(location, [str(split) for split in loaded])]
+        if location.split not in (splits := [str(split) for split in loaded]):
+            raise UserError(f"{location} has no split {location.split}. Set its `split` to one of {', '.join(splits)}.")
+        loaded = loaded[location.split]
     elif source.split:
         raise UserError(f"{location} is a single split, so leave `split` out.")
     yield from _numbered(source.path, iter(loaded.with_format(None)))
-
-
-def _choose_split(location: Location, splits: list[str]) -> str:
-    """Validation never falls back on `train`, nor on `test`."""
-    wanted = location.source.split or ("train" if location.key == "data.train" else "validation")
-    if wanted not in splits:
-        raise UserError(f"{location} has no split {wanted}. Set its `split` to one of {', '.join(splits)}.")
-    return wanted
 
 
 def _numbered(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[Record]:

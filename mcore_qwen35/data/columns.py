@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mcore_qwen35.config.data_section import Format, Source
+from mcore_qwen35.data.notes import Notes
 from mcore_qwen35.errors import UserError
 
 _Names = dict[str, tuple[str, ...]]  # for each part of a row, the usual names of its column
@@ -85,7 +86,7 @@ def fitting_shapes(source: Source, names: Iterable[str]) -> list[Shape]:
     return shapes
 
 
-def find_shape(source: Source, row: dict[str, Any], where: str) -> Shape:
+def _find_shape(source: Source, row: dict[str, Any], where: str) -> Shape:
     shapes, named = fitting_shapes(source, row), source.columns.model_dump(exclude_none=True)
     if [shape.format for shape in shapes] == ["prompt_response", "text"]:
         raise UserError(
@@ -104,6 +105,32 @@ def find_shape(source: Source, row: dict[str, Any], where: str) -> Shape:
         f"{where}: a row needs `text` or `input_ids`; this has {_listed(row)}. A conversation needs `messages`, "
         "`conversations`, or a prompt and a response. Give other names under the source's `columns`."
     )
+
+
+class Table:
+    """One file's rows, all read as its first is."""
+
+    def __init__(self, source: Source, notes: Notes) -> None:
+        self.source, self.notes = source, notes
+        self.columns: set[str] = set()
+        self._shape: Shape | None = None
+
+    def parts(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
+        if self._shape is None:
+            self._shape = _find_shape(self.source, row, where)
+            if (described := self._shape.describe(row)) not in self.notes.read_as:
+                self.notes.read_as.append(described)
+        parts = self._shape.parts(row, where)
+        if not self.columns.issuperset(row):
+            # A first row that lacks a column must not decide that the others' is passed over.
+            self.columns.update(row)
+            own = _find_shape(self.source, row, where)
+            if own.required != self._shape.required:
+                raise UserError(
+                    f"{where}: the row is {own.describe(row)}, but the file's first row has only "
+                    f"{_listed(self._shape.required.values())}. Mend that row, or set `format` or `columns`."
+                )
+        return parts
 
 
 def is_blank(value: Any) -> bool:

@@ -17,7 +17,7 @@ from mcore_qwen35.data.encoding import Piece, encode_conversations, encode_text,
 from mcore_qwen35.data.locations import Location
 from mcore_qwen35.data.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Text, Tokens, read_rows
-from mcore_qwen35.data.tokenizer import chat_template, tokenizer_digest
+from mcore_qwen35.data.tokenizer import chat_template, tokenizer_digest, tokenizer_folder
 from mcore_qwen35.errors import UserError
 
 
@@ -59,7 +59,7 @@ def _options(run: Run, location: Location) -> list[Any]:
     first = None if location.kind == "dataset" else next(read_rows(location, run.architecture.vocab_size, Notes()))
     if isinstance(first, Tokens):
         return [data.seq_length, data.too_long]
-    tokenizer = tokenizer_digest(run.tokenizer_folder())
+    tokenizer = tokenizer_digest(tokenizer_folder(run))
     if isinstance(first, Text):
         return [tokenizer]
     template = data.chat_template and chat_template(data.chat_template, None)

@@ -38,11 +38,11 @@ def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool]
             return
         if not header:
             header = cells
+            named = max(index + 1 for index, name in enumerate(header) if name.strip() or not index)
             names = [name.strip().lower() for name in header if name.strip()]
             if twice := [name for name in names if names.count(name) > 1]:
                 raise UserError(f"{where}: two columns are named {twice[0]}. Rename one.")
         elif any(cell.strip() for cell in cells) and cells != header:
-            named = max(index + 1 for index, name in enumerate(header) if name.strip() or not index)
             if len(cells) < named or any(cell.strip() for cell in cells[named:]):
                 raise UserError(
                     f"{where}: the row has {len(cells)} cells and the header names {named}. "

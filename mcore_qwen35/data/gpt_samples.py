@@ -31,7 +31,8 @@ class GPTSamples:
     def batch(self, positions: Iterable[int], repeat: bool = True) -> Batch:
         positions = list(positions)
         tokens = np.zeros((len(positions), self.seq_length), dtype=np.int64)
-        labels, lengths = np.full_like(tokens, IGNORE), []
+        labels = np.full_like(tokens, IGNORE)
+        lengths: list[list[int]] = []
         for row, position in enumerate(positions):
             epoch, index = divmod(position, len(self))
             if epoch and not repeat:

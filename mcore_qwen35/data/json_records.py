@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from mcore_qwen35.data.streams import Record, check_size, lines, not_unicode
+from mcore_qwen35.data.streams import Record, check_size, holds_nul, lines
 from mcore_qwen35.errors import UserError
 
 _BLOCK_CHARACTERS = 2**18
@@ -66,7 +66,7 @@ class _Values:
         more = self.file.read(max(_BLOCK_CHARACTERS, len(self.text) - self.at))
         self.text, self.at = self.text[self.at :] + more, 0
         if "\0" in more:
-            raise not_unicode(self._where(self.text.index("\0")))
+            raise holds_nul(self._where(self.text.index("\0")))
         return bool(more)
 
     def _peek(self) -> str:

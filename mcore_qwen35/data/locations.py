@@ -33,7 +33,13 @@ class Location:
             for path in self.files
             for stat in [path.stat()]
         ]
-        return [stamps or self.source.path, self.source.model_dump(exclude={"path", "weight", "name"})]
+        reading = self.source.model_dump(exclude={"path", "weight", "name"})
+        return [stamps or self.source.path, reading, self.split if self.kind == "dataset" else None]
+
+    @property
+    def split(self) -> str:
+        """Of a dataset. Validation never falls back on `train`, nor on `test`."""
+        return self.source.split or ("train" if self.key == "data.train" else "validation")
 
 
 def locate(key: str, source: Source) -> Location:

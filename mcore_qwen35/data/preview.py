@@ -6,14 +6,14 @@ from itertools import groupby, pairwise
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.corpus import Corpus
 from mcore_qwen35.data.rows import IGNORE
-from mcore_qwen35.data.tokenizer import has_tokenizer, load_tokenizer
+from mcore_qwen35.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_folder
 
 OPEN, CLOSE = "⟦", "⟧"
 
 
 def decoder(run: Run) -> Callable[[list[int]], str]:
     """Without a tokenizer, tokens are shown by their ids."""
-    if not has_tokenizer(folder := run.tokenizer_folder()):
+    if not has_tokenizer(folder := tokenizer_folder(run)):
         return lambda ids: f" {' '.join(map(str, ids))} "
     tokenizer = load_tokenizer(folder)
     return lambda ids: tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

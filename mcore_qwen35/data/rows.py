@@ -1,6 +1,6 @@
 """Reads the rows of a source, and says where a bad one is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,13 +9,13 @@ import numpy as np
 
 from mcore_qwen35.config.data_section import Source
 from mcore_qwen35.data.arrow_records import dataset_records, parquet_records
-from mcore_qwen35.data.columns import find_shape, fitting_shapes, fold, structured
+from mcore_qwen35.data.columns import Table, fitting_shapes, fold, structured
 from mcore_qwen35.data.conversations import Conversation, read_conversation
 from mcore_qwen35.data.csv_records import csv_records
 from mcore_qwen35.data.json_records import json_records
 from mcore_qwen35.data.locations import Location
 from mcore_qwen35.data.notes import Notes
-from mcore_qwen35.data.streams import Record, check_size, not_unicode, text_stream
+from mcore_qwen35.data.streams import Record, check_size, holds_nul, text_stream
 from mcore_qwen35.errors import UserError
 
 IGNORE = -100
@@ -45,35 +45,26 @@ _KINDS = {Text: "text", Tokens: "token rows", Conversation: "conversations"}
 def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row]:
     kind, source = None, location.source
     columns: set[str] = set()
-    for part in _parts(location):
-        shape = None
+    if location.kind == "dataset":
+        parts: Iterable[Iterator[Record | Text]] = [dataset_records(location)]
+    else:
+        parts = (_read_file(path, location.key, source) for path in location.files)
+    for part in parts:
+        table = Table(source, notes)
         for item in part:
-            if not isinstance(item, Text):
-                where, record = item
-                if shape is None:
-                    shape = find_shape(source, record, where)
-                    if shape.describe(record) not in notes.read_as:
-                        notes.read_as.append(shape.describe(record))
-                columns.update(record)
-            row = item if isinstance(item, Text) else _row(shape, record, where, vocab_size)
+            row = item if isinstance(item, Text) else _row(table.parts(*item), item[0], vocab_size)
             if type(row) is not (kind := kind or type(row)):
                 raise UserError(
                     f"{row.where}: this file holds {_KINDS[type(row)]}, and those before it {_KINDS[kind]}. "
                     "Make them two sources."
                 )
             yield row
+        columns |= table.columns
     if kind is None:
         raise UserError(f"{location} is empty.")
     for name, column in source.columns.model_dump(exclude_none=True).items():
         if fold(column) not in map(fold, columns):
             raise UserError(f"{location}: no row has the column {column}, which columns.{name} names.")
-
-
-def _parts(location: Location) -> Iterator[Iterator[Record | Text]]:
-    if location.kind == "dataset":
-        yield dataset_records(location)
-    else:
-        yield from (_read_file(path, location.key, location.source) for path in location.files)
 
 
 def _read_file(path: Path, key: str, source: Source) -> Iterator[Record | Text]:
@@ -102,7 +93,7 @@ def _text_blocks(file: TextIO, path: Path) -> Iterator[Text]:
     pending = ""
     while more := file.read(_TEXT_BLOCK_CHARACTERS):
         if "\0" in more:
-            raise not_unicode(str(path))
+            raise holds_nul(str(path))
         pending += more
         if len(pending) >= _TEXT_BLOCK_CHARACTERS:
             cut = pending.rfind("\n", 0, -1)
@@ -114,11 +105,10 @@ def _text_blocks(file: TextIO, path: Path) -> Iterator[Text]:
     yield Text(str(path), pending)
 
 
-def _row(shape: Any, record: dict[str, Any], where: str, vocab_size: int) -> Row:
-    parts = shape.parts(record, where)
-    if shape.format == "text":
+def _row(parts: dict[str, Any], where: str, vocab_size: int) -> Row:
+    if "text" in parts:
         return Text(where, checked_text(parts["text"], where, "`text`"))
-    return _token_row(parts, where, vocab_size) if shape.format == "tokens" else read_conversation(parts, where)
+    return _token_row(parts, where, vocab_size) if "input_ids" in parts else read_conversation(parts, where)
 
 
 def checked_text(text: Any, where: str, what: str) -> str:

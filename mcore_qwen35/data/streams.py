@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from mcore_qwen35.errors import UserError
 
 MAX_ROW_CHARACTERS = 64 * 2**20
+_NOT_UNICODE = "not UTF-8 text (nor UTF-16 with a byte order mark). Save it as UTF-8."
 
 Record = tuple[str, dict[str, Any]]  # where a row is, and its columns
 
@@ -35,7 +36,7 @@ def text_stream(path: Path, key: str) -> Iterator[TextIO]:
         with _open(path, "strict") as file:
             yield file
     except UnicodeError:
-        raise not_unicode(f"{path}, line {_first_undecodable_line(path)}") from None
+        raise UserError(f"{path}, line {_first_undecodable_line(path)}: this is {_NOT_UNICODE}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{key}: can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -51,8 +52,8 @@ def _first_undecodable_line(path: Path) -> int:
     return line
 
 
-def not_unicode(where: str) -> UserError:
-    return UserError(f"{where}: this is not UTF-8 text (nor UTF-16 with a byte order mark). Save it as UTF-8.")
+def holds_nul(where: str) -> UserError:
+    return UserError(f"{where}: it holds a NUL character. Either remove that, or the file is {_NOT_UNICODE}")
 
 
 def check_size(characters: int, where: str) -> None:
@@ -64,6 +65,6 @@ def lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
         check_size(len(line), f"{path}, line {number}")
         if "\0" in line:
-            raise not_unicode(f"{path}, line {number}")
+            raise holds_nul(f"{path}, line {number}")
         # Files that were joined with cat keep their byte order marks.
         yield line.removeprefix("\ufeff")

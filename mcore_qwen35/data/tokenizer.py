@@ -2,16 +2,26 @@
 
 import hashlib
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mcore_qwen35.config.model_source import TOKENIZER_FILES
+from mcore_qwen35.config.model_source import TOKENIZER_FILES, locate_tokenizer
+from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.text_files import read_json_object, read_text
 from mcore_qwen35.errors import UserError
 
 # Qwen's tokenizers name the chat marker <|im_end|> as their end of sequence; documents end with this.
 _END_OF_TEXT = "<|endoftext|>"
 _MAX_TEMPLATE_BYTES = 2**20
+
+_located = cache(locate_tokenizer)
+
+
+def tokenizer_folder(run: Run) -> Path | None:
+    """The Hub is asked once, however many sources there are."""
+    name = run.config.model.tokenizer
+    return _located(name) if name else run.tokenizer_folder()
 
 
 def tokenizer_digest(folder: Path | None) -> str:

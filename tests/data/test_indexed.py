@@ -10,6 +10,7 @@ from mcore_qwen35 import UserError
 from tests.support.chat import data_run, documents, opened
 from tests.support.commands import command
 from tests.support.ranks import on_one_rank
+from tests.support.scenarios import merged, parallel, train
 from tests.support.tiny import write_rows
 
 # A document is its own number, repeated, so a piece that spans two shows. Some are empty, and none has an end token.
@@ -70,6 +71,15 @@ def test_samples_and_split_are_megatrons_with_documents_apart(chat_model, tmp_pa
     assert all(len(set(tokens)) == 1 and tokens[0] < held_out[0] for tokens, _ in epochs[1])
     assert [token for tokens, _ in valid for token in tokens] == [t for number in held_out for t in DOCUMENTS[number]]
     assert len(list(tmp_path.glob("out/cache/*/shuffle.npy"))) == 2 * cached
+
+
+def test_blend_with_a_bin_trains_alike_on_one_rank_and_on_two(base, prefix):
+    data = {"train": [str(prefix), base()["data"]["train"]], "valid": None, "split": "8,2"}
+    document = merged(base(moe=False), {"data": data | {"shuffle": True, "packing": True}})
+    alone, spread = (train(document, parallel(world=ranks), steps=1) for ranks in (1, 2))
+    assert {"valid_lm_loss/corpus", "valid_mtp_loss/train"} <= alone.validation.keys()
+    assert spread.validation == pytest.approx(alone.validation, rel=1e-5)
+    assert spread.metrics[0]["lm_loss"] == pytest.approx(alone.metrics[0]["lm_loss"], rel=1e-5)
 
 
 def test_unshuffled_and_unpacked_it_is_read_in_order(data, prefix):

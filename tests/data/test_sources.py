@@ -121,6 +121,11 @@ BROKEN = {
     "windows.csv": ("question,answer\na,b\nc,café\n".encode("cp1252"), "line 3: this is not UTF-8"),
     "header.csv": ("question,answer\n", "is empty"),
     "both.csv": ("question,answer,text\na,b,c\n", "line 2: the row has both"),
+    "first.jsonl": (
+        '{"input": "a", "output": "b"}\n{"instruction": "c", "input": "a", "output": "b"}',
+        "line 2: the row is alpaca",
+    ),
+    "bare.jsonl": (JSONL.encode("utf-16-le"), "line 1: .*Save it as UTF-8"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "ended before"),
     "text.parquet": (JSONL, "as Parquet"),
     "sheet.xlsx": ("PK", "must end in one of"),
