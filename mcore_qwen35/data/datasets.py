@@ -94,9 +94,10 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
 
 
 def _samples(run: Run, corpus: Corpus, shuffle: bool) -> Samples | GPTSamples:
-    """GPTDataset always shuffles and packs, and gives only whole sequences."""
+    """GPTDataset always shuffles and packs, gives only whole sequences, and can't take a part of a document."""
     data, seed = run.config.data, run.config.train.seed
-    if corpus.location.kind == "indexed" and shuffle and data.packing and corpus.size >= data.seq_length:
+    suits_megatron = corpus.location.kind == "indexed" and corpus.size >= data.seq_length and len(corpus.bounds) > 2
+    if suits_megatron and shuffle and data.packing:
         return GPTSamples(corpus, data.seq_length, seed, cache_root(run))
     return Samples(corpus, data.seq_length, data.packing, shuffle, seed)
 

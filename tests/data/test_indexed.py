@@ -121,6 +121,18 @@ def test_prepare_writes_text_that_megatron_reads(chat_model, tokenizer, tmp_path
     assert on_one_rank(_read, tmp_path / "new" / "corpus_valid") == [[*tokenizer.encode(texts[2]), 0]]
 
 
+def test_bin_of_one_document_is_split_by_its_tokens(chat_model, data, tokenizer, tmp_path):
+    (path := tmp_path / "book.txt").write_text(text := "".join(digit * 10 for digit in "0123")[:39])
+    run = data_run(chat_model, tmp_path, train=str(path))
+    command("prepare", run, arguments=["--output-prefix", tmp_path / "book"]).succeeded()
+    made, ids = (
+        data(train=tmp_path / "book", split="3,1", seq_length=10, shuffle=True, packing=True),
+        tokenizer.encode(text),
+    )
+    assert sorted(tokens for tokens, _ in documents(made.train)) == [ids[:10], ids[10:20], ids[20:30]]
+    assert [tokens for tokens, _ in documents(made.valid["valid"])] == [[*ids[30:], 0]]
+
+
 def test_prepare_shows_masks_and_never_writes_a_bin_without_them(chat_model, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"question": "Q", "answer": answer} for answer in "AB"])
     result = command(
