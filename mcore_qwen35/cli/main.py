@@ -36,7 +36,9 @@ def _parser() -> argparse.ArgumentParser:
         "--source", type=Path, metavar="FOLDER", help="where the run's first source is, if it has moved"
     )
     export.add_argument("--adapter", action="store_true", help="a PEFT adapter, by default to output.dir/adapter")
-    prepare.add_options(command("prepare", "Tokenise the data ahead of time, with no GPU."))
+    prepare.add_options(
+        command("prepare", "Tokenise the data ahead of time, show samples, or write Megatron's .bin and .idx.")
+    )
     return parser
 
 

@@ -56,7 +56,10 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
         if key in changes:
             raise refusal(checkpoint, f"{key} was {changes[key][0]} and is now {changes[key][1]}")
     if manifest.consumed_samples and data_digest != manifest.data_digest:
-        raise refusal(checkpoint, "data.train or the tokenizer has changed, so the run's place in the data is lost")
+        raise refusal(
+            checkpoint,
+            "the training data, or how it is tokenised or blended, has changed, so the run's place in the data is lost",
+        )
     source = run.source.checkpoint
     if source and "model.path" in changes and source.manifest.id not in (manifest.id, manifest.parent_id):
         raise refusal(checkpoint, f"model.path now names {source.folder}, which the run did not begin from")

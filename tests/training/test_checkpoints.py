@@ -265,7 +265,7 @@ def test_other_model_or_data_is_refused_but_the_same_ones_may_move(short, stoppe
     resume(
         model=write_checkpoint(tmp_path / "other", text_config(), random_tensors(text_config(), seed=1))
     ).assert_refused("other weights")
-    resume(data=write_rows(tmp_path / "other.jsonl", rows[::-1])).assert_refused("data.train")
+    resume(data=write_rows(tmp_path / "other.jsonl", rows[::-1])).assert_refused("the training data")
     resharded = write_checkpoint(tmp_path / "moved", text_config(), random_tensors(text_config()), shards=3)
     assert (
         "Changed at resume: model.path"
