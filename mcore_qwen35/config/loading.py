@@ -157,6 +157,10 @@ def _explain(error: Any) -> UserError:
     if error["type"] in ("extra_forbidden", "invalid_key"):
         if name == "parallel.virtual_pipeline_model_parallel_size":
             return UserError(f"{name} follows from parallel.pipeline_model_parallel_layout: give that VP * PP stages.")
+        if name == "generate":
+            return UserError(
+                "generate: decoding is not supported yet. Remove the section, and generate from an export."
+            )
         section = sections().get(name.partition(".")[0]) or RunConfig
         return UserError(
             f"Unknown key {name}.{suggest_key(name) or ' The keys here: ' + ', '.join(section.model_fields)}"

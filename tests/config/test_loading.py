@@ -94,6 +94,7 @@ MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "
         ("model.path=qwen3.5-0.9b", "Did you mean qwen3.5-0.8b"),
         ("model.path=/no/such/folder", "/no/such/folder is no file, folder, Hub id or preset"),
         ("mtp.num_steps=2", "not supported yet"),
+        ("generate.temperature=0", "not supported yet"),
         ("mtp.num_steps=0", "holds m"),
         ("train.trainable=dflash", "supported values are 'all', 'mtp', 'lora'"),
         ("train.trainable=mtp mtp.num_steps=0 parallel.pipeline_model_parallel_layout=null", "Nothing would train"),
