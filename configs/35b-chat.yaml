@@ -31,3 +31,4 @@ megatron:
 output:
   dir: runs/35b-chat
   export: true
+  # wandb_project: qwen35  # needs the wandb extra

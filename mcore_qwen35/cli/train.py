@@ -40,8 +40,9 @@ def run(arguments: Namespace) -> int:
 def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Checkpoint | None]:
     """Whatever needs no Megatron fails here, before any rank has spent seconds importing it."""
     data = open_datasets(job)
-    job = job.over(len(data.train or ()))
     resumed = checkpoint_to_resume(job.output_dir, tell)
+    done = (resumed.manifest.iteration, resumed.manifest.consumed_samples) if resumed else (0, 0)
+    job = job.over(len(data.train or ()), *done)
     for line in check_resume(job, resumed, data.digest) if resumed else ():
         tell(line)
     return job, data, resumed

@@ -24,11 +24,12 @@ class Run:
     sizes: Sizes
     train_iters: int
 
-    def over(self, sequences: int) -> "Run":
-        """With `train.epochs` turned into iterations, now that the length of an epoch is known."""
+    def over(self, sequences: int, iteration: int = 0, consumed: int = 0) -> "Run":
+        """With `train.epochs` turned into iterations. Those already made may have had another batch size."""
         if not (epochs := self.config.train.epochs):
             return self
-        run = replace(self, train_iters=math.ceil(round(epochs * sequences / self.sizes.global_batch, 6)))
+        left = math.ceil(round((epochs * sequences - consumed) / self.sizes.global_batch, 6))
+        run = replace(self, train_iters=iteration + max(left, 0))
         _check_final_decay(run)
         return run
 
@@ -94,6 +95,17 @@ def _check_trainable(config: RunConfig, model: Architecture, frozen_trunk: bool)
     trainable, mtp = config.train.trainable, config.mtp
     if frozen_trunk and (not mtp.num_steps or trainable.mtp == "frozen"):
         raise UserError(f"Nothing would train: train.trainable is {trainable} and mtp.num_steps is {mtp.num_steps}.")
+    if frozen_trunk and not mtp.loss_scaling_factor:
+        raise UserError("Nothing would train: the language model is frozen and mtp.loss_scaling_factor is 0.")
+    if (
+        mtp.num_steps
+        and trainable.mtp != "full"
+        and (config.model.init, config.model.init_mtp) == ("pretrained", "random")
+    ):
+        raise UserError(
+            f"model.init_mtp: random makes a head whose weights would stay random, as train.trainable is {trainable}. "
+            f"Set that to {{language_model: {trainable.language_model}, mtp: full}}."
+        )
     parts: dict[str, Sequence[str]] = {"language_model": model.layer_types, "mtp": ["full_attention"] * mtp.num_steps}
     for part, kinds in parts.items():
         present = {

@@ -38,12 +38,13 @@ def run_mtp(
             )
         return layer.final_layernorm(x)
 
+    # A checkpoint, of the layer or of a part of it, gets a backward pass only if an input asks for a gradient.
+    # Behind a frozen or detached trunk, none does.
+    if layer.training and not (hidden.requires_grad or next_embeddings.requires_grad):
+        next_embeddings = next_embeddings.detach().requires_grad_()
     with tensor_parallel.get_cuda_rng_tracker().fork() if config.sequence_parallel else nullcontext():
         if config.recompute_granularity != "full" or not layer.training:
             return forward(hidden, next_embeddings)
-        # A checkpoint recomputes only if an input asks for a gradient, which none does behind a frozen trunk.
-        if not (hidden.requires_grad or next_embeddings.requires_grad):
-            next_embeddings = next_embeddings.detach().requires_grad_()
         if config.fp8 or config.fp4:
             from megatron.core.extensions.transformer_engine import te_checkpoint
 

@@ -120,5 +120,6 @@ def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.devic
     if settings.transformer.moe_expert_capacity_factor is not None:
         note("warning: megatron.moe_expert_capacity_factor drops tokens, so the losses depend on the parallel sizes.")
     show_layout(run)
+    say(f"train.trainable is {run.config.train.trainable}")
     for line in data.summary:
         say(line)

@@ -32,7 +32,7 @@ def why_no_adapter(checkpoint: Checkpoint) -> str | None:
 
 
 def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
-    """transformers' model has no MTP head for PEFT to adapt, so a trained head goes beside the adapter, whole."""
+    """transformers' model has no MTP head for PEFT to adapt, so the head goes beside the adapter, whole."""
     if reason := why_no_adapter(checkpoint):
         raise UserError(f"{checkpoint.folder} can't be a PEFT adapter: {reason}. Export it without --adapter.")
     manifest, model = checkpoint.manifest, read_architecture(checkpoint.model_config(), str(checkpoint.folder))
@@ -54,7 +54,7 @@ def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
         for name, factor in (named for layer in layers for named in _factors(layer, merged)):
             write_box(targets[name], Box.whole(factor.shape), factor)
         (folder / "adapter_config.json").write_text(json.dumps(_peft_config(checkpoint, layers), indent=2) + "\n")
-        if checkpoint.has_mtp and checkpoint.trainable.mtp != "frozen":
+        if checkpoint.has_mtp:  # even a frozen one may have been trained by the run that this one branched from
             table = weight_table(model, naming_of(manifest.origin), mtp=True)
             head = {key: entry for key, entry in table.items() if key.startswith(MTP_PREFIX)}
             shapes = {name: Planned(dtype, shape) for name, shape in hugging_face_shapes(head).items()}

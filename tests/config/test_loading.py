@@ -75,6 +75,12 @@ def test_resolved_config_gives_the_same_run_again(resolve):
     assert resolve(json.dumps(run.resolved())).resolved() == run.resolved()
 
 
+@pytest.mark.parametrize(("batch", "iterations"), [(2, 50), (30, 13), (1, 90)])
+def test_epochs_count_what_was_read_at_another_batch_size(resolve, batch, iterations):
+    run = resolve(overrides=f"train.train_iters=null train.epochs=2 train.global_batch_size={batch}")
+    assert run.over(50, iteration=10, consumed=20).train_iters == iterations
+
+
 MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "
 
 
@@ -98,6 +104,8 @@ MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "
         ("mtp.num_steps=0", "holds m"),
         ("train.trainable=dflash", "supported values are 'all', 'mtp', 'lora'"),
         ("train.trainable=mtp mtp.num_steps=0 parallel.pipeline_model_parallel_layout=null", "Nothing would train"),
+        ("train.trainable=mtp mtp.loss_scaling_factor=0", "Nothing would train"),
+        ("train.trainable=lora model.init=pretrained model.init_mtp=random", "weights would stay random"),
         ("train.trainable=lora lora.targets=experts", "names nothing"),
         ("optimizer.lr_decay_style=WSD optimizer.lr_wsd_decay_iters=2000", "the schedule has 1000 iterations"),
         ("optimizer.learning_rate=1", "Did you mean optimizer.lr"),

@@ -135,6 +135,25 @@ def test_adapted_trunk_with_a_full_head_and_only_some_targets(base, one_rank):
     )
 
 
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    "trunk", [parts(language_model="frozen", mtp="lora"), {"mtp": {"detach": True}}], ids=["frozen", "detached"]
+)
+def test_selective_recompute_reaches_the_heads_adapters(base, one_rank, trunk):
+    documents = base(), LORA, SHORT, trunk, {"lora": {"targets": "experts"}}
+    recomputed = {"megatron": {"recompute_granularity": "selective", "recompute_modules": ["moe"]}}
+    assert_same_training(train(*documents, recomputed), one_rank(*documents))
+
+
+def test_frozen_head_passes_its_gradient_to_the_trunk_and_goes_beside_the_adapter(base, one_rank, tmp_path):
+    frozen = assemble(train(base(), parts(mtp="frozen"), parallel("Etttt|m|L"), steps=1).gradients)
+    everything = assemble(one_rank(base()).gradients)
+    assert_close(frozen, {key: gradient for key, gradient in everything.items() if not key.startswith("mtp.")})
+    document = merged(base(), SHORT, parts(language_model="lora", mtp="frozen"), {"train": {"train_iters": 1}})
+    command("train", document, into(tmp_path, export=True)).succeeded()
+    assert "mtp.fc.weight" in load_file(tmp_path / "adapter" / "mtp.safetensors")
+
+
 def test_frozen_routers_leave_every_other_gradient_as_it_was(base, one_rank):
     frozen = assemble(train(base(), parts(router="frozen"), parallel("Etttt|mL"), steps=1).gradients)
     assert_close(frozen, {key: g for key, g in assemble(one_rank(base()).gradients).items() if "router" not in key})
