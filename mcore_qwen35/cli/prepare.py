@@ -65,7 +65,7 @@ def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str) -> None:
     ]
     names = [name for _, name in planned]
     for corpus, name in planned:
-        check_writable(corpus)
+        check_writable(corpus, name)
         if names.count(name) > 1:
             raise UserError(f"Two sources would be written to {name}.bin. Give one another `name`.")
     for corpus, name in planned:

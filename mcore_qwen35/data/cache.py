@@ -1,5 +1,6 @@
 """Folders that are built once, by whichever process comes first, and then only read."""
 
+import errno
 import hashlib
 import shutil
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.files import lock, publish
 
 # Part of a cache's name. Raise it when the same file would give other tokens, or the cache's files change.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 
 
 def digest_of(*values: object) -> str:
@@ -36,6 +37,10 @@ def cached(root: Path, identity: object, build: Callable[[Path], None]) -> Path:
                 try:
                     build(partial)
                     publish(partial, folder)
+                except OSError as error:
+                    # NFS may go on saying that a folder is absent after another node has published it.
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                        raise
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:

@@ -14,6 +14,7 @@ from mcore_qwen35.errors import UserError
 
 _REPLY = re.compile(r"<\|im_start\|>assistant\n(.*?<\|im_end\|>)", re.DOTALL)
 _EMPTY_THINK = re.compile(r"<think>\s*</think>\n*")
+_TOOL_RESPONSE = re.compile(r"<tool_response>.*</tool_response>", re.DOTALL)  # Qwen's template takes it for no query
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Renderer:
         turns: dict[int, list[int]] = {}
         asked = 0
         for index, message in enumerate(row.messages):
-            asked += message["role"] == "user"
+            asked += message["role"] == "user" and not _TOOL_RESPONSE.fullmatch(message["content"].strip())
             if message["role"] == "assistant":
                 turns.setdefault(max(asked, 1), []).append(index)
         chosen = list(turns.values())[-1 if self.data.supervised_turns == "last" else 0 :]

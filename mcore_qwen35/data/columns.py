@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from mcore_qwen35.errors import UserError
 
 _Names = dict[str, tuple[str, ...]]  # for each part of a row, the usual names of its column
 
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _CHAT: _Names = {
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
@@ -20,7 +21,7 @@ _CHAT: _Names = {
 _PAIR: _Names = _CHAT | {"history": ("history",), "reasoning": ("reasoning_content",)}
 # The parts that each format needs, and those that it may have. The first format that fits a row is the file's.
 _FORMATS: dict[Format, tuple[_Names, _Names]] = {
-    "tokens": ({"input_ids": ("input_ids",)}, {"labels": ("labels",), "attention_mask": ("attention_mask",)}),
+    "tokens": ({"input_ids": ("input_ids",)}, {name: (name,) for name in ("labels", "attention_mask", *LOSS_MASKS)}),
     "messages": ({"messages": ("messages", "conversations", "conversation")}, _CHAT),
     "alpaca": (
         {"prompt": ("instruction",), "response": ("output", "response")},
@@ -60,7 +61,7 @@ class Shape:
                 parts[part] = given[0]
         return parts
 
-    def describe(self, row: dict[str, Any]) -> str:
+    def describe(self, row: Collection[str]) -> str:
         known = {fold(name) for names in (self.required.values(), *self.optional.values()) for name in names}
         used = [name for name in row if fold(name) in known]
         unused = [name for name in row if name not in used]
@@ -112,18 +113,16 @@ class Table:
 
     def __init__(self, source: Source, notes: Notes) -> None:
         self.source, self.notes = source, notes
-        self.columns: set[str] = set()
+        self.columns: dict[str, None] = {}  # of all rows so far, in order
         self._shape: Shape | None = None
 
     def parts(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
         if self._shape is None:
             self._shape = _find_shape(self.source, row, where)
-            if (described := self._shape.describe(row)) not in self.notes.read_as:
-                self.notes.read_as.append(described)
         parts = self._shape.parts(row, where)
-        if not self.columns.issuperset(row):
+        if row.keys() - self.columns.keys():
             # A first row that lacks a column must not decide that the others' is passed over.
-            self.columns.update(row)
+            self.columns |= dict.fromkeys(row)
             own = _find_shape(self.source, row, where)
             if own.required != self._shape.required:
                 raise UserError(
@@ -131,6 +130,10 @@ class Table:
                     f"{_listed(self._shape.required.values())}. Mend that row, or set `format` or `columns`."
                 )
         return parts
+
+    def finish(self) -> None:
+        if self._shape and (described := self._shape.describe(self.columns)) not in self.notes.read_as:
+            self.notes.read_as.append(described)
 
 
 def is_blank(value: Any) -> bool:

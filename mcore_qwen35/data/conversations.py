@@ -18,7 +18,7 @@ _ROLES = {
     for alias in aliases.split()
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_LOSS_KEYS = ("loss", "weight", "train", "loss_mask")
+_LOSS_KEYS = ("loss", "weight", "train", "loss_mask", "loss_weight", "trainable")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -46,13 +46,20 @@ def read_conversation(parts: dict[str, Any], where: str) -> Conversation:
         raise UserError(f"{where}: `chat_template_kwargs` must be an object; it is {repr(variables)[:40]}.")
     if tools := _objects(parts.get("tools", []), f"{where}: `tools`"):
         variables = variables | {"tools": tools}
-    supervised = [index for index, (message, learnt) in enumerate(listed) if learnt and message["role"] == "assistant"]
+    supervised = [index for index, (message, learnt) in enumerate(listed) if learnt and _is_a_reply(message)]
     return Conversation(where, [message for message, _ in listed], supervised, variables)
+
+
+def _is_a_reply(message: dict[str, Any]) -> bool:
+    """An empty one is a gap in the data, and would teach the model to say nothing."""
+    said = message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
+    return message["role"] == "assistant" and bool(said)
 
 
 def _exchange(parts: dict[str, Any], where: str) -> list[_Message]:
     """A prompt and a response: each is text, or a list of messages, of which only the response's are learnt."""
-    prompt, response, listed = parts["prompt"], parts["response"], []
+    prompt = _from_cell(parts["prompt"], first_roles=("system", "user", "assistant"))
+    response, listed = _from_cell(parts["response"], first_roles=("assistant", "call")), []
     history = structured(parts.get("history", []))
     if not (isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history)):
         raise UserError(f"{where}: `history` must be a list of [prompt, response] pairs.")
@@ -63,14 +70,29 @@ def _exchange(parts: dict[str, Any], where: str) -> list[_Message]:
     else:
         texts = [_content(value, f"{where}: the prompt")[0] for value in (prompt, parts.get("input"))]
         listed.append(({"role": "user", "content": "\n".join(filter(None, texts))}, False))
-    if _is_messages(response):
-        return listed + _messages(response, where)
-    text, reasoning = _content(response, f"{where}: the response")
+    replies = _messages(response, where) if _is_messages(response) else [_reply(parts, listed[-1][0], where)]
+    if listed[-1][0]["role"] == replies[0][0]["role"] == "assistant":
+        raise UserError(f"{where}: the prompt ends with the assistant's words. Move them into the response.")
+    return listed + replies
+
+
+def _reply(parts: dict[str, Any], asked: dict[str, Any], where: str) -> _Message:
+    text, reasoning = _content(parts["response"], f"{where}: the response")
     if "reasoning" in parts:
         reasoning = _content(parts["reasoning"], f"{where}: the reasoning")[0]
     reply = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
     # A table's stray cell, such as a note below it, has only one of the two.
-    return [*listed, (reply, bool(text.strip() and listed[-1][0]["content"].strip()))]
+    return reply, bool(text.strip() and asked["content"].strip())
+
+
+def _from_cell(value: Any, first_roles: tuple[str, ...]) -> Any:
+    """Messages that were saved as a string. Any other JSON is the text of a prompt or a response."""
+    held = structured(value)
+    if isinstance(held, list) and held and all(isinstance(message, dict) for message in held):
+        roles = [_ROLES.get(fold(str(message.get("role", message.get("from"))))) for message in held]
+        if all(roles) and roles[0] in first_roles and held[0].keys() & {"content", "value", "tool_calls"}:
+            return held
+    return value
 
 
 def _is_messages(value: Any) -> bool:
@@ -99,6 +121,7 @@ def _message(written: dict[str, Any], where: str) -> _Message:
     if (role := _ROLES.get(fold(str(name)))) is None:
         raise UserError(f"{where} has the role {repr(name)[:40]}. The roles are system, user, assistant and tool.")
     learnt = all([_flag(fields.pop(flag, True), f"{where}: `{flag}`") for flag in _LOSS_KEYS])  # noqa: C419
+    learnt &= not _flag(fields.pop("masked", False), f"{where}: `masked`")
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None) or []
     if role == "call":
         calls, content = calls or content, ""
@@ -106,8 +129,8 @@ def _message(written: dict[str, Any], where: str) -> _Message:
     if calls := [_call(call, where) for call in _objects(calls, f"{where}: its tool calls")]:
         fields["tool_calls"] = calls
     reasons = [_content(fields.pop(name), f"{where}: `{name}`")[0] for name in _REASONING if name in fields]
-    if reasons or thought:
-        fields["reasoning_content"] = next(filter(None, [*reasons, thought]), "")
+    if reasoning := next(filter(str.strip, [*reasons, thought]), ""):
+        fields["reasoning_content"] = reasoning
     if content is None and not (calls or any(reasons)):
         raise UserError(f"{where} has no `content`.")
     return {"role": role, "content": text, **fields}, learnt
@@ -129,6 +152,8 @@ def _content(value: Any, what: str) -> tuple[str, str]:
         return str(value), ""
     if not isinstance(value, list):
         raise UserError(f"{what} must be text or a list of text parts; it is {repr(value)[:40]}.")
+    if sum(not isinstance(part, dict) for part in value) > 1:
+        raise UserError(f"{what} is a list of several texts, {repr(value)[:40]}. Give one; a row is one example.")
     text, reasoning = "", ""
     for part in value:
         part = part if isinstance(part, dict) else {"text": part}

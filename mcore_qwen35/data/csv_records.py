@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from mcore_qwen35.data import streams
+from mcore_qwen35.data.notes import Notes
 from mcore_qwen35.data.streams import Record, lines
 from mcore_qwen35.errors import UserError
 
@@ -15,7 +16,7 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
 
 
-def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
+def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool], notes: Notes) -> Iterator[Record]:
     rest = lines(file, path)
     top = list(islice(rest, _HEADER_WITHIN_LINES))
     if not any(line.strip() for line in top):
@@ -48,6 +49,9 @@ def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool]
                     f"{where}: the row has {len(cells)} cells and the header names {named}. "
                     f"A cell that holds {delimiter!r} or a line break needs quotes."
                 )
+            # Many files of tab-separated values are written with no quoting at all.
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                notes.add("rows with tabs and line breaks in a cell, as when a stray quote joins rows", where)
             yield where, dict(zip(header[:named], cells, strict=False))
 
 

@@ -77,6 +77,7 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
         for use, listed in (("Training", sources), ("Validation", list(held_out.values())))
         for samples in listed
     ]
+    summary += [f"warning: {path} is in both data.train and data.valid" for path in _in_both(train, valid, data)[:3]]
     if len(sources) < 2:
         only = sources[0] if sources else None
         return Datasets(only, dict(held_out), only.corpus.digest if only else None, summary)
@@ -91,6 +92,19 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
         [(source.corpus.digest, str(share)) for source, share in zip(sources, blend.shares, strict=True)]
     )
     return Datasets(blend, dict(held_out), digest, summary)
+
+
+def _in_both(train: Corpora, valid: Corpora, data: DataSection) -> list[Path]:
+    trained, held_out = (
+        {
+            path.resolve()
+            for corpus in corpora.values()
+            if corpus.location.kind != "dataset"
+            for path in corpus.location.files
+        }
+        for corpora in (train, valid)
+    )
+    return [] if data.split else sorted(trained & held_out)
 
 
 def _samples(run: Run, corpus: Corpus, shuffle: bool) -> Samples | GPTSamples:

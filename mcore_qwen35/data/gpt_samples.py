@@ -24,6 +24,7 @@ class GPTSamples:
         self.corpus, self.seq_length, self.seed, self.cache = corpus, seq_length, seed, cache
         self.size = len(self) * seq_length
         self._held: tuple[int, Any] | None = None
+        self._files: Any = None  # opened once, so that later epochs read these files even if their names are reused
 
     def __len__(self) -> int:
         return self.corpus.size // self.seq_length
@@ -87,7 +88,9 @@ class GPTSamples:
         )
         prefix = str(corpus.location.files[0].with_suffix(""))
         documents = corpus.first_document + np.arange(len(corpus.bounds) - 1, dtype=np.int32)
-        return SharedIndices(IndexedDataset(prefix), prefix, documents, None, Split.train, config)
+        if self._files is None:
+            self._files = IndexedDataset(prefix)
+        return SharedIndices(self._files, prefix, documents, None, Split.train, config)
 
 
 def _document_lengths(dataset: Any, index: int) -> list[int]:

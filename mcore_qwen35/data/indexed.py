@@ -1,5 +1,6 @@
 """Megatron's .bin and .idx files. They are checked and mapped without torch, and written by Megatron's builder."""
 
+import contextlib
 import hashlib
 import struct
 from pathlib import Path
@@ -74,11 +75,17 @@ def _scan(folder: Path, location: Location, dtype: np.dtype[Any], count: int, vo
     (folder / "digest").write_text(digest.hexdigest())
 
 
-def check_writable(corpus: Corpus) -> None:
+def check_writable(corpus: Corpus, prefix: str) -> None:
     if corpus.location.kind == "indexed":
         raise UserError(f"{corpus.location} is a .bin and .idx already.")
     if not corpus.is_text:
         raise UserError(f"{corpus.location} is not text. A .bin has no place for labels, so its masks would be lost.")
+    data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    with contextlib.suppress(OSError), index.open("rb") as file:
+        if file.read(len(_MARK)) == _MARK:
+            return
+    for path in filter(Path.exists, (data, index)):
+        raise UserError(f"{path} exists and is not part of a Megatron dataset. Move it, or use another prefix.")
 
 
 def write_indexed(corpus: Corpus, prefix: str, vocab_size: int) -> None:

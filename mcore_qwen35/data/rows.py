@@ -9,7 +9,7 @@ import numpy as np
 
 from mcore_qwen35.config.data_section import Source
 from mcore_qwen35.data.arrow_records import dataset_records, parquet_records
-from mcore_qwen35.data.columns import Table, fitting_shapes, fold, structured
+from mcore_qwen35.data.columns import LOSS_MASKS, Table, fitting_shapes, fold, structured
 from mcore_qwen35.data.conversations import Conversation, read_conversation
 from mcore_qwen35.data.csv_records import csv_records
 from mcore_qwen35.data.json_records import json_records
@@ -48,7 +48,7 @@ def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row
     if location.kind == "dataset":
         parts: Iterable[Iterator[Record | Text]] = [dataset_records(location)]
     else:
-        parts = (_read_file(path, location.key, source) for path in location.files)
+        parts = (_read_file(path, location.key, source, notes) for path in location.files)
     for part in parts:
         table = Table(source, notes)
         for item in part:
@@ -59,7 +59,8 @@ def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row
                     "Make them two sources."
                 )
             yield row
-        columns |= table.columns
+        table.finish()
+        columns.update(table.columns)
     if kind is None:
         raise UserError(f"{location} is empty.")
     for name, column in source.columns.model_dump(exclude_none=True).items():
@@ -67,7 +68,7 @@ def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row
             raise UserError(f"{location}: no row has the column {column}, which columns.{name} names.")
 
 
-def _read_file(path: Path, key: str, source: Source) -> Iterator[Record | Text]:
+def _read_file(path: Path, key: str, source: Source, notes: Notes) -> Iterator[Record | Text]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _TEXT_SUFFIXES + _ROW_SUFFIXES:
         raise UserError(
@@ -79,7 +80,7 @@ def _read_file(path: Path, key: str, source: Source) -> Iterator[Record | Text]:
         return
     with text_stream(path, key) as file:
         if suffix in (".csv", ".tsv"):
-            yield from csv_records(file, path, lambda names: bool(fitting_shapes(source, names)))
+            yield from csv_records(file, path, lambda names: bool(fitting_shapes(source, names)), notes)
         elif suffix in _ROW_SUFFIXES:
             yield from json_records(file, path, a_row_a_line=suffix != ".json")
         elif source.format in ("auto", "text"):
@@ -129,13 +130,20 @@ def _token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
         raise UserError(f"{where}: {len(ids)} input_ids but {len(labels)} labels. Labels are unshifted, one a token.")
     check_vocabulary(ids, vocab_size, where, "token id")
     check_vocabulary(labels[labels != IGNORE], vocab_size, where, "label")
-    if row.get("attention_mask") is not None:
+    for column in row.keys() & LOSS_MASKS:
+        labels = np.where(_mask(row, column, len(ids), where), labels, IGNORE)
+    if "attention_mask" in row:
         # A row that a tokenizer padded: the padding is no part of the document.
-        mask = _integers(row, "attention_mask", where)
-        if len(mask) != len(ids) or not np.isin(mask, (0, 1)).all():
-            raise UserError(f"{where}: `attention_mask` must hold a 0 or a 1 for each of the {len(ids)} input_ids.")
-        ids, labels = ids[mask == 1], labels[mask == 1]
+        kept = _mask(row, "attention_mask", len(ids), where)
+        ids, labels = ids[kept], labels[kept]
     return Tokens(where, ids, labels)
+
+
+def _mask(row: dict[str, Any], column: str, length: int, where: str) -> np.ndarray:
+    mask = structured(row[column])
+    if not (isinstance(mask, list) and len(mask) == length and all(flag in (0, 1) for flag in mask)):
+        raise UserError(f"{where}: `{column}` must hold a 0 or a 1 for each of the {length} input_ids.")
+    return np.array(mask, dtype=bool)
 
 
 def _integers(row: dict[str, Any], column: str, where: str) -> np.ndarray:

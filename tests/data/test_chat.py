@@ -81,6 +81,15 @@ def chat(data, tmp_path):
         (CALLED, {}, {5: CALLED_MASK}),
         (CALLED, {"supervised_turns": "last"}, {5: CALLED_MASK}),
         (
+            [
+                *CALLED[:2],
+                say("user", "<tool_response>\nrain\n</tool_response>\n<tool_response>\nsun\n</tool_response>"),
+                CALLED[4],
+            ],
+            {"supervised_turns": "last"},
+            {4: CALLED_MASK},
+        ),
+        (
             CALLED,
             {"supervise_empty_think": False},
             {5: CALLED_MASK.replace("«<think>\n\n</think>\n\n", "<think>\n\n</think>\n\n«")},
@@ -99,7 +108,7 @@ def chat(data, tmp_path):
             {2: "[user\nEnd?]\n[assistant\n«<think>\n\n</think>\n\nWith ], always.]»\n"},
         ),
     ],
-    ids="all last each loss-false weight-0 tools last-with-tools empty-think forged marker-in-reply".split(),  # noqa: SIM905
+    ids="all last each loss-false weight-0 tools last-with-tools tools-as-user empty-think forged marker-in-reply".split(),  # noqa: SIM905
 )
 def test_real_templates_give_transformers_tokens_and_these_masks(
     chat, marked, tokenizer, template, messages, keys, expected
@@ -167,12 +176,68 @@ def test_reasoning_that_the_template_drops_is_reported(chat, template):
             {},
             "[user\nHi]\n[assistant\nHello]\n[user\nQ]\n[assistant\n«A]»\n",
         ),
+        (
+            {"prompt": json.dumps(HELLO[:1]), "completion": json.dumps(HELLO[1:])},
+            {},
+            "[user\nHi]\n[assistant\n«Hello]»\n",
+        ),
+        ({"prompt": "Q", "response": '[{"from": "Oslo"}]'}, {}, '[user\nQ]\n[assistant\n«[{"from": "Oslo"}]]»\n'),
+        *(
+            (
+                {"messages": [HELLO[0], HELLO[1] | unlearnt, *HELLO]},
+                {},
+                f"[user\nHi]\n[assistant\n{unlearnt.get('content', 'Hello')}]\n[user\nHi]\n[assistant\n«Hello]»\n",
+            )
+            for unlearnt in ({"masked": True}, {"trainable": False}, {"loss_weight": 0}, {"content": ""})
+        ),
     ],
-    ids=["gsm8k", "named", "alpaca", "prompt-of-messages"],
+    ids=[
+        "gsm8k",
+        "named",
+        "alpaca",
+        "prompt-of-messages",
+        "messages-in-cells",
+        "json-as-text",
+        "masked",
+        "trainable",
+        "loss-weight",
+        "empty",
+    ],
 )
 def test_columns_become_a_conversation(data, marked, tmp_path, row, source, expected):
     train = data(train={"path": write_rows(tmp_path / "rows.jsonl", [row]), **source}).train
     assert [short(text) for text in marked(train)] == [expected]
+
+
+def test_blank_reasoning_field_leaves_a_think_block_in_the_content_to_the_template(chat, template):
+    rows = [{"messages": [*REASONED[:4], REASONED[4] | field]} for field in ({}, {"reasoning": ""})]
+    assert len({chat(row, chat_template=template).digest for row in rows}) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "Who?", "answer": ["Ann", "Bo"]}, "the response is a list of several texts"),
+        ({"prompt": HELLO, "completion": " there"}, "the prompt ends with the assistant's words"),
+    ],
+)
+def test_exchange_that_has_no_one_meaning_is_refused(chat, row, message):
+    with pytest.raises(UserError, match=f"line 1: {message}"):
+        chat(row)
+
+
+@pytest.mark.parametrize("column", ["loss_mask", "completion_mask", "assistant_masks"])
+def test_mask_of_a_token_row_is_honoured(chat, column):
+    train = chat({"input_ids": [5, 6, 7, 8], column: [False, 0, 1, True]}).train
+    assert documents(train) == [([5, 6, 7, 8], [-100, -100, 7, 8])]
+
+
+def test_summary_tells_of_late_columns_joined_rows_and_validating_on_training_data(chat, data, tmp_path):
+    assert "(not notes)" in chat({"messages": HELLO}, {"messages": HELLO, "notes": "x"}).summary[0]
+    (table := tmp_path / "a.tsv").write_text('question\tanswer\n"One\t1\nTwo"\t2\n')
+    summary = data(train=tmp_path / "*.tsv", valid=table).summary
+    assert "1 rows with tabs and line breaks in a cell" in summary[0]
+    assert summary[-1] == f"warning: {table} is in both data.train and data.valid"
 
 
 def test_own_template_gets_the_rows_variables_and_its_change_is_seen(chat, marked, tmp_path):

@@ -1,5 +1,6 @@
 """Files that Megatron wrote, read by us, and the other way round."""
 
+import os
 import random
 from types import SimpleNamespace
 
@@ -119,6 +120,26 @@ def test_prepare_writes_text_that_megatron_reads(chat_model, tokenizer, tmp_path
     command("prepare", run, arguments=["--output-prefix", tmp_path / "new" / "corpus"]).succeeded()
     assert on_one_rank(_read, tmp_path / "new" / "corpus") == [[*tokenizer.encode(text), 0] for text in texts]
     assert on_one_rank(_read, tmp_path / "new" / "corpus_valid") == [[*tokenizer.encode(texts[2]), 0]]
+
+
+def test_prepare_keeps_a_bin_that_is_not_megatrons(chat_model, tmp_path):
+    (foreign := tmp_path / "train.bin").write_bytes(b"mine")
+    run = data_run(chat_model, tmp_path, train=str(write_rows(tmp_path / "a.jsonl", [{"text": "Hello"}])))
+    command("prepare", run, arguments=["--output-prefix", tmp_path / "train"]).assert_refused("train.bin exists")
+    assert foreign.read_bytes() == b"mine"
+
+
+def _tokens_after_replacing(model, folder, prefix):
+    train = opened(model, folder, train=prefix, seq_length=8, shuffle=True, packing=True).train
+    train.batch([0])
+    (other := folder / "other").write_bytes(b"\xff" * os.path.getsize(f"{prefix}.bin"))
+    other.replace(f"{prefix}.bin")
+    return set(train.batch([len(train)]).tokens[0].tolist())
+
+
+def test_next_epoch_reads_the_same_file_when_its_name_is_reused(chat_model, tmp_path, prefix):
+    read = on_one_rank(_tokens_after_replacing, chat_model, tmp_path, prefix)
+    assert read <= {token for document in DOCUMENTS for token in document}
 
 
 def test_bin_of_one_document_is_split_by_its_tokens(chat_model, data, tokenizer, tmp_path):
