@@ -108,7 +108,7 @@ def chat(data, tmp_path):
             {2: "[user\nEnd?]\n[assistant\n«<think>\n\n</think>\n\nWith ], always.]»\n"},
         ),
     ],
-    ids="all last each loss-false weight-0 tools last-with-tools tools-as-user empty-think forged marker-in-reply".split(),  # noqa: SIM905
+    ids="all last each loss-false weight-0 tools last-tools tools-as-user empty-think forged marker-in-reply".split(),  # noqa: SIM905
 )
 def test_real_templates_give_transformers_tokens_and_these_masks(
     chat, marked, tokenizer, template, messages, keys, expected

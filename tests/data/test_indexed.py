@@ -1,6 +1,5 @@
 """Files that Megatron wrote, read by us, and the other way round."""
 
-import os
 import random
 from types import SimpleNamespace
 
@@ -132,7 +131,7 @@ def test_prepare_keeps_a_bin_that_is_not_megatrons(chat_model, tmp_path):
 def _tokens_after_replacing(model, folder, prefix):
     train = opened(model, folder, train=prefix, seq_length=8, shuffle=True, packing=True).train
     train.batch([0])
-    (other := folder / "other").write_bytes(b"\xff" * os.path.getsize(f"{prefix}.bin"))
+    (other := folder / "other").write_bytes(b"\xff" * 2 * sum(map(len, DOCUMENTS)))
     other.replace(f"{prefix}.bin")
     return set(train.batch([len(train)]).tokens[0].tolist())
 
