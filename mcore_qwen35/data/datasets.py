@@ -77,7 +77,8 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
         for use, listed in (("Training", sources), ("Validation", list(held_out.values())))
         for samples in listed
     ]
-    summary += [f"warning: {path} is in both data.train and data.valid" for path in _in_both(train, valid, data)[:3]]
+    if data.valid:
+        summary += [f"warning: {path} is in both data.train and data.valid" for path in _in_both(train, valid)[:3]]
     if len(sources) < 2:
         only = sources[0] if sources else None
         return Datasets(only, dict(held_out), only.corpus.digest if only else None, summary)
@@ -94,7 +95,7 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     return Datasets(blend, dict(held_out), digest, summary)
 
 
-def _in_both(train: Corpora, valid: Corpora, data: DataSection) -> list[Path]:
+def _in_both(train: Corpora, valid: Corpora) -> list[Path]:
     trained, held_out = (
         {
             path.resolve()
@@ -104,7 +105,7 @@ def _in_both(train: Corpora, valid: Corpora, data: DataSection) -> list[Path]:
         }
         for corpora in (train, valid)
     )
-    return [] if data.split else sorted(trained & held_out)
+    return sorted(trained & held_out)
 
 
 def _samples(run: Run, corpus: Corpus, shuffle: bool) -> Samples | GPTSamples:

@@ -84,7 +84,7 @@ def check_writable(corpus: Corpus, prefix: str) -> None:
     with contextlib.suppress(OSError), index.open("rb") as file:
         if file.read(len(_MARK)) == _MARK:
             return
-    for path in filter(Path.exists, (data, index)):
+    if path := next(filter(Path.exists, (data, index)), None):
         raise UserError(f"{path} exists and is not part of a Megatron dataset. Move it, or use another prefix.")
 
 
