@@ -80,10 +80,6 @@ def validate_config(document: dict[str, Any]) -> RunConfig:
     except ValidationError as error:
         # An unknown key comes first: it is often the misspelling of the key that is missing.
         raise _explain(min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")) from None
-    if config.mtp.num_steps > 1:
-        raise UserError(
-            f"mtp.num_steps is {config.mtp.num_steps}: more than one step is not supported yet. Use 0 or 1."
-        )
     check_reserved(config)
     return config
 

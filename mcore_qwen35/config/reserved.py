@@ -13,6 +13,7 @@ _RIGHT_KEY = {
     "account_for_*_in_pipeline_split": _LAYOUT,
     "mtp_standalone": _LAYOUT,
     "mtp_num_layers": "mtp.num_steps",
+    "mtp_use_repeated_layer": "mtp.num_steps",
     "mtp_loss_scaling_factor": "mtp.loss_scaling_factor",
     "transformer_impl": "model.backend",
     **dict.fromkeys(("bf16", "fp16", "params_dtype", "pipeline_dtype"), "model.dtype"),

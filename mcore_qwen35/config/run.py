@@ -13,6 +13,7 @@ from mcore_qwen35.config.sizes import Sizes, resolve_sizes
 from mcore_qwen35.config.trainable import LoraSection
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
+from mcore_qwen35.layout.placement import LossStage
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None) -> Run:
     trainable = config.train.trainable
     frozen_trunk = trainable.language_model == "frozen" and not (architecture.experts and trainable.router == "full")
     _check_trainable(config, architecture, frozen_trunk)
-    placement = Placement(layout, architecture.tie_word_embeddings, frozen_trunk)
+    loss_stage: LossStage = "mtp" if config.mtp.loss_stage == "mtp" else "last"
+    placement = Placement(layout, architecture.tie_word_embeddings, frozen_trunk, loss_stage, config.mtp.num_steps)
     run = Run(config, source, architecture, placement, sizes, config.train.train_iters)
     if not config.train.epochs:
         _check_final_decay(run)

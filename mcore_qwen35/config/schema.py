@@ -4,14 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from mcore_qwen35.config.cluster_section import ClusterSection
 from mcore_qwen35.config.data_section import DataSection
+from mcore_qwen35.config.mtp_section import MtpSection
 from mcore_qwen35.config.trainable import LoraSection, Trainable
 from mcore_qwen35.config.values import BatchSize, Count, Positive, Ranks, Real, Section, UserPath, key, one_of
 
 Init = Literal["pretrained", "random"]
 Dtype = Literal["bfloat16", "float32"]
 Backend = Literal["auto", "transformer_engine", "torch"]
-Device = Literal["h100", "h200", "b200", "gb200"]
 DecayStyle = Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"]
 WsdStyle = Literal["exponential", "linear", "cosine", "minus_sqrt"]
 
@@ -32,14 +33,6 @@ class ModelSection(Section):
     tokenizer: str | None = key(None, "A folder or Hub id, where `path` has no tokenizer. Token rows need none.")
 
 
-class ClusterSection(Section):
-    world_size: Ranks | None = key(None, "Ranks in all. Default: torchrun's, else the fewest that `parallel` needs.")
-    device: Annotated[Device, one_of(Device)] | None = key(
-        None, "`h100`, `h200`, `b200` or `gb200`: the GPU whose memory `check` compares with."
-    )
-    distributed_timeout_minutes: Positive = key(30, "How long a rank waits for the others before the run fails.")
-
-
 class ParallelSection(Section):
     pipeline_model_parallel_size: Ranks | None = key(None, "PP. Default: the layout's number of stages, else 1.")
     pipeline_model_parallel_layout: Any = key(
@@ -50,13 +43,6 @@ class ParallelSection(Section):
     context_parallel_size: Ranks = key(1, "CP.")
     expert_model_parallel_size: Ranks = key(1, "EP.")
     expert_tensor_parallel_size: Ranks = key(1, "TP inside each routed expert.")
-
-
-class MtpSection(Section):
-    num_steps: Count = key(1, "1 trains the MTP head; 0 leaves it out.")
-    loss_scaling_factor: Real = key(0.1, "The weight of `mtp_loss` in the objective.")
-    detach: bool = key(False, "The head trains, but its losses never reach the trunk, embedding or output projection.")
-    loss_stage: Literal["auto", "last"] = key("last", "Where MTP's vocabulary projection runs. `auto` takes `last`.")
 
 
 class TrainSection(Section):
@@ -109,6 +95,7 @@ class OutputSection(Section):
     export: bool = key(
         False, "At the end, write `output.dir/hf`, and `adapter` after LoRA. `train_iters: 0` only converts."
     )
+    trace: bool = key(False, "Write one measured iteration to `output.dir/trace.json`, as a Chrome trace.")
     tensorboard: bool = key(False, "Also write the metrics to `output.dir/tensorboard`.")
     wandb_project: str | None = key(None, "Also log the metrics to this Weights & Biases project.")
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from mcore_qwen35.config.values import Positive, Real, Section, key
+from mcore_qwen35.config.values import Positive, Real, Section, key, listed
 
 Mode = Literal["full", "lora", "frozen"]
 Target = Literal["attention", "gdn", "mlp", "experts"]
@@ -48,12 +48,8 @@ class Trainable(Section):
         return self.language_model == "full" or self.router == "full"
 
 
-def _listed(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
 Targets = Annotated[
-    list[Target], BeforeValidator(_listed), AfterValidator(lambda kinds: sorted(set(kinds))), Field(min_length=1)
+    list[Target], BeforeValidator(listed), AfterValidator(lambda kinds: sorted(set(kinds))), Field(min_length=1)
 ]
 
 

@@ -23,6 +23,11 @@ def _number(value: Any) -> Any:
     return value
 
 
+def listed(value: Any) -> Any:
+    """`a, b` stands for `[a, b]`."""
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
 def one_of(choices: Any, **aliases: str) -> BeforeValidator:
     """Accepts a choice in any case, with - for _, or by another usual name."""
 

@@ -28,11 +28,70 @@ def linear_cross_entropy(
     """Returns `sum(scales * losses)`, which is differentiable, and the [tokens] losses, which are not.
 
     hidden: [tokens, hidden], supervised tokens only. weight: [vocabulary, hidden], or this rank's equal share of
-    its rows in `group`; the gradient of `hidden` is then this rank's part of a sum. `apex` adds up the weight
-    gradient with apex's fused kernel.
+    its rows in `group`; the gradient of `hidden` is then this rank's part of a sum. targets: [tokens] labels, or a
+    teacher's [tokens, hidden] states, and then a loss is the KL divergence from the teacher's distribution, which
+    gets no gradient. `apex` adds up the weight gradient with apex's fused kernel.
     """
     group = group if group is not None and group.size() > 1 else None
-    return _LinearCrossEntropy.apply(hidden, weight, targets, scales, group, apex, torch.is_grad_enabled())
+    return _LinearCrossEntropy.apply(hidden, weight, targets.detach(), scales, group, apex, torch.is_grad_enabled())
+
+
+@torch.no_grad()
+def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Each row's likeliest token; of equals, the first."""
+    blocks = [(block @ weight.T).max(-1) for block in hidden.split(_block_tokens(weight))]
+    peaks, tokens = (torch.cat(parts) for parts in zip(*blocks, strict=True))
+    if group is None or group.size() == 1:
+        return tokens
+    best = widened(peaks).clone()
+    dist.all_reduce(best, dist.ReduceOp.MAX, group)
+    tokens = (tokens + group.rank() * len(weight)).where(peaks == best, group.size() * len(weight))
+    dist.all_reduce(tokens, dist.ReduceOp.MIN, group)
+    return tokens
+
+
+def _block_tokens(weight: Tensor) -> int:
+    return max(_MIN_BLOCK_TOKENS, _BLOCK_LOGITS.get(weight.device.type, 0) // len(weight))
+
+
+def _below_peak(logits: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """In place."""
+    peak = logits.amax(-1, keepdim=True)
+    if group:
+        dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+    return logits.sub_(peak)
+
+
+class _Labels:
+    """A distribution with all of its mass on one token. Like `_Taught`, it holds this rank's share of a block's."""
+
+    def __init__(self, labels: Tensor, weight: Tensor, group: dist.ProcessGroup | None) -> None:
+        local = (labels - (group.rank() * len(weight) if group else 0))[:, None]
+        self.is_mine, self.index = (local >= 0) & (local < len(weight)), local.clamp(0, len(weight) - 1)
+
+    def mean_log_ratio(self, logits: Tensor) -> Tensor:
+        """The sum of p * (logits - log p)."""
+        return logits.gather(1, self.index) * self.is_mine
+
+    def subtract_from(self, values: Tensor, times: Tensor) -> Tensor:
+        return values.scatter_add_(1, self.index, -times * self.is_mine)
+
+
+class _Taught:
+    def __init__(self, teacher: Tensor, weight: Tensor, group: dist.ProcessGroup | None) -> None:
+        self.log = _below_peak(widened(teacher @ weight.T), group)
+        self.probabilities = self.log.exp()
+        total = self.probabilities.sum(-1, keepdim=True)
+        if group:
+            dist.all_reduce(total, group=group)
+        self.probabilities.div_(total)
+        self.log.sub_(total.log())
+
+    def mean_log_ratio(self, logits: Tensor) -> Tensor:
+        return -self.log.sub_(logits).mul_(self.probabilities).sum(-1, keepdim=True)
+
+    def subtract_from(self, values: Tensor, times: Tensor) -> Tensor:
+        return values.addcmul_(self.probabilities, times, value=-1)
 
 
 def _add_weight_gradient(total: Tensor, d_logits: Tensor, hidden: Tensor, apex: bool) -> None:
@@ -62,21 +121,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
         wide = torch.promote_types(hidden.dtype, torch.float32)
         d_hidden = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
         d_weight = torch.zeros_like(weight, dtype=wide) if training and ctx.needs_input_grad[1] else None
-        local = (targets - (group.rank() * vocabulary if group else 0))[:, None]
-        is_mine = ((local >= 0) & (local < vocabulary)).to(wide)
-        local = local.clamp(0, vocabulary - 1)
         losses = hidden.new_empty(tokens, dtype=wide)
-        size = max(_MIN_BLOCK_TOKENS, _BLOCK_LOGITS.get(hidden.device.type, 0) // vocabulary)
+        size = _block_tokens(weight)
         buffer = hidden.new_empty(min(size, tokens), vocabulary)
 
         for start in range(0, tokens, size):
             rows = slice(start, start + size)
             narrow = torch.mm(hidden[rows], weight.T, out=buffer[: min(size, tokens - start)])
-            logits = widened(narrow)
-            peak = logits.amax(-1, keepdim=True)
-            if group:
-                dist.all_reduce(peak, dist.ReduceOp.MAX, group)
-            picked = logits.sub_(peak).gather(1, local[rows]) * is_mine[rows]
+            logits = _below_peak(widened(narrow), group)
+            wanted = (_Taught if targets.is_floating_point() else _Labels)(targets[rows], weight, group)
+            picked = wanted.mean_log_ratio(logits)
             sums = torch.stack([logits.exp_().sum(-1, keepdim=True), picked])
             if group:
                 dist.all_reduce(sums, group=group)
@@ -84,9 +138,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             losses[rows] = (total.log() - picked)[:, 0]
             if d_hidden is None and d_weight is None:
                 continue
-            # The logits' gradient is scale * (exp - total * one_hot) / total. The factor goes on the narrow side.
+            # The logits' gradient is scale * (exp - total * wanted) / total. The factor goes on the narrow side.
             factor = scales[rows, None] / total
-            narrow.copy_(logits.scatter_add_(1, local[rows], -total * is_mine[rows]))
+            narrow.copy_(wanted.subtract_from(logits, total))
             if d_hidden is not None:
                 torch.mm(narrow, weight, out=d_hidden[rows]).mul_(factor)
             if d_weight is not None:

@@ -48,3 +48,26 @@ def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     losses = F.cross_entropy(hidden @ weight.T, targets, reduction="none")
     return (losses * scales).sum(), losses
+
+
+def linear_kl(hidden: Tensor, weight: Tensor, teacher: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    student, taught = (hidden @ weight.T).log_softmax(-1), (teacher @ weight.T).detach().log_softmax(-1)
+    losses = F.kl_div(student, taught, reduction="none", log_target=True).sum(-1)
+    return (losses * scales).sum(), losses
+
+
+def draft_attention(
+    query: Tensor, chain: Sequence[tuple[Tensor, Tensor]], documents: Documents | None = None
+) -> Tensor:
+    outputs = []
+    for t, row in enumerate(query):
+        start = t - int(documents.positions[t]) if documents else 0
+        keys, values = (
+            torch.cat([first[start : t + 1], *(step[t : t + 1] for step in later)]).repeat_interleave(
+                query.shape[2] // first.shape[2], dim=2
+            )
+            for first, *later in zip(*chain, strict=True)
+        )
+        weights = (torch.einsum("bhd,sbhd->sbh", row, keys) * query.shape[-1] ** -0.5).softmax(0)
+        outputs.append(torch.einsum("sbh,sbhd->bhd", weights, values))
+    return torch.stack(outputs)

@@ -2,16 +2,24 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from mcore_qwen35.layout.layout import Layout
 
 # Tensors that cross boundaries, each [seq, batch, hidden].
 HIDDEN = "hidden"
-MTP_HIDDEN = "mtp_hidden"
+MTP_HIDDEN = "mtp_hidden"  # of the first draft step
 
 # Parameters that several stages can hold, by their names in a stage.
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
+
+LossStage = Literal["last", "mtp"]
+
+
+def mtp_hiddens(steps: int) -> tuple[str, ...]:
+    """The name of each draft step's output."""
+    return tuple(f"{MTP_HIDDEN}_{step + 1}" if step else MTP_HIDDEN for step in range(steps))
 
 
 @dataclass(frozen=True)
@@ -26,11 +34,17 @@ class StagePlan:
     has_final_norm: bool
     has_mtp: bool
     has_loss: bool
-    has_output_weight: bool  # false on a loss stage that projects with the embedding it already holds
+    has_output_weight: bool  # false on a stage that projects with the embedding it already holds
     receives: tuple[str, ...]
     sends: tuple[str, ...]
-    returns_gradient: bool  # whether any earlier stage trains
+    returns_gradient: bool  # whether an earlier stage learns from a loss on this one or a later one
     runs_backward: bool  # whether this stage or an earlier one does
+    has_mtp_loss: bool = False
+
+    @property
+    def projects(self) -> bool:
+        """Whether it runs the vocabulary projection."""
+        return self.has_loss or self.has_mtp_loss
 
     @property
     def has_embedding(self) -> bool:
@@ -43,7 +57,7 @@ class StagePlan:
 
     @property
     def needs_labels(self) -> bool:
-        return self.has_loss
+        return self.projects
 
     def describe(self) -> str:
         """What the stage holds, in words."""
@@ -54,6 +68,8 @@ class StagePlan:
             "final norm": self.has_final_norm,
             "MTP": self.has_mtp,
             "embedding copy": self.has_embedding and not self.embeds_input,
+            "output projection copy": self.has_output_weight and not self.has_loss,
+            "MTP loss": self.has_mtp_loss and not self.has_loss,
             "output projection and loss": self.has_loss,
         }
         return ", ".join(name for name, held in parts.items() if held) or "nothing"
@@ -74,6 +90,8 @@ class Placement:
     layout: Layout
     tied_embeddings: bool = False
     frozen_trunk: bool = False  # only the MTP head trains
+    mtp_loss_stage: LossStage = "last"
+    mtp_steps: int = 1
 
     @property
     def has_mtp(self) -> bool:
@@ -84,11 +102,16 @@ class Placement:
         layout, plans = self.layout, []
         first_layer = 0
         receives: tuple[str, ...] = ()
-        earlier_trains = False
+        earlier_trains = past_the_head = False
+        own_loss = self.mtp_loss_stage == "mtp"
         for index, letters in enumerate(layout.stages):
             layers = range(first_layer, first_layer + letters.count("t"))
             embeds, mtp, loss = ("E" in letters, "m" in letters, "L" in letters)
-            sends = () if loss else (HIDDEN, MTP_HIDDEN) if mtp else receives or (HIDDEN,)
+            mtp_loss = self.has_mtp and (mtp if own_loss else loss)
+            drafts = mtp_hiddens(self.mtp_steps) if mtp and not own_loss else ()
+            sends = () if loss else (receives or (HIDDEN,)) + drafts
+            # Behind a frozen trunk, nothing learns from the LM loss.
+            teaches = not (self.frozen_trunk and own_loss and past_the_head)
             plans.append(
                 StagePlan(
                     index=index,
@@ -100,14 +123,16 @@ class Placement:
                     has_final_norm=layout.num_layers - 1 in layers if self.has_mtp else loss,
                     has_mtp=mtp,
                     has_loss=loss,
-                    has_output_weight=loss and not (self.tied_embeddings and (embeds or mtp)),
+                    has_output_weight=(loss or mtp_loss) and not (self.tied_embeddings and (embeds or mtp)),
                     receives=receives,
                     sends=sends,
-                    returns_gradient=earlier_trains,
-                    runs_backward=earlier_trains or mtp or not self.frozen_trunk,
+                    returns_gradient=teaches and earlier_trains,
+                    runs_backward=teaches and (earlier_trains or mtp or not self.frozen_trunk),
+                    has_mtp_loss=mtp_loss,
                 )
             )
             first_layer, receives, earlier_trains = layers.stop, sends, plans[-1].runs_backward
+            past_the_head |= mtp
         return tuple(plans)
 
     def stages_of(self, pp_rank: int) -> tuple[StagePlan, ...]:
@@ -117,10 +142,10 @@ class Placement:
     @cached_property
     def replicas(self) -> dict[str, tuple[Copy, ...]]:
         """Each tensor that is held more than once, by its checkpoint key. The first copy is the original."""
-        copies = [Copy(stage, EMBEDDING) for stage in self.stages if stage.has_embedding]
-        if self.tied_embeddings:
-            copies += [Copy(stage, OUTPUT) for stage in self.stages if stage.has_output_weight]
-        return {EMBEDDING: tuple(copies)} if len(copies) > 1 else {}
+        embeddings = [Copy(stage, EMBEDDING) for stage in self.stages if stage.has_embedding]
+        outputs = [Copy(stage, OUTPUT) for stage in reversed(self.stages) if stage.has_output_weight]
+        held = {EMBEDDING: embeddings + outputs} if self.tied_embeddings else {EMBEDDING: embeddings, OUTPUT: outputs}
+        return {key: tuple(copies) for key, copies in held.items() if len(copies) > 1}
 
     def ranks_holding(self, key: str) -> list[int]:
         """The pipeline ranks with a copy of a replicated tensor."""

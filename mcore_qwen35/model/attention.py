@@ -12,8 +12,11 @@ from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubm
 from torch import Tensor
 
 from mcore_qwen35.config.architecture import Architecture
+from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.model.context_parallel import to_all_heads, to_whole_sequence
 from mcore_qwen35.model.inputs import Packing
+
+Chain = list[tuple[Tensor, Tensor]]  # the keys and values of each draft step so far
 
 
 def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
@@ -41,23 +44,42 @@ class GatedAttention(SelfAttention):
         super().__init__(config, replace(submodules, core_attention=core_attention), **kwargs)
 
     def forward(
-        self, hidden: Tensor, rotary_pos_emb: Tensor, packed_seq_params: Packing | None = None, **_: Any
+        self,
+        hidden: Tensor,
+        rotary_pos_emb: Tensor,
+        packed_seq_params: Packing | None = None,
+        attention_bias: Chain | None = None,
+        **_: Any,
     ) -> tuple[Tensor, None]:
-        cp_group = self.pg_collection.cp
-        query, gate, key, value = self._project(hidden)
-        query = apply_rotary_pos_emb(self.q_layernorm(query), rotary_pos_emb, self.config, cp_group=cp_group)
-        key = apply_rotary_pos_emb(self.k_layernorm(key), rotary_pos_emb, self.config, cp_group=cp_group)
+        """Megatron's layer hands `attention_bias` on unread, so the MTP head's chain of steps travels in it."""
+        cp_group, chain = self.pg_collection.cp, attention_bias
+        query, gate, key, value = self.project(hidden, rotary_pos_emb)
         if cp_group.size() > 1:
             query, key, value = self._trade_tokens_for_heads(query, key, value)
-        seq, batch = query.shape[:2]
-        query, key, value = (x.squeeze(1) if packed_seq_params else x for x in (query, key, value.contiguous()))
+        if chain is not None:
+            chain.append((key, value))
+        if chain and len(chain) > 1:
+            documents = packed_seq_params.documents if packed_seq_params else None
+            output = draft_attention(query, chain, documents, self.config.attention_dropout * self.training)
+        else:
+            output = self._attend(query, key, value, packed_seq_params)
+        return self.project_back(to_all_heads(output.reshape(*query.shape[:2], -1), cp_group), gate)
+
+    def project(self, hidden: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """As `_project`, with the queries and keys normed and rotated."""
+        query, gate, key, value = self._project(hidden)
+        query = apply_rotary_pos_emb(self.q_layernorm(query), angles, self.config, cp_group=self.pg_collection.cp)
+        key = apply_rotary_pos_emb(self.k_layernorm(key), angles, self.config, cp_group=self.pg_collection.cp)
+        return query, gate, key, value
+
+    def project_back(self, attended: Tensor, gate: Tensor) -> tuple[Tensor, None]:
+        return self.linear_proj(self._apply_output_gate(attended, gate))
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None) -> Tensor:
+        query, key, value = (x.squeeze(1) if packing else x for x in (query, key, value.contiguous()))
         recompute = self.checkpoint_core_attention and self.training
         attend = self._checkpointed_attention_forward if recompute else self.core_attention
-        output = attend(
-            query, key, value, None, attn_mask_type=self.attn_mask_type, packed_seq_params=packed_seq_params
-        )
-        output = to_all_heads(output.reshape(seq, batch, -1), cp_group)
-        return self.linear_proj(self._apply_output_gate(output, gate))
+        return attend(query, key, value, None, attn_mask_type=self.attn_mask_type, packed_seq_params=packing)
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """This TP rank's queries, gates, keys and values, each [seq, batch, heads, dim].

@@ -9,15 +9,14 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
-from mcore_qwen35.model.inputs import Targets
+from mcore_qwen35.kernels.cross_entropy import linear_argmax, linear_cross_entropy
 from mcore_qwen35.model.torch_modules import new_parameter
 from mcore_qwen35.runtime.packages import has_apex
 
 
 class LossTerm(NamedTuple):
-    hidden: Tensor
-    targets: Targets
+    hidden: Tensor  # [n, hidden]
+    targets: Tensor  # [n] labels, or a teacher's [n, hidden] states
     scale: float  # of each token's loss in the objective
 
 
@@ -31,20 +30,19 @@ class OutputLayer(nn.Module):
 
     def forward(self, terms: Sequence[LossTerm], weight: Tensor) -> tuple[Tensor, Tensor]:
         """The objective, and each term's unscaled sum of losses."""
-        counts = [len(term.targets.rows) for term in terms]
-        hidden = torch.cat(
-            [self._whole(term.hidden).flatten(0, 1).index_select(0, term.targets.rows) for term in terms]
-        )
-        labels = torch.cat([term.targets.labels for term in terms])
-        scales = torch.cat([torch.full_like(term.targets.labels, term.scale, dtype=torch.float32) for term in terms])
-        objective, losses = linear_cross_entropy(hidden, weight, labels, scales, self.tp_group, self.apex)
-        return objective, torch.stack([part.sum() for part in losses.split(counts)])
+        hidden, targets = torch.cat([term.hidden for term in terms]), torch.cat([term.targets for term in terms])
+        scales = torch.cat([hidden.new_full((len(term.hidden),), term.scale, dtype=torch.float32) for term in terms])
+        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, self.tp_group, self.apex)
+        return objective, torch.stack([part.sum() for part in losses.split([len(term.hidden) for term in terms])])
 
-    def _whole(self, hidden: Tensor) -> Tensor:
-        """All of the tokens on each TP rank. Either way, the backward pass sums the vocabulary shards' gradients."""
+    def likeliest(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return linear_argmax(hidden, weight, self.tp_group)
+
+    def flattened(self, hidden: Tensor) -> Tensor:
+        """[seq * batch, hidden] on each TP rank. The backward pass sums the vocabulary shards' gradients."""
         if self.sequence_parallel:
-            return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
-        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
+            return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group).flatten(0, 1)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group).flatten(0, 1)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}

@@ -32,17 +32,25 @@ class Targets:
 
 
 @dataclass(frozen=True)
+class DraftStep:
+    """Step k of the MTP head, whose row t reads token t + k and predicts token t + k + 1."""
+
+    padding: Tensor | None
+    targets: Targets
+    teacher_rows: Tensor  # [n]: in the whole sequence, the rows from which the model predicts the same tokens
+
+
+@dataclass(frozen=True)
 class Inputs:
     """Tensors hold this CP rank's run of the sequence; masks only its SP rank's part of that. `packing` is whole."""
 
     tokens: Tensor  # [batch, seq]
-    next_tokens: Tensor  # [batch, seq]: what the MTP head embeds
+    next_tokens: Tensor  # [steps * batch, seq]: what the MTP head embeds
     positions: Tensor  # [seq]
     padding: Tensor | None  # [batch, seq], true where the router's statistics skip a token
-    mtp_padding: Tensor | None
     packing: Packing | None
     lm_targets: Targets
-    mtp_targets: Targets
+    drafts: tuple[DraftStep, ...]
     real_tokens: int
 
 
@@ -54,6 +62,7 @@ def make_inputs(
     sizes: Sizes,
     groups: Any,
     device: torch.device,
+    mtp_steps: int = 1,
 ) -> Inputs:
     """From [batch, seq] tokens and unshifted labels on the host; `lengths` are each row's documents, then padding.
 
@@ -89,14 +98,20 @@ def make_inputs(
         mask = on_cp_rank(~counted)
         return moved(mask.chunk(sizes.tp, dim=-1)[groups.tp.rank()] if sizes.sequence_parallel else mask)
 
+    def draft(step: int) -> DraftStep:
+        supervised = targets(step + 1)
+        ahead = (groups.cp.rank() * (shape[1] // sizes.cp) + step) * shape[0]
+        return DraftStep(padding(has_ahead(step)), supervised, supervised.rows + ahead)
+
+    steps = range(1, mtp_steps + 1)
+    next_tokens = [tokens.roll(-step, 1).where(has_ahead(step), 0) for step in steps]
     return Inputs(
         tokens=moved(on_cp_rank(tokens)),
-        next_tokens=moved(on_cp_rank(tokens.roll(-1, 1).where(has_ahead(1), 0))),
+        next_tokens=moved(on_cp_rank(torch.cat([tokens[:0], *next_tokens]))),
         positions=moved(on_cp_rank(positions[0] if packed else torch.arange(seq))),
         padding=padding(real),
-        mtp_padding=padding(has_ahead(1)),
         packing=Packing(Documents.of(spans, device)) if packed else None,
         lm_targets=targets(1),
-        mtp_targets=targets(2),
+        drafts=tuple(map(draft, steps)),
         real_tokens=int(on_cp_rank(real).sum()),
     )

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.layout import StagePlan
-from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, MTP_HIDDEN, OUTPUT
+from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, OUTPUT, mtp_hiddens
 from mcore_qwen35.model import relay
 from mcore_qwen35.model.attention import rotary_angles
-from mcore_qwen35.model.head import LossTerm, OutputLayer
+from mcore_qwen35.model.head import OutputLayer
 from mcore_qwen35.model.inputs import Inputs
-from mcore_qwen35.model.mtp import run_mtp
+from mcore_qwen35.model.mtp import prepare_for_steps, run_mtp
+from mcore_qwen35.model.objective import Objective, Tally
 from mcore_qwen35.model.parameters import mark_parameters
 from mcore_qwen35.model.specs import ModelSpec
 from mcore_qwen35.runtime.versions import keep_padding_mask
@@ -63,8 +64,11 @@ class Stage(MegatronModule):
             keep_padding_mask(layer)
         if plan.has_mtp:
             self.mtp = MultiTokenPredictionBlock(config, spec.mtp_block(plan, config), **where)
-        if plan.has_loss:
+            if run.placement.mtp_steps > 1:
+                prepare_for_steps(self.mtp)
+        if plan.projects:
             self.output_layer = OutputLayer(config, model.vocab_size, groups.tp, plan.has_output_weight)
+            self.objective = Objective(run, self.output_layer, groups.cp)
         mark_parameters(self, config, self.copies)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(run.config.train.trainable.mode_of(name) == "full")
@@ -99,23 +103,22 @@ class Stage(MegatronModule):
         if plan.has_mtp:
             read = states[HIDDEN], self.embedding(inputs.next_tokens, None)
             hidden, embeddings = map(_ZeroGradient.apply, read) if self.detaches_mtp else read
-            states[MTP_HIDDEN] = run_mtp(self.mtp.layers[0], hidden, embeddings, angles, inputs, self.tp_group)
+            steps = range(len(inputs.drafts))
+            later = [rotary_angles(self.architecture, inputs.positions + step) for step in steps[1:]]
+            drafted = run_mtp(self.mtp.layers[0], hidden, embeddings, [angles, *later], inputs, self.tp_group)
+            states |= zip(mtp_hiddens(len(steps)), drafted, strict=True)
         return states
 
-    def forward(self, inputs: Inputs, lm_scale: float, mtp_scale: float) -> tuple[Tensor, Tensor | None]:
-        """What to send on. On the loss stage: the objective, and the sums of the LM and (with a head) MTP losses."""
-        states = self.hidden_states(inputs)
-        if not self.plan.has_loss:
-            return relay.pack(self.plan.sends, states), None
-        terms = [LossTerm(states[HIDDEN], inputs.lm_targets, lm_scale)]
-        if MTP_HIDDEN in states:
-            terms.append(LossTerm(states[MTP_HIDDEN], inputs.mtp_targets, mtp_scale))
-        if len(terms) == 1 or not (self.frozen_trunk or self.detaches_mtp):
-            return self.output_layer(terms, self.output_weight)
-        with torch.no_grad() if self.frozen_trunk else nullcontext():
-            lm_objective, lm_sum = self.output_layer(terms[:1], self.output_weight)
-        mtp_objective, mtp_sum = self.output_layer(terms[1:], self.output_weight.detach())
-        return lm_objective + mtp_objective, torch.cat([lm_sum, mtp_sum])
+    def forward(self, inputs: Inputs, tally: Tally) -> Tensor:
+        """What to send on; on the loss stage, the objective. The stage's losses are added to `tally`."""
+        plan, states = self.plan, self.hidden_states(inputs)
+        drafted = [states[name] for name in mtp_hiddens(len(inputs.drafts)) if plan.has_mtp_loss]
+        if plan.has_loss:
+            return self.objective.on_last_stage(states[HIDDEN], drafted, self.output_weight, inputs, tally)
+        sent = relay.pack(plan.sends, states)
+        if plan.has_mtp_loss:
+            return self.objective.on_mtp_stage(sent, states[HIDDEN], drafted, self.output_weight, inputs, tally)
+        return sent
 
     @property
     def output_weight(self) -> Tensor:

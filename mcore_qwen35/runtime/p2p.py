@@ -32,14 +32,24 @@ class PlannedCommunicator(P2PCommunicator):
         order = (placement, pp_group.rank(), microbatches, config.microbatch_group_size_per_vp_stage)
         forward, backward = visiting_order(*order), visiting_order(*order, backward=True)
         self._activations = (shape_of(stage.receives) for stage in forward if stage.receives)
-        self._gradients = (shape_of(stage.sends) if stage.runs_backward else (1,) for stage in backward if stage.sends)
+        self._gradients = (
+            (shape_of(stage.sends), placement.stages[stage.index + 1].returns_gradient)
+            for stage in backward
+            if stage.sends
+        )
         self._returns_gradient = (stage.returns_gradient for stage in backward if stage.receives)
+        self._gradient_shape: tuple[int, ...] | None = None
 
     def _communicate_shapes(self, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool) -> tuple[Any, Any]:
-        return next(self._activations) if recv_prev else None, next(self._gradients) if recv_next else None
+        return next(self._activations) if recv_prev else None, self._gradient_shape
 
-    def _communicate(self, *, tensor_send_prev: Any, **others: Any) -> Any:
-        """The schedule waits for a gradient at every boundary. Where no earlier stage trains, one number stands in."""
+    def _communicate(self, *, tensor_send_prev: Any, recv_next: bool, **others: Any) -> Any:
+        """The schedule waits for a gradient at every boundary. Where nothing learns from it, one zero stands in."""
         if tensor_send_prev is not None and not next(self._returns_gradient):
             tensor_send_prev = tensor_send_prev.new_zeros(1)
-        return super()._communicate(tensor_send_prev=tensor_send_prev, **others)
+        shape, is_real = next(self._gradients) if recv_next else (None, True)
+        self._gradient_shape = shape if is_real else (1,)
+        activation, gradient, waits = super()._communicate(
+            tensor_send_prev=tensor_send_prev, recv_next=recv_next, **others
+        )
+        return activation, gradient if is_real else gradient.detach().expand(shape), waits

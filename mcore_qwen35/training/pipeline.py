@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
@@ -13,6 +15,7 @@ from torch import Tensor
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.model.inputs import Inputs, make_inputs
+from mcore_qwen35.model.objective import Tally
 from mcore_qwen35.model.relay import packed_shape
 from mcore_qwen35.model.replicas import sum_replica_gradients
 from mcore_qwen35.model.stage import Stage
@@ -24,25 +27,19 @@ from mcore_qwen35.training.settings import Settings
 
 @dataclass(frozen=True)
 class Totals:
-    """Sums over one global batch or several."""
+    """Sums over one global batch or several. An array has an entry for the LM loss, then one for each draft step."""
 
-    lm_sum: float = 0.0
-    mtp_sum: float = 0.0
-    router_loss: float = 0.0
-    lm_targets: int = 0
-    mtp_targets: int = 0
-    tokens: int = 0
+    losses: np.ndarray
+    targets: np.ndarray
+    agreements: np.ndarray  # counted only in validation
+    router_loss: float
+    tokens: int
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
-    @property
-    def lm_loss(self) -> float:
-        return self.lm_sum / max(1, self.lm_targets)
-
-    @property
-    def mtp_loss(self) -> float:
-        return self.mtp_sum / max(1, self.mtp_targets)
+    def means(self, sums: np.ndarray) -> list[float]:
+        return (sums / self.targets.clip(min=1)).tolist()
 
 
 class Pipeline:
@@ -92,30 +89,33 @@ class Pipeline:
                 sizes,
                 self.groups.megatron,
                 self.device,
+                self.run.config.mtp.num_steps,
             )
             for batch in batches
         ]
 
     def _run(self, microbatches: list[Inputs], forward_only: bool) -> Totals:
-        sizes = self.run.sizes
+        sizes, mtp = self.run.sizes, self.run.config.mtp
         counts = [
-            (len(inputs.lm_targets.rows), len(inputs.mtp_targets.rows), inputs.real_tokens) for inputs in microbatches
+            (inputs.real_tokens, len(inputs.lm_targets.rows), *(len(step.targets.rows) for step in inputs.drafts))
+            for inputs in microbatches
         ]
         totals = torch.tensor(counts, device=self.device).sum(0)
         dist.all_reduce(totals, group=self.groups.megatron.dp_cp)
-        lm_targets, mtp_targets, tokens = totals.tolist()
+        tokens, *targets = totals.tolist()
 
         # Each loss is a mean over the global batch's targets. Megatron goes on to average over micro-batches and DP.
         averaged_over = sizes.microbatches * sizes.dp
-        lm_scale = averaged_over / max(1, lm_targets)
-        mtp_scale = averaged_over / max(1, mtp_targets) * self.run.config.mtp.loss_scaling_factor
+        weights = [1.0, *(share * mtp.loss_scaling_factor for share in mtp.shares)]
+        scales = [averaged_over / max(1, count) * weight for count, weight in zip(targets, weights, strict=True)]
+        sums = torch.zeros(2, len(targets), dtype=torch.float64, device=self.device)
+        tally = Tally(scales, sums[0], sums[1] if forward_only else None)
 
         def forward_step(remaining: Iterator[Inputs], chunk: DistributedDataParallel) -> tuple[Tensor, Any]:
-            output, loss_sums = chunk(next(remaining), lm_scale, mtp_scale)
-            return output, lambda objective: (objective.clone(), loss_sums)
+            return chunk(next(remaining), tally), lambda objective: (objective.clone(), None)
 
         batch, seq = microbatches[0].tokens.shape
-        loss_sums = get_forward_backward_func()(
+        get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(microbatches) for _ in self.chunks],
             model=self.chunks,
@@ -126,8 +126,8 @@ class Pipeline:
             p2p_communicator=self._communicator(seq // (sizes.tp if sizes.sequence_parallel else 1), batch),
             pg_collection=self.groups.megatron,
         )
-        lm_sum, mtp_sum, router_sum = self._sum_over_ranks(loss_sums)
-        return Totals(lm_sum, mtp_sum, router_sum / averaged_over, lm_targets, mtp_targets, tokens)
+        (losses, agreements), router_sum = self._sum_over_ranks(sums)
+        return Totals(losses, np.array(targets), agreements, router_sum / averaged_over, tokens)
 
     def _communicator(self, seq: int, batch: int) -> PlannedCommunicator:
         hidden_shape = (seq, batch, self.config.hidden_size)
@@ -139,16 +139,15 @@ class Pipeline:
             lambda names: packed_shape(names, hidden_shape),
         )
 
-    def _sum_over_ranks(self, loss_sums: list[Tensor]) -> list[float]:
-        """One collective that every rank joins, whatever its stages hold."""
-        sums = torch.zeros(3, dtype=torch.float64, device=self.device)
-        if loss_sums and self.groups.megatron.tp.rank() == 0:
-            sums[: len(loss_sums[0])] = torch.stack(loss_sums).double().sum(0)
+    def _sum_over_ranks(self, sums: Tensor) -> tuple[np.ndarray, float]:
+        """With the router loss, in one collective that every rank joins, whatever its stages hold."""
+        all_sums = F.pad(sums.flatten() * (self.groups.megatron.tp.rank() == 0), (0, 1))
         for name, value in take_router_losses().items():
             if name.endswith("load_balancing_loss"):
-                sums[2] += value
-        dist.all_reduce(sums)
-        return sums.tolist()
+                all_sums[-1] += value
+        dist.all_reduce(all_sums)
+        on_host = all_sums.cpu().numpy()
+        return on_host[:-1].reshape(sums.shape), float(on_host[-1])
 
     def _finalize_gradients(self, *args: Any, **kwargs: Any) -> None:
         finalize_model_grads(*args, **kwargs)

@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Mapping
+from functools import reduce
+from operator import add
 
 import torch
 
@@ -20,6 +22,10 @@ from mcore_qwen35.weights.boxes import Source
 from mcore_qwen35.weights.shards import fill_parameters
 
 Metrics = dict[str, float | int | None]
+
+
+def _by_step(name: str, values: list[float]) -> Metrics:
+    return {f"mtp_step{step}_{name}": value for step, value in enumerate(values, start=1)}
 
 
 class Trainer:
@@ -46,7 +52,8 @@ class Trainer:
         seed_generators(self.run, self.groups, self.iteration)
         self.optimizer.zero_grad()
         totals = self.pipeline.forward_backward(samples, self.consumed_samples)
-        self._require_finite(lm_loss=totals.lm_loss, mtp_loss=totals.mtp_loss)
+        losses = self._losses(totals)
+        self._require_finite(None, **losses)
         lr = self.schedule.get_lr({})
         _, grad_norm, _ = self.optimizer.step()
         self._require_finite(grad_norm=float(grad_norm))
@@ -56,12 +63,12 @@ class Trainer:
         self.consumed_samples += self.run.sizes.global_batch
         return {
             "iteration": self.iteration,
-            **self._losses(totals),
+            **losses,
             **({"router_loss": totals.router_loss} if self.run.architecture.experts else {}),
             "grad_norm": float(grad_norm),
             "lr": lr,
             "tokens": totals.tokens,
-            "supervised_tokens": totals.lm_targets,
+            "supervised_tokens": int(totals.targets[0]),
             "consumed_samples": self.consumed_samples,
             "step_seconds": time.perf_counter() - started,
             **({"peak_memory_bytes": torch.cuda.max_memory_allocated()} if self.pipeline.device.type == "cuda" else {}),
@@ -72,18 +79,21 @@ class Trainer:
         size, totals = self.run.sizes.global_batch, {}
         for source, samples in sources.items():
             starts = range(0, min(len(samples), self.run.config.train.eval_iters * size), size)
-            totals[f"/{source}"] = sum((self.pipeline.forward(samples, start) for start in starts), Totals())
-        totals = {"": sum(totals.values(), Totals()), **(totals if len(totals) > 1 else {})}
+            totals[f"/{source}"] = reduce(add, (self.pipeline.forward(samples, start) for start in starts))
+        totals = {"": reduce(add, totals.values()), **(totals if len(totals) > 1 else {})}
         metrics = {
             f"valid_{name}{suffix}": value
             for suffix, total in totals.items()
-            for name, value in self._losses(total).items()
+            for name, value in (self._losses(total) | _by_step("agreement", total.means(total.agreements)[1:])).items()
         }
         self._require_finite(self.iteration, **metrics)
         return metrics
 
     def _losses(self, totals: Totals) -> Metrics:
-        return {"lm_loss": totals.lm_loss, "mtp_loss": totals.mtp_loss if self.run.placement.has_mtp else None}
+        lm_loss, *steps = totals.means(totals.losses)
+        mtp_loss = sum(share * loss for share, loss in zip(self.run.config.mtp.shares, steps, strict=True))
+        each = _by_step("loss", steps) if len(steps) > 1 else {}
+        return {"lm_loss": lm_loss, "mtp_loss": mtp_loss if steps else None, **each}
 
     def _require_finite(self, iteration: int | None = None, **values: float | None) -> None:
         for name, value in values.items():

@@ -9,6 +9,7 @@ from mcore_qwen35.kernels.causal_conv import causal_conv
 from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
 from mcore_qwen35.kernels.delta_rule import delta_rule
 from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.kernels.experts import grouped_linear, scaled_swiglu
 from mcore_qwen35.kernels.norm import rms_norm
 from mcore_qwen35.runtime.launch import global_rank
@@ -127,6 +128,29 @@ def test_linear_cross_entropy(tokens, dtype, tolerance, monkeypatch):
         for loss in (linear_cross_entropy, reference.linear_cross_entropy)
     )
     assert_matches(*kernels, [torch.randn(tokens, 9), torch.randn(75, 9) / 3], dtype, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+def test_kl_from_a_teacher(dtype, tolerance, monkeypatch):
+    monkeypatch.setitem(cross_entropy._BLOCK_LOGITS, "cpu", 1)
+    teacher, scales = torch.randn(300, 9).to(dtype), torch.rand(300)
+    kernels = (
+        lambda *x, loss=loss: loss(*x, teacher.to(x[0].dtype), scales)[0]
+        for loss in (linear_cross_entropy, reference.linear_kl)
+    )
+    assert_matches(*kernels, [torch.randn(300, 9), torch.randn(75, 9) / 3], dtype, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize(("lengths", "steps"), [((1,), 2), ((75,), 2), ((3, 5, 1), 4)], ids=str)
+def test_draft_attention(lengths, steps, dtype, tolerance):
+    seq, batch, documents = packing(lengths)
+    kernels = (
+        lambda query, *x, attend=attend: attend(query, list(zip(x[::2], x[1::2], strict=True)), documents)
+        for attend in (draft_attention, reference.draft_attention)
+    )
+    tensors = [torch.randn(seq, batch, 6, 16) * 3, *(torch.randn(seq, batch, 2, 16) for _ in range(2 * steps))]
+    assert_matches(*kernels, tensors, dtype, tolerance)
 
 
 def test_loss_of_no_tokens_is_zero_with_zero_gradients():

@@ -46,6 +46,24 @@ class Reference:
         drafted = self.head.forward_layer(0, hidden[:, :-1], positions, None, input_ids=ids[:, 1:])
         return self.model.lm_head(hidden), self.model.lm_head(drafted)
 
+    def last_draft(self, hidden, next_ids):
+        """The head's output in the last row of its cache, whose rows pair `hidden` [n, hidden] with `next_ids` [n]."""
+        positions = torch.arange(len(hidden))[None]
+        return self.head.forward_layer(0, hidden[None], positions, None, input_ids=next_ids[None])[0, -1:]
+
+    def served_logits(self, ids, steps):
+        """The model's [seq, vocabulary], and for each step the rows whose next tokens `ids` holds.
+
+        A row at a time, as vLLM drafts: each later step appends one row, from the step before's output.
+        """
+        hidden, drafted = self.model.model(ids[None], use_cache=False).last_hidden_state[0], [[] for _ in range(steps)]
+        for row in range(len(ids) - 1):
+            cached = hidden[: row + 1]
+            for step in range(min(steps, len(ids) - 1 - row)):
+                drafted[step].append(self.last_draft(cached, ids[1 : len(cached) + 1]))
+                cached = torch.cat([cached, drafted[step][-1]])
+        return [self.model.lm_head(torch.cat([hidden[:0], *rows])) for rows in ([hidden], *drafted)]
+
     def losses(self, rows):
         """Each row is run by itself, with no padding or packing. Both losses are means over all rows' targets."""
         sums, counts = [0, 0], [0, 0]
