@@ -9,6 +9,8 @@ from mcore_qwen35.layout.layout import Layout
 # Tensors that cross boundaries, each [seq, batch, hidden].
 HIDDEN = "hidden"
 MTP_HIDDEN = "mtp_hidden"  # of the first draft step
+# The vision tower's rows that the MTP head reads: at most as many as a hidden state has, and none for text.
+IMAGE_EMBEDDINGS = "image_embeddings"
 
 # Parameters that several stages can hold, by their names in a stage.
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -20,6 +22,11 @@ LossStage = Literal["last", "mtp"]
 def mtp_hiddens(steps: int) -> tuple[str, ...]:
     """The name of each draft step's output."""
     return tuple(f"{MTP_HIDDEN}_{step + 1}" if step else MTP_HIDDEN for step in range(steps))
+
+
+def layer_output(layer: int) -> str:
+    """The name of a zero-based decoder layer's output, before any norm."""
+    return f"layer_{layer}"
 
 
 @dataclass(frozen=True)
@@ -40,16 +47,19 @@ class StagePlan:
     returns_gradient: bool  # whether an earlier stage learns from a loss on this one or a later one
     runs_backward: bool  # whether this stage or an earlier one does
     has_mtp_loss: bool = False
+    has_dflash: bool = False  # and its loss
+    has_vision: bool = False
+    taps: tuple[int, ...] = ()  # its layers whose outputs the drafter reads
 
     @property
     def projects(self) -> bool:
         """Whether it runs the vocabulary projection."""
-        return self.has_loss or self.has_mtp_loss
+        return self.has_loss or self.has_mtp_loss or self.has_dflash
 
     @property
     def has_embedding(self) -> bool:
-        """The MTP head embeds the next token, so its stage holds the table too."""
-        return self.embeds_input or self.has_mtp
+        """A drafter embeds tokens, so its stage holds the table too."""
+        return self.embeds_input or self.has_mtp or self.has_dflash
 
     @property
     def needs_tokens(self) -> bool:
@@ -63,10 +73,12 @@ class StagePlan:
         """What the stage holds, in words."""
         layers = f"layers {self.layers[0]}-{self.layers[-1]}" if len(self.layers) > 1 else f"layer {self.layers.start}"
         parts = {
+            "vision tower": self.has_vision,
             "embedding": self.embeds_input,
             layers: bool(self.layers),
             "final norm": self.has_final_norm,
             "MTP": self.has_mtp,
+            "DFlash drafter and its loss": self.has_dflash,
             "embedding copy": self.has_embedding and not self.embeds_input,
             "output projection copy": self.has_output_weight and not self.has_loss,
             "MTP loss": self.has_mtp_loss and not self.has_loss,
@@ -89,27 +101,36 @@ class Placement:
 
     layout: Layout
     tied_embeddings: bool = False
-    frozen_trunk: bool = False  # only the MTP head trains
+    frozen_trunk: bool = False  # only the drafter trains
     mtp_loss_stage: LossStage = "last"
     mtp_steps: int = 1
+    dflash_layers: tuple[int, ...] = ()  # with any, `m` holds a DFlash drafter that reads them, and no MTP head
+    vision: bool = False
+
+    @property
+    def has_drafter(self) -> bool:
+        return any("m" in letters for letters in self.layout.stages)
 
     @property
     def has_mtp(self) -> bool:
-        return any("m" in letters for letters in self.layout.stages)
+        return self.has_drafter and not self.dflash_layers
 
     @cached_property
     def stages(self) -> tuple[StagePlan, ...]:
         layout, plans = self.layout, []
         first_layer = 0
         receives: tuple[str, ...] = ()
+        drafts: tuple[str, ...] = ()
         earlier_trains = past_the_head = False
-        own_loss = self.mtp_loss_stage == "mtp"
+        own_loss = self.mtp_loss_stage == "mtp" or not self.has_mtp
         for index, letters in enumerate(layout.stages):
             layers = range(first_layer, first_layer + letters.count("t"))
-            embeds, mtp, loss = ("E" in letters, "m" in letters, "L" in letters)
-            mtp_loss = self.has_mtp and (mtp if own_loss else loss)
-            drafts = mtp_hiddens(self.mtp_steps) if mtp and not own_loss else ()
-            sends = () if loss else (receives or (HIDDEN,)) + drafts
+            embeds, drafter, loss = ("E" in letters, "m" in letters, "L" in letters)
+            draft_loss = drafter if own_loss else loss
+            if drafter and not own_loss:
+                drafts = mtp_hiddens(self.mtp_steps)
+            relayed = drafts if drafter or past_the_head else self._for_the_drafter(layers.stop)
+            sends = () if loss else (HIDDEN, *relayed)
             # Behind a frozen trunk, nothing learns from the LM loss.
             teaches = not (self.frozen_trunk and own_loss and past_the_head)
             plans.append(
@@ -119,21 +140,29 @@ class Placement:
                     vp_stage=index // layout.pp_size if layout.vp_size > 1 else None,
                     layers=layers,
                     embeds_input=embeds,
-                    # The MTP head reads the normed hidden state, so with it the norm comes as early as it can.
-                    has_final_norm=layout.num_layers - 1 in layers if self.has_mtp else loss,
-                    has_mtp=mtp,
+                    # A drafter reads the normed hidden state, so with one the norm comes as early as it can.
+                    has_final_norm=layout.num_layers - 1 in layers if self.has_drafter else loss,
+                    has_mtp=drafter and self.has_mtp,
                     has_loss=loss,
-                    has_output_weight=(loss or mtp_loss) and not (self.tied_embeddings and (embeds or mtp)),
+                    has_output_weight=(loss or draft_loss) and not (self.tied_embeddings and (embeds or drafter)),
                     receives=receives,
                     sends=sends,
                     returns_gradient=teaches and earlier_trains,
-                    runs_backward=teaches and (earlier_trains or mtp or not self.frozen_trunk),
-                    has_mtp_loss=mtp_loss,
+                    runs_backward=teaches and (earlier_trains or drafter or not self.frozen_trunk),
+                    has_mtp_loss=draft_loss and self.has_mtp,
+                    has_dflash=drafter and not self.has_mtp,
+                    has_vision=embeds and self.vision,
+                    taps=tuple(layer for layer in layers if layer in self.dflash_layers),
                 )
             )
             first_layer, receives, earlier_trains = layers.stop, sends, plans[-1].runs_backward
-            past_the_head |= mtp
+            past_the_head |= drafter
         return tuple(plans)
+
+    def _for_the_drafter(self, layers_run: int) -> tuple[str, ...]:
+        """What the model has made so far that `m` reads, besides the hidden state."""
+        outputs = tuple(layer_output(layer) for layer in range(layers_run) if layer in self.dflash_layers)
+        return outputs + (IMAGE_EMBEDDINGS,) * (self.vision and self.has_mtp)
 
     def stages_of(self, pp_rank: int) -> tuple[StagePlan, ...]:
         """A pipeline rank's chunks, in Megatron's order."""

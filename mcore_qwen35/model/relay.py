@@ -1,10 +1,18 @@
-"""Packs the named tensors that cross a boundary into the one tensor that Megatron's pipeline sends."""
+"""Packs the named tensors that cross a boundary into the one tensor that Megatron's pipeline sends.
 
-from collections.abc import Mapping
+They are laid end to end along the sequence. Each is as long as a hidden state, but for the image embeddings, whose
+length every stage works out from the micro-batch.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from megatron.core.utils import make_viewless_tensor
-from torch import Tensor
+from torch import Tensor, nn
+
+from mcore_qwen35.layout import StagePlan
+from mcore_qwen35.layout.placement import IMAGE_EMBEDDINGS, layer_output
 
 
 def pack(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Tensor:
@@ -15,12 +23,38 @@ def pack(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Tensor:
     return make_viewless_tensor(first.contiguous(), requires_grad=True, keep_graph=True)
 
 
-def unpack(names: tuple[str, ...], packed: Tensor | None) -> dict[str, Tensor]:
+def unpack(names: tuple[str, ...], packed: Tensor | None, image_length: int = 0) -> dict[str, Tensor]:
     if packed is None:
         return {}
-    return dict(zip(names, packed.chunk(len(names)) if len(names) > 1 else [packed], strict=True))
+    if len(names) == 1:
+        return {names[0]: packed}
+    has_images = IMAGE_EMBEDDINGS in names
+    seq = (len(packed) - has_images * image_length) // (len(names) - has_images)
+    return dict(zip(names, packed.split(_lengths(names, seq, image_length)), strict=True))
 
 
-def packed_shape(names: tuple[str, ...], hidden_shape: tuple[int, int, int]) -> tuple[int, int, int]:
+def packed_shape(
+    names: tuple[str, ...], hidden_shape: tuple[int, int, int], image_length: int = 0
+) -> tuple[int, int, int]:
     seq, batch, hidden = hidden_shape
-    return len(names) * seq, batch, hidden
+    return sum(_lengths(names, seq, image_length)), batch, hidden
+
+
+def _lengths(names: tuple[str, ...], seq: int, image_length: int) -> list[int]:
+    return [image_length if name == IMAGE_EMBEDDINGS else seq for name in names]
+
+
+@contextlib.contextmanager
+def tapping(layers: Sequence[nn.Module], plan: StagePlan, states: dict[str, Tensor]) -> Iterator[None]:
+    """While a stage's layers run in the block, the outputs that the drafter reads are put in `states`.
+
+    They carry no gradient: the drafter that reads them trains on a frozen model.
+    """
+    with contextlib.ExitStack() as hooks:
+        for layer in plan.taps:
+            hooks.enter_context(
+                layers[layer - plan.layers.start].register_forward_hook(
+                    lambda module, _, output, name=layer_output(layer): states.update({name: output[0].detach()})
+                )
+            )
+        yield
