@@ -11,9 +11,6 @@ from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.training.console import note, say, show_layout, show_table
 
-# As the driver reports them, rounded down.
-DEVICE_GIB = {"h100": 79, "h200": 140, "b200": 178, "gb200": 184}
-
 
 def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
@@ -103,9 +100,9 @@ def _show(job: Run, report: dict[str, Any]) -> None:
 
 def _check_memory(job: Run, report: dict[str, Any]) -> None:
     device, fullest = job.config.cluster.device, max(report["ranks"], key=lambda rank: rank["state_bytes"])
-    if device and (needed := fullest["state_bytes"] / 2**30) > DEVICE_GIB[device]:
+    if device and (needed := fullest["state_bytes"] / 2**30) > device.memory_gib:
         raise UserError(
             f"PP rank {fullest['pp_rank']} needs {needed:.1f} GiB before any activation, "
-            f"and cluster.device {device} has {DEVICE_GIB[device]}. "
+            f"and cluster.device {device.name} has {device.memory_gib:g}. "
             "Raise PP, EP, TP or the world size, or offload the optimizer."
         )

@@ -1,7 +1,7 @@
 """A run: its config, with everything that follows from it and can be known without torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,9 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.placement import LossStage
 
+LAYOUT_KEY = "parallel.pipeline_model_parallel_layout"
+LOSS_STAGE_KEY = "mtp.loss_stage"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -24,6 +27,26 @@ class Run:
     placement: Placement
     sizes: Sizes
     train_iters: int
+    chosen: tuple[str, ...] = ()  # the keys that were `auto`, and now hold the planner's choice
+
+    @property
+    def open_keys(self) -> tuple[str, ...]:
+        """Those that are still `auto`. Until the planner settles them, `placement` is an even split with `last`."""
+        is_auto = {
+            LAYOUT_KEY: _is_auto(self.config.parallel.pipeline_model_parallel_layout),
+            LOSS_STAGE_KEY: self.config.mtp.loss_stage == "auto",
+        }
+        return tuple(key for key, auto in is_auto.items() if auto)
+
+    def varied(self, changes: Mapping[str, Any]) -> "Run":
+        """On as many ranks and of the same length, but with other values for some `section.key`s."""
+        sections = dict(self.config)
+        for name, value in {"cluster.world_size": self.sizes.world, **changes}.items():
+            section, _, key = name.partition(".")
+            held = sections[section]
+            sections[section] = held | {key: value} if isinstance(held, dict) else held.model_copy(update={key: value})
+        run = resolve_run(self.config.model_copy(update=sections), source=self.source)
+        return replace(run, train_iters=self.train_iters, chosen=self.chosen)
 
     def over(self, sequences: int, iteration: int = 0, consumed: int = 0) -> "Run":
         """With `train.epochs` turned into iterations. Those already made may have had another batch size."""
@@ -53,18 +76,18 @@ class Run:
         values["cluster"]["world_size"] = self.sizes.world
         values["parallel"] |= {
             "pipeline_model_parallel_size": self.sizes.pp,
-            "pipeline_model_parallel_layout": str(self.placement.layout),
+            "pipeline_model_parallel_layout": "auto" if LAYOUT_KEY in self.open_keys else str(self.placement.layout),
             "sequence_parallel": self.sizes.sequence_parallel,
         }
         values["train"]["train_iters"] = None if self.config.train.epochs else self.train_iters
         return values
 
 
-def resolve_run(config: RunConfig, launched_ranks: int | None = None) -> Run:
+def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: ModelSource | None = None) -> Run:
     _check_schedule(config)
     if config.train.epochs and "train_iters" in config.train.model_fields_set:
         raise UserError("train.epochs and train.train_iters both say how long to train. Give one.")
-    source = locate_model(config.model.path, config.output.dir)
+    source = source or locate_model(config.model.path, config.output.dir)
     if config.model.load_optimizer and (source.kind != "checkpoint" or config.model.init == "random"):
         raise UserError(
             "model.load_optimizer needs model.path to name one of our checkpoints, with model.init: pretrained."
@@ -121,15 +144,19 @@ def _check_trainable(config: RunConfig, model: Architecture, frozen_trunk: bool)
         raise UserError("The `lora:` settings would have no effect. Set train.trainable: lora, or remove them.")
 
 
+def _is_auto(written: Any) -> bool:
+    return isinstance(written, str) and written.strip().lower() == "auto"
+
+
 def _layout(config: RunConfig, architecture: Architecture) -> Layout:
     written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
     mtp = config.mtp.num_steps > 0
-    if written is None:
+    if written is None or _is_auto(written):
         return Layout.even(architecture.num_layers, pp_size or 1, mtp)
-    if written == "auto" or not isinstance(written, str | list):
+    if not isinstance(written, str | list):
         raise UserError(
             f"parallel.pipeline_model_parallel_layout: {written!r} is not supported. "
-            'Write a layout such as "Ett|tt|mL", or leave the key out for an even split.'
+            'Write a layout such as "Ett|tt|mL" or auto, or leave the key out for an even split.'
         )
     return Layout.parse(written, pp_size, architecture.num_layers, mtp)
 

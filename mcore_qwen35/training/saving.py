@@ -52,6 +52,7 @@ class Saver:
             optimizer_steps=trainer.optimizer_steps,
             data_digest=self.data_digest,
             config=self.run.resolved(),
+            chosen=list(self.run.chosen),
             origin=self.start.weights.origin,
             trunk_is_the_origins=self.start.weights.trunk_is_the_origins
             and not (self.run.config.train.trainable.changes_trunk_weights and trainer.iteration),
