@@ -36,6 +36,11 @@ def _parser() -> argparse.ArgumentParser:
         "--source", type=Path, metavar="FOLDER", help="where the run's first source is, if it has moved"
     )
     export.add_argument("--adapter", action="store_true", help="a PEFT adapter, by default to output.dir/adapter")
+    for name, description in (
+        ("generate", "Decode prompts, speculatively, on the run's layout."),
+        ("eval", "Decode as `generate` does, and measure accuracy, acceptance length and speed."),
+    ):
+        command(name, description).add_argument("--json", action="store_true", help="print only JSON")
     prepare.add_options(
         command("prepare", "Tokenise the data ahead of time, show samples, or write Megatron's .bin and .idx.")
     )

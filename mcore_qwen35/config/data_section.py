@@ -5,7 +5,7 @@ import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_serializer
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from mcore_qwen35.config.values import MAX_SEQ_LENGTH, Positive, Real, Section, UserPath, key, one_of
 
@@ -73,7 +73,12 @@ def _shares(value: Any) -> str:
     return ",".join(str(part) for part in parts)
 
 
-Sources = Annotated[tuple[Source, ...], BeforeValidator(_sources)]
+def _as_written(sources: tuple[Source, ...]) -> Any:
+    written = [source.model_dump(exclude_defaults=True) for source in sources]
+    return written[0]["path"] if [list(source) for source in written] == [["path"]] else written
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_sources), PlainSerializer(_as_written)]
 
 
 class DataSection(Section):
@@ -99,8 +104,3 @@ class DataSection(Section):
     )
     supervise_empty_think: bool = key(True, "Learn the empty think block that opens a reply with no reasoning.")
     cache_dir: UserPath | None = key(None, "Where tokenised data is kept. Default: `output.dir/cache`.")
-
-    @field_serializer("train", "valid")
-    def _as_written(self, sources: tuple[Source, ...] | None) -> Any:
-        written = [source.model_dump(exclude_defaults=True) for source in sources or ()]
-        return written[0]["path"] if [list(source) for source in written] == [["path"]] else written or None

@@ -16,7 +16,7 @@ from mcore_qwen35.errors import UserError, did_you_mean
 
 MAX_YAML_BYTES = 2**20
 MAX_YAML_VALUES = 100_000
-
+_SOURCE_KEYS = ("data.train", "data.valid", "generate.prompts")
 # An override of these is taken as typed: YAML would make something else of `runs/a: b`, `007` or `*`.
 _TEXT_KEYS = (
     "model.path",
@@ -25,6 +25,10 @@ _TEXT_KEYS = (
     "data.valid",
     "data.chat_template",
     "data.cache_dir",
+    "generate.prompts",
+    "generate.model",
+    "generate.drafter",
+    "generate.output_dir",
     "output.dir",
 )
 
@@ -120,8 +124,9 @@ def _apply(document: dict[str, Any], override: str) -> None:
     section, dot, key = name.partition(".")
     if not (equals and dot and key):
         raise UserError(f"{override!r} is not an override. Write section.key=value.{suggest_key(name)}")
-    if name.startswith(("data.train.", "data.train[", "data.valid.", "data.valid[")):
-        raise UserError(f"{name}: sources are replaced whole, as in '{name[:10]}=[{{path: a.jsonl, weight: 2}}]'.")
+    for sources in _SOURCE_KEYS:
+        if name.startswith((f"{sources}.", f"{sources}[")):
+            raise UserError(f"{name}: sources are replaced whole, as in '{sources}=[{{path: a.jsonl, name: a}}]'.")
     as_typed = name in _TEXT_KEYS and text not in ("", "null") and text[0] not in "[{\"'"
     value = text if as_typed else _parse(text, f"the override {name}")
     if isinstance(document.setdefault(section, {}), dict):
@@ -144,7 +149,7 @@ def suggest_key(name: str) -> str:
 
 def _explain(error: Any) -> UserError:
     name = ".".join(str(part) for part in error["loc"][:2])
-    if name in ("data.train", "data.valid") and (inner := error["loc"][2:]):
+    if name in _SOURCE_KEYS and (inner := error["loc"][2:]):
         name += f"[{inner[0]}]" + "".join(f".{part}" for part in inner[1:])
         if error["type"] in ("extra_forbidden", "invalid_key"):
             keys = (Columns if len(inner) > 2 else Source).model_fields
@@ -153,10 +158,6 @@ def _explain(error: Any) -> UserError:
     if error["type"] in ("extra_forbidden", "invalid_key"):
         if name == "parallel.virtual_pipeline_model_parallel_size":
             return UserError(f"{name} follows from parallel.pipeline_model_parallel_layout: give that VP * PP stages.")
-        if name == "generate":
-            return UserError(
-                "generate: decoding is not supported yet. Remove the section, and generate from an export."
-            )
         section = sections().get(name.partition(".")[0]) or RunConfig
         return UserError(
             f"Unknown key {name}.{suggest_key(name) or ' The keys here: ' + ', '.join(section.model_fields)}"

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field
 
 from mcore_qwen35.config.cluster_section import ClusterSection
 from mcore_qwen35.config.data_section import DataSection
+from mcore_qwen35.config.generate_section import EvalSection, GenerateSection
 from mcore_qwen35.config.mtp_section import MtpSection
 from mcore_qwen35.config.trainable import LoraSection, Trainable
 from mcore_qwen35.config.values import BatchSize, Count, Positive, Ranks, Real, Section, UserPath, key, one_of
@@ -109,6 +110,8 @@ class RunConfig(Section):
     train: TrainSection = TrainSection()
     lora: LoraSection = LoraSection()
     optimizer: OptimizerSection = OptimizerSection()
+    generate: GenerateSection = GenerateSection()
+    eval: EvalSection = EvalSection()
     output: OutputSection = OutputSection()
     ddp: dict[str, Any] = key({}, "Any field of Megatron's `DistributedDataParallelConfig`.")
     megatron: dict[str, Any] = key({}, "Any field of Megatron's `TransformerConfig` that no other key decides.")

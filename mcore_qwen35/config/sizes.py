@@ -44,20 +44,13 @@ class Sizes:
         return " ".join(shown + ["SP"] * self.sequence_parallel)
 
 
-def resolve_sizes(config: RunConfig, model: Architecture, layout: Layout, launched_ranks: int | None) -> Sizes:
-    parallel, train = config.parallel, config.train
-    pp, tp, cp = layout.pp_size, parallel.tensor_model_parallel_size, parallel.context_parallel_size
+def resolve_world(config: RunConfig, model: Architecture, pp: int, launched_ranks: int | None) -> int:
+    """The world size, once the parallel sizes are known to fit it and the model."""
+    parallel = config.parallel
+    tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
     ep, etp = parallel.expert_model_parallel_size, parallel.expert_tensor_parallel_size
     _check_heads(model, tp, cp)
     _check_experts(model, ep, etp)
-    # On one TP rank there is nothing to split, so the same YAML serves any TP.
-    sequence_parallel = tp > 1 and parallel.sequence_parallel is not False
-    if model.experts and tp > 1 and not sequence_parallel:
-        raise UserError(f"Megatron's MoE layers need parallel.sequence_parallel: true when {_TP} is above 1.")
-    pieces = cp * (tp if sequence_parallel else 1)
-    why = f"CP {cp} * TP {tp}, over which the sequence is split" if sequence_parallel else _CP
-    _require_multiple("data.seq_length", config.data.seq_length, pieces, why)
-
     fewest = pp * math.lcm(tp * cp, ep * etp)
     wanted = config.cluster.world_size
     if wanted and launched_ranks and wanted != launched_ranks:
@@ -65,6 +58,21 @@ def resolve_sizes(config: RunConfig, model: Architecture, layout: Layout, launch
     world = launched_ranks or wanted or fewest
     needs = f"PP {pp} * TP {tp} * CP {cp}" + (f", and of PP {pp} * EP {ep} * expert TP {etp}" if ep * etp > 1 else "")
     _require_multiple("The world size", world, fewest, needs)
+    return world
+
+
+def resolve_sizes(config: RunConfig, model: Architecture, layout: Layout, launched_ranks: int | None) -> Sizes:
+    parallel, train = config.parallel, config.train
+    pp, tp, cp = layout.pp_size, parallel.tensor_model_parallel_size, parallel.context_parallel_size
+    ep, etp = parallel.expert_model_parallel_size, parallel.expert_tensor_parallel_size
+    world = resolve_world(config, model, pp, launched_ranks)
+    # On one TP rank there is nothing to split, so the same YAML serves any TP.
+    sequence_parallel = tp > 1 and parallel.sequence_parallel is not False
+    if model.experts and tp > 1 and not sequence_parallel:
+        raise UserError(f"Megatron's MoE layers need parallel.sequence_parallel: true when {_TP} is above 1.")
+    pieces = cp * (tp if sequence_parallel else 1)
+    why = f"CP {cp} * TP {tp}, over which the sequence is split" if sequence_parallel else _CP
+    _require_multiple("data.seq_length", config.data.seq_length, pieces, why)
 
     dp = world // (pp * tp * cp)
     unit = train.micro_batch_size * dp

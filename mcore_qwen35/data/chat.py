@@ -30,15 +30,24 @@ class Renderer:
         options = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*options, "messages", "conversations"} - {"tools", "documents"}
 
+    def prompt(self, row: Conversation) -> str:
+        """The text after which the assistant's next reply begins."""
+        self._check_variables(row)
+        text = self._render(row.messages, row.variables | {"add_generation_prompt": True}, row.where)
+        return checked_text(text, row.where, "a message")
+
     def samples(self, row: Conversation) -> Iterator[Rendered]:
-        if reserved := sorted(self._reserved & row.variables.keys()):
-            raise UserError(f"{row.where}: `chat_template_kwargs` holds the template's variables, not {reserved[0]}.")
+        self._check_variables(row)
         if not (planned := self._plan(row)):
             self.notes.add("rows with nothing supervised dropped", row.where)
         elif _disarmed([row.messages, row.variables]) != [row.messages, row.variables]:
             self.notes.add("rows with a turn marker typed in them", row.where)
         for end, supervised in planned:
             yield self._sample(row, row.messages[:end], supervised)
+
+    def _check_variables(self, row: Conversation) -> None:
+        if reserved := sorted(self._reserved & row.variables.keys()):
+            raise UserError(f"{row.where}: `chat_template_kwargs` holds the template's variables, not {reserved[0]}.")
 
     def _plan(self, row: Conversation) -> list[tuple[int, list[int]]]:
         """For each sample, how many messages it holds and which of them it learns."""

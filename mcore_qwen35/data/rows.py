@@ -1,13 +1,12 @@
 """Reads the rows of a source, and says where a bad one is."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
-from mcore_qwen35.config.data_section import Source
 from mcore_qwen35.data.arrow_records import dataset_records, parquet_records
 from mcore_qwen35.data.columns import LOSS_MASKS, Table, fitting_shapes, fold, structured
 from mcore_qwen35.data.conversations import Conversation, read_conversation
@@ -45,11 +44,7 @@ _KINDS = {Text: "text", Tokens: "token rows", Conversation: "conversations"}
 def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row]:
     kind, source = None, location.source
     columns: set[str] = set()
-    if location.kind == "dataset":
-        parts: Iterable[Iterator[Record | Text]] = [dataset_records(location)]
-    else:
-        parts = (_read_file(path, location.key, source, notes) for path in location.files)
-    for part in parts:
+    for part in read_parts(location, lambda names: bool(fitting_shapes(source, names)), notes):
         table = Table(source, notes)
         for item in part:
             row = item if isinstance(item, Text) else _row(table.parts(*item), item[0], vocab_size)
@@ -68,7 +63,19 @@ def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row
             raise UserError(f"{location}: no row has the column {column}, which columns.{name} names.")
 
 
-def _read_file(path: Path, key: str, source: Source, notes: Notes) -> Iterator[Record | Text]:
+def read_parts(
+    location: Location, is_header: Callable[[list[str]], bool], notes: Notes
+) -> Iterable[Iterator[Record | Text]]:
+    """The records of each file, or of the dataset. `is_header` tells a table's header from a title above it."""
+    if location.kind == "dataset":
+        return [dataset_records(location)]
+    return (_read_file(path, location, is_header, notes) for path in location.files)
+
+
+def _read_file(
+    path: Path, location: Location, is_header: Callable[[list[str]], bool], notes: Notes
+) -> Iterator[Record | Text]:
+    key, source = location.key, location.source
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _TEXT_SUFFIXES + _ROW_SUFFIXES:
         raise UserError(
@@ -80,7 +87,7 @@ def _read_file(path: Path, key: str, source: Source, notes: Notes) -> Iterator[R
         return
     with text_stream(path, key) as file:
         if suffix in (".csv", ".tsv"):
-            yield from csv_records(file, path, lambda names: bool(fitting_shapes(source, names)), notes)
+            yield from csv_records(file, path, is_header, notes)
         elif suffix in _ROW_SUFFIXES:
             yield from json_records(file, path, a_row_a_line=suffix != ".json")
         elif source.format in ("auto", "text"):
@@ -109,7 +116,7 @@ def _text_blocks(file: TextIO, path: Path) -> Iterator[Text]:
 def _row(parts: dict[str, Any], where: str, vocab_size: int) -> Row:
     if "text" in parts:
         return Text(where, checked_text(parts["text"], where, "`text`"))
-    return _token_row(parts, where, vocab_size) if "input_ids" in parts else read_conversation(parts, where)
+    return token_row(parts, where, vocab_size) if "input_ids" in parts else read_conversation(parts, where)
 
 
 def checked_text(text: Any, where: str, what: str) -> str:
@@ -123,7 +130,7 @@ def checked_text(text: Any, where: str, what: str) -> str:
     return text
 
 
-def _token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
+def token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
     ids = _integers(row, "input_ids", where)
     labels = ids if row.get("labels") is None else _integers(row, "labels", where)
     if len(labels) != len(ids):

@@ -34,7 +34,7 @@ def draft_attention(
     query = F.pad(torch.cat([query, coarse, (log_sum - coarse).to(query.dtype)], dim=-1), (0, _SPARE - 2))
     parts = (query, F.pad(first_key, (0, _SPARE)), F.pad(first_value, (0, _SPARE)))
     pieces = (x.split(list(documents.lengths) if documents else len(x)) for x in parts)
-    output = torch.cat([_behind_a_sink(*document, dropout) for document in zip(*pieces, strict=True)])
+    output = torch.cat([_behind_a_sink(q, k, v, dropout) for q, k, v in zip(*pieces, strict=True)])
     return torch.addcmul(output[..., :dim], output[..., dim : dim + 1], own.to(output.dtype))
 
 

@@ -101,7 +101,7 @@ MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "
         ("model.path=/no/such/folder", "/no/such/folder is no file, folder, Hub id or preset"),
         ("mtp.num_steps=17", "less than or equal to 16"),
         ("mtp.step_weights=[1,2]", "a weight for each of the 1 mtp.num_steps"),
-        ("generate.temperature=0", "not supported yet"),
+        ("generate.top_p=0", "greater than 0"),
         ("mtp.num_steps=0", "holds m"),
         ("train.trainable=dflash", "supported values are 'all', 'mtp', 'lora'"),
         ("train.trainable=mtp mtp.num_steps=0 parallel.pipeline_model_parallel_layout=null", "Nothing would train"),
