@@ -16,6 +16,15 @@ def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -
     return _CausalConv.apply(x, weight, documents.positions if documents and len(documents.lengths) > 1 else None)
 
 
+def conv_after(window: Tensor, taps: Tensor) -> Tensor:
+    """For decoding. window: [batch, width - 1 + seq, channels], the earlier tokens first; taps: [width, channels]."""
+    x, seq = widened(window), window.shape[1] - len(taps) + 1
+    output = x[:, :seq] * taps[0]
+    for index in range(1, len(taps)):
+        output.addcmul_(x[:, index : index + seq], taps[index])
+    return F.silu(output, inplace=True).to(window.dtype)
+
+
 def _earlier_taps(weight: Tensor, positions: Tensor | None, seq: int) -> Iterator[tuple[int, Tensor, Tensor | None]]:
     """For each step back: its tap, and which tokens' documents reach that far."""
     for back in range(1, min(weight.shape[1], seq)):

@@ -23,17 +23,31 @@ L2_EPS = 1e-6
 _LOG_FLOOR = -60.0
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, documents: Documents | None = None) -> Tensor:
+def normalised(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """To unit length, and the queries then scaled as in attention."""
+    key_dim = q.shape[-1]
+    unit, eps = widened(q.new_ones(key_dim)), L2_EPS / key_dim
+    return rms_norm(widened(q), unit / key_dim, eps), rms_norm(widened(k), unit * key_dim**-0.5, eps)
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    documents: Documents | None = None,
+    state: Tensor | None = None,
+) -> Tensor:
     """Time and memory are linear in the sequence length.
 
     q, k: [seq, batch, key heads, key dim], L2-normalised here. v: [seq, batch, value heads, value dim].
-    g (log decay), beta: [seq, batch, value heads]. The state starts from zero in each document.
+    g (log decay), beta: [seq, batch, value heads]. The state starts from zero in each document; or, in decoding, from
+    `state`, [batch, value heads, key dim, value dim], which is then moved past the last token.
     """
-    (seq, batch, heads, _), key_dim = v.shape, q.shape[-1]
+    seq, batch, heads, _ = v.shape
     size = min(CHUNK, seq)
-    unit = widened(q.new_ones(key_dim))
-    q = rms_norm(widened(q), unit / key_dim, L2_EPS / key_dim)
-    k = rms_norm(widened(k), unit * key_dim**-0.5, L2_EPS / key_dim)
+    q, k = normalised(q, k)
 
     def chunked(x: Tensor) -> Tensor:
         """[seq, batch, heads, dim] -> [chunks, batch * key heads, heads of a key head, size, dim]"""
@@ -48,7 +62,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, documen
     if documents and len(documents.lengths) > 1:
         positions = F.pad(documents.positions, (0, -seq % size)).view(-1, 1, 1, size, 1)
     inputs = (chunked(x).contiguous() for x in (q, k, v, g[..., None], beta[..., None]))
-    output = _DeltaRule.apply(*inputs, positions)
+    output = _DeltaRule.apply(*inputs, positions, state)
     return output.permute(0, 3, 1, 2, 4).reshape(-1, batch, heads, v.shape[-1])[:seq].to(v.dtype)
 
 
@@ -83,19 +97,29 @@ def _sum_heads(x: Tensor) -> Tensor:
 
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, positions: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        positions: Tensor | None,
+        state: Tensor | None,
+    ) -> Tensor:
         within, from_start, to_end = _Decays.of(g, positions)
         identity = torch.eye(q.shape[-2], dtype=q.dtype, device=q.device)
         mixing = ((k @ k.mT) * within).mul_(beta)  # the solver reads only what is below the diagonal
         inverse = torch.linalg.solve_triangular(mixing, identity, upper=False, unitriangular=True)
         written, states = torch.empty_like(v), v.new_empty(*v.shape[:3], k.shape[-1], v.shape[-1])
-        states[0] = 0
+        states[0] = 0 if state is None else state.view_as(states[0])
         parts = (k * (beta * from_start), k * to_end, v * beta, inverse, from_start[..., -1:, :], written, states)
         reading, writing, values, inverses, kept, u, s = (_heads(x).unbind() for x in parts)
+        leaving = s[1:] if state is None else (*s[1:], state.flatten(0, 1))
         for n in range(len(v)):
             torch.bmm(inverses[n], values[n].baddbmm_(reading[n], s[n], alpha=-1), out=u[n])
-            if n + 1 < len(v):
-                torch.mul(s[n], kept[n], out=s[n + 1]).baddbmm_(writing[n].mT, u[n])
+            if n < len(leaving):
+                torch.mul(s[n], kept[n], out=leaving[n]).baddbmm_(writing[n].mT, u[n])
         ctx.save_for_backward(q, k, v, g, beta, positions, inverse, written, states)
         return (((q @ k.mT) * within) @ written).addcmul_(q @ states, from_start)
 
@@ -139,4 +163,4 @@ class _DeltaRule(torch.autograd.Function):
         )
         d_q += _sum_heads(q_read)
         d_k += _sum_heads(k_write.addcmul_(k_read, beta, value=-1))
-        return d_q, d_k, d_residual.mul_(beta), d_total.flip(-2).cumsum(-2).flip(-2), d_beta, None
+        return d_q, d_k, d_residual.mul_(beta), d_total.flip(-2).cumsum(-2).flip(-2), d_beta, None, None

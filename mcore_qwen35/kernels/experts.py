@@ -22,8 +22,11 @@ def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
 
 def _times_weights(x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
     output = x.new_empty(len(x), weights.shape[-1])
-    for rows, weight, out in zip(x.split(counts), weights.unbind(), output.split(counts), strict=True):
-        torch.mm(rows, weight, out=out)
+    # In decoding most experts have no token.
+    active = [expert for expert, count in enumerate(counts) if count]
+    sizes = [counts[expert] for expert in active]
+    for expert, rows, out in zip(active, x.split(sizes), output.split(sizes), strict=True):
+        torch.mm(rows, weights[expert], out=out)
     return output
 
 

@@ -105,16 +105,30 @@ class GatedDeltaNet(MegatronModule):
         documents = packed_seq_params.documents if packed_seq_params else None
         cp = self.cp_group.size()
         keys, _keys, values, _values, heads, _heads = self.sections
-        qkv, gate, beta, alpha = self.in_proj(hidden)[0].split([2 * keys + values, values, heads, heads], dim=-1)
+        qkv, gate, beta, alpha = self.project(hidden)
         if cp > 1:
             mixed = to_whole_sequence([*qkv.split([keys, keys, values], dim=-1), beta, alpha], self.cp_group)
             qkv, beta, alpha = mixed.split([(2 * keys + values) // cp, heads // cp, heads // cp], dim=-1)
-        q, k, v = self.conv1d(qkv, documents).split([keys // cp, keys // cp, values // cp], dim=-1)
+        output = self.delta_rule(*self.rule_inputs(self.conv1d(qkv, documents), beta, alpha), documents)
+        return self.project_back(to_all_heads(output.flatten(2), self.cp_group), gate)
+
+    def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """The convolution's input, the output's gate, beta and alpha."""
+        keys, _keys, values, _values, heads, _heads = self.sections
+        return self.in_proj(hidden)[0].split([2 * keys + values, values, heads, heads], dim=-1)
+
+    def rule_inputs(
+        self, convolved: Tensor, beta: Tensor, alpha: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """The delta rule's, for this CP rank's heads."""
+        q, k, v = convolved.split([width // self.cp_group.size() for width in self.sections[:3]], dim=-1)
         q, k = (x.unflatten(-1, (-1, self.config.linear_key_head_dim)) for x in (q, k))
-        rate, bias = (share_of_heads(x, [heads], self.cp_group) for x in (self.A_log, self.dt_bias))
+        rate, bias = (share_of_heads(x, self.sections[-1:], self.cp_group) for x in (self.A_log, self.dt_bias))
         decay = -rate.exp() * F.softplus(alpha.float() + bias)
-        output = self.delta_rule(q, k, v.unflatten(-1, (heads // cp, -1)), decay, beta.sigmoid(), documents)
-        return self.out_proj(self.out_norm(to_all_heads(output.flatten(2), self.cp_group), gate))
+        return q, k, v.unflatten(-1, (beta.shape[-1], -1)), decay, beta.sigmoid()
+
+    def project_back(self, mixed: Tensor, gate: Tensor) -> tuple[Tensor, None]:
+        return self.out_proj(self.out_norm(mixed, gate))
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         state = super().sharded_state_dict(prefix, sharded_offsets, metadata)

@@ -5,9 +5,10 @@ import torch
 import torch.distributed as dist
 
 from mcore_qwen35.kernels import cross_entropy, reference
-from mcore_qwen35.kernels.causal_conv import causal_conv
+from mcore_qwen35.kernels.causal_conv import causal_conv, conv_after
 from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
 from mcore_qwen35.kernels.delta_rule import delta_rule
+from mcore_qwen35.kernels.delta_step import commit, look_ahead
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.kernels.experts import grouped_linear, scaled_swiglu
@@ -51,6 +52,30 @@ def test_delta_rule(lengths, dtype, tolerance):
     assert_matches(
         lambda *x: delta_rule(*x, documents), lambda *x: reference.delta_rule(*x, documents), tensors, dtype, tolerance
     )
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_delta_rule_goes_on_from_a_state_and_keeps_only_accepted_tokens(width):
+    def tokens(count):
+        shapes = ((2, 8), (2, 8), (6, 5))
+        return [*(torch.randn(count, 3, *shape) for shape in shapes), -torch.rand(count, 3, 6), torch.rand(count, 3, 6)]
+
+    prompt, drafted, last, kept = tokens(75), tokens(width), tokens(1), torch.tensor([1, 2, 4]).clamp(max=width)
+    state = torch.zeros(3, 6, 8, 5)
+    outputs = [delta_rule(*(x[piece] for x in prompt), state=state) for piece in (slice(5), slice(5, 75))]
+    output, writes = look_ahead(*drafted, state)
+    commit(state, writes, kept)
+    after = look_ahead(*last, state)[0]
+    for row, count in enumerate(kept):
+        whole = (torch.cat([a, b[:count], c])[:, row : row + 1] for a, b, c in zip(prompt, drafted, last, strict=True))
+        actual = torch.cat([*outputs, output[:count], after])[:, row : row + 1]
+        assert relative_error(actual, reference.delta_rule(*whole)) < 2e-5
+
+
+def test_convolution_goes_on_from_its_last_inputs():
+    x, weight = torch.randn(9, 2, 7), torch.randn(7, 4)
+    actual = conv_after(x[2:].transpose(0, 1), weight.T).transpose(0, 1)
+    assert relative_error(actual, reference.causal_conv(x, weight)[5:]) < 2e-5
 
 
 def test_delta_rule_survives_decays_that_underflow_and_keys_that_repeat():
