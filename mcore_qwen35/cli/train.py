@@ -10,14 +10,11 @@ from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.resuming import check_resume
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.data.datasets import Datasets, open_datasets
-from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_local_ranks
+from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_local_ranks
 from mcore_qwen35.training.console import note
 from mcore_qwen35.training.metrics import check_loggers
 from mcore_qwen35.training.output_folder import claimed, set_status
 from mcore_qwen35.training.stopping import StopRequests
-
-MAX_LOCAL_RANKS = 16
 
 
 def run(arguments: Namespace) -> int:
@@ -26,11 +23,7 @@ def run(arguments: Namespace) -> int:
     if launched_ranks() or job.sizes.world == 1:
         with claimed(job.output_dir) if global_rank() == 0 else contextlib.nullcontext():
             return _train_on_this_rank(job)
-    if job.sizes.world > MAX_LOCAL_RANKS:
-        raise UserError(
-            f"This run needs {job.sizes.world} ranks, and without torchrun at most {MAX_LOCAL_RANKS} are started. "
-            "Launch it with torchrun, or try it with `check`."
-        )
+    check_local_ranks(job.sizes.world)
     with claimed(job.output_dir):
         _prepare(job, tell=lambda line: None)  # the ranks will
     words = ["-m", "mcore_qwen35", "train", "--", str(arguments.config), *arguments.overrides]

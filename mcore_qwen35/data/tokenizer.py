@@ -18,6 +18,10 @@ _MAX_TEMPLATE_BYTES = 2**20
 _located = cache(locate_tokenizer)
 
 
+class NoTemplateError(UserError):
+    """The model has no chat template."""
+
+
 def tokenizer_folder(run: Run) -> Path | None:
     """The Hub is asked once, however many sources there are."""
     name = run.config.model.tokenizer
@@ -70,7 +74,7 @@ def chat_template(own: Path | None, folder: Path | None) -> str:
             template = read_json_object(folder / name, "The tokenizer").get("chat_template")
             if isinstance(template, str):
                 return template
-    raise UserError(
+    raise NoTemplateError(
         f"Conversations need a chat template, and {folder or 'a preset'} has none. "
         "Set model.tokenizer to a chat model's, or data.chat_template to a Jinja file."
     )

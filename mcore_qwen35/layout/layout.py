@@ -61,6 +61,9 @@ class Layout:
     def num_layers(self) -> int:
         return sum(stage.count("t") for stage in self.stages)
 
+    def without_mtp(self) -> "Layout":
+        return Layout(tuple(stage.replace("m", "") for stage in self.stages), self.pp_size)
+
     def as_lists(self) -> list[list[str]]:
         """Megatron's list form."""
         return [[NAMES[letter] for letter in stage] for stage in self.stages]

@@ -11,9 +11,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from mcore_qwen35.errors import RunError
+from mcore_qwen35.errors import RunError, UserError
 
 RENDEZVOUS_VARIABLE = "MCORE_QWEN35_RENDEZVOUS"
+MAX_LOCAL_RANKS = 16
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
@@ -44,6 +45,14 @@ def die_with_parent() -> None:
 
 def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_local_ranks(count: int) -> None:
+    if count > MAX_LOCAL_RANKS:
+        raise UserError(
+            f"This run needs {count} ranks, and without torchrun at most {MAX_LOCAL_RANKS} are started. "
+            "Launch it with torchrun, or try it with `check`."
+        )
 
 
 def run_local_ranks(arguments: Sequence[str], count: int) -> int:

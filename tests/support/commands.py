@@ -50,20 +50,23 @@ def _run(folder, words, prepare, alone):
 
 
 @contextlib.contextmanager
-def started_command(name, *documents, arguments=(), ranks=None, prepare=None):
+def started_command(name, *documents, arguments=(), ranks=None, prepare=None, timeout=180):
     """Yields the processes, and a function that waits for their result."""
     document = merged(*documents)
     count = ranks or (make_run(document).sizes.world if name == "train" else 1)
+    alone = name != "train" and count == 1
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "run.yaml").write_text(yaml.safe_dump(document))
         for stream in ("out", "err"):
             (folder / stream).touch()
         words = [name, str(folder / "run.yaml"), *map(str, arguments)]
-        with started_ranks(count, _run, folder, words, prepare, name != "train") as processes:
+        with started_ranks(count, _run, folder, words, prepare, alone) as processes:
             yield (
                 processes,
-                lambda: Result(wait_for(processes), (folder / "out").read_text(), (folder / "err").read_text()),
+                lambda: Result(
+                    wait_for(processes, timeout), (folder / "out").read_text(), (folder / "err").read_text()
+                ),
             )
 
 

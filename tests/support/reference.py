@@ -1,5 +1,7 @@
 """transformers' Qwen3.5 and MtpModel, as the reference that we didn't write."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -63,6 +65,33 @@ class Reference:
                 drafted[step].append(self.last_draft(cached, ids[1 : len(cached) + 1]))
                 cached = torch.cat([cached, drafted[step][-1]])
         return [self.model.lm_head(torch.cat([hidden[:0], *rows])) for rows in ([hidden], *drafted)]
+
+    @torch.no_grad()
+    def greedy(self, prompt, max_new_tokens, stop_tokens):
+        ids = torch.tensor([prompt])
+        options = {"max_new_tokens": max_new_tokens, "eos_token_id": stop_tokens, "pad_token_id": 0, "do_sample": False}
+        return self.model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+
+    @torch.no_grad()
+    def accepted_in_each_round(self, prompt, continuation, length, most_drafts):
+        """vLLM's drafting, replayed for 0, 1, ... drafts until `length` tokens of the greedy continuation are out."""
+        ids = torch.tensor(prompt + continuation)
+        hidden = self.model.model(ids[None], use_cache=False).last_hidden_state[0]
+
+        @functools.cache
+        def right_in_a_row(known):
+            cached = hidden[: known - 1]
+            for step in range(most_drafts):
+                cached = torch.cat([cached, self.last_draft(cached, ids[1 : known + step])])
+                if self.model.lm_head(cached[-1]).argmax() != ids[known + step]:
+                    return step
+            return most_drafts
+
+        by_drafts = [[] for _ in range(most_drafts + 1)]
+        for drafts, rounds in enumerate(by_drafts):
+            while drafts and (out := 1 + len(rounds) + sum(rounds)) < length:
+                rounds.append(min(drafts, right_in_a_row(len(prompt) + out)))
+        return by_drafts
 
     def losses(self, rows):
         """Each row is run by itself, with no padding or packing. Both losses are means over all rows' targets."""

@@ -1,0 +1,70 @@
+"""`mcore-qwen35 generate`, and all that `eval` shares with it."""
+
+import contextlib
+import json
+from argparse import Namespace
+
+from mcore_qwen35.config.decoding import Decoding, resolve_decoding
+from mcore_qwen35.config.loading import load_config
+from mcore_qwen35.decoding import report
+from mcore_qwen35.decoding.prompts import Prompts
+from mcore_qwen35.decoding.results import claimed
+from mcore_qwen35.errors import RunError, UserError
+from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_local_ranks
+from mcore_qwen35.training.console import note, say
+
+
+def run(arguments: Namespace, scored: bool = False) -> int:
+    config, notes = load_config(arguments.config, arguments.overrides), list[str]()
+    job = resolve_decoding(config, launched_ranks(), notes.append)
+    prompts = Prompts(job, notes.append, scored)
+    if scored:
+        _check_evaluation(job, prompts, notes)
+    if launched_ranks() or job.run.sizes.world == 1:
+        with claimed(job.output_dir, prompts) if global_rank() == 0 else contextlib.nullcontext():
+            for line in notes:
+                note(line)
+            _on_this_rank(job, prompts, scored, arguments.json)
+        return 0
+    check_local_ranks(job.run.sizes.world)
+    # All ranks take the same checkpoint, though a live run may save another as they start.
+    pinned = [f"generate.model={json.dumps(str(found.folder))}"] if (found := job.run.source.checkpoint) else []
+    words = [
+        arguments.command,
+        *["--json"] * arguments.json,
+        "--",
+        str(arguments.config),
+        *arguments.overrides,
+        *pinned,
+    ]
+    return run_local_ranks(["-m", "mcore_qwen35", *words], job.run.sizes.world)
+
+
+def _check_evaluation(job: Decoding, prompts: Prompts, notes: list[str]) -> None:
+    section = job.run.config.eval
+    if section.min_accuracy is not None and not any(row.answer for row in prompts.rows):
+        raise UserError("eval.min_accuracy needs prompts with an `answer` that is a number or a choice; none has one.")
+    if section.min_acceptance_length is not None and not job.drafts:
+        raise UserError("eval.min_acceptance_length needs drafts, and this run makes none. Set generate.drafter.")
+    if section.repeats > 1 and not job.sampling.temperature:
+        notes.append("warning: greedy decoding gives each of eval.repeats the same output. Set generate.temperature.")
+
+
+def _on_this_rank(job: Decoding, prompts: Prompts, scored: bool, as_json: bool) -> None:
+    from mcore_qwen35.runtime.device import start_device
+
+    device = start_device()
+    from mcore_qwen35.decoding.passes import decode_prompts
+
+    run, drafts = job.run, f"{job.drafts} drafts a round" if job.drafts else "no drafts"
+    note(f"Decoding {len(prompts.rows):,} prompts with {run.source.name} on {run.placement.layout} ({run.sizes})")
+    note(f"{job.sampling}; {drafts}".capitalize())
+    passes, plain = decode_prompts(job, prompts, device, scored)
+    if global_rank():
+        return
+    summary = report.write_results(job, prompts, passes, plain, scored)
+    note(f"The results are in {job.output_dir}")
+    shown = [*(() if scored else report.first_rows(prompts, passes[0])), *report.summary_lines(summary)]
+    say(json.dumps(summary, indent=2) if as_json else "\n".join(shown))
+    if scored and (missed := report.missed_thresholds(summary, run.config.eval)):
+        raise RunError(f"The evaluation falls short: {'; '.join(missed)}.")

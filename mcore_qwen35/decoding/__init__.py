@@ -1,0 +1,1 @@
+"""Speculative decoding on the training layout, and what is measured of it."""

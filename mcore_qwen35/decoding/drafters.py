@@ -1,0 +1,63 @@
+"""Drafters. Each is local to the stage that holds `m`: all that it needs of the target is handed to it."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.decoding.batch import Batch
+from mcore_qwen35.decoding.layers import CachedLayer
+from mcore_qwen35.decoding.rounds import Block, Round, Verdict
+from mcore_qwen35.layout.placement import HIDDEN
+from mcore_qwen35.model.mtp import join
+from mcore_qwen35.model.stage import Stage
+from mcore_qwen35.runtime.versions import layer_inside_mtp
+
+
+class Drafter(Protocol):
+    def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict]) -> list[list[int]]:
+        """`work.drafts` tokens for each draw. `states` are what reached its stage, for the round's every token."""
+
+
+class MtpDrafter:
+    """Drafts as vLLM does. The head's rows for accepted tokens are made anew from the target's states."""
+
+    def __init__(self, stage: Stage, slots: int, device: torch.device) -> None:
+        self._stage, self._head, self._device = stage, stage.mtp.layers[0], device
+        self._layer = CachedLayer(layer_inside_mtp(self._head), slots)
+
+    def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict]) -> list[list[int]]:
+        self._layer.mixer.settle(work)
+        # Rows past a rejection read whatever follows them. They are masked, and written again before they are read.
+        following = [
+            token for block in work.blocks for row in block.tokens for token in (*row[1:], block.following or 0)
+        ]
+        last = [draw.at + verdict.accepted for draw, verdict in zip(work.draws, verdicts, strict=True)]
+        for at, verdict in zip(last, verdicts, strict=True):
+            following[at] = verdict.token
+        hidden = self._step(work, work.blocks, states[HIDDEN], torch.tensor(following, device=self._device))[last]
+        if not work.draws:
+            return []
+        drafts = [self._likeliest(hidden)]
+        for step in range(1, work.drafts):
+            starts = [
+                draw.position + verdict.accepted + step for draw, verdict in zip(work.draws, verdicts, strict=True)
+            ]
+            # The drafts stay on the device, so the block gives only the shape.
+            hidden = self._step(work, [Block(work.first_slot, [[0]], starts, is_tentative=True)], hidden, drafts[-1])
+            drafts.append(self._likeliest(hidden))
+        return torch.stack(drafts, dim=1).tolist()
+
+    def _step(self, work: Round, blocks: list[Block], hidden: Tensor, next_tokens: Tensor) -> Tensor:
+        stage = self._stage
+        joined = join(self._head, hidden, stage.embedding(next_tokens[None], None), stage.tp_group)
+        return self._head.final_layernorm(
+            self._layer(joined, Batch(blocks, work.group, stage.architecture, self._device))
+        )
+
+    def _likeliest(self, hidden: Tensor) -> Tensor:
+        return self._stage.output_layer.likeliest(hidden[:, 0], self._stage.output_weight)
+
+
+def make_drafter(stage: Stage, slots: int, device: torch.device) -> Drafter:
+    return MtpDrafter(stage, slots, device)

@@ -1,0 +1,125 @@
+"""One rank's part in decoding: its stages, and the fixed order in which it runs them.
+
+A round passes through *phases*: the stages, and then the drafter. Group g is in phase p at the ticks g + p, modulo the
+period, and every rank works through its phases tick by tick. A phase reads only what an earlier one sent, and no send
+waits, so no rank waits for ever. With several groups, all stages and the drafter have work in the same tick.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+
+from mcore_qwen35.config.decoding import Decoding
+from mcore_qwen35.decoding.drafters import make_drafter
+from mcore_qwen35.decoding.mail import Mail
+from mcore_qwen35.decoding.rounds import Outcome, Round
+from mcore_qwen35.decoding.scheduler import Generation, Request, Scheduler
+from mcore_qwen35.decoding.target import TargetStage
+from mcore_qwen35.layout.placement import HIDDEN
+from mcore_qwen35.model.build import build_stages
+from mcore_qwen35.model.megatron_config import transformer_config
+from mcore_qwen35.runtime.groups import create_groups
+from mcore_qwen35.training.console import progress_bar
+from mcore_qwen35.weights.initial import InitialWeights
+from mcore_qwen35.weights.shards import fill_parameters, sharded_parameters
+
+
+class Engine:
+    def __init__(self, job: Decoding, weights: InitialWeights, device: torch.device) -> None:
+        self.job, self.device, self.mail = job, device, Mail(job)
+        built = build_stages(
+            job.run, transformer_config(job.run, "torch", device.type), "torch", create_groups(job.run)
+        )
+        self.stages = [stage.to(device).eval().requires_grad_(False) for stage in built]
+        parameters = sharded_parameters(self.stages)
+        size = sum(held.parameter.numel() for held in parameters)
+        with contextlib.closing(weights), progress_bar("Loading weights", size) as advance:
+            fill_parameters(parameters, weights, advance)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that reports for its copy of the model."""
+        return self.mail.stage_rank == 0 and any(stage.plan.embeds_input for stage in self.stages)
+
+    @torch.inference_mode()
+    def decode(
+        self,
+        requests: Sequence[Request],
+        drafts: int,
+        stop_tokens: Collection[int],
+        finished: Callable[[Generation], None] = lambda generation: None,
+    ) -> list[Generation]:
+        """Every rank is given all the requests. One that leads reports and returns those of its copy of the model."""
+        own = requests[self.mail.replica :: self.job.replicas]
+        flight = _Flight(self, own, drafts, stop_tokens, finished if self.leads else lambda generation: None)
+        flight.run()
+        return flight.scheduler.generations if self.leads else []
+
+
+class _Flight:
+    """A phase receives on the channel of its own number. Where its group has no more work, it passes None on."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        requests: Sequence[Request],
+        drafts: int,
+        stop_tokens: Collection[int],
+        finished: Callable[[Generation], None],
+    ) -> None:
+        job, self.mail = engine.job, engine.mail
+        self.plans, self.sampling = job.run.placement.stages, job.sampling
+        drafting = [plan for plan in self.plans if plan.has_mtp and drafts]
+        self.ranks = [plan.pp_rank for plan in (*self.plans, *drafting)]  # of each phase
+        # A drafter on the rank that verifies follows it within the tick.
+        own_tick = bool(drafting) and self.ranks[-1] != self.ranks[-2]
+        self.period = len(self.plans) + own_tick
+        self.groups = job.run.sizes.pp + own_tick if job.section.overlap else 1
+        self.scheduler = Scheduler(job, requests, self.groups, drafts, stop_tokens, finished)
+        where = self.scheduler.slots, engine.device
+        self.targets = {stage.plan.index: TargetStage(stage, *where) for stage in engine.stages}
+        self.drafter = next((make_drafter(stage, *where) for stage in engine.stages if stage.plan in drafting), None)
+        self.seen: dict[int, Any] = {}  # by group: the round and states that reached the drafter's stage
+
+    def run(self) -> None:
+        own = [phase for phase, rank in enumerate(self.ranks) if rank == self.mail.pp_rank]
+        live = dict.fromkeys((phase, group) for phase in own for group in range(self.groups))
+        for tick in count():
+            for phase in own:
+                number, group = divmod(tick - min(phase, self.period - 1), self.period)
+                if number >= 0 and (phase, group) in live:
+                    is_first = phase == number == 0
+                    message = self._work(
+                        phase, group, None if is_first else self.mail.receive(self.ranks[phase - 1], phase)
+                    )
+                    following = (phase + 1) % len(self.ranks)
+                    if message is not None or following:
+                        self.mail.send(message, self.ranks[following], following, group)
+                    if message is None:
+                        del live[phase, group]
+            if not live:
+                return self.mail.flush()
+
+    def _work(self, phase: int, group: int, message: Any) -> Any:
+        if phase == 0:
+            message = (work := self.scheduler.next_round(group, message)) and (work, {})
+        if message is None:
+            return None
+        return self._stage(phase, *message) if phase < len(self.plans) else self._draft(group, message)
+
+    def _stage(self, index: int, work: Round, received: dict[str, torch.Tensor]) -> Any:
+        plan, states = self.plans[index], self.targets[index](work, received)
+        if plan.has_mtp and self.drafter:
+            self.seen[work.group] = work, states
+        if not plan.has_loss:
+            return work, {name: states[name] for name in plan.sends}
+        verdicts = self.mail.agreed(self.targets[index].verify(work, states[HIDDEN], self.sampling))
+        return verdicts if work.drafts else Outcome(verdicts, [[] for _ in verdicts])
+
+    def _draft(self, group: int, verdicts: Any) -> Outcome:
+        assert self.drafter
+        work, states = self.seen.pop(group)
+        return Outcome(verdicts, self.mail.agreed(self.drafter.propose(work, states, verdicts)))

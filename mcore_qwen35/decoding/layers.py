@@ -1,0 +1,44 @@
+"""A decoder layer of the torch backend, run over its caches."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from mcore_qwen35.decoding.attention_cache import CachedAttention
+from mcore_qwen35.decoding.batch import Batch
+from mcore_qwen35.decoding.gdn_cache import CachedGdn
+from mcore_qwen35.model.gdn import GatedDeltaNet
+
+
+class CachedLayer:
+    def __init__(self, layer: Any, slots: int) -> None:
+        mixer, self._layer = layer.self_attention, layer
+        self.mixer = CachedGdn(mixer, slots) if isinstance(mixer, GatedDeltaNet) else CachedAttention(mixer, slots)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        hidden, mlp = hidden + self.mixer(hidden, batch), self._layer.mlp
+        if not self._layer.config.num_moe_experts:
+            return hidden + mlp(hidden)[0]
+        normed = self._layer.pre_mlp_layernorm(hidden)
+        return hidden + mlp.shared_experts(normed) + _routed_experts(mlp, normed[:, 0])[:, None]
+
+
+def _routed_experts(moe: Any, x: Tensor) -> Tensor:
+    """Every rank of a stage has all the tokens, so none is dispatched: each runs its own experts, and all add up."""
+    experts, top_k = moe.experts, moe.config.moe_router_topk
+    logits, chosen = F.linear(x.float(), moe.router.weight.float()).topk(top_k)
+    local = len(experts.linear_fc1.weight)
+    chosen, order = chosen.flatten().sort()
+    counts = chosen.bincount(minlength=moe.config.num_moe_experts).tolist()
+    first = experts.groups.ep.rank() * local
+    before, counts = sum(counts[:first]), counts[first : first + local]
+    order = order[before : before + sum(counts)]
+    tokens = order // top_k
+    outputs = experts(x[tokens], counts, logits.softmax(-1).flatten()[order])[0]
+    total = torch.zeros_like(x, dtype=torch.float32).index_add_(0, tokens, outputs.float())
+    if experts.groups.tp_ep.size() > 1:
+        dist.all_reduce(total, group=experts.groups.tp_ep)
+    return total.to(x.dtype)

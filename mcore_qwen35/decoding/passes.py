@@ -1,0 +1,88 @@
+"""`generate` and `eval` on one rank: timed passes over the prompts."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mcore_qwen35.config.decoding import Decoding
+from mcore_qwen35.decoding import results
+from mcore_qwen35.decoding.engine import Engine
+from mcore_qwen35.decoding.prompts import Prompts
+from mcore_qwen35.decoding.results import Pass
+from mcore_qwen35.decoding.scheduler import Generation, Request
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.groups import join_world
+from mcore_qwen35.runtime.launch import global_rank
+from mcore_qwen35.training.console import note, progress_bar
+from mcore_qwen35.weights.hugging_face import NO_HEAD_ADVICE
+from mcore_qwen35.weights.initial import initial_weights
+
+
+def start_engine(job: Decoding, device: torch.device) -> Engine:
+    deviation = job.run.architecture.initializer_range
+    try:
+        weights = initial_weights(
+            job.run, deviation, deviation, (lambda line: None) if job.run.source.checkpoint else note
+        )
+    except UserError as error:
+        raise UserError(str(error).replace(NO_HEAD_ADVICE, "Set generate.drafter: none.")) from None
+    join_world(device, job.run.config.cluster.distributed_timeout_minutes)
+    return Engine(job, weights, device)
+
+
+def decode_prompts(
+    job: Decoding, prompts: Prompts, device: torch.device, scored: bool
+) -> tuple[list[Pass], Pass | None]:
+    """The passes that were asked for, and for `eval` one with no drafts. Only the first rank's hold generations."""
+    engine, section = start_engine(job, device), job.run.config.eval
+    _require_same_view(engine, prompts)
+    if global_rank() == 0:
+        for name in (results.GENERATIONS, results.ACCEPTANCE, results.EVALUATION):
+            (job.output_dir / name).unlink(missing_ok=True)
+
+    def record(generation: Generation) -> None:
+        results.append(job.output_dir, results.as_row(generation, prompts, scored))
+
+    if scored:
+        # First calls are slow, and would count against whichever pass came first.
+        short = [Request(index, 0, prompts.rows[0].ids[:8]) for index in range(job.replicas)]
+        engine.decode(short, job.drafts, range(job.run.architecture.vocab_size))
+    passes = [
+        timed_pass(engine, prompts, job.drafts, repeat, record) for repeat in range(section.repeats if scored else 1)
+    ]
+    plain = timed_pass(engine, prompts, 0, 0) if scored and job.drafts and section.compare_plain else None
+    dist.barrier(engine.mail.world)
+    dist.destroy_process_group()
+    return passes, plain
+
+
+def timed_pass(
+    engine: Engine, prompts: Prompts, drafts: int, repeat: int, record: Callable[[Generation], None] = lambda done: None
+) -> Pass:
+    requests = [Request(index, repeat, prompt.ids) for index, prompt in enumerate(prompts.rows)]
+    dist.barrier(engine.mail.world)
+    started = time.perf_counter()
+    with progress_bar("Decoding", len(requests[:: engine.job.replicas])) as advance:
+
+        def finished(generation: Generation) -> None:
+            record(generation)
+            advance(1)
+
+        own = engine.decode(requests, drafts, prompts.stop_tokens, finished)
+    by_rank: list[Any] = [[]] * engine.mail.world.size()
+    dist.gather_object(own, by_rank if global_rank() == 0 else None, group=engine.mail.world, group_dst=0)
+    generations = sorted((done for held in by_rank for done in held), key=lambda done: done.request.index)
+    return Pass(generations, time.perf_counter() - started)
+
+
+def _require_same_view(engine: Engine, prompts: Prompts) -> None:
+    checkpoint, views = engine.job.run.source.checkpoint, [None] * engine.mail.world.size()
+    dist.all_gather_object(views, (checkpoint and checkpoint.manifest.id, prompts.digest), engine.mail.world)
+    if any(view != views[0] for view in views):
+        raise UserError(
+            "The ranks found different checkpoints or prompts. They must be on a file system that all nodes share; "
+            "and beside a run that is still saving, name one checkpoint in generate.model."
+        )

@@ -1,0 +1,138 @@
+"""Reads what each row of `generate.prompts` asks, and the answer that it expects."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from mcore_qwen35.config.data_section import Source
+from mcore_qwen35.data.columns import fold, is_blank, structured
+from mcore_qwen35.data.conversations import Conversation, read_conversation
+from mcore_qwen35.data.locations import Location
+from mcore_qwen35.data.notes import Notes
+from mcore_qwen35.data.rows import Text, Tokens, checked_text, read_parts, token_row
+from mcore_qwen35.data.streams import Record
+from mcore_qwen35.decoding.answers import LETTERS, reference
+from mcore_qwen35.errors import UserError
+
+# The first that a row has is its prompt.
+_ASKING = {
+    "input_ids": ("input_ids",),
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "question", "instruction", "query", "problem", "input"),
+    "text": ("text",),
+}
+_OTHERS = {
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt"),
+    "response": ("answer", "answerkey", "target", "label", "solution"),
+    "choices": ("choices", "options"),
+    **{name: (name,) for name in ("tools", "history", "chat_template_kwargs", "attention_mask")},
+}
+_OF_A_CHAT = {"system", "tools", "history", "chat_template_kwargs"}
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    asked: Tokens | Conversation
+    text: str | None = None  # where the row is a text alone, which needs no chat template
+    answer: str | None = None
+    unscorable: bool = False  # it has an answer, which is neither a number nor a choice
+
+
+def read_prompt_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[PromptRow]:
+    source = location.source
+    if location.kind == "indexed" or source.weight or source.format != "auto":
+        raise UserError(f"{location}: prompts are rows with no `weight` or `format`. Name their parts under `columns`.")
+    for part in read_parts(location, partial(_asks, source), notes):
+        for where, row in _records(part):
+            yield _prompt_row(_parts(row, source, where), where, vocab_size)
+
+
+def _records(items: Iterable[Record | Text]) -> Iterator[Record]:
+    """Each line of a plain text file that isn't blank is a prompt."""
+    number, begun = 0, ""
+    for item in items:
+        if not isinstance(item, Text):
+            yield item
+            continue
+        *lines, begun = (begun + item.text + "\n" * item.ends_document).split("\n")
+        yield from (
+            (f"{item.where}, line {number + at}", {"text": line}) for at, line in enumerate(lines, 1) if line.strip()
+        )
+        number += len(lines)
+
+
+def _columns(source: Source, names: Iterable[str]) -> dict[str, str]:
+    """The column of each part that is there."""
+    named, present = source.columns.model_dump(exclude_none=True), {fold(name): name for name in names}
+    asking = {part: () for part in _ASKING if part in named} or _ASKING
+    found = {part: present.pop(fold(column)) for part, column in named.items() if fold(column) in present}
+    for part, usual in (asking | _OTHERS).items():
+        if part not in named and (column := next((column for column in usual if column in present), None)):
+            found[part] = present.pop(column)
+    return found
+
+
+def _asks(source: Source, names: Iterable[str]) -> bool:
+    return bool(_columns(source, names).keys() & _ASKING.keys())
+
+
+def _parts(row: dict[str, Any], source: Source, where: str) -> dict[str, Any]:
+    columns = _columns(source, row)
+    missing = [column for part, column in source.columns.model_dump(exclude_none=True).items() if part not in columns]
+    if missing or not columns.keys() & _ASKING.keys():
+        needs = f"`{missing[0]}`, which `columns` names" if missing else "`messages`, `text`, `question` or `input_ids`"
+        raise UserError(f"{where}: a prompt needs {needs}; this has {', '.join(list(row)[:10])[:200] or 'no keys'}.")
+    parts = {part: row[column] for part, column in columns.items() if not is_blank(row[column])}
+    if not parts.keys() & _ASKING.keys():
+        raise UserError(f"{where}: the prompt is empty.")
+    return parts
+
+
+def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int) -> PromptRow:
+    choices, given = _choices(parts.get("choices", []), where), parts.pop("response", None)
+    answer = None if given is None else reference(given, choices)
+    if given is not None and choices and answer is None:
+        raise UserError(f"{where}: the answer {repr(given)[:40]} is none of the {len(choices)} choices.")
+    unscorable = given is not None and answer is None
+    if "input_ids" in parts:
+        tokens = token_row(
+            {name: parts[name] for name in ("input_ids", "attention_mask") if name in parts}, where, vocab_size
+        )
+        return PromptRow(tokens, None, answer, unscorable)
+    written = parts.get("prompt", parts.get("text"))
+    chat = read_conversation(parts | {"prompt": written, "response": ""}, where)
+    messages = list(chat.messages)
+    # A row of training data ends with the reply that is now asked for.
+    while messages and messages[-1]["role"] == "assistant":
+        reply = messages.pop()["content"]
+        answer = answer or (reference(reply, choices) if given is None and "####" in reply else None)
+    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
+        raise UserError(f"{where}: the prompt is empty.")
+    if choices:
+        listed = "".join(f"\n{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False))
+        messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{listed}\nAnswer with the letter."}
+    is_text = "messages" not in parts and not isinstance(written, list) and len(messages) == 1
+    text = (
+        checked_text(messages[0]["content"], where, "the prompt") if is_text and not parts.keys() & _OF_A_CHAT else None
+    )
+    return PromptRow(replace(chat, messages=messages), text, answer, unscorable)
+
+
+def _choices(value: Any, where: str) -> list[str]:
+    """A list, ARC's `{text: [...], label: [...]}`, or an object by letter."""
+    listed = structured(value)
+    if isinstance(listed, dict):
+        labels, listed = (
+            (listed.get("label"), listed["text"]) if "text" in listed else (list(listed), list(listed.values()))
+        )
+        if isinstance(labels, list) and [str(label).upper() for label in labels] != list(LETTERS[: len(labels)]):
+            raise UserError(f"{where}: the choices must be labelled A, B, C and so on; they are {repr(labels)[:40]}.")
+    if not (isinstance(listed, list) and len(listed) <= len(LETTERS)) or any(
+        isinstance(x, list | dict) for x in listed
+    ):
+        raise UserError(
+            f"{where}: the choices must be a list of up to {len(LETTERS)} texts; they are {repr(value)[:40]}."
+        )
+    return [str(choice).strip() for choice in listed]

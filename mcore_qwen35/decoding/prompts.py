@@ -1,0 +1,116 @@
+"""The prompts as tokens, all checked before a model is built."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from mcore_qwen35.config.decoding import Decoding, Note
+from mcore_qwen35.data.chat import Renderer
+from mcore_qwen35.data.locations import Location, locate
+from mcore_qwen35.data.notes import Notes
+from mcore_qwen35.data.rows import Tokens, check_vocabulary
+from mcore_qwen35.data.tokenizer import NoTemplateError, chat_template, has_tokenizer, load_tokenizer, tokenizer_folder
+from mcore_qwen35.decoding.prompt_rows import PromptRow, read_prompt_rows
+from mcore_qwen35.errors import UserError
+
+MAX_PROMPTS = 1_000_000
+# No tokenizer's tokens average more, so a longer text is refused without being tokenised.
+_MAX_CHARACTERS_A_TOKEN = 128
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: np.ndarray
+    answer: str | None
+    opens_reasoning: bool  # it ends inside a think block
+
+
+class Prompts:
+    def __init__(self, job: Decoding, note: Note, scored: bool = False) -> None:
+        if not job.section.prompts:
+            raise UserError('generate.prompts is missing. Name a JSONL file of rows such as {"text": "..."}.')
+        self._job, self._notes, self._folder = job, Notes(), tokenizer_folder(job.run)
+        self.locations = [locate("generate.prompts", source) for source in job.section.prompts]
+        self.tokenizer = load_tokenizer(self._folder) if has_tokenizer(self._folder) else None
+        rows = (row for location in self.locations for row in self._rows(location))
+        self.rows = [
+            self._encode(row, scored) for row in islice(rows, min(job.section.limit or 2**31, MAX_PROMPTS + 1))
+        ]
+        if len(self.rows) > MAX_PROMPTS:
+            raise UserError(f"generate.prompts holds more than the limit of {MAX_PROMPTS:,} rows. Set generate.limit.")
+        own, end = job.section.stop_token_ids, getattr(self.tokenizer, "eos_token_id", None)
+        check_vocabulary(np.array(own or []), job.run.architecture.vocab_size, "generate.stop_token_ids", "token id")
+        self.stop_tokens: frozenset[Any] = frozenset({*job.model_stop_tokens, end} - {None} if own is None else own)
+        for line in self._notes.lines():
+            note(f"generate.prompts: {line}")
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(b"|".join(hashlib.sha256(row.ids.tobytes()).digest() for row in self.rows)).hexdigest()
+
+    def text_of(self, output: list[int]) -> str | None:
+        shown = output[:-1] if output[-1] in self.stop_tokens else output
+        return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False) if self.tokenizer else None
+
+    def _rows(self, location: Location) -> Iterator[PromptRow]:
+        row = None
+        for row in read_prompt_rows(location, self._job.run.architecture.vocab_size, self._notes):
+            yield row
+        if row is None:
+            raise UserError(f"{location} is empty.")
+
+    def _encode(self, row: PromptRow, scored: bool) -> Prompt:
+        where, context = row.asked.where, self._job.context
+        too_long = f"leaves no room for an output in the model's context of {context:,} tokens. Shorten it."
+        if isinstance(row.asked, Tokens):
+            ids = row.asked.ids
+        else:
+            if len(text := self._text(row)) > context * _MAX_CHARACTERS_A_TOKEN:
+                raise UserError(f"{where}: a prompt of {len(text):,} characters {too_long}")
+            ids = np.array(self._needed_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int64)
+            check_vocabulary(ids, self._job.run.architecture.vocab_size, where, "token id")
+        if not len(ids):
+            raise UserError(f"{where}: the prompt is empty.")
+        if len(ids) >= context:
+            raise UserError(f"{where}: a prompt of {len(ids):,} tokens {too_long}")
+        if len(ids) + self._job.sampling.max_new_tokens > context:
+            self._notes.add(f"rows that the context of {context:,} tokens may end before max_new_tokens does", where)
+        if scored and row.unscorable:
+            self._notes.add("rows not scored, since their answer is neither a number nor a choice", where)
+        if scored and row.answer and not self.tokenizer:
+            raise UserError(f"{where}: scoring an answer needs a tokenizer. Set model.tokenizer.")
+        ending = self.tokenizer.decode(ids[-4:].tolist()) if self.tokenizer and row.answer else ""
+        return Prompt(ids.astype(np.int32), row.answer, ending.rstrip().endswith("<think>"))
+
+    def _text(self, row: PromptRow) -> str:
+        section, chat = self._job.section, row.asked
+        assert not isinstance(chat, Tokens)
+        if section.apply_chat_template and isinstance(self._renderer, Renderer):
+            return self._renderer.prompt(replace(chat, variables=section.chat_template_kwargs | chat.variables))
+        if section.apply_chat_template and (row.text is None or section.chat_template_kwargs):
+            raise UserError(f"{chat.where}: {self._renderer}")
+        if row.text is None:
+            raise UserError(
+                f"{chat.where}: messages need the chat template, and generate.apply_chat_template is false."
+            )
+        if section.apply_chat_template:
+            self._notes.add("rows taken as plain text, since the model has no chat template", chat.where)
+        return row.text
+
+    @cached_property
+    def _needed_tokenizer(self) -> Any:
+        return self.tokenizer or load_tokenizer(self._folder)
+
+    @cached_property
+    def _renderer(self) -> Renderer | NoTemplateError:
+        data = self._job.run.config.data
+        try:
+            template = chat_template(data.chat_template, self._folder)
+        except NoTemplateError as absent:
+            return absent
+        return Renderer(self._needed_tokenizer, template, data, self._notes)

@@ -1,0 +1,90 @@
+"""Writes the results of finished passes, and says them in words."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mcore_qwen35.config.decoding import Decoding
+from mcore_qwen35.config.generate_section import EvalSection
+from mcore_qwen35.decoding.prompts import Prompts
+from mcore_qwen35.decoding.results import ACCEPTANCE, EVALUATION, GENERATIONS, Pass, acceptance, as_line, as_row, spread
+from mcore_qwen35.runtime.files import write_whole
+
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 1000
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def write_results(
+    job: Decoding, prompts: Prompts, passes: Sequence[Pass], plain: Pass | None, scored: bool
+) -> dict[str, Any]:
+    """The rows were appended as they finished, and are now put in order. Returns the summary."""
+    generations = [generation for done in passes for generation in done.generations]
+    rows = [[as_row(generation, prompts, scored) for generation in done.generations] for done in passes]
+    write_whole(job.output_dir / GENERATIONS, "".join(as_line(row) for held in rows for row in held))
+    counts = acceptance(generations, job.drafts)
+    write_whole(job.output_dir / ACCEPTANCE, json.dumps(counts, indent=2) + "\n")
+    tokens = sum(done.tokens for done in passes)
+    summary = {
+        "model": job.run.source.name,
+        "layout": str(job.run.placement.layout),
+        "sampling": vars(job.sampling) | {"seed": job.section.seed},
+        "prompts": len(prompts.rows),
+        "prompt_tokens": sum(len(generation.request.prompt) for generation in generations),
+        "computed_prompt_tokens": sum(generation.computed for generation in generations),
+        "output_tokens": tokens,
+        "cut_short": sum(generation.finish_reason == "length" for generation in generations),
+        **counts,
+        "tokens_per_second": tokens / sum(done.seconds for done in passes),
+    }
+    if scored:
+        marks = [[row["correct"] for row in held if "correct" in row] for held in rows]
+        accuracy = spread([sum(held) / len(held) for held in marks]) if marks[0] else {}
+        summary |= {
+            "plain_tokens_per_second": plain and plain.tokens / plain.seconds,
+            "repeats": len(passes),
+            "scored": len(marks[0]),
+            "accuracy": accuracy.get("mean"),
+            "accuracy_std": accuracy.get("std"),
+            "accuracies": accuracy.get("each", []),
+        }
+        write_whole(job.output_dir / EVALUATION, json.dumps(summary, indent=2) + "\n")
+    return summary
+
+
+def first_rows(prompts: Prompts, done: Pass) -> Iterator[str]:
+    """A model's words never reach the terminal as commands."""
+    for generation in done.generations[:_SHOWN_ROWS]:
+        ids, output = generation.request.prompt[-40:].tolist(), generation.output
+        asked = prompts.tokenizer.decode(ids) if prompts.tokenizer else ids
+        reply = str(prompts.text_of(output) if prompts.tokenizer else output)
+        shown = reply[:_SHOWN_CHARACTERS] + "..." * (len(reply) > _SHOWN_CHARACTERS)
+        yield (
+            f"[{generation.request.index}] {asked!r}\n" + _CONTROL.sub(lambda found: repr(found[0])[1:-1], shown) + "\n"
+        )
+
+
+def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
+    plain = summary.get("plain_tokens_per_second")
+    speed = summary["tokens_per_second"]
+    without = f"; {plain:,.1f} with no drafts ({speed / plain:.2f} times)" if plain else ""
+    yield f"{summary['output_tokens']:,} tokens at {speed:,.1f} tokens/s{without}"
+    if reused := summary["prompt_tokens"] - summary["computed_prompt_tokens"]:
+        yield f"{reused:,} of {summary['prompt_tokens']:,} prompt tokens came from a shared prefix"
+    if summary.get("scored"):
+        deviation = f" +- {summary['accuracy_std']:.2%} over the repeats" if summary["repeats"] > 1 else ""
+        yield f"Accuracy {summary['accuracy']:.2%}{deviation}, on {summary['scored']:,} of {summary['prompts']:,} rows"
+        if summary["cut_short"]:
+            yield f"{summary['cut_short']:,} replies were cut short by generate.max_new_tokens or the context"
+    if rounds := summary["num_drafts"]:
+        rates = ", ".join(f"{rate:.1%}" for rate in summary["rate_per_position"])
+        yield f"Acceptance length {summary['acceptance_length']:.3f} over {rounds:,} drafts; by position {rates}"
+
+
+def missed_thresholds(summary: dict[str, Any], section: EvalSection) -> list[str]:
+    wanted = {"accuracy": section.min_accuracy, "acceptance_length": section.min_acceptance_length}
+    return [
+        f"{name} is {summary[name] or 0:.6g}, and eval.min_{name} is {least:g}"
+        for name, least in wanted.items()
+        if least is not None and (summary[name] or 0) < least - 1e-12
+    ]

@@ -1,0 +1,76 @@
+"""What passes between stages: a round of work for one group of requests, and its outcome.
+
+A request's caches, on every stage, are those of its *slot*. A stage needs to know nothing else of a request.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows of equal width in consecutive slots: one piece of a prompt, or each running row's last token and drafts."""
+
+    slot: int
+    tokens: list[list[int]]
+    starts: list[int]  # the tokens that each row's caches hold so far
+    is_tentative: bool = False  # the next round says how many of the tokens stay
+    source: int | None = None  # for a piece: the slot whose caches it goes on from
+    following: int | None = None  # for a piece that doesn't end its prompt: the prompt's next token
+
+    @property
+    def slots(self) -> slice:
+        return slice(self.slot, self.slot + len(self.starts))
+
+    @property
+    def width(self) -> int:
+        return len(self.tokens[0])
+
+    @property
+    def size(self) -> int:
+        return len(self.starts) * self.width
+
+
+class Move(NamedTuple):
+    source: int
+    target: int
+    length: int
+
+
+class Draw(NamedTuple):
+    """A row that gets new tokens in this round."""
+
+    at: int  # where its last known token is among the round's tokens. Its drafts follow.
+    position: int  # of that token in the row
+    drafts: list[int]
+    uniforms: list[float]  # the random numbers of its next positions
+    generated: list[int]  # for the presence penalty
+
+
+@dataclass(frozen=True)
+class Round:
+    """A stage applies `kept`, then `moves`, and then runs the blocks in order."""
+
+    group: int
+    first_slot: int  # the draws' slots follow from it
+    drafts: int  # to make for each draw
+    kept: list[int]  # tokens of each row of the group's last tentative block
+    moves: list[Move]
+    blocks: list[Block] = field(default_factory=list)
+    draws: list[Draw] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for block in self.blocks for row in block.tokens for token in row]
+
+
+class Verdict(NamedTuple):
+    accepted: int
+    token: int  # the target's own, after the accepted drafts
+
+
+class Outcome(NamedTuple):
+    """For each draw."""
+
+    verdicts: list[Verdict]
+    drafts: list[list[int]]

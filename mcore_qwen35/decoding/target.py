@@ -1,0 +1,56 @@
+"""One stage of the target model: its layers over their caches, and on the last, the verdict on the drafts."""
+
+from itertools import takewhile
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from mcore_qwen35.config.decoding import Sampling
+from mcore_qwen35.decoding.batch import Batch
+from mcore_qwen35.decoding.layers import CachedLayer
+from mcore_qwen35.decoding.rounds import Round, Verdict
+from mcore_qwen35.decoding.sampling import draw_tokens
+from mcore_qwen35.errors import RunError
+from mcore_qwen35.layout.placement import HIDDEN
+from mcore_qwen35.model.stage import Stage
+
+
+class TargetStage:
+    def __init__(self, stage: Stage, slots: int, device: torch.device) -> None:
+        self._stage, self._device = stage, device
+        self._layers = [CachedLayer(layer, slots) for layer in stage.decoder.layers]
+
+    def __call__(self, work: Round, received: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What the stage received, with what it adds or replaces."""
+        stage, states = self._stage, {name: tensor.to(self._device) for name, tensor in received.items()}
+        batch = Batch(work.blocks, work.group, stage.architecture, self._device)
+        if stage.plan.embeds_input:
+            states[HIDDEN] = stage.embedding(torch.tensor([work.tokens], device=self._device), None)
+        for layer in self._layers:
+            layer.mixer.settle(work)
+            states[HIDDEN] = layer(states[HIDDEN], batch)
+        if stage.plan.has_final_norm:
+            states[HIDDEN] = stage.decoder.final_layernorm(states[HIDDEN])
+        return states
+
+    def verify(self, work: Round, hidden: Tensor, sampling: Sampling) -> list[Verdict]:
+        """Rejection sampling, for drafts that are their drafter's likeliest tokens.
+
+        A draft x is accepted with the target's probability p(x), and otherwise gives way to a token drawn from p
+        without x. Drawing from p and comparing does just that, and makes the output the same as with no drafts.
+        """
+        if not work.draws:
+            return []
+        rows = [draw.at + ahead for draw in work.draws for ahead in range(1 + len(draw.drafts))]
+        logits = F.linear(hidden[rows, 0], self._stage.output_weight)
+        logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self._stage.tp_group).float()
+        if not logits.amax().isfinite():
+            raise RunError("The model's logits are not finite, so decoding stops. Look for weights that are not.")
+        tokens, verdicts = iter(draw_tokens(logits, work.draws, sampling).tolist()), []
+        for draw in work.draws:
+            drawn = [next(tokens) for _ in range(1 + len(draw.drafts))]
+            accepted = len(list(takewhile(bool, map(int.__eq__, draw.drafts, drawn))))
+            verdicts.append(Verdict(accepted, drawn[accepted]))
+        return verdicts

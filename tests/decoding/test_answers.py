@@ -1,0 +1,49 @@
+import json
+
+import pytest
+
+from mcore_qwen35.decoding.answers import predicted, reference
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("3 + 4 = 7 eggs, so she has 18.", 18),
+        ("It is $1,250.00 in all.", "1250"),
+        ("#### Step 2\nAdd 3 and 4.\n#### 7", "3 + 4 = <<3+4=7>>7\n#### 7"),
+        (r"So \boxed{\$2{,}500} after 3 days.", "#### 2,500"),
+        (r"\boxed{\frac{1}{2}}", 0.5),
+        ("**Answer:** 5 * 4 = 20 apples\nThat took 2 steps.", "20"),
+        ("The answer is \N{MINUS SIGN}3 degrees at 6 pm.", -3),
+        ("From 10-3", "3"),
+        ("<think>It is 5.</think>It is 6%.", "6%"),
+        ("About .5", "1/2"),
+        ("I think the answer is (c), not (A).", "C"),
+        ("A cat can't. **Answer: B**", "b"),
+        (r"\boxed{\text{D}}", "(D)"),
+        ("B. Paris", "B"),
+        ("The answer is a hard one: option C fits.", "C"),
+        ('{"answer": "C"}', "C"),
+    ],
+)
+def test_a_right_reply_is_found_right(reply, answer):
+    assert predicted(reply, reference(answer)) == reference(answer) is not None
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [("<think>It is 18.", 18), ("18 or so, but the answer is 19.", 18), ("180", 18), ("A dog.", "A"), ("", 0)],
+)
+def test_a_wrong_or_unfinished_reply_is_not(reply, answer):
+    assert predicted(reply, reference(answer)) != reference(answer)
+
+
+def test_a_choice_is_named_by_index_letter_or_text():
+    assert [reference(answer, ["4", "1", "red"]) for answer in (1, "b", "1", "red", 3, "D")] == [*"BBBC", None, None]
+    assert reference("Paris") is reference("between 3 and 4") is None
+
+
+def test_gsm8ks_own_solutions_score_in_full(shared_data):
+    answers = [json.loads(line)["answer"] for line in (shared_data / "chat" / "gsm8k_test.jsonl").open()]
+    final = [str(int(answer.split("#### ")[1].replace(",", ""))) for answer in answers]
+    assert [reference(answer) for answer in answers] == [predicted(answer, "0") for answer in answers] == final
