@@ -15,6 +15,7 @@ demo: .venv/stamp
 	$(BIN)/python examples/demo/prepare.py runs/demo/inputs
 	CUDA_VISIBLE_DEVICES= $(BIN)/mcore-qwen35 train examples/demo/demo.yaml
 	$(BIN)/python examples/demo/generate.py runs/demo/hf "The class"
+	CUDA_VISIBLE_DEVICES= $(BIN)/mcore-qwen35 generate examples/demo/demo.yaml
 
 test: .venv/stamp
 	$(BIN)/pytest -m 'not te'
@@ -38,6 +39,8 @@ benchmark: .venv/stamp
 	$(BIN)/python -m benchmarks.training_speed
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.weights_io
+	$(BIN)/python -m benchmarks.acceptance
+	$(BIN)/python -m benchmarks.decoding_speed
 
 # In the environment that you train in, not in one of ours.
 gpu-check:

@@ -24,6 +24,12 @@ optimizer:
   weight_decay: 0.1
 mtp:
   loss_scaling_factor: 0.3
+generate:
+  prompts: examples/demo/prompts.txt
+  apply_chat_template: false
+  max_new_tokens: 40
+  temperature: 0.5
+  top_k: 10
 output:
   dir: runs/demo
   export: true
