@@ -17,7 +17,14 @@ _ATTENTION_KERNELS = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "u
 
 def build_stages(run: Run, config: TransformerConfig, backend: Backend, groups: Groups) -> list[Stage]:
     """Their parameters are uninitialised."""
-    # Megatron-Core only records these three. Megatron-LM's own script carries them out, and so do we.
+    carry_out_settings(config)
+    spec = describe_model(run.architecture, backend)
+    with quietly():
+        return [Stage(config, run, spec, plan, groups.megatron) for plan in run.placement.stages_of(groups.pp_rank)]
+
+
+def carry_out_settings(config: TransformerConfig) -> None:
+    """Megatron-Core only records these three. Megatron-LM's own script carries them out, and so do we."""
     if (kernel := config.attention_backend.name) in _ATTENTION_KERNELS:
         os.environ.update({variable: str(int(name == kernel)) for name, variable in _ATTENTION_KERNELS.items()})
     if config.deterministic_mode:
@@ -25,6 +32,3 @@ def build_stages(run: Run, config: TransformerConfig, backend: Backend, groups: 
         torch.use_deterministic_algorithms(True)
     if config.disable_bf16_reduced_precision_matmul:
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    spec = describe_model(run.architecture, backend)
-    with quietly():
-        return [Stage(config, run, spec, plan, groups.megatron) for plan in run.placement.stages_of(groups.pp_rank)]

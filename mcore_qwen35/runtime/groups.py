@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -61,6 +62,19 @@ def pretend_to_be(run: Run, pp_rank: int) -> Iterator[Groups]:
     finally:
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def temporary_groups(run: Run) -> Iterator[Groups]:
+    """Afterwards the same processes can be arranged in another way."""
+    groups = create_groups(run)
+    yield groups
+    parallel_state.destroy_model_parallel()
+    # Megatron only forgets its groups, and NCCL would keep their buffers. Every rank ends them in the same order.
+    for group in dict.fromkeys(held for held in vars(groups.megatron).values() if isinstance(held, dist.ProcessGroup)):
+        dist.destroy_process_group(group)
+    if fp8 := sys.modules.get("transformer_engine.pytorch.fp8"):
+        fp8.FP8GlobalStateManager.reset()  # it would go on reducing scales over those groups
 
 
 def create_groups(run: Run, optimizer_instances: int = 1, pipeline_backend: str | None = None) -> Groups:
