@@ -16,8 +16,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.shapes import BENCHMARK, ONE_GPU, flops_per_token
+from benchmarks.shapes import BENCHMARK, ONE_GPU
 from benchmarks.sides import MTP_FACTOR, prepare, time_ours, time_transformers, train
+from mcore_qwen35.config.architecture import read_architecture
+from mcore_qwen35.planning.shapes import flops_per_token
 from mcore_qwen35.runtime.packages import is_installed
 from mcore_qwen35.weights.table import Naming, weight_table
 from tests.support.commands import read_checkpoint
@@ -143,7 +145,8 @@ def compare_speed(folder: Path, backends: list[str], config: dict[str, Any], seq
     )
     speeds = {name: statistics.median(timing.tokens_per_second) for name, timing in timings.items()}
     for name, speed in speeds.items():
-        rate, ratio = speed * flops_per_token(config, seq) / 1e12, speed / speeds["transformers"]
+        flops = flops_per_token(read_architecture(config, "the benchmark"), seq)
+        rate, ratio = speed * flops / 1e12, speed / speeds["transformers"]
         print(f"{name:26}{speed:10.0f}{ratio:7.2f}{rate:9.2f}{timings[name].peak_bytes / 1e9:9.1f}")
 
 

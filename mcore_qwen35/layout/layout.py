@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from mcore_qwen35.errors import UserError
@@ -57,7 +58,7 @@ class Layout:
         """Stages on each rank; above 1 the pipeline is interleaved."""
         return len(self.stages) // self.pp_size
 
-    @property
+    @cached_property
     def num_layers(self) -> int:
         return sum(stage.count("t") for stage in self.stages)
 

@@ -107,7 +107,7 @@ class Placement:
     dflash_layers: tuple[int, ...] = ()  # with any, `m` holds a DFlash drafter that reads them, and no MTP head
     vision: bool = False
 
-    @property
+    @cached_property
     def has_drafter(self) -> bool:
         return any("m" in letters for letters in self.layout.stages)
 

@@ -14,14 +14,19 @@ def choose_group_size(microbatches: int, pp_size: int) -> int:
     return next((size for size in sizes if is_valid_group_size(size, microbatches, pp_size)), microbatches)
 
 
+def chunk_order(chunks: int, microbatches: int, group_size: int, backward: bool = False) -> list[tuple[int, int]]:
+    """The chunk and micro-batch of each forward (or backward) pass that a rank runs in one step."""
+    return [
+        (chunk, microbatch)
+        for first in range(0, microbatches, group_size)
+        for chunk in range(chunks)[:: -1 if backward else 1]
+        for microbatch in range(first, min(first + group_size, microbatches))
+    ]
+
+
 def visiting_order(
     placement: Placement, pp_rank: int, microbatches: int, group_size: int, backward: bool = False
 ) -> list[StagePlan]:
-    """The stage of each forward (or backward) pass that a rank runs in one step."""
-    chunks = placement.stages_of(pp_rank)[:: -1 if backward else 1]
-    return [
-        chunk
-        for first in range(0, microbatches, group_size)
-        for chunk in chunks
-        for _ in range(min(group_size, microbatches - first))
-    ]
+    """The stage of each of those passes."""
+    chunks = placement.stages_of(pp_rank)
+    return [chunks[chunk] for chunk, _ in chunk_order(len(chunks), microbatches, group_size, backward)]

@@ -1,0 +1,35 @@
+"""What a run asks for that a plan leaves out or only approximates."""
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.planning.costs import Costs
+from mcore_qwen35.planning.measurements import Measurements, has_own_links
+from mcore_qwen35.planning.options import other_settings, read_options
+
+
+def caveats(run: Run, costs: Costs) -> list[str]:
+    options, lines = read_options(run.config), []
+    unread = [
+        key for key in other_settings(run.config) if costs.source == "estimated" or key not in costs.work.settings
+    ]
+    if unread:
+        lines.append(f"the plan takes no account of {', '.join(unread)}.")
+    if modules := [name for name in options.selectively_recomputed if name not in ("mlp", "moe")]:
+        lines.append(f"the plan takes no account of recomputing {', '.join(modules)}.")
+    if options.optimizer_cpu_offload:
+        lines.append("the plan counts the memory that optimizer_cpu_offload saves, but not the time that it takes.")
+    return [f"warning: {line}" for line in lines]
+
+
+def link_caveats(run: Run, measured: Measurements) -> list[str]:
+    if has_own_links(measured, run):
+        return []
+    device = run.config.cluster.device
+    transfers = (
+        f"estimated for {device.name}"
+        if device
+        else "taken to be as fast as between those"
+        if measured.links
+        else "taken to be free; cluster.device would give figures for them"
+    )
+    ranks = f"{measured.ranks} rank{'s' * (measured.ranks > 1)}"
+    return [f"warning: the costs are from {ranks}, so transfers among {run.sizes.world} are {transfers}."]

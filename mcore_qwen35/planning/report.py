@@ -1,0 +1,159 @@
+"""A plan as JSON, and as lines and tables."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mcore_qwen35.planning.plan import Plan
+from mcore_qwen35.planning.planner import Planner, is_bare
+from mcore_qwen35.planning.prediction import Prediction
+from mcore_qwen35.planning.ranking import SIZE_KEYS, Ranked
+from mcore_qwen35.planning.remedies import as_overrides, in_units
+
+
+class Table(NamedTuple):
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+def as_json(planner: Planner, plan: Plan, ranking: Sequence[Ranked], warnings: Sequence[str]) -> dict[str, Any]:
+    costs, sizes = planner.pricing.costs, planner.run.sizes
+    return {
+        **_prediction(planner, plan.best),
+        "world_size": sizes.world,
+        "global_batch_size": sizes.global_batch,
+        "memory_limit_bytes": int(planner.limit),
+        **{name: each and _prediction(planner, each) for name, each in vars(plan).items() if name != "best"},
+        "sizes": [{"overrides": each.changes, **_prediction(each.planner, each.best)} for each in ranking],
+        "costs": {
+            "source": costs.source,
+            "device": costs.device,
+            "parts": {part: cost._asdict() for part, cost in costs.parts.items()},
+        },
+        "warnings": list(warnings),
+    }
+
+
+def _prediction(planner: Planner, prediction: Prediction) -> dict[str, Any]:
+    placement = prediction.placement
+    return {
+        "layout": str(placement.layout),
+        "pipeline_model_parallel_size": placement.layout.pp_size,
+        "virtual_pipeline_model_parallel_size": placement.layout.vp_size,
+        "loss_stage": placement.mtp_loss_stage,
+        "step_seconds": prediction.step_seconds,
+        "fits": planner.fits(prediction),
+        "ranks": [
+            {
+                "pp_rank": number,
+                "holds": [stage.describe() for stage in rank.stages],
+                "busy_seconds": rank.busy_seconds,
+                "memory_bytes": rank.memory_bytes,
+                **{
+                    f"{name}_bytes": getattr(rank, name)
+                    for name in ("weights", "gradients", "optimizer", "activations", "copies")
+                },
+            }
+            for number, rank in enumerate(prediction.ranks)
+        ],
+    }
+
+
+def compared(plan: Plan, searched: bool) -> dict[str, Prediction]:
+    named = {"Best": plan.best if searched else None, "Yours": plan.given, "Even split": plan.even}
+    return {name: prediction for name, prediction in named.items() if prediction}
+
+
+def as_text(planner: Planner, plan: Plan, ranking: Sequence[Ranked], searched: bool) -> Iterator[str | Table]:
+    run, costs, columns = planner.run, planner.pricing.costs, compared(plan, searched)
+    yield f"Costs are {costs}. Steps are simulated."
+    if ranking:
+        yield from _ranking(ranking)
+    yield f"\n{run.sizes}, world size {run.sizes.world}, {run.sizes.microbatches} micro-batches a step."
+    yield f"A rank's tensors may take {in_units(planner.limit)}.\n"
+    names = {"mlp": "moe"} if run.architecture.experts else {}
+    rows = [
+        (names.get(part, part), f"{cost.forward * 1e3:,.2f}", f"{cost.backward * 1e3:,.2f}", in_units(cost.kept))
+        for part, cost in costs.parts.items()
+    ]
+    yield Table(("A micro-batch in", "Forward ms", "Backward ms", "Keeps"), rows)
+    yield ""
+    yield _by_rank(planner, columns)
+    yield ""
+    held = [
+        (number, *map(in_units, (rank.weights, rank.gradients, rank.optimizer, rank.activations, rank.copies)))
+        for number, rank in enumerate(plan.best.ranks)
+    ]
+    yield Table(
+        (f"{next(iter(columns))}: PP rank", "Weights", "Gradients", "Optimizer", "Activations", "Of which copies"), held
+    )
+    yield ""
+    yield from _advice(planner, plan)
+    yield "parallel:"
+    if ranking:
+        yield from (
+            f"  {key.partition('.')[2]}: {ranking[0].changes[key]}" for name, key in SIZE_KEYS.items() if name != "PP"
+        )
+    yield f"  pipeline_model_parallel_size: {run.sizes.pp}"
+    yield f'  pipeline_model_parallel_layout: "{plan.best.placement.layout}"'
+    if run.placement.has_mtp:
+        yield f"mtp:\n  loss_stage: {plan.best.placement.mtp_loss_stage}"
+
+
+def _ranking(ranking: Sequence[Ranked]) -> Iterator[str | Table]:
+    rows = [
+        (
+            *(changes[key] for key in SIZE_KEYS.values()),
+            planner.run.sizes.dp,
+            best.schedule.vp,
+            f"{best.step_seconds:.4g} s",
+            in_units(best.memory_bytes),
+        )
+        for changes, planner, best in ranking
+    ]
+    yield ""
+    yield Table((*SIZE_KEYS, "DP", "VP", "Step", "Memory"), rows)
+    yield f"\nThe rest is for the first: {as_overrides(ranking[0].changes)}"
+
+
+def _by_rank(planner: Planner, columns: dict[str, Prediction]) -> Table:
+    def cells(each: Prediction, rank: int) -> tuple[str, ...]:
+        held = each.ranks[rank]
+        return (
+            each.letters_of(rank),
+            f"{held.busy_seconds / each.step_seconds:.0%}",
+            in_units(held.memory_bytes),
+        )
+
+    def total(each: Prediction) -> tuple[str, ...]:
+        return f"{each.step_seconds:.4g} s", "", "fits" if planner.fits(each) else "too much"
+
+    rows = [
+        (str(rank), *(cell for each in columns.values() for cell in cells(each, rank)))
+        for rank in range(planner.run.sizes.pp)
+    ]
+    rows.append(("Step", *(cell for each in columns.values() for cell in total(each))))
+    return Table(("PP rank", *(heading for name in columns for heading in (name, "Busy", "Memory"))), rows)
+
+
+def _advice(planner: Planner, plan: Plan) -> Iterator[str]:
+    if other := plan.other_kind:
+        bare, ratio = is_bare(plan.best.placement), other.step_seconds / plan.best.step_seconds - 1
+        what = (
+            "MTP"
+            if planner.run.placement.has_mtp
+            else "the drafter"
+            if planner.run.placement.has_drafter
+            else "the loss"
+        )
+        outcome = f"takes {ratio:.1%} longer" if planner.fits(other) else "doesn't fit"
+        yield (
+            f"A stage for {what} without decoder layers {'pays' if bare else 'does not pay'}: the best layout "
+            f'{"without" if bare else "with"} one, "{other.placement.layout}", {outcome}.'
+        )
+    if other := plan.other_loss_stage:
+        yield (
+            f'With mtp.loss_stage: {other.placement.mtp_loss_stage}, "{other.placement.layout}" would take '
+            f"{1 - other.step_seconds / plan.best.step_seconds:.1%} less time. mtp.loss_stage: auto allows it."
+        )
+    if plan.other_kind or plan.other_loss_stage:
+        yield ""

@@ -1,0 +1,1 @@
+"""Measures what each part of the model costs on this device, for the planner."""

@@ -1,0 +1,129 @@
+"""Measures one iteration's passes: for the slowest stage's name, and for `output.trace`."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.layout.schedule import chunk_order
+from mcore_qwen35.runtime.clock import Clock
+from mcore_qwen35.runtime.files import write_whole
+from mcore_qwen35.training.console import say
+from mcore_qwen35.training.trainer import Trainer
+
+TRACE = "trace.json"
+_WARM_ITERATIONS = 2
+_PASSES = {"forward-compute": False, "backward-compute": True}  # by the name of Megatron's timer: whether backward
+
+
+class Event(NamedTuple):
+    name: str
+    pp_rank: int
+    start: float
+    end: float
+    stage: int | None = None
+    microbatch: int | None = None
+
+
+class _Timers:
+    """In the place of Megatron's timers, which its schedules start and stop around each pass and blocking transfer."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock, self.spans = clock, list[tuple[str, Any, Any]]()
+        self._started: dict[str, Any] = {}
+
+    def __call__(self, name: str, **_: Any) -> Any:
+        return SimpleNamespace(start=partial(self.start, name), stop=partial(self.stop, name))
+
+    def start(self, name: str, **_: Any) -> None:
+        self._started[name] = self.clock.mark()
+
+    def stop(self, name: str, **_: Any) -> None:
+        self.spans.append((name, self._started.pop(name), self.clock.mark()))
+
+
+def iteration_to_measure(run: Run, done: int) -> int | None:
+    """The first of this launch that is warm, or the run's last."""
+    return min(done + _WARM_ITERATIONS + 1, run.train_iters) if run.sizes.pp > 1 or run.config.output.trace else None
+
+
+@contextlib.contextmanager
+def measured(trainer: Trainer, group: dist.ProcessGroup) -> Iterator[None]:
+    """Collective, around a step. The ranks' clocks start together, and each pipeline rank's first process reports."""
+    run, config = trainer.run, trainer.settings.transformer
+    dist.barrier(group)
+    config.timers = timers = _Timers(Clock(trainer.pipeline.device))
+    timers.start("iteration")
+    try:
+        yield
+    finally:
+        config.timers = None
+    timers.stop("iteration")
+    reports = group.rank() % (run.sizes.world // run.sizes.pp) == 0
+    gathered: list[Any] | None = [None] * group.size() if group.rank() == 0 else None
+    dist.gather_object(list(_events(trainer, timers)) if reports else [], gathered, dst=0, group=group)
+    if events := [event for some in gathered or () for event in some]:
+        if run.sizes.pp > 1:
+            say(f"In iteration {trainer.iteration}, {slowest(run, events)}")
+        if run.config.output.trace:
+            write_whole(run.output_dir / TRACE, json.dumps(_chrome_trace(run, events, trainer.iteration)))
+            say(f"Wrote that iteration's timeline to {run.output_dir / TRACE}")
+
+
+def _events(trainer: Trainer, timers: _Timers) -> Iterator[Event]:
+    rank, stages = trainer.groups.pp_rank, [stage.plan.index for stage in trainer.stages]
+    order = (
+        len(stages),
+        trainer.run.sizes.microbatches,
+        trainer.settings.transformer.microbatch_group_size_per_vp_stage,
+    )
+    orders = {name: iter(chunk_order(*order, backward)) for name, backward in _PASSES.items()}
+    names, *marks = zip(*timers.spans, strict=True)
+    for name, start, end in zip(names, *map(timers.clock.seconds, marks), strict=True):
+        if name in orders:
+            chunk, microbatch = next(orders[name])
+            yield Event(name.removesuffix("-compute"), rank, start, end, stages[chunk], microbatch)
+        else:
+            yield Event(name, rank, start, end)
+
+
+def slowest(run: Run, events: list[Event]) -> str:
+    by_stage, by_rank = Counter[int](), Counter[int]()
+    for event in events:
+        if event.stage is not None:
+            by_stage[event.stage] += (microseconds := round((event.end - event.start) * 1e6))
+            by_rank[event.pp_rank] += microseconds
+    (index, spent), (rank, busy) = by_stage.most_common(1)[0], by_rank.most_common(1)[0]
+    stage, whole = run.placement.stages[index], max(event.end for event in events) * 1e6
+    return (
+        f"the slowest stage was {index} ({stage.describe()}), at {spent / run.sizes.microbatches / 1e3:,.1f} ms a "
+        f"micro-batch: {spent * len(by_stage) / by_stage.total():.2f} times the mean. PP rank {rank} was the busiest, "
+        f"for {busy / whole:.0%} of the time."
+    )
+
+
+def _chrome_trace(run: Run, events: list[Event], iteration: int) -> dict[str, Any]:
+    names = [
+        {"name": "process_name", "ph": "M", "pid": rank, "args": {"name": f"PP rank {rank}"}}
+        for rank in range(run.sizes.pp)
+    ]
+    spans = [
+        {
+            "name": event.name if event.stage is None else f"{event.name} of stage {event.stage}",
+            "cat": "other" if event.stage is None else event.name,
+            "ph": "X",
+            "pid": event.pp_rank,
+            "tid": 0,
+            "ts": round(event.start * 1e6, 1),
+            "dur": round((event.end - event.start) * 1e6, 1),
+            "args": {} if event.stage is None else {"stage": event.stage, "microbatch": event.microbatch},
+        }
+        for event in sorted(events, key=lambda event: (event.pp_rank, event.start))
+    ]
+    return {"traceEvents": names + spans, "otherData": {"iteration": iteration, "layout": str(run.placement.layout)}}
