@@ -5,9 +5,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-versions test-te lint benchmark gpu-check docs
 
-.venv/stamp: setup.cfg requirements/default.txt requirements/constraints.txt
+.venv/stamp: setup.cfg requirements/default.txt requirements/references.txt requirements/constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements/default.txt -c requirements/constraints.txt -e '.[test,lint]'
+	$(BIN)/pip install -q --no-deps -r requirements/references.txt
 	touch $@
 
 demo: .venv/stamp

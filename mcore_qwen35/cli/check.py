@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from mcore_qwen35.config.loading import load_config
@@ -44,6 +45,7 @@ def _inspect(job: Run) -> dict[str, Any]:
             "language_model": sum(count.language_model for count in counts.values()),
             "mtp": sum(count.mtp for count in counts.values()),
             "vision": count_vision(job.source.config),
+            **({"dflash": job.dflash.size} if job.dflash else {}),
         },
         "ranks": [
             {
@@ -63,16 +65,22 @@ def _inspect(job: Run) -> dict[str, Any]:
 def _check_files(job: Run) -> None:
     """The check often runs away from the cluster's files, so an absent one is only a warning."""
     from mcore_qwen35.data.datasets import absent_files
+    from mcore_qwen35.model.vision import tower_shapes
     from mcore_qwen35.weights.hugging_face import HuggingFaceWeights
+    from mcore_qwen35.weights.whole_tensors import stored_drafter, stored_tower
 
     model, folder = job.config.model, job.source.folder
     for line in absent_files(job):
         note(f"warning: {line}")
+    if job.dflash and (drafter := job.config.dflash.path) and Path(drafter).expanduser().is_dir():
+        stored_drafter(drafter, "dflash.path", job.dflash)
     if model.init == "pretrained" and job.source.kind not in ("hub", "checkpoint"):
         if folder and any(folder.glob("*.safetensors")):
-            HuggingFaceWeights(
+            found = HuggingFaceWeights(
                 folder, job.source.config, job.architecture, job.placement.has_mtp and model.init_mtp == "pretrained"
             )
+            if job.vision:
+                stored_tower(folder, found.weights, tower_shapes(job.vision.config))
         else:
             note(f"warning: model.path: {job.source.name} has no weights, which model.init: pretrained needs.")
 
@@ -90,11 +98,15 @@ def _show(job: Run, report: dict[str, Any]) -> None:
     ]
     say("")
     show_table(("PP rank", "Ranks", "Parameters on each", "Weights, gradients and optimizer"), rows)
-    counts = report["parameters"]
+    counts, tower = report["parameters"], "held only with images: to count it, set data.images: true"
+    if job.vision or not counts["vision"]:
+        tower = "trained" if job.config.train.trainable.vision == "full" else "not trained"
     say(
         f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP, "
-        f"{counts['vision']:,} vision (not trained)"
+        f"{counts['vision']:,} vision ({tower})"
     )
+    if job.dflash:
+        say(f"The DFlash drafter takes the MTP head's place. It has {job.dflash}")
     say(f"Every stage builds with the {report['backend']} backend. Activations need memory beyond the figures above.")
 
 

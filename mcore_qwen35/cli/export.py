@@ -8,15 +8,16 @@ from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.launch import global_rank
 from mcore_qwen35.training.console import note, progress_bar, say
-from mcore_qwen35.training.output_folder import ADAPTER, EXPORT
+from mcore_qwen35.training.output_folder import ADAPTER, DFLASH, EXPORT
 
 
 def run(arguments: Namespace) -> int:
     output_dir = load_config(arguments.config, arguments.overrides).output.dir
     assert output_dir
     if global_rank() == 0:
-        destination = arguments.to or output_dir / (ADAPTER if arguments.adapter else EXPORT)
-        _export(_find(arguments.checkpoint or output_dir), destination, arguments.adapter, arguments.source)
+        checkpoint = _find(arguments.checkpoint or output_dir)
+        destination = arguments.to or output_dir / (ADAPTER if arguments.adapter else _usual_folder(checkpoint))
+        _export(checkpoint, destination, arguments.adapter, arguments.source)
     return 0
 
 
@@ -28,7 +29,11 @@ def export_finished(output_dir: Path) -> None:
         _export(checkpoint, output_dir / ADAPTER, as_adapter=True)
     elif checkpoint.trainable.language_model == "lora":
         note(f"No PEFT adapter is written: {reason}.")
-    _export(checkpoint, output_dir / EXPORT, as_adapter=False)
+    _export(checkpoint, output_dir / _usual_folder(checkpoint), as_adapter=False)
+
+
+def _usual_folder(checkpoint: Checkpoint) -> str:
+    return DFLASH if checkpoint.manifest.dflash else EXPORT
 
 
 def _find(place: Path) -> Checkpoint:
@@ -44,9 +49,12 @@ def _find(place: Path) -> Checkpoint:
 def _export(checkpoint: Checkpoint, destination: Path, as_adapter: bool, source: Path | None = None) -> None:
     from mcore_qwen35.weights.export import export
     from mcore_qwen35.weights.export_adapter import export_adapter
+    from mcore_qwen35.weights.export_dflash import export_dflash
 
     if as_adapter:
         export_adapter(checkpoint, destination)
+    elif checkpoint.manifest.dflash:
+        export_dflash(checkpoint, destination)
     else:
         export(checkpoint, destination, progress_bar, source)
     say(f"Exported {checkpoint.folder} to {destination}")

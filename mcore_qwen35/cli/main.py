@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print only JSON")
     export = command("export", "Write a checkpoint as a Hugging Face folder.")
     export.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="default: the newest in output.dir")
-    export.add_argument("--to", type=Path, metavar="FOLDER", help="default: output.dir/hf")
+    export.add_argument("--to", type=Path, metavar="FOLDER", help="default: output.dir/hf, or dflash for a drafter")
     export.add_argument(
         "--source", type=Path, metavar="FOLDER", help="where the run's first source is, if it has moved"
     )

@@ -2,7 +2,16 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from mcore_qwen35.errors import UserError
 
@@ -58,6 +67,7 @@ class Architecture(BaseModel):
     tie_word_embeddings: bool = False
     rms_norm_eps: PositiveFloat = 1e-6
     rope_theta: PositiveFloat = 10000.0
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (11, 11, 10)
     partial_rotary_factor: float = Field(0.25, gt=0, le=1)
     attention_dropout: float = Field(0.0, ge=0, lt=1)
     initializer_range: PositiveFloat = 0.02
@@ -87,9 +97,7 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
     if not isinstance(rope, dict):
         raise UserError(f"{where}: rope_parameters must be an object; it is {rope!r}.")
     fields |= {"rope_type": rope.get("type", "default"), **rope}
-    for key, allowed in _ONLY.items():
-        if fields.get(key, allowed[0]) not in allowed:
-            raise UserError(f"{where}: {key} is {fields[key]!r}; only {' or '.join(map(repr, allowed))} is supported.")
+    require_values(fields, _ONLY, f"{where}: ")
     # As in transformers, the outer config decides whether a wrapped model ties its embeddings.
     fields["tie_word_embeddings"] = config.get("tie_word_embeddings", fields.get("tie_word_embeddings", False))
     fields["layer_types"] = _layer_types(fields, where)
@@ -100,12 +108,22 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
     try:
         architecture = Architecture.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = [part for part in first["loc"] if isinstance(part, str)][-1]
-        problem = "is missing" if first["type"] == "missing" else f"is {first['input']!r}: {first['msg'].lower()}"
-        raise UserError(f"{where}: {key} {problem}.") from None
+        raise config_fault(error, f"{where}: ") from None
     _check_sizes(architecture, where)
     return architecture
+
+
+def require_values(fields: dict[str, Any], only: dict[str, tuple[Any, ...]], before: str) -> None:
+    for key, allowed in only.items():
+        if fields.get(key, allowed[0]) not in allowed:
+            raise UserError(f"{before}{key} is {fields[key]!r}; only {' or '.join(map(repr, allowed))} is supported.")
+
+
+def config_fault(error: ValidationError, before: str) -> UserError:
+    first = error.errors()[0]
+    key = [part for part in first["loc"] if isinstance(part, str)][-1]
+    problem = "is missing" if first["type"] == "missing" else f"is {first['input']!r}: {first['msg'].lower()}"
+    return UserError(f"{before}{key} {problem}.")
 
 
 def _layer_types(fields: dict[str, Any], where: str) -> Any:

@@ -50,6 +50,8 @@ class Manifest(BaseModel):
     origin: Origin
     trunk_is_the_origins: bool  # the trunk's own weights, whatever adapters lie over them
     chosen: list[str] = []  # the keys of `config` that were `auto`, and hold the planner's choice
+    has_vision: bool = False
+    dflash: dict[str, Any] | None = None  # the drafter's config.json
     files: dict[str, int] = {}  # sizes in bytes
     sha256: dict[str, str] = {}  # of the small files. Each chunk of a tensor has a CRC of its own.
 

@@ -38,6 +38,7 @@ class Columns(Section):
     input: Name | None = None
     reasoning: Name | None = None
     response: Name | None = None
+    images: Name | None = None
 
 
 class Source(Section):
@@ -103,4 +104,13 @@ class DataSection(Section):
         "all", "The assistant's turns that are learnt: `all`, the `last`, or `each` in a sample of its own."
     )
     supervise_empty_think: bool = key(True, "Learn the empty think block that opens a reply with no reasoning.")
+    images: bool | None = key(
+        None, "Whether to hold the vision tower; `false` passes over image columns. Default: if a row has an image."
+    )
+    image_dir: UserPath | None = key(
+        None, "Where relative image paths begin. Default: the data file's folder, else the working directory."
+    )
+    image_max_pixels: Positive | None = key(
+        None, "Larger [images](images.md) are scaled down to this many pixels. Default: the model's processor's."
+    )
     cache_dir: UserPath | None = key(None, "Where tokenised data is kept. Default: `output.dir/cache`.")

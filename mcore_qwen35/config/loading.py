@@ -25,6 +25,8 @@ _TEXT_KEYS = (
     "data.valid",
     "data.chat_template",
     "data.cache_dir",
+    "data.image_dir",
+    "dflash.path",
     "generate.prompts",
     "generate.model",
     "generate.drafter",

@@ -70,7 +70,7 @@ def locate_model(name: str, output_dir: Path | None = None) -> ModelSource:
         return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint)
     if path.is_dir():
         raise UserError(f"model.path: the folder {path} holds no config.json, and no checkpoint of ours.")
-    if not _could_be_hub_id(name):
+    if not could_be_hub_id(name):
         raise UserError(
             f"model.path: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)})."
             + did_you_mean(name.lower(), PRESETS)
@@ -83,12 +83,12 @@ def locate_tokenizer(name: str) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return path if path.is_dir() else path.parent
-    if not _could_be_hub_id(name):
+    if not could_be_hub_id(name):
         raise UserError(f"model.tokenizer: {name} is no folder or Hub id.")
     return fetch(name, "model.tokenizer", ("config.json", *SIDE_FILES))
 
 
-def _could_be_hub_id(name: str) -> bool:
+def could_be_hub_id(name: str) -> bool:
     """`runs/typo` is a mistyped path, not a Hub id, where the folder `runs` exists."""
     return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".json") and not Path(name).parent.is_dir()
 

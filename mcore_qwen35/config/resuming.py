@@ -19,7 +19,7 @@ OPTIMIZER_STATE_KEYS = (
     "lora.targets",
 )
 # They would be ignored, since the weights come from the checkpoint.
-START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.seed")
+START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.seed", "dflash.path")
 
 
 def changed_keys(run: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
@@ -55,6 +55,11 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
     for key in OPTIMIZER_STATE_KEYS + START_KEYS + (ORDER_KEYS if manifest.consumed_samples else ()):
         if key in changes:
             raise refusal(checkpoint, f"{key} was {changes[key][0]} and is now {changes[key][1]}")
+    if manifest.has_vision and not run.vision:
+        raise refusal(checkpoint, "it holds the vision tower, and data.images is now false")
+    if run.dflash and run.dflash.config != manifest.dflash:
+        keys = [key for key in changes if key.startswith("dflash.")] or ["its config"]
+        raise refusal(checkpoint, f"the DFlash drafter is another, as {' and '.join(keys)} changed")
     if manifest.consumed_samples and data_digest != manifest.data_digest:
         raise refusal(
             checkpoint,

@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from mcore_qwen35.config.architecture import Architecture, read_architecture
+from mcore_qwen35.config.checkpoint_folder import Checkpoint
+from mcore_qwen35.config.dflash import Drafter, drafter_to_train
 from mcore_qwen35.config.model_source import ModelSource, locate_model, locate_tokenizer
+from mcore_qwen35.config.mtp_section import MtpSection
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_sizes
-from mcore_qwen35.config.trainable import LoraSection
+from mcore_qwen35.config.vision import Vision, read_vision
+from mcore_qwen35.config.what_trains import check_trainable, has_frozen_trunk, why_vision
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.placement import LossStage
@@ -28,6 +32,8 @@ class Run:
     sizes: Sizes
     train_iters: int
     chosen: tuple[str, ...] = ()  # the keys that were `auto`, and now hold the planner's choice
+    dflash: Drafter | None = None  # what `m` holds in place of the MTP head
+    vision: Vision | None = None  # the tower, if the first stage holds it
 
     @property
     def open_keys(self) -> tuple[str, ...]:
@@ -47,6 +53,18 @@ class Run:
             sections[section] = held | {key: value} if isinstance(held, dict) else held.model_copy(update={key: value})
         run = resolve_run(self.config.model_copy(update=sections), source=self.source)
         return replace(run, train_iters=self.train_iters, chosen=self.chosen)
+
+    def fed(self, has_images: bool, resumed: Checkpoint | None = None) -> "Run":
+        """With the vision tower, if the data or the checkpoint calls for it and `data.images` leaves that open."""
+        if self.config.train.trainable.vision == "full" and self.train_iters and not has_images:
+            raise UserError("train.trainable has vision: full, but no row of the data has an image. Remove it.")
+        if self.config.data.images is None and (has_images or (resumed and resumed.manifest.has_vision)):
+            return self.varied({"data.images": True})
+        return self
+
+    def draft_shares(self, targets: Sequence[int]) -> list[float]:
+        """Of each MTP step's mean, or each DFlash slot's, in the drafter's loss. `targets` are their counts."""
+        return self.config.dflash.shares(targets) if self.dflash else self.config.mtp.shares
 
     def over(self, sequences: int, iteration: int = 0, consumed: int = 0) -> "Run":
         """With `train.epochs` turned into iterations. Those already made may have had another batch size."""
@@ -93,14 +111,26 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: Mo
             "model.load_optimizer needs model.path to name one of our checkpoints, with model.init: pretrained."
         )
     architecture = read_architecture(source.config, f"model.path ({source.name})")
+    dflash = None
+    if config.train.trainable.dflash:
+        dflash = drafter_to_train(config.dflash, architecture, source.config, config.output.dir)
+        config = config.model_copy(update={"mtp": MtpSection(num_steps=0)})
     layout = _layout(config, architecture)
     sizes = resolve_sizes(config, architecture, layout, launched_ranks)
-    trainable = config.train.trainable
-    frozen_trunk = trainable.language_model == "frozen" and not (architecture.experts and trainable.router == "full")
-    _check_trainable(config, architecture, frozen_trunk)
+    check_trainable(config, architecture)
+    reason = why_vision(config, source)
+    vision = read_vision(source.config, architecture, reason) if reason else None
     loss_stage: LossStage = "mtp" if config.mtp.loss_stage == "mtp" else "last"
-    placement = Placement(layout, architecture.tie_word_embeddings, frozen_trunk, loss_stage, config.mtp.num_steps)
-    run = Run(config, source, architecture, placement, sizes, config.train.train_iters)
+    placement = Placement(
+        layout,
+        architecture.tie_word_embeddings,
+        has_frozen_trunk(config, architecture),
+        loss_stage,
+        config.mtp.num_steps,
+        dflash.target_layer_ids if dflash else (),
+        bool(vision),
+    )
+    run = Run(config, source, architecture, placement, sizes, config.train.train_iters, dflash=dflash, vision=vision)
     if not config.train.epochs:
         _check_final_decay(run)
     return run
@@ -116,41 +146,13 @@ def _check_final_decay(run: Run) -> None:
         )
 
 
-def _check_trainable(config: RunConfig, model: Architecture, frozen_trunk: bool) -> None:
-    trainable, mtp = config.train.trainable, config.mtp
-    if frozen_trunk and (not mtp.num_steps or trainable.mtp == "frozen"):
-        raise UserError(f"Nothing would train: train.trainable is {trainable} and mtp.num_steps is {mtp.num_steps}.")
-    if frozen_trunk and not mtp.loss_scaling_factor:
-        raise UserError("Nothing would train: the language model is frozen and mtp.loss_scaling_factor is 0.")
-    if (
-        mtp.num_steps
-        and trainable.mtp != "full"
-        and (config.model.init, config.model.init_mtp) == ("pretrained", "random")
-    ):
-        raise UserError(
-            f"model.init_mtp: random makes a head whose weights would stay random, as train.trainable is {trainable}. "
-            f"Set that to {{language_model: {trainable.language_model}, mtp: full}}."
-        )
-    parts: dict[str, Sequence[str]] = {"language_model": model.layer_types, "mtp": ["full_attention"] * mtp.num_steps}
-    for part, kinds in parts.items():
-        present = {
-            "mlp",
-            *(["experts"] if model.experts else []),
-            *("gdn" if "linear" in kind else "attention" for kind in kinds),
-        }
-        if kinds and getattr(trainable, part) == "lora" and not present.intersection(config.lora.targets):
-            raise UserError(f"lora.targets {config.lora.targets} names nothing that train.trainable's {part} has.")
-    if config.lora != LoraSection() and not trainable.has_adapters:
-        raise UserError("The `lora:` settings would have no effect. Set train.trainable: lora, or remove them.")
-
-
 def _is_auto(written: Any) -> bool:
     return isinstance(written, str) and written.strip().lower() == "auto"
 
 
 def _layout(config: RunConfig, architecture: Architecture) -> Layout:
     written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
-    mtp = config.mtp.num_steps > 0
+    mtp = config.mtp.num_steps > 0 or bool(config.train.trainable.dflash)
     if written is None or _is_auto(written):
         return Layout.even(architecture.num_layers, pp_size or 1, mtp)
     if not isinstance(written, str | list):
@@ -158,6 +160,8 @@ def _layout(config: RunConfig, architecture: Architecture) -> Layout:
             f"parallel.pipeline_model_parallel_layout: {written!r} is not supported. "
             'Write a layout such as "Ett|tt|mL" or auto, or leave the key out for an even split.'
         )
+    if config.train.trainable.dflash and not any("m" in stage for stage in Layout.parse(written, pp_size).stages):
+        raise UserError(f"{LAYOUT_KEY} has no m, which is where the DFlash drafter goes. Add one before L.")
     return Layout.parse(written, pp_size, architecture.num_layers, mtp)
 
 

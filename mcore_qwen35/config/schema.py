@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field
 
 from mcore_qwen35.config.cluster_section import ClusterSection
 from mcore_qwen35.config.data_section import DataSection
+from mcore_qwen35.config.dflash_section import DflashSection
 from mcore_qwen35.config.generate_section import EvalSection, GenerateSection
 from mcore_qwen35.config.mtp_section import MtpSection
 from mcore_qwen35.config.trainable import LoraSection, Trainable
@@ -54,7 +55,9 @@ class TrainSection(Section):
     micro_batch_size: BatchSize = key(1, "Sequences in a forward pass.")
     global_batch_size: BatchSize = key(16, "Sequences in a step. A pack is one.")
     seed: Annotated[Count, Field(lt=2**31)] = key(1234, "For random weights, data order and dropout.")
-    trainable: Trainable = key(Trainable(), "`all`, `mtp`, `lora`, or [a mode for each part](training.md#what-trains).")
+    trainable: Trainable = key(
+        Trainable(), "`all`, `mtp`, `lora`, `dflash`, or [a mode for each part](training.md#what-trains)."
+    )
     eval_interval: Count = key(100, "Iterations between validations. The last iteration always has one.")
     eval_iters: Positive = key(10, "The most global batches of `data.valid` that a validation reads.")
     log_interval: Positive = key(10, "Iterations between console lines, where the console is no terminal.")
@@ -94,7 +97,8 @@ class OptimizerSection(Section):
 class OutputSection(Section):
     dir: UserPath | None = key(None, "Where the run writes. Default: `runs/` and the YAML file's name.")
     export: bool = key(
-        False, "At the end, write `output.dir/hf`, and `adapter` after LoRA. `train_iters: 0` only converts."
+        False,
+        "At the end, write `output.dir/hf` (and `adapter` after LoRA), or `dflash`. `train_iters: 0` only converts.",
     )
     trace: bool = key(False, "Write one measured iteration to `output.dir/trace.json`, as a Chrome trace.")
     tensorboard: bool = key(False, "Also write the metrics to `output.dir/tensorboard`.")
@@ -109,6 +113,7 @@ class RunConfig(Section):
     data: DataSection = DataSection()
     train: TrainSection = TrainSection()
     lora: LoraSection = LoraSection()
+    dflash: DflashSection = DflashSection()
     optimizer: OptimizerSection = OptimizerSection()
     generate: GenerateSection = GenerateSection()
     eval: EvalSection = EvalSection()

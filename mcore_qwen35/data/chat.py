@@ -8,6 +8,8 @@ from typing import Any
 
 from mcore_qwen35.config.data_section import DataSection
 from mcore_qwen35.data.conversations import Conversation
+from mcore_qwen35.data.image_files import ImageFile
+from mcore_qwen35.data.image_rows import IMAGE_TOKEN, TAG, count_placeholders, with_image_parts
 from mcore_qwen35.data.notes import Notes
 from mcore_qwen35.data.rows import checked_text
 from mcore_qwen35.errors import UserError
@@ -22,6 +24,7 @@ class Rendered:
     where: str
     text: str
     spans: list[tuple[int, int]]  # the supervised characters
+    files: tuple[ImageFile, ...]
 
 
 class Renderer:
@@ -42,6 +45,8 @@ class Renderer:
             self.notes.add("rows with nothing supervised dropped", row.where)
         elif _disarmed([row.messages, row.variables]) != [row.messages, row.variables]:
             self.notes.add("rows with a turn marker typed in them", row.where)
+        if any(TAG in message["content"] for message in row.messages):
+            self.notes.add(f"rows with {TAG} read as text", row.where)
         for end, supervised in planned:
             yield self._sample(row, row.messages[:end], supervised)
 
@@ -91,9 +96,11 @@ class Renderer:
                 spans.append((start, end))
         if lost_reasoning:
             self.notes.add("rows with reasoning that the template leaves out (see data.supervised_turns)", row.where)
-        return Rendered(row.where, text, spans)
+        return Rendered(row.where, text, spans, row.files[: count_placeholders(messages)])
 
     def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any], where: str) -> str:
+        if IMAGE_TOKEN in self.template:
+            messages = [with_image_parts(message) for message in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 messages, chat_template=self.template, tokenize=False, **variables

@@ -13,7 +13,8 @@ from mcore_qwen35.errors import UserError
 _Names = dict[str, tuple[str, ...]]  # for each part of a row, the usual names of its column
 
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-_CHAT: _Names = {
+IMAGES: _Names = {"images": ("images", "image")}
+_CHAT: _Names = IMAGES | {
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
     "chat_template_kwargs": ("chat_template_kwargs",),
@@ -21,7 +22,10 @@ _CHAT: _Names = {
 _PAIR: _Names = _CHAT | {"history": ("history",), "reasoning": ("reasoning_content",)}
 # The parts that each format needs, and those that it may have. The first format that fits a row is the file's.
 _FORMATS: dict[Format, tuple[_Names, _Names]] = {
-    "tokens": ({"input_ids": ("input_ids",)}, {name: (name,) for name in ("labels", "attention_mask", *LOSS_MASKS)}),
+    "tokens": (
+        {"input_ids": ("input_ids",)},
+        IMAGES | {name: (name,) for name in ("labels", "attention_mask", *LOSS_MASKS)},
+    ),
     "messages": ({"messages": ("messages", "conversations", "conversation")}, _CHAT),
     "alpaca": (
         {"prompt": ("instruction",), "response": ("output", "response")},
@@ -111,14 +115,16 @@ def _find_shape(source: Source, row: dict[str, Any], where: str) -> Shape:
 class Table:
     """One file's rows, all read as its first is."""
 
-    def __init__(self, source: Source, notes: Notes) -> None:
-        self.source, self.notes = source, notes
+    def __init__(self, source: Source, notes: Notes, reads_images: bool = True) -> None:
+        self.source, self.notes, self.reads_images = source, notes, reads_images
         self.columns: dict[str, None] = {}  # of all rows so far, in order
         self._shape: Shape | None = None
 
     def parts(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
         if self._shape is None:
             self._shape = _find_shape(self.source, row, where)
+            if not self.reads_images:
+                self._shape.optional.pop("images", None)
         parts = self._shape.parts(row, where)
         if row.keys() - self.columns.keys():
             # A first row that lacks a column must not decide that the others' is passed over.

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mcore_qwen35.data.columns import fold, is_blank, structured
+from mcore_qwen35.data.image_files import ImageFile
+from mcore_qwen35.data.image_rows import PLACEHOLDER, image_sources, is_image_part, take_images
 from mcore_qwen35.errors import UserError
 
 _ROLES = {
@@ -28,6 +30,7 @@ class Conversation:
     messages: list[dict[str, Any]]
     supervised: list[int]  # the assistant's messages that the row lets us learn
     variables: dict[str, Any]  # for the template, `tools` among them
+    files: tuple[ImageFile, ...] = ()  # an image for each placeholder in the messages
 
 
 _Message = tuple[dict[str, Any], bool]  # and whether it may be learnt
@@ -46,8 +49,9 @@ def read_conversation(parts: dict[str, Any], where: str) -> Conversation:
         raise UserError(f"{where}: `chat_template_kwargs` must be an object; it is {repr(variables)[:40]}.")
     if tools := _objects(parts.get("tools", []), f"{where}: `tools`"):
         variables = variables | {"tools": tools}
+    files = take_images([message for message, _ in listed], parts, where)
     supervised = [index for index, (message, learnt) in enumerate(listed) if learnt and _is_a_reply(message)]
-    return Conversation(where, [message for message, _ in listed], supervised, variables)
+    return Conversation(where, [message for message, _ in listed], supervised, variables, files)
 
 
 def _is_a_reply(message: dict[str, Any]) -> bool:
@@ -69,7 +73,7 @@ def _exchange(parts: dict[str, Any], where: str) -> list[_Message]:
         listed += [(message, False) for message, _ in _messages(prompt, where)]
     else:
         texts = [_content(value, f"{where}: the prompt")[0] for value in (prompt, parts.get("input"))]
-        listed.append(({"role": "user", "content": "\n".join(filter(None, texts))}, False))
+        listed.append(({"role": "user", "content": "\n".join(filter(None, texts)), **image_sources(prompt)}, False))
     replies = _messages(response, where) if _is_messages(response) else [_reply(parts, listed[-1][0], where)]
     if listed[-1][0]["role"] == replies[0][0]["role"] == "assistant":
         raise UserError(f"{where}: the prompt ends with the assistant's words. Move them into the response.")
@@ -133,7 +137,7 @@ def _message(written: dict[str, Any], where: str) -> _Message:
         fields["reasoning_content"] = reasoning
     if content is None and not (calls or any(reasons)):
         raise UserError(f"{where} has no `content`.")
-    return {"role": role, "content": text, **fields}, learnt
+    return {"role": role, "content": text, **fields, **image_sources(content)}, learnt
 
 
 def _flag(value: Any, what: str) -> bool:
@@ -143,7 +147,7 @@ def _flag(value: Any, what: str) -> bool:
 
 
 def _content(value: Any, what: str) -> tuple[str, str]:
-    """The text, and any reasoning among its parts."""
+    """The text, with a placeholder for each image, and any reasoning among its parts."""
     if isinstance(value, str):
         return value, ""
     if is_blank(value):
@@ -162,8 +166,10 @@ def _content(value: Any, what: str) -> tuple[str, str]:
             reasoning += thought
         elif kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
             text += part["text"]
+        elif is_image_part(part):
+            text += PLACEHOLDER
         else:
-            raise UserError(f"{what} has a part that is not text, {repr(part)[:60]}. Only text is trained.")
+            raise UserError(f"{what} has a part that is not text or an image, {repr(part)[:60]}. Remove it.")
     return text, reasoning
 
 

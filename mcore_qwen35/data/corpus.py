@@ -11,12 +11,16 @@ from typing import Any
 import numpy as np
 
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.vision import image_token_id, processor_files
 from mcore_qwen35.data.cache import cache_root, cached
 from mcore_qwen35.data.conversations import Conversation
 from mcore_qwen35.data.encoding import Piece, encode_conversations, encode_text, fit
+from mcore_qwen35.data.image_rows import counted
+from mcore_qwen35.data.image_table import PLACES, RECORDS, ImageTable, write_image
+from mcore_qwen35.data.images import Processor, place_images
 from mcore_qwen35.data.locations import Location
 from mcore_qwen35.data.notes import Notes
-from mcore_qwen35.data.rows import IGNORE, Text, Tokens, read_rows
+from mcore_qwen35.data.rows import IGNORE, Row, Text, Tokens, read_rows
 from mcore_qwen35.data.tokenizer import chat_template, tokenizer_digest, tokenizer_folder
 from mcore_qwen35.errors import UserError
 
@@ -29,8 +33,9 @@ class Corpus:
     bounds: np.ndarray  # each document's start, then the end
     is_text: bool  # text may be cut anywhere; conversations and token rows stay whole
     notes: list[str]
-    digest: str  # of the tokens, labels and bounds
+    digest: str  # of the tokens, labels, bounds and images
     first_document: int = 0  # the number in its source of the first, where this is a part of one
+    images: ImageTable | None = None
 
     @property
     def size(self) -> int:
@@ -50,46 +55,68 @@ def open_corpus(run: Run, location: Location) -> Corpus:
 
     info, tokens = json.loads((folder / "info.json").read_text()), mapped("tokens", np.int32)
     labels = tokens if info["is_text"] else mapped("labels", np.int32)
-    return Corpus(location, tokens, labels, mapped("bounds", np.int64), info["is_text"], info["notes"], info["digest"])
+    images = ImageTable(folder, Processor(run, f"{location} has images")) if info.get("images") else None
+    bounds = mapped("bounds", np.int64)
+    return Corpus(location, tokens, labels, bounds, info["is_text"], info["notes"], info["digest"], images=images)
 
 
 def _options(run: Run, location: Location) -> list[Any]:
     """The settings that these rows' tokens depend on. A dataset is not opened to see which: it may be remote."""
     data = run.config.data
-    first = None if location.kind == "dataset" else next(read_rows(location, run.architecture.vocab_size, Notes()))
-    if isinstance(first, Tokens):
-        return [data.seq_length, data.too_long]
-    tokenizer = tokenizer_digest(tokenizer_folder(run))
+    first = None if location.kind == "dataset" else next(_rows(run, location, Notes()))
     if isinstance(first, Text):
-        return [tokenizer]
+        return [tokenizer_digest(tokenizer_folder(run))]
+    options: list[Any] = [data.seq_length, data.too_long, data.images is False, data.image_dir, data.image_max_pixels]
+    if (placeholder := image_token_id(run.source.config)) is not None:
+        options += [
+            placeholder,
+            run.source.config["vision_config"],
+            processor_files(run.source.folder, tokenizer_folder(run)),
+        ]
+    if isinstance(first, Tokens):
+        return options
     template = data.chat_template and chat_template(data.chat_template, None)
-    return [tokenizer, data.seq_length, data.too_long, template, data.supervised_turns, data.supervise_empty_think]
+    return [
+        tokenizer_digest(tokenizer_folder(run)),
+        *options,
+        template,
+        data.supervised_turns,
+        data.supervise_empty_think,
+    ]
+
+
+def _rows(run: Run, location: Location, notes: Notes) -> Iterator[Row]:
+    return read_rows(location, run.architecture.vocab_size, notes, run.config.data.images is not False)
 
 
 def _build(folder: Path, run: Run, location: Location) -> None:
     notes = Notes()
-    rest = read_rows(location, run.architecture.vocab_size, notes)
+    rest = _rows(run, location, notes)
     first = next(rest)
     rows: Any = chain([first], rest)
     if is_text := isinstance(first, Text):
         pieces = encode_text(rows, run)
-    elif isinstance(first, Conversation):
-        pieces = fit(encode_conversations(rows, run, notes), run.config.data, notes, keep_unsupervised=False)
     else:
-        pieces = fit(rows, run.config.data, notes, keep_unsupervised=True)
-    digest, supervised = _write(folder, pieces, is_text, notes)
+        is_chat = isinstance(first, Conversation)
+        placed = place_images(encode_conversations(rows, run, notes) if is_chat else rows, run, IGNORE)
+        pieces = fit(placed, run.config.data, notes, keep_unsupervised=not is_chat)
+    digest, supervised, images = _write(folder, pieces, is_text, notes)
     if not supervised:
         raise UserError("; ".join([f"{location} has no supervised token to learn from", *notes.lines()]) + ".")
-    lines = ([] if is_text else [f"{supervised:,} supervised tokens"]) + notes.lines()
-    (folder / "info.json").write_text(json.dumps({"is_text": is_text, "notes": lines, "digest": digest}))
+    lines = ([] if is_text else [f"{supervised:,} supervised tokens"]) + [counted(images, "image")] * bool(images)
+    info = {"is_text": is_text, "notes": lines + notes.lines(), "digest": digest, "images": images}
+    (folder / "info.json").write_text(json.dumps(info))
 
 
-def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -> tuple[str, int]:
-    digest, start, end, supervised = hashlib.sha256(), 0, 0, 0
+def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -> tuple[str, int, int]:
+    """Returns the digest, and the numbers of supervised tokens and of images."""
+    digest, start, end, supervised, images = hashlib.sha256(), 0, 0, 0, 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "labels.bin").open("wb") as labels,
         (folder / "bounds.bin").open("wb") as bounds,
+        (folder / PLACES).open("wb") as places,
+        (folder / RECORDS).open("wb") as records,
     ):
 
         def put(file: Any, values: Any, dtype: type) -> None:
@@ -102,9 +129,13 @@ def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -
             put(tokens, row.ids, np.int32)
             if not is_text:
                 put(labels, row.labels, np.int32)
+            for image in row.images:
+                write_image(places, records, image, end)
+                digest.update(f"{image.digest} {image.grid}".encode())
+                images += 1
             end, supervised = end + len(row.ids), supervised + int((row.labels[1:] != IGNORE).sum())
             if ends_document and end == start:
                 notes.add("empty rows skipped", row.where)
             elif ends_document:
                 put(bounds, start := end, np.int64)
-    return digest.hexdigest(), supervised
+    return digest.hexdigest(), supervised, images

@@ -32,6 +32,7 @@ class Datasets:
     valid: dict[str, Sequences]  # by source
     digest: str | None  # changes with anything but ORDER_KEYS that would put another sample at a position of `train`
     summary: list[str]  # lines for the console
+    has_images: bool
 
 
 Corpora = dict[str, Corpus]  # by name
@@ -79,9 +80,10 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     ]
     if data.valid:
         summary += [f"warning: {path} is in both data.train and data.valid" for path in _in_both(train, valid)[:3]]
+    has_images = any(corpus.images for corpus in (*train.values(), *valid.values()))
     if len(sources) < 2:
         only = sources[0] if sources else None
-        return Datasets(only, dict(held_out), only.corpus.digest if only else None, summary)
+        return Datasets(only, dict(held_out), only.corpus.digest if only else None, summary, has_images)
     blend = Blend(sources, [source.corpus.location.source.weight or source.size for source in sources])
     total = sum(source.size for source in sources)
     shares = (
@@ -92,7 +94,7 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     digest = digest_of(
         [(source.corpus.digest, str(share)) for source, share in zip(sources, blend.shares, strict=True)]
     )
-    return Datasets(blend, dict(held_out), digest, summary)
+    return Datasets(blend, dict(held_out), digest, summary, has_images)
 
 
 def _in_both(train: Corpora, valid: Corpora) -> list[Path]:

@@ -49,7 +49,7 @@ def encode_conversations(rows: Iterable[Conversation], run: Run, notes: Notes) -
             for start, end in sample.spans:
                 inside = (ends > start) & (starts < end)
                 labels[inside] = tokens[inside]
-            yield Tokens(sample.where, tokens, labels)
+            yield Tokens(sample.where, tokens, labels, sample.files)
 
 
 def _encode(tokenizer: Any, batch: list[_Written], **options: bool) -> Any:
@@ -71,19 +71,24 @@ def _batches(rows: Iterable[_Written]) -> Iterator[list[_Written]]:
 
 
 def fit(rows: Iterable[Tokens], data: DataSection, notes: Notes, keep_unsupervised: bool) -> Iterator[Piece]:
-    limit = data.seq_length
     for row in rows:
+        limit = data.seq_length
         if len(row.ids) > limit:
+            scale = " (data.image_max_pixels makes images shorter)" * bool(row.images)
             if data.too_long == "error":
                 raise UserError(
                     f"{row.where}: {len(row.ids)} tokens are more than data.seq_length ({limit}). "
-                    "Raise that, or set data.too_long to truncate or drop."
+                    f"Raise that, or set data.too_long to truncate or drop{scale}."
                 )
-            notes.add(f"rows past {limit} tokens {'dropped' if data.too_long == 'drop' else 'truncated'}", row.where)
+            fate = "dropped" if data.too_long == "drop" else "truncated"
+            notes.add(f"rows past {limit} tokens {fate}{scale}", row.where)
             if data.too_long == "drop":
                 continue
+            # An image is never cut.
+            limit = min([limit, *(image.start for image in row.images if image.end > limit)])
         if len(row.ids) and (row.labels[1:limit] == IGNORE).all():
             notes.add(f"rows with nothing supervised{'' if keep_unsupervised else ' dropped'}", row.where)
             if not keep_unsupervised:
                 continue
-        yield Tokens(row.where, row.ids[:limit], row.labels[:limit]), True
+        images = tuple(image for image in row.images if image.end <= limit)
+        yield Tokens(row.where, row.ids[:limit], row.labels[:limit], images=images), True

@@ -42,7 +42,7 @@ class GPTSamples:
             dataset = self.epoch(epoch)
             tokens[row] = labels[row] = dataset[index]["tokens"].numpy()
             lengths.append(_document_lengths(dataset, index))
-        return Batch(tokens, labels, lengths)
+        return Batch(tokens, labels, lengths, [[] for _ in lengths])
 
     def epoch(self, number: int) -> Any:
         if self._held is None or self._held[0] != number:

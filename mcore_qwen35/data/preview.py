@@ -1,14 +1,17 @@
 """Samples as text, with their supervised tokens marked."""
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import groupby, pairwise
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.corpus import Corpus
+from mcore_qwen35.data.image_rows import IMAGE_TOKEN
 from mcore_qwen35.data.rows import IGNORE
 from mcore_qwen35.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_folder
 
 OPEN, CLOSE = "⟦", "⟧"
+_IMAGE = re.compile(f"(?:{re.escape(IMAGE_TOKEN)}){{2,}}")
 
 
 def decoder(run: Run) -> Callable[[list[int]], str]:
@@ -26,4 +29,5 @@ def marked_samples(corpus: Corpus, count: int, seq_length: int, decode: Callable
         learnt = [at > 0 and label != IGNORE for at, label in enumerate(corpus.labels[held].tolist())]
         runs = groupby(zip(learnt, corpus.tokens[held].tolist(), strict=True), key=lambda pair: pair[0])
         texts = ((marked, decode([token for _, token in run])) for marked, run in runs)
-        yield "".join(OPEN + text + CLOSE if marked else text for marked, text in texts)
+        shown = "".join(OPEN + text + CLOSE if marked else text for marked, text in texts)
+        yield _IMAGE.sub(lambda run: f"{IMAGE_TOKEN}*{len(run[0]) // len(IMAGE_TOKEN)}", shown)

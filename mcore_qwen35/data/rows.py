@@ -1,9 +1,9 @@
 """Reads the rows of a source, and says where a bad one is."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from mcore_qwen35.data.arrow_records import dataset_records, parquet_records
 from mcore_qwen35.data.columns import LOSS_MASKS, Table, fitting_shapes, fold, structured
 from mcore_qwen35.data.conversations import Conversation, read_conversation
 from mcore_qwen35.data.csv_records import csv_records
+from mcore_qwen35.data.image_files import ImageFile
+from mcore_qwen35.data.image_rows import column_images
+from mcore_qwen35.data.images import Image
 from mcore_qwen35.data.json_records import json_records
 from mcore_qwen35.data.locations import Location
 from mcore_qwen35.data.notes import Notes
@@ -35,17 +38,20 @@ class Tokens:
     where: str
     ids: np.ndarray
     labels: np.ndarray
+    files: tuple[ImageFile, ...] = ()
+    images: tuple[Image, ...] = ()  # the same, once `place_images` has made room for them
 
 
 Row = Text | Tokens | Conversation
+_Pictured = TypeVar("_Pictured", bound=Tokens | Conversation)
 _KINDS = {Text: "text", Tokens: "token rows", Conversation: "conversations"}
 
 
-def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row]:
+def read_rows(location: Location, vocab_size: int, notes: Notes, images: bool = True) -> Iterator[Row]:
     kind, source = None, location.source
     columns: set[str] = set()
-    for part in read_parts(location, lambda names: bool(fitting_shapes(source, names)), notes):
-        table = Table(source, notes)
+    for number, part in enumerate(read_parts(location, lambda names: bool(fitting_shapes(source, names)), notes)):
+        table = Table(source, notes, images)
         for item in part:
             row = item if isinstance(item, Text) else _row(table.parts(*item), item[0], vocab_size)
             if type(row) is not (kind := kind or type(row)):
@@ -53,7 +59,7 @@ def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row
                     f"{row.where}: this file holds {_KINDS[type(row)]}, and those before it {_KINDS[kind]}. "
                     "Make them two sources."
                 )
-            yield row
+            yield row if isinstance(row, Text) or not row.files else beside(row, location, number)
         table.finish()
         columns.update(table.columns)
     if kind is None:
@@ -61,6 +67,15 @@ def read_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[Row
     for name, column in source.columns.model_dump(exclude_none=True).items():
         if fold(column) not in map(fold, columns):
             raise UserError(f"{location}: no row has the column {column}, which columns.{name} names.")
+
+
+def beside(row: _Pictured, location: Location, part: int) -> _Pictured:
+    """With its images' relative paths beginning where this one of `read_parts` is."""
+    if location.kind != "dataset":
+        folder = location.files[part].parent
+    else:
+        folder = Path(location.source.path if location.files else "")
+    return replace(row, files=tuple(replace(file, beside=folder) for file in row.files))
 
 
 def read_parts(
@@ -143,7 +158,7 @@ def token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
         # A row that a tokenizer padded: the padding is no part of the document.
         kept = _mask(row, "attention_mask", len(ids), where)
         ids, labels = ids[kept], labels[kept]
-    return Tokens(where, ids, labels)
+    return Tokens(where, ids, labels, column_images(row.get("images"), where))
 
 
 def _mask(row: dict[str, Any], column: str, length: int, where: str) -> np.ndarray:

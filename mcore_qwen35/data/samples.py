@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mcore_qwen35.data.corpus import Corpus
+from mcore_qwen35.data.images import Image
 from mcore_qwen35.data.rows import IGNORE
 
 _OPEN_PACKS = 16
@@ -16,6 +17,7 @@ class Batch:
     tokens: np.ndarray  # [batch, seq]
     labels: np.ndarray  # [batch, seq], unshifted
     lengths: list[list[int]]  # each row's documents; padding follows them
+    images: list[list[Image]]  # each row's
 
 
 class Samples:
@@ -46,13 +48,16 @@ class Samples:
         rows = [self._pieces(position) if repeat or position < len(self) else [] for position in positions]
         tokens = np.zeros((len(rows), self.seq_length), dtype=np.int64)
         labels = np.full_like(tokens, IGNORE)
+        images: list[list[Image]] = [[] for _ in rows]
         for row, pieces in enumerate(rows):
             at = 0
             for start, length in pieces:
                 tokens[row, at : at + length] = self.corpus.tokens[start : start + length]
                 labels[row, at : at + length] = self.corpus.labels[start : start + length]
+                if self.corpus.images:
+                    images[row] += self.corpus.images.between(start, start + length, at)
                 at += length
-        return Batch(tokens, labels, [[length for _, length in pieces] for pieces in rows])
+        return Batch(tokens, labels, [[length for _, length in pieces] for pieces in rows], images)
 
     def _pieces(self, position: int) -> list[tuple[int, int]]:
         epoch, index = divmod(position, len(self))

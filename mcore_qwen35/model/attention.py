@@ -20,10 +20,19 @@ Chain = list[tuple[Tensor, Tensor]]  # the keys and values of each draft step so
 
 
 def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
-    """[seq, 1, 1, rotary dim], from each token's own position, so packing and CP need no case of their own."""
+    """[seq, 1, 1, rotary dim], from each token's own position, so packing and CP need no case of their own.
+
+    M-RoPE's [3, seq, batch] positions give [seq, batch, 1, rotary dim]. Its frequencies follow time, height and width
+    in turn, and time alone once height's or width's section is used up.
+    """
     steps = torch.arange(0, model.rotary_dim, 2, dtype=torch.float32, device=positions.device)
-    angles = positions.float()[:, None] * (1.0 / model.rope_theta ** (steps / model.rotary_dim))
-    return torch.cat([angles, angles], dim=-1)[:, None, None]
+    angles = positions.float()[..., None] * (1.0 / model.rope_theta ** (steps / model.rotary_dim))
+    if positions.dim() == 1:
+        return torch.cat([angles, angles], dim=-1)[:, None, None]
+    for axis in (1, 2):
+        followed = slice(axis, 3 * model.mrope_section[axis], 3)
+        angles[0, ..., followed] = angles[axis, ..., followed]
+    return torch.cat([angles[0], angles[0]], dim=-1)[:, :, None]
 
 
 def _as_core_attention_sees_it(config: TransformerConfig) -> TransformerConfig:

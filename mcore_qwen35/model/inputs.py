@@ -1,6 +1,7 @@
 """One micro-batch, as the stages of one rank need it."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +34,42 @@ class Targets:
 
 @dataclass(frozen=True)
 class DraftStep:
-    """Step k of the MTP head, whose row t reads token t + k and predicts token t + k + 1."""
+    """Step k of the MTP head, whose row t reads token t + k and predicts token t + k + 1; or DFlash's slot k."""
 
     padding: Tensor | None
     targets: Targets
     teacher_rows: Tensor  # [n]: in the whole sequence, the rows from which the model predicts the same tokens
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """The embeddings of a rank's share of the sequence that come from the vision tower."""
+
+    at: Tensor  # [2, n]: places in [seq, batch]
+    sources: Tensor  # [n], then padding: rows of the tower's output
+
+    def put(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+        return embeddings.index_put(tuple(self.at), rows[: self.at.shape[1]])
+
+
+@dataclass(frozen=True)
+class Images:
+    patches: Sequence[Future[Tensor]]  # only where the tower is
+    grids: Sequence[tuple[int, int]]
+    own: ImageRows
+    ahead: ImageRows  # of the next tokens, for the MTP head
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """DFlash's. Places count through the micro-batch's sequences laid end to end."""
+
+    tokens: Tensor  # [1, blocks * slots] of this CP rank
+    anchors: Tensor  # the place of each of this SP rank's blocks
+    starts: Tensor  # and of its document
+    positions: Tensor  # of every place, in its document
+    rows_at_once: int
+    contexts: Sequence[slice]  # the places that each such run of rows sees
 
 
 @dataclass(frozen=True)
@@ -46,12 +78,30 @@ class Inputs:
 
     tokens: Tensor  # [batch, seq]
     next_tokens: Tensor  # [steps * batch, seq]: what the MTP head embeds
-    positions: Tensor  # [seq]
+    positions: Tensor  # [seq]; with images M-RoPE's [3, seq, batch]
     padding: Tensor | None  # [batch, seq], true where the router's statistics skip a token
     packing: Packing | None
     lm_targets: Targets
     drafts: tuple[DraftStep, ...]
     real_tokens: int
+    images: Images | None = None
+    blocks: Blocks | None = None
+
+    @property
+    def image_length(self) -> int:
+        """Of the image embeddings in the relay."""
+        return len(self.images.ahead.sources) // len(self.tokens) if self.images else 0
+
+
+def spans_of(lengths: Sequence[Sequence[int]], seq: int) -> list[int]:
+    """The lengths of all rows' documents, with each row's padding as one more."""
+    return [length for row in lengths for length in (*row, seq - sum(row)) if length]
+
+
+def sequence_share(sizes: Sizes, groups: Any) -> tuple[int, int]:
+    """Which of how many equal runs of the sequence this rank's hidden states hold."""
+    ways = sizes.tp if sizes.sequence_parallel else 1
+    return groups.cp.rank() * ways + groups.tp.rank() % ways, sizes.cp * ways
 
 
 def make_inputs(
@@ -69,7 +119,7 @@ def make_inputs(
     All shifting happens here, before the sequence is split, so no rank needs a token from its neighbour.
     """
     batch, seq = tokens.shape
-    spans = [length for row in lengths for length in (*row, seq - sum(row)) if length]
+    spans = spans_of(lengths, seq)
     whole = Documents.of(spans)
     real = torch.arange(seq) < torch.tensor([sum(row) for row in lengths])[:, None]
     shape = (1, batch * seq) if packed else (batch, seq)

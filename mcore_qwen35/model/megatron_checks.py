@@ -56,6 +56,11 @@ def check_made(config: TransformerConfig, run: Run) -> None:
         _check_fp8_sizes(config, run)
 
 
+def rotates_rows_apart(run: Run) -> bool:
+    """With images, each row of a micro-batch has its own positions, and the fused RoPE takes one set for all."""
+    return bool(run.vision) and run.sizes.micro_batch > 1 and not run.config.data.packing
+
+
 def _check_values(asked: dict[str, Any]) -> None:
     for key, value in asked.items():
         for pattern, switch in _SWITCHES.items():
@@ -104,6 +109,8 @@ def _check_support(asked: dict[str, Any], run: Run, backend: Backend, device_typ
         raise UserError(
             "megatron.moe_shared_expert_overlap would bypass the TP exchanges of LoRA's adapters. Remove it."
         )
+    if asked.get("apply_rope_fusion") and rotates_rows_apart(run):
+        raise UserError("megatron.apply_rope_fusion with images needs data.packing, or train.micro_batch_size: 1.")
     if backend == "torch":
         wanted = [key for key in _NEED_TRANSFORMER_ENGINE if asked.get(key)]
         if wanted := wanted + [

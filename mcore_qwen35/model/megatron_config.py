@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.config.architecture import Architecture
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.layout.schedule import choose_group_size
-from mcore_qwen35.model.megatron_checks import check_asked, check_made
+from mcore_qwen35.model.megatron_checks import check_asked, check_made, rotates_rows_apart
 from mcore_qwen35.runtime.fields import construct, typed_fields
 from mcore_qwen35.runtime.packages import Backend, has_apex
 
@@ -61,7 +61,11 @@ def _run(run: Run, backend: Backend) -> dict[str, Any]:
     sizes, dtype = run.sizes, getattr(torch, run.config.model.dtype)
     return {
         "pipeline_model_parallel_size": sizes.pp,
-        "pipeline_model_parallel_layout": run.placement.layout.as_lists(),
+        "pipeline_model_parallel_layout": [
+            # Megatron knows nothing of a DFlash drafter.
+            [name for name in stage if name != "mtp" or run.placement.has_mtp]
+            for stage in run.placement.layout.as_lists()
+        ],
         "tensor_model_parallel_size": sizes.tp,
         "sequence_parallel": sizes.sequence_parallel,
         "context_parallel_size": sizes.cp,
@@ -89,7 +93,7 @@ def _defaults(run: Run, backend: Backend, device_type: str, asked: dict[str, Any
         "attention_dropout": model.attention_dropout,
         "init_method_std": model.initializer_range,
         "bias_activation_fusion": on_gpu and not asked.get("use_te_activation_func"),
-        "apply_rope_fusion": fused,
+        "apply_rope_fusion": fused and not rotates_rows_apart(run),
         "gradient_accumulation_fusion": fused or (on_gpu and has_apex()),
         "batch_p2p_comm": not interleaved,
         "overlap_p2p_comm": overlap,

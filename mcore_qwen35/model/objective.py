@@ -1,7 +1,8 @@
-"""A stage's part of the objective: the LM loss, the MTP losses, or both."""
+"""A stage's part of the objective: the LM loss, the drafter's losses, or both."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ class Tally:
 class Objective:
     def __init__(self, run: Run, head: OutputLayer, cp_group: Any) -> None:
         self.head, self.cp_group = head, cp_group
-        self.frozen_trunk, self.is_taught = run.placement.frozen_trunk, run.config.mtp.loss == "kl"
+        self.frozen_trunk = run.placement.frozen_trunk
+        self.is_taught = (run.config.dflash.loss if run.dflash else run.config.mtp.loss) == "kl"
         self.drafts_move_weight = not (self.frozen_trunk or run.config.mtp.detach)
         # What Megatron's schedule multiplies the last stage's objective by.
         self.schedules_factor = run.sizes.cp / run.sizes.microbatches
@@ -44,7 +46,7 @@ class Objective:
     def on_mtp_stage(
         self, sent: Tensor, hidden: Tensor, drafted: Sequence[Tensor], weight: Tensor, inputs: Inputs, tally: Tally
     ) -> Tensor:
-        """Returns `sent`, with the MTP losses hung on its backward pass.
+        """Returns `sent`, with the drafter's losses hung on its backward pass.
 
         The fused kernel makes the projection's whole gradient as it makes the loss. Run in the forward pass, it would
         hold one for each micro-batch in flight, and keep the next stage waiting.
@@ -75,8 +77,9 @@ class Objective:
     ) -> list[LossTerm]:
         terms = []
         teacher = self._whole_sequence(hidden) if self.is_taught or tally.agreements is not None else None
-        for number, (step, states) in enumerate(zip(inputs.drafts, drafted, strict=True), start=1):
-            rows = self.head.flattened(states).index_select(0, step.targets.rows)
+        # Each MTP step has an output of its own, and DFlash's slots share one.
+        for number, (step, states) in enumerate(zip(inputs.drafts, cycle(map(self.head.flattened, drafted))), start=1):
+            rows = states.index_select(0, step.targets.rows)
             targets = teacher[step.teacher_rows] if teacher is not None and self.is_taught else step.targets.labels
             terms.append(LossTerm(rows, targets, tally.scales[number]))
             if teacher is not None and tally.agreements is not None:

@@ -3,6 +3,7 @@
 from megatron.core.transformer import TransformerConfig
 from torch import nn
 
+from mcore_qwen35.config.trainable import DFLASH_PREFIX, VISION_PREFIX
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
 
 _WHOLE_ON_EACH_TP_RANK = ("norm.weight", "layer_norm_weight", "router.weight", "gate_weight")
@@ -22,7 +23,9 @@ def mark_parameters(stage: nn.Module, config: TransformerConfig, copies: dict[st
         vars(parameter).update(
             allreduce=not (experts_have_own_group and is_routed_expert(name)),
             # The gradient norm counts these on every TP rank. Megatron sets it only as it initialises a weight.
-            tensor_model_parallel=not name.endswith(_WHOLE_ON_EACH_TP_RANK),
+            tensor_model_parallel=not (
+                name.endswith(_WHOLE_ON_EACH_TP_RANK) or name.startswith((VISION_PREFIX, DFLASH_PREFIX))
+            ),
             is_embedding_or_output_parameter=name in (EMBEDDING, OUTPUT),
         )
         if name in copies:

@@ -6,6 +6,7 @@ length every stage works out from the micro-batch.
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from megatron.core.utils import make_viewless_tensor
@@ -50,11 +51,12 @@ def tapping(layers: Sequence[nn.Module], plan: StagePlan, states: dict[str, Tens
 
     They carry no gradient: the drafter that reads them trains on a frozen model.
     """
+
+    def keep(name: str, layer: nn.Module, arguments: object, output: tuple[Tensor, ...]) -> None:
+        states[name] = output[0].detach()
+
     with contextlib.ExitStack() as hooks:
-        for layer in plan.taps:
-            hooks.enter_context(
-                layers[layer - plan.layers.start].register_forward_hook(
-                    lambda module, _, output, name=layer_output(layer): states.update({name: output[0].detach()})
-                )
-            )
+        for index in plan.taps:
+            layer = layers[index - plan.layers.start]
+            hooks.enter_context(layer.register_forward_hook(partial(keep, layer_output(index))))
         yield

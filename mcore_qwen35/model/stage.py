@@ -14,15 +14,18 @@ from torch import Tensor, nn
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.layout import StagePlan
-from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, OUTPUT, mtp_hiddens
+from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, IMAGE_EMBEDDINGS, OUTPUT, mtp_hiddens
 from mcore_qwen35.model import relay
 from mcore_qwen35.model.attention import rotary_angles
+from mcore_qwen35.model.dflash import DFlash
+from mcore_qwen35.model.dflash_blocks import run_blocks
 from mcore_qwen35.model.head import OutputLayer
 from mcore_qwen35.model.inputs import Inputs
 from mcore_qwen35.model.mtp import prepare_for_steps, run_mtp
 from mcore_qwen35.model.objective import Objective, Tally
 from mcore_qwen35.model.parameters import mark_parameters
 from mcore_qwen35.model.specs import ModelSpec
+from mcore_qwen35.model.vision import build_tower, embed_images
 from mcore_qwen35.runtime.versions import keep_padding_mask
 
 
@@ -57,6 +60,8 @@ class Stage(MegatronModule):
         self.pre_process, self.post_process = plan.embeds_input, plan.has_loss
         self._received: Tensor | None = None
         where = {"pg_collection": groups, "vp_stage": plan.vp_stage}
+        if plan.has_vision and run.vision:
+            self.vision = build_tower(run.vision, config)
         if plan.has_embedding:
             self.embedding = LanguageModelEmbedding(config, model.vocab_size, 0, "none", tp_group=groups.tp)
         self.decoder = _Decoder(config, spec.decoder_block(plan), **where)
@@ -66,6 +71,8 @@ class Stage(MegatronModule):
             self.mtp = MultiTokenPredictionBlock(config, spec.mtp_block(plan, config), **where)
             if run.placement.mtp_steps > 1:
                 prepare_for_steps(self.mtp)
+        if plan.has_dflash and run.dflash:
+            self.dflash = DFlash(run.dflash, config)
         if plan.projects:
             self.output_layer = OutputLayer(config, model.vocab_size, groups.tp, plan.has_output_weight)
             self.objective = Objective(run, self.output_layer, groups.cp)
@@ -84,14 +91,11 @@ class Stage(MegatronModule):
     def hidden_states(self, inputs: Inputs) -> dict[str, Tensor]:
         """What the stage received, with what it adds or replaces."""
         plan = self.plan
-        states, self._received = relay.unpack(plan.receives, self._received), None
+        states, self._received = relay.unpack(plan.receives, self._received, inputs.image_length), None
         angles = rotary_angles(self.architecture, inputs.positions)
-        with torch.no_grad() if self.frozen_trunk else nullcontext():
+        with torch.no_grad() if self.frozen_trunk else nullcontext(), relay.tapping(self.decoder.layers, plan, states):
             if plan.embeds_input:
-                states[HIDDEN] = self.embedding(inputs.tokens, None)
-                if not (self.frozen_trunk or states[HIDDEN].requires_grad):
-                    # Behind a frozen embedding, a recomputed layer would get no backward pass.
-                    states[HIDDEN] = states[HIDDEN].detach().requires_grad_()
+                states |= self._embed(inputs)
             if plan.layers or plan.has_final_norm:
                 states[HIDDEN] = self.decoder(
                     states[HIDDEN],
@@ -101,7 +105,11 @@ class Stage(MegatronModule):
                     padding_mask=inputs.padding,
                 )
         if plan.has_mtp:
-            read = states[HIDDEN], self.embedding(inputs.next_tokens, None)
+            ahead = self.embedding(inputs.next_tokens, None)
+            if inputs.images:
+                # Only the first step's: when the head is served, a later one reads a drafted token.
+                ahead = inputs.images.ahead.put(ahead, states[IMAGE_EMBEDDINGS].flatten(0, 1))
+            read = states[HIDDEN], ahead
             hidden, embeddings = map(_ZeroGradient.apply, read) if self.detaches_mtp else read
             steps = range(len(inputs.drafts))
             later = [rotary_angles(self.architecture, inputs.positions + step) for step in steps[1:]]
@@ -109,14 +117,34 @@ class Stage(MegatronModule):
             states |= zip(mtp_hiddens(len(steps)), drafted, strict=True)
         return states
 
+    def _embed(self, inputs: Inputs) -> dict[str, Tensor]:
+        states = {HIDDEN: self.embedding(inputs.tokens, None)}
+        if images := inputs.images:
+            rows = embed_images(self.vision, [patches.result() for patches in images.patches], images.grids)
+            states[HIDDEN] = images.own.put(states[HIDDEN], rows.index_select(0, images.own.sources))
+            states[IMAGE_EMBEDDINGS] = rows.index_select(0, images.ahead.sources).unflatten(
+                0, (inputs.image_length, len(inputs.tokens))
+            )
+        if not (self.frozen_trunk or states[HIDDEN].requires_grad):
+            # Behind a frozen embedding, a recomputed layer would get no backward pass.
+            states[HIDDEN] = states[HIDDEN].detach().requires_grad_()
+        return states
+
+    def drafts(self, states: dict[str, Tensor], inputs: Inputs) -> list[Tensor]:
+        """The drafter's outputs, if their loss is this stage's."""
+        if not (self.plan.has_dflash and inputs.blocks):
+            return [states[name] for name in mtp_hiddens(len(inputs.drafts)) if self.plan.has_mtp_loss]
+        splitting = [self.tp_group] * self.config.sequence_parallel + [self.pg_collection.cp]
+        return [run_blocks(self.dflash, states, self.embedding(inputs.blocks.tokens, None), inputs.blocks, splitting)]
+
     def forward(self, inputs: Inputs, tally: Tally) -> Tensor:
         """What to send on; on the loss stage, the objective. The stage's losses are added to `tally`."""
         plan, states = self.plan, self.hidden_states(inputs)
-        drafted = [states[name] for name in mtp_hiddens(len(inputs.drafts)) if plan.has_mtp_loss]
+        drafted = self.drafts(states, inputs)
         if plan.has_loss:
             return self.objective.on_last_stage(states[HIDDEN], drafted, self.output_weight, inputs, tally)
         sent = relay.pack(plan.sends, states)
-        if plan.has_mtp_loss:
+        if drafted:
             return self.objective.on_mtp_stage(sent, states[HIDDEN], drafted, self.output_weight, inputs, tally)
         return sent
 

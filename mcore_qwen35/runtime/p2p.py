@@ -1,14 +1,22 @@
 """Pipeline transfers whose size differs from one boundary to the next."""
 
 import copy
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
-from mcore_qwen35.layout import Placement
+from mcore_qwen35.layout import Placement, StagePlan
 from mcore_qwen35.layout.schedule import visiting_order
+
+
+def _numbered(visits: Sequence[StagePlan]) -> Iterator[tuple[StagePlan, int]]:
+    """Each stage takes the micro-batches in order."""
+    numbers: defaultdict[int, Iterator[int]] = defaultdict(count)
+    return ((stage, next(numbers[stage.index])) for stage in visits)
 
 
 class PlannedCommunicator(P2PCommunicator):
@@ -24,17 +32,18 @@ class PlannedCommunicator(P2PCommunicator):
         config: Any,
         placement: Placement,
         microbatches: int,
-        shape_of: Callable[[tuple[str, ...]], tuple[int, ...]],
+        shape_of: Callable[[tuple[str, ...], int], tuple[int, ...]],
     ) -> None:
+        """`shape_of` is given what a boundary carries, and the micro-batch's number."""
         config = copy.copy(config)
         config.mtp_standalone = True  # the flag that makes the base class ask for shapes
         super().__init__(pp_group, config)
         order = (placement, pp_group.rank(), microbatches, config.microbatch_group_size_per_vp_stage)
         forward, backward = visiting_order(*order), visiting_order(*order, backward=True)
-        self._activations = (shape_of(stage.receives) for stage in forward if stage.receives)
+        self._activations = (shape_of(stage.receives, number) for stage, number in _numbered(forward) if stage.receives)
         self._gradients = (
-            (shape_of(stage.sends), placement.stages[stage.index + 1].returns_gradient)
-            for stage in backward
+            (shape_of(stage.sends, number), placement.stages[stage.index + 1].returns_gradient)
+            for stage, number in _numbered(backward)
             if stage.sends
         )
         self._returns_gradient = (stage.returns_gradient for stage in backward if stage.receives)

@@ -76,9 +76,10 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def _losses(metrics: Mapping[str, Any], prefix: str = "", suffix: str = "") -> str:
-    values = {name: metrics[prefix + name + suffix] for name in ("lm_loss", "mtp_loss")}
+    values = {name: metrics.get(prefix + name + suffix) for name in ("lm_loss", "mtp_loss", "dflash_loss")}
     losses = "  ".join(f"{name} {value:.4f}" for name, value in values.items() if value is not None)
-    by_step = (metrics.get(f"{prefix}mtp_step{step}_agreement{suffix}") for step in count(1))
+    kind = "mtp_step" if values["dflash_loss"] is None else "dflash_slot"
+    by_step = (metrics.get(f"{prefix}{kind}{step}_agreement{suffix}") for step in count(1))
     agreement = ", ".join(f"{share:.1%}" for share in takewhile(lambda share: share is not None, by_step))
     return f"{losses}  agreement {agreement}" if agreement else losses
 

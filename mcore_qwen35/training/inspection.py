@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.trainable import DFLASH_PREFIX, VISION_PREFIX
 from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.model.specs import describe_model
 from mcore_qwen35.model.stage import Stage
+from mcore_qwen35.model.vision import tower_shapes
 from mcore_qwen35.runtime.device import quietly
 from mcore_qwen35.runtime.groups import pretend_to_be
 from mcore_qwen35.training.settings import Settings
@@ -51,9 +53,8 @@ def _count(stage: Stage, run: Run, settings: Settings) -> StageCount:
     sizes = {key: math.prod(shape) for key, shape in shapes.items() if key not in copies and not key.endswith((A, B))}
     mtp = sum(size for key, size in sizes.items() if key.startswith(MTP_PREFIX))
     state = sum(parameter.numel() * _bytes_each(parameter, run, settings) for parameter in stage.parameters())
-    return StageCount(
-        sum(sizes.values()) - mtp, mtp, sum(parameter.numel() for parameter in stage.parameters()), round(state)
-    )
+    own = sum(size for key, size in sizes.items() if not key.startswith((MTP_PREFIX, VISION_PREFIX, DFLASH_PREFIX)))
+    return StageCount(own, mtp, sum(parameter.numel() for parameter in stage.parameters()), round(state))
 
 
 def _bytes_each(parameter: torch.Tensor, run: Run, settings: Settings) -> float:
@@ -76,11 +77,6 @@ def _bytes_each(parameter: torch.Tensor, run: Run, settings: Settings) -> float:
 
 
 def count_vision(config: dict[str, Any]) -> int:
-    """The tower that a wrapped config describes. It isn't trained; an export carries it over."""
-    if "vision_config" not in config:
-        return 0
-    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
-
-    with torch.device("meta"), quietly():
-        tower = Qwen3_5VisionModel(Qwen3_5VisionConfig(**config["vision_config"]))
-    return sum(parameter.numel() for parameter in tower.parameters())
+    """The tower that a wrapped config describes, whether or not the run holds it."""
+    with quietly():
+        return sum(map(math.prod, tower_shapes(config["vision_config"]).values())) if "vision_config" in config else 0

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from mcore_qwen35.config.checkpoint_folder import Checkpoint
+from mcore_qwen35.config.dflash import last_layer_warning
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Datasets
 from mcore_qwen35.errors import UserError
@@ -30,8 +32,9 @@ def train(run: Run, data: Datasets, resumed: Checkpoint | None, device: torch.de
     settings = megatron_settings(run, device.type)
     start = find_start(run, settings, resumed)
     if run.config.output.export:
-        for name in (output_folder.EXPORT, output_folder.ADAPTER):
-            check_destination(run.output_dir / name, (start.weights.origin.folder, run.source.folder))
+        for name in (output_folder.DFLASH,) if run.dflash else (output_folder.EXPORT, output_folder.ADAPTER):
+            drafter = Path(run.config.dflash.path).expanduser() if run.config.dflash.path else None
+            check_destination(run.output_dir / name, (start.weights.origin.folder, run.source.folder, drafter))
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     group = host_group(run)
     _require_same_view(start, data, group)
@@ -121,5 +124,10 @@ def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.devic
         note("warning: megatron.moe_expert_capacity_factor drops tokens, so the losses depend on the parallel sizes.")
     show_layout(run)
     say(f"train.trainable is {run.config.train.trainable}")
+    if run.dflash:
+        note("m holds the DFlash drafter, so the MTP head and the `mtp:` keys are unused.")
+        if warning := last_layer_warning(run.dflash, run.architecture):
+            note(warning)
+        say(f"The drafter has {run.dflash}")
     for line in data.summary:
         say(line)

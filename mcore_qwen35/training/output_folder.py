@@ -15,6 +15,7 @@ from mcore_qwen35.training.console import note
 
 EXPORT = "hf"
 ADAPTER = "adapter"
+DFLASH = "dflash"
 _HEADING = "# Resolved by mcore-qwen35, and written again at each start.\n"
 
 

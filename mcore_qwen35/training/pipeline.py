@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
-from mcore_qwen35.model.inputs import Inputs, make_inputs
+from mcore_qwen35.model.inputs import Inputs
 from mcore_qwen35.model.objective import Tally
 from mcore_qwen35.model.relay import packed_shape
 from mcore_qwen35.model.replicas import sum_replica_gradients
@@ -22,6 +22,7 @@ from mcore_qwen35.model.stage import Stage
 from mcore_qwen35.runtime.groups import Groups
 from mcore_qwen35.runtime.p2p import PlannedCommunicator
 from mcore_qwen35.runtime.versions import take_router_losses
+from mcore_qwen35.training.microbatches import microbatches_of
 from mcore_qwen35.training.settings import Settings
 
 
@@ -76,26 +77,10 @@ class Pipeline:
                 chunk.start_param_sync(force_sync=True)
 
     def inputs(self, samples: Sequences, first: int, repeat: bool) -> list[Inputs]:
-        """Consecutive samples share a micro-batch at any DP, so the router loss doesn't depend on DP."""
-        sizes, packed = self.run.sizes, self.run.config.data.packing
-        starts = range(first, first + sizes.global_batch, sizes.micro_batch)[self.groups.dp_rank :: sizes.dp]
-        batches = (samples.batch(range(start, start + sizes.micro_batch), repeat) for start in starts)
-        return [
-            make_inputs(
-                torch.from_numpy(batch.tokens),
-                torch.from_numpy(batch.labels),
-                batch.lengths,
-                packed,
-                sizes,
-                self.groups.megatron,
-                self.device,
-                self.run.config.mtp.num_steps,
-            )
-            for batch in batches
-        ]
+        return microbatches_of(self.run, samples, first, repeat, self.groups, self.device)
 
     def _run(self, microbatches: list[Inputs], forward_only: bool) -> Totals:
-        sizes, mtp = self.run.sizes, self.run.config.mtp
+        sizes, factor = self.run.sizes, 1.0 if self.run.dflash else self.run.config.mtp.loss_scaling_factor
         counts = [
             (inputs.real_tokens, len(inputs.lm_targets.rows), *(len(step.targets.rows) for step in inputs.drafts))
             for inputs in microbatches
@@ -106,7 +91,7 @@ class Pipeline:
 
         # Each loss is a mean over the global batch's targets. Megatron goes on to average over micro-batches and DP.
         averaged_over = sizes.microbatches * sizes.dp
-        weights = [1.0, *(share * mtp.loss_scaling_factor for share in mtp.shares)]
+        weights = [1.0, *(share * factor for share in self.run.draft_shares(targets[1:]))]
         scales = [averaged_over / max(1, count) * weight for count, weight in zip(targets, weights, strict=True)]
         sums = torch.zeros(2, len(targets), dtype=torch.float64, device=self.device)
         tally = Tally(scales, sums[0], sums[1] if forward_only else None)
@@ -123,20 +108,21 @@ class Pipeline:
             seq_length=seq * sizes.cp,
             micro_batch_size=batch,
             forward_only=forward_only,
-            p2p_communicator=self._communicator(seq // (sizes.tp if sizes.sequence_parallel else 1), batch),
+            p2p_communicator=self._communicator(microbatches),
             pg_collection=self.groups.megatron,
         )
         (losses, agreements), router_sum = self._sum_over_ranks(sums)
         return Totals(losses, np.array(targets), agreements, router_sum / averaged_over, tokens)
 
-    def _communicator(self, seq: int, batch: int) -> PlannedCommunicator:
-        hidden_shape = (seq, batch, self.config.hidden_size)
+    def _communicator(self, microbatches: list[Inputs]) -> PlannedCommunicator:
+        sizes, (batch, seq) = self.run.sizes, microbatches[0].tokens.shape
+        hidden_shape = (seq // (sizes.tp if sizes.sequence_parallel else 1), batch, self.config.hidden_size)
         return PlannedCommunicator(
             self.groups.megatron.pp,
             self.config,
             self.run.placement,
             self.run.sizes.microbatches,
-            lambda names: packed_shape(names, hidden_shape),
+            lambda names, number: packed_shape(names, hidden_shape, microbatches[number].image_length),
         )
 
     def _sum_over_ranks(self, sums: Tensor) -> tuple[np.ndarray, float]:

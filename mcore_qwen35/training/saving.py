@@ -54,6 +54,8 @@ class Saver:
             config=self.run.resolved(),
             chosen=list(self.run.chosen),
             origin=self.start.weights.origin,
+            has_vision=bool(self.run.vision),
+            dflash=self.run.dflash.config if self.run.dflash else None,
             trunk_is_the_origins=self.start.weights.trunk_is_the_origins
             and not (self.run.config.train.trainable.changes_trunk_weights and trainer.iteration),
         )

@@ -8,10 +8,11 @@ from mcore_qwen35.config.checkpoint_folder import Checkpoint, Origin, find_check
 from mcore_qwen35.config.model_source import SIDE_FILES, TOKENIZER_FILES
 from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, refusal
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.vision import PROCESSOR_FILE, processor_config
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.training.console import note
 from mcore_qwen35.training.settings import Settings
-from mcore_qwen35.weights.initial import InitialWeights, initial_weights, saved_weights
+from mcore_qwen35.weights.initial import InitialWeights, initial_weights, saved_weights, with_tower
 from mcore_qwen35.weights.origin import fingerprints
 from mcore_qwen35.weights.tensor_files import list_tensors
 
@@ -33,7 +34,7 @@ class Start:
 def find_start(run: Run, settings: Settings, resumed: Checkpoint | None) -> Start:
     if resumed:
         files = _model_files(resumed.model_config(), resumed.model_folder, run)
-        weights = saved_weights(resumed, _same_origin(run, resumed))
+        weights = with_tower(run, saved_weights(resumed, _same_origin(run, resumed)))
         return Start(weights, files, resumed.manifest.optimizer_steps, resumed, resumed.manifest.parent_id)
     steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
     config, parent = settings.transformer, run.source.checkpoint
@@ -49,6 +50,8 @@ def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> di
     if run.config.model.tokenizer:
         places |= dict.fromkeys(TOKENIZER_FILES, run.tokenizer_folder())
     files = {name: (place / name).read_bytes() for name, place in places.items() if place and (place / name).is_file()}
+    if run.vision and PROCESSOR_FILE not in files:
+        files[PROCESSOR_FILE] = json.dumps(processor_config(run.vision, folder, run.tokenizer_folder())).encode()
     return files | {"config.json": json.dumps(config, indent=2).encode()}
 
 

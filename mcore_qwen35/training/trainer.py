@@ -24,10 +24,6 @@ from mcore_qwen35.weights.shards import fill_parameters
 Metrics = dict[str, float | int | None]
 
 
-def _by_step(name: str, values: list[float]) -> Metrics:
-    return {f"mtp_step{step}_{name}": value for step, value in enumerate(values, start=1)}
-
-
 class Trainer:
     def __init__(self, run: Run, settings: Settings, device: torch.device, weights: Source) -> None:
         self.run, self.settings = run, settings
@@ -84,16 +80,25 @@ class Trainer:
         metrics = {
             f"valid_{name}{suffix}": value
             for suffix, total in totals.items()
-            for name, value in (self._losses(total) | _by_step("agreement", total.means(total.agreements)[1:])).items()
+            for name, value in (
+                self._losses(total) | self._by_step("agreement", total.means(total.agreements)[1:])
+            ).items()
         }
         self._require_finite(self.iteration, **metrics)
         return metrics
 
     def _losses(self, totals: Totals) -> Metrics:
         lm_loss, *steps = totals.means(totals.losses)
-        mtp_loss = sum(share * loss for share, loss in zip(self.run.config.mtp.shares, steps, strict=True))
-        each = _by_step("loss", steps) if len(steps) > 1 else {}
-        return {"lm_loss": lm_loss, "mtp_loss": mtp_loss if steps else None, **each}
+        shares = self.run.draft_shares(totals.targets[1:].tolist())
+        drafted = sum(share * loss for share, loss in zip(shares, steps, strict=True))
+        if self.run.dflash:
+            return {"lm_loss": lm_loss, "mtp_loss": None, "dflash_loss": drafted}
+        each = self._by_step("loss", steps) if len(steps) > 1 else {}
+        return {"lm_loss": lm_loss, "mtp_loss": drafted if steps else None, **each}
+
+    def _by_step(self, name: str, values: list[float]) -> Metrics:
+        kind = "dflash_slot" if self.run.dflash else "mtp_step"
+        return {f"{kind}{step}_{name}": value for step, value in enumerate(values, start=1)}
 
     def _require_finite(self, iteration: int | None = None, **values: float | None) -> None:
         for name, value in values.items():

@@ -123,6 +123,12 @@ class CheckpointTensors:
     def dtype_of(self, key: str) -> torch.dtype:
         return getattr(torch, self.index[key]["dtype"])
 
+    def shapes_under(self, prefix: str) -> dict[str, tuple[int, ...]]:
+        """By the rest of the key."""
+        return {
+            key.removeprefix(prefix): tuple(held["shape"]) for key, held in self.index.items() if key.startswith(prefix)
+        }
+
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         if key not in self.index:
             raise UserError(f"The checkpoint {self.folder} lacks the tensor {key}.")

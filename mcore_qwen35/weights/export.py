@@ -15,7 +15,7 @@ from mcore_qwen35.config.architecture import read_architecture, text_config
 from mcore_qwen35.config.checkpoint_folder import Checkpoint, Origin
 from mcore_qwen35.config.model_source import SIDE_FILES
 from mcore_qwen35.config.text_files import read_json_object
-from mcore_qwen35.errors import UserError
+from mcore_qwen35.config.trainable import VISION_PREFIX
 from mcore_qwen35.layout.placement import EMBEDDING
 from mcore_qwen35.runtime.files import link_or_copy
 from mcore_qwen35.weights.adapter_table import Merged
@@ -24,10 +24,10 @@ from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 from mcore_qwen35.weights.export_config import exclude_head, export_config
 from mcore_qwen35.weights.export_folder import check_destination, replacing
 from mcore_qwen35.weights.hugging_face import HEAD
-from mcore_qwen35.weights.origin import fingerprints, naming_of, part_of
+from mcore_qwen35.weights.origin import naming_of, origin_tensors, part_of
 from mcore_qwen35.weights.quantised import Weight, open_weights
 from mcore_qwen35.weights.table import MTP_PREFIX, Entry, Run, hugging_face_shapes, weight_table
-from mcore_qwen35.weights.tensor_files import StoredTensor, list_tensors
+from mcore_qwen35.weights.tensor_files import StoredTensor
 from mcore_qwen35.weights.tensor_writer import (
     Planned,
     create_shard,
@@ -36,6 +36,7 @@ from mcore_qwen35.weights.tensor_writer import (
     write_box,
     write_index,
 )
+from mcore_qwen35.weights.whole_tensors import Shapes, tower_prefix, whole_entries
 
 _MODELOPT_CONFIG = "hf_quant_config.json"
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -44,16 +45,26 @@ Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 class ExportPlan:
     """Where each tensor of an export comes from. Making one reads only headers."""
 
-    def __init__(self, config: dict[str, Any], origin: Origin, has_mtp: bool, trunk_is_the_origins: bool) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        origin: Origin,
+        has_mtp: bool,
+        trunk_is_the_origins: bool,
+        tower: Shapes | None = None,
+    ) -> None:
+        """`tower` is the vision tower's tensors, if the checkpoint holds them."""
         model = self.model = read_architecture(config, "the checkpoint's config")
         self.trained = weight_table(model, naming_of(origin), has_mtp)
+        self.trained |= whole_entries(tower or {}, VISION_PREFIX, tower_prefix(origin.others))
         if origin.head_is_stored:
             self.trained[HEAD] = Entry(EMBEDDING, (Run(HEAD, 0, model.vocab_size),), (model.hidden_size,))
         self.keeps_quantisation = origin.quantised and trunk_is_the_origins and has_mtp
         self.carried: dict[str, Weight] = {}  # the origin's, which the run didn't hold
         self.untouched: dict[str, StoredTensor] = {}  # the origin's, byte for byte
         self.linked: list[dict[str, StoredTensor]] = []  # its files that hold only such tensors
-        wanted = [name for name in origin.others if not (has_mtp and name.startswith(MTP_PREFIX))]
+        held = {"mtp": has_mtp, "vision": bool(tower)}
+        wanted = [name for name in origin.others if not held[part_of(name)]]
         if self.keeps_quantisation:
             self.trained = {key: entry for key, entry in self.trained.items() if key.startswith(MTP_PREFIX)}
             self._pass_trunk_through(_origin_tensors(origin, origin.fingerprints.keys() - {"mtp"}))
@@ -81,16 +92,7 @@ class ExportPlan:
 
 
 def _origin_tensors(origin: Origin, parts: set[str]) -> dict[str, StoredTensor]:
-    """Any model that has the same `parts` will do, as the release does for a fine-tune's vision tower."""
-    assert origin.folder
-    advice = f"The export takes the {' and '.join(sorted(parts))} tensors from the run's first source, {origin.folder}"
-    if not any(origin.folder.glob("*.safetensors")):
-        raise UserError(f"{advice}, which is gone. Name a folder that has them with --source.")
-    stored = list_tensors(origin.folder)
-    found = fingerprints({name: tensor for name, tensor in stored.items() if part_of(name) in parts})
-    if any(found.get(part) != origin.fingerprints.get(part) for part in parts):
-        raise UserError(f"{advice}, which now holds others. Name a folder that has them with --source.")
-    return stored
+    return origin_tensors(origin, parts, "The export", "Name a folder that has them with --source.")
 
 
 def export(checkpoint: Checkpoint, destination: Path, progress: Progress, source: Path | None = None) -> None:
@@ -101,9 +103,8 @@ def export(checkpoint: Checkpoint, destination: Path, progress: Progress, source
     check_destination(destination, (checkpoint.folder, origin.folder))
     with contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors:
         # A run of no steps was asked to convert, so it gets plain weights.
-        plan = ExportPlan(
-            config, origin, checkpoint.has_mtp, checkpoint.trunk_is_untouched and manifest.optimizer_steps > 0
-        )
+        untouched = checkpoint.trunk_is_untouched and manifest.optimizer_steps > 0
+        plan = ExportPlan(config, origin, checkpoint.has_mtp, untouched, tensors.shapes_under(VISION_PREFIX))
         with replacing(destination, manifest.iteration) as folder:
             targets = _create_files(plan, folder)
             merged = Merged(tensors, checkpoint, plan.model)

@@ -6,6 +6,7 @@ from typing import Any
 
 from mcore_qwen35.config.architecture import text_config
 from mcore_qwen35.config.checkpoint_folder import Origin
+from mcore_qwen35.weights.hugging_face import VISION_PREFIXES
 from mcore_qwen35.weights.table import MTP_PREFIX
 
 _EXCLUSION_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
@@ -14,7 +15,8 @@ _EXCLUSION_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclu
 def export_config(
     source: dict[str, Any], origin: Origin, names: Collection[str], keeps_quantisation: bool
 ) -> dict[str, Any]:
-    config = copy.deepcopy(source if origin.folder else _text_only(source))
+    has_tower = any(name.startswith(VISION_PREFIXES) for name in names)
+    config = copy.deepcopy(source if origin.folder or has_tower else _text_only(source))
     text = text_config(config)
     # Qwen3-Next ships its head with no key for it.
     if config["model_type"] != "qwen3_next":
@@ -32,7 +34,7 @@ def export_config(
 
 
 def _text_only(source: dict[str, Any]) -> dict[str, Any]:
-    """A model trained from random weights has no vision tower, and vLLM fails on a text model with M-RoPE keys."""
+    """For a model that was trained from random weights on text. vLLM fails on a text model with M-RoPE keys."""
     config = dict(text_config(source))
     if "text_config" in source:
         moe = "moe" in source["model_type"]

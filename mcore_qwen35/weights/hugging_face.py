@@ -1,6 +1,6 @@
 """A Hugging Face folder as a source of weights."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,29 @@ from torch import Tensor
 from mcore_qwen35.config.architecture import Architecture
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.weights.boxes import Box
-from mcore_qwen35.weights.quantised import open_weights
+from mcore_qwen35.weights.quantised import Weight, open_weights
 from mcore_qwen35.weights.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
 from mcore_qwen35.weights.tensor_files import list_tensors
 
 VISION_PREFIXES = ("model.visual.", "visual.")
 HEAD = "lm_head.weight"
 NO_HEAD_ADVICE = "Set model.init_mtp: random to start one, or mtp.num_steps: 0 to train without."
+
+
+def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping[str, tuple[int, ...]]) -> None:
+    """Just these names, in these shapes."""
+    for problem, names in (
+        ("lacks", [name for name in expected if name not in found]),
+        ("has more than its config describes:", [name for name in found if name not in expected]),
+    ):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise UserError(f"{folder} {problem} the tensor {', '.join(names[:3])}{more}.")
+    for name, shape in expected.items():
+        if found[name].shape != shape:
+            raise UserError(
+                f"The tensor {name} in {folder} is {list(found[name].shape)}, but its config makes it {list(shape)}."
+            )
 
 
 class HuggingFaceWeights:
@@ -42,21 +58,10 @@ class HuggingFaceWeights:
         if model.tie_word_embeddings and HEAD in self.weights:
             expected[HEAD] = (model.vocab_size, model.hidden_size)
         unused = VISION_PREFIXES + (() if mtp else (MTP_PREFIX,))
-        self._refuse([name for name in expected if name not in self.weights], "lacks")
-        extra = [name for name in self.weights if name not in expected and not name.startswith(unused)]
-        self._refuse(extra, "has more than its config describes:")
-        for name, shape in expected.items():
-            if (found := self.weights[name].shape) != shape:
-                raise UserError(
-                    f"The tensor {name} in {self.folder} is {list(found)}, but its config makes it {list(shape)}."
-                )
+        used = {name: weight for name, weight in self.weights.items() if not name.startswith(unused)}
+        require_tensors(self.folder, used, expected)
         if model.tie_word_embeddings and HEAD in self.weights:
             self._check_tied(Box.whole(expected[HEAD]))
-
-    def _refuse(self, names: Collection[str], problem: str) -> None:
-        if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise UserError(f"{self.folder} {problem} the tensor {', '.join(list(names)[:3])}{more}.")
 
     def _check_tied(self, whole: Box) -> None:
         head, embedding = self.weights[HEAD], self.weights[f"{self.naming.prefix}embed_tokens.weight"]

@@ -7,9 +7,10 @@ from typing import Any
 
 from mcore_qwen35.config.architecture import Architecture
 from mcore_qwen35.config.checkpoint_folder import Origin
+from mcore_qwen35.errors import UserError
 from mcore_qwen35.weights.hugging_face import HEAD, VISION_PREFIXES, HuggingFaceWeights
 from mcore_qwen35.weights.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
-from mcore_qwen35.weights.tensor_files import StoredTensor
+from mcore_qwen35.weights.tensor_files import StoredTensor, list_tensors
 
 _FP32_IN_RELEASES = ("linear_attn.A_log", "linear_attn.norm.weight")  # but not in Qwen3-Next's
 _SAMPLED_BYTES = 1024
@@ -24,8 +25,8 @@ def _naming_fields(naming: Naming) -> dict[str, Any]:
     return {**vars(naming), "fused_experts": sorted(naming.fused_experts)}
 
 
-def random_origin(config: dict[str, Any], model: Architecture, dtype: str) -> Origin:
-    naming = Naming.of_config(config, model.num_layers)
+def random_origin(config: dict[str, Any], model: Architecture, dtype: str, vision: bool = False) -> Origin:
+    naming = Naming.of_config(config, model.num_layers, vision)
     names = hugging_face_shapes(weight_table(model, naming, mtp=False))
     wide = {name: "float32" for name in names if name.endswith(_FP32_IN_RELEASES) and not naming.interleaved_gdn}
     return Origin(**_naming_fields(naming), dtype=dtype, other_dtypes=wide)
@@ -52,6 +53,19 @@ def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin
 
 def part_of(name: str) -> str:
     return "mtp" if name.startswith(MTP_PREFIX) else "vision" if name.startswith(VISION_PREFIXES) else "trunk"
+
+
+def origin_tensors(origin: Origin, parts: set[str], taker: str, remedy: str) -> dict[str, StoredTensor]:
+    """Any model that has the same `parts` will do, as the release does for a fine-tune's vision tower."""
+    assert origin.folder
+    advice = f"{taker} takes the {' and '.join(sorted(parts))} tensors from the run's first source, {origin.folder}"
+    if not any(origin.folder.glob("*.safetensors")):
+        raise UserError(f"{advice}, which is gone. {remedy}")
+    stored = list_tensors(origin.folder)
+    found = fingerprints({name: tensor for name, tensor in stored.items() if part_of(name) in parts})
+    if any(found.get(part) != origin.fingerprints.get(part) for part in parts):
+        raise UserError(f"{advice}, which now holds others. {remedy}")
+    return stored
 
 
 def fingerprints(stored: dict[str, StoredTensor]) -> dict[str, str]:

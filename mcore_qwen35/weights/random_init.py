@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mcore_qwen35.config.trainable import DFLASH_PREFIX, VISION_PREFIX
 from mcore_qwen35.layout.placement import EMBEDDING
 from mcore_qwen35.weights.adapter_table import A, B
 from mcore_qwen35.weights.boxes import Box
@@ -42,6 +43,8 @@ class RandomWeights:
         def uniform(low: float, high: float) -> Tensor:
             return torch.from_numpy(generator.uniform(low, high, shape))
 
+        if key.startswith((VISION_PREFIX, DFLASH_PREFIX)) and len(self.shapes[key]) == 1:
+            return torch.zeros(shape) if key.endswith(".bias") else torch.ones(shape)  # their norms are plain ones
         if key.endswith("out_norm.weight"):
             return torch.ones(shape)
         if key.endswith(("norm.weight", "layer_norm_weight")):

@@ -70,11 +70,12 @@ class Naming:
         )
 
     @classmethod
-    def of_config(cls, config: dict[str, Any], num_layers: int) -> "Naming":
-        """For a text-only model, with its experts as the first releases of the config's type have them."""
+    def of_config(cls, config: dict[str, Any], num_layers: int, vision: bool = False) -> "Naming":
+        """With the experts as the first releases of the config's type have them."""
         if config["model_type"] == "qwen3_next":
             return cls("model.", frozenset(), True)
-        return cls("model.", frozenset(f"model.layers.{index}." for index in range(num_layers)), False)
+        prefix = "model.language_model." if vision else "model."
+        return cls(prefix, frozenset(f"{prefix}layers.{index}." for index in range(num_layers)), False)
 
 
 def weight_table(model: Architecture, naming: Naming, mtp: bool) -> dict[str, Entry]:

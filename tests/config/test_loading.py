@@ -103,7 +103,7 @@ MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "
         ("mtp.step_weights=[1,2]", "a weight for each of the 1 mtp.num_steps"),
         ("generate.top_p=0", "greater than 0"),
         ("mtp.num_steps=0", "holds m"),
-        ("train.trainable=dflash", "supported values are 'all', 'mtp', 'lora'"),
+        ("train.trainable=eagle", "supported values are 'all', 'mtp', 'lora'"),
         ("train.trainable=mtp mtp.num_steps=0 parallel.pipeline_model_parallel_layout=null", "Nothing would train"),
         ("train.trainable=mtp mtp.loss_scaling_factor=0", "Nothing would train"),
         ("train.trainable=lora model.init=pretrained model.init_mtp=random", "weights would stay random"),

@@ -284,7 +284,7 @@ def test_long_and_unsupervised_rows_are_counted_and_located(chat):
     [
         ({"messages": [say("narrator", "a")]}, "message 1 has the role 'narrator'"),
         ({"messages": [HELLO[0], {"role": "assistant", "contnet": "a"}]}, "message 2 has no `content`"),
-        ({"messages": [say("user", [{"type": "image", "image": "a.png"}])]}, "a part that is not text"),
+        ({"messages": [say("user", [{"type": "video", "video": "a.mp4"}])]}, "a part that is not text"),
         ({"messages": [HELLO[0], say("assistant", "a", loss="no way")]}, "`loss` must be true or false"),
         ({"messages": [HELLO[0], say("assistant", "", tool_calls=[call("f", "{broken")])]}, "arguments of f"),
         ({"messages": "Hi"}, "must be a list of objects"),

@@ -18,5 +18,8 @@ for module in pkgutil.walk_packages(mcore_qwen35.__path__, "mcore_qwen35."):
         importlib.import_module(module.name)
 for name in ("pytest", "tests.support.scenarios", "torch.testing._internal.distributed.fake_pg"):
     importlib.import_module(name)
+# What images and DFlash import as they are first used.
+for name in ("qwen3.modeling_qwen3", "qwen3_5.modeling_qwen3_5", "qwen2_vl.image_processing_pil_qwen2_vl"):
+    importlib.import_module(f"transformers.models.{name}")
 # A collection in a rank would write to, and so copy, every page of these imports.
 gc.freeze()

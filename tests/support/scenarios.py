@@ -43,10 +43,12 @@ def start_trainer(document):
     from mcore_qwen35.weights.initial import initial_weights
 
     run = make_run(document)
+    data = open_datasets(run)
+    run = run.fed(data.has_images)
     settings = megatron_settings(run, "cpu")
     join_world(CPU, timeout_minutes=2)
     weights = initial_weights(run, settings.transformer.init_method_std, settings.transformer.embedding_init_method_std)
-    return Trainer(run, settings, CPU, weights), open_datasets(run)
+    return Trainer(run, settings, CPU, weights), data
 
 
 def our_logits(document):

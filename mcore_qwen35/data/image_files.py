@@ -1,0 +1,109 @@
+"""Reads an image as a person sees it, however it was saved. Nothing is fetched."""
+
+import base64
+import binascii
+import io
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+
+from mcore_qwen35.errors import UserError
+
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_BYTES = 256 * 2**20
+MAX_ASPECT_RATIO = 200  # the processor's
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    where: str  # the row that names it
+    source: str | bytes  # a path, or the file itself where the row holds that
+    beside: Path | None = None  # the folder of the row's file
+
+    def fault(self, problem: str) -> UserError:
+        name = self.source[:200] if isinstance(self.source, str) else "that the row holds"
+        return UserError(f"{self.where}: the image {name} {problem}")
+
+    def located(self, image_dir: Path | None) -> "ImageFile":
+        """With an absolute path, or the bytes of a data: URL."""
+        if isinstance(written := self.source, bytes):
+            return self
+        if (written := written.strip()).startswith("data:"):
+            try:
+                return ImageFile(self.where, base64.b64decode(written.partition(";base64,")[2]))
+            except (binascii.Error, ValueError):
+                raise UserError(f"{self.where}: an image's data: URL is not valid base64.") from None
+        if written.startswith("file://"):
+            url = urlsplit(written)
+            written = unquote(("" if url.netloc == "localhost" else url.netloc) + url.path)
+        elif _URL.match(written):
+            raise self.fault("is a URL, and nothing is fetched. Download it, and give its path.")
+        folders = [image_dir] if image_dir else [*filter(None, [self.beside]), Path()]
+        try:
+            for name in (written, written.replace("\\", "/")):
+                for folder in folders:
+                    if (path := folder / (Path(name).expanduser() if name.startswith("~/") else name)).is_file():
+                        return ImageFile(self.where, str(path.absolute()))
+        except OSError as error:
+            raise self.fault(f"can't be read: {error.strerror}.") from None
+        if Path(written).is_absolute():
+            raise self.fault("is no file.")
+        places = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
+        raise self.fault(f"is no file in {places}. Mend the path, or set data.image_dir.")
+
+    def content(self) -> bytes:
+        try:
+            size = len(self.source) if isinstance(self.source, bytes) else Path(self.source).stat().st_size
+            if size > MAX_IMAGE_BYTES:
+                raise self.fault(f"is larger than the limit of {MAX_IMAGE_BYTES // 2**20} MiB. Scale it down.")
+            return self.source if isinstance(self.source, bytes) else Path(self.source).read_bytes()
+        except OSError as error:
+            raise self.fault(f"can't be read: {error.strerror}.") from None
+
+    def decoded(self, content: bytes) -> Any:
+        """An upright RGB image of Pillow's, with anything transparent over white. Of several frames, the first."""
+        from PIL import Image, ImageOps
+
+        Image.init()
+        warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+        too_large = f"than the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
+        try:
+            image = Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
+            width, height = image.size
+            if width * height > MAX_IMAGE_PIXELS:
+                raise self.fault(f"is {width} x {height}, more {too_large}")
+            if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+                raise self.fault(f"is {width} x {height}, past the limit of {MAX_ASPECT_RATIO} to 1. Crop or pad it.")
+            upright = self._in_8_bits(ImageOps.exif_transpose(image))
+            if not upright.has_transparency_data:
+                return upright.convert("RGB")
+            return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
+                "RGB"
+            )
+        except Image.DecompressionBombError:
+            raise self.fault(f"has more {too_large}") from None
+        except Image.UnidentifiedImageError:
+            raise self.fault(f"is none of {', '.join(FORMATS)}. Convert it, or drop the row.") from None
+        except UserError:
+            raise
+        except Exception as error:  # a decoder that meets damaged bytes can raise anything
+            raise self.fault(f"is damaged ({error}). Replace it, or drop the row.") from None
+
+    def _in_8_bits(self, image: Any) -> Any:
+        """Pillow's own conversion clips 16-bit grey, which turns nearly all of it white."""
+        from PIL import Image
+
+        if not image.mode.startswith(("I", "F")):
+            return image
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+            raise self.fault("holds floats or 32-bit integers, which have no agreed white. Save it in 8 or 16 bits.")
+        values = np.where(values == image.info.get("transparency"), 2**16 - 1, values)
+        return Image.fromarray((values / 257).round().astype(np.uint8))
