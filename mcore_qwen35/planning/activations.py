@@ -21,9 +21,13 @@ class Bytes(NamedTuple):
 def block_bytes(work: Workload, block: Block) -> Bytes:
     """Every block keeps its input and the norm of it."""
     inside = {"gdn": _gdn, "attention": _attention, "mlp": _mlp, "join": _join}[block](work)
-    # The output, its gradient, and the fp32 steps of the norm's backward pass.
-    around = 2 * work.state_bytes + 2 * work.state_bytes * 4 / work.itemsize
-    return Bytes(2 * work.state_bytes + inside.kept, around + inside.workspace)
+    in_norm = 2 * work.state_bytes * 4 / work.itemsize
+    return Bytes(2 * work.state_bytes + inside.kept, work.state_bytes + max(in_norm, inside.workspace))
+
+
+def later_step_bytes(work: Workload) -> float:
+    """What the attention of a draft step after the first keeps besides, with a key and value for each query head."""
+    return 7 * Widths.of(work.model).queries / work.tp * work.tokens * work.itemsize
 
 
 def _gdn(work: Workload) -> Bytes:
@@ -47,20 +51,20 @@ def _attention(work: Workload) -> Bytes:
     queries, keys = width.queries / work.tp, max(width.keys / work.tp, work.model.head_dim)
     # The projection's output; the queries before their norm; what attention reads and writes; its gate and the product.
     kept = size * (2 * (queries + keys) + queries + (queries + 2 * keys) + 3 * queries) + 4 * queries
-    return Bytes(kept * work.tokens, 4 * 2 * queries * work.tokens)
+    return Bytes(kept * work.tokens, 4 * 3 * queries * work.tokens)
 
 
 def _mlp(work: Workload) -> Bytes:
     model, size = work.model, work.itemsize
     width = Widths.of(model).mlp / work.tp * work.tokens * size
-    # Gate, up and their product; without the fused SwiGLU, the gate's SiLU too.
-    kept = (4 if work.backend == "torch" else 3) * width
+    # Gate, up and their product; without the fused SwiGLU, also the two factors.
+    kept = (5 if work.backend == "torch" else 3) * width
     if not model.experts:
         return Bytes(kept, 2 * width)
     routed = work.own_tokens * model.experts.num_experts_per_tok * size
     inputs, inner = routed * model.hidden_size * work.etp, routed * model.experts.moe_intermediate_size
     router = work.own_tokens * model.experts.num_experts * 8
-    return Bytes(kept + work.state_bytes + router + inputs + 3 * inner, 2 * inputs)
+    return Bytes(kept + work.state_bytes + router + inputs + 3 * inner, 2.5 * inputs)
 
 
 def _join(work: Workload) -> Bytes:
@@ -68,13 +72,13 @@ def _join(work: Workload) -> Bytes:
     return Bytes(3 * work.state_bytes, 0)
 
 
-def loss_bytes(work: Workload, terms: int, table_gradients: int, on_gpu: bool) -> Bytes:
+def loss_bytes(work: Workload, terms: int, taught: bool, table_gradients: int, on_gpu: bool) -> Bytes:
     """The fused loss keeps its gradients in place of the logits: the projection's in fp32."""
     size, columns = work.itemsize, work.model.vocab_size // work.tp
     rows = terms * work.tokens * work.rows.supervised
     states = rows * work.model.hidden_size * size
     block = min(rows, max(128, _BLOCK_LOGITS[on_gpu] // columns)) * columns
-    logits = block * (size + (4 if size < 4 else 0) + (8 if work.mtp_loss == "kl" else 0))
+    logits = block * (size + (4 if size < 4 else 0) + 8 * taught)
     narrowed = work.table_size * size if table_gradients and size < 4 else 0
     return Bytes(
         terms * work.state_bytes + states + 4 * work.table_size * table_gradients, 2 * states + logits + narrowed

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mcore_qwen35.config.cluster_section import Device
 from mcore_qwen35.config.sizes import Sizes
-from mcore_qwen35.planning.activations import block_bytes, loss_bytes
+from mcore_qwen35.planning.activations import block_bytes, later_step_bytes, loss_bytes
 from mcore_qwen35.planning.costs import Cost, Costs, Part, Rates, in_turn, parts_of
 from mcore_qwen35.planning.shapes import MTP_BLOCKS, Block, Widths, mixing_flops, projection_flops, weight_flops
 from mcore_qwen35.planning.state import block_parameters
@@ -58,10 +58,11 @@ class Estimator:
         if part == "embedding":
             return self._embedding()
         if part == "mtp":
-            return in_turn([self._embedding(), *[self._block(block, in_mtp=True) for block in MTP_BLOCKS] * steps])
+            step = [self._block(block, in_mtp=True) for block in MTP_BLOCKS]
+            return in_turn([self._embedding(), Cost(0, 0, (steps - 1) * later_step_bytes(work), 0), *step * steps])
         if part == "gdn" or part == "attention" or part == "mlp":
             cost = self._block(part)
-            return Cost(cost.forward, 0, 0, cost.kept + cost.workspace) if work.frozen_trunk else cost
+            return Cost(cost.forward, 0, 0, cost.kept + cost.workspace / 2) if work.frozen_trunk else cost
         if part == "mtp_loss":
             cost = self._losses(0, steps)
             return Cost(0, cost.forward + cost.backward, (1 + steps) * work.state_bytes, cost.kept + cost.workspace)
@@ -88,8 +89,8 @@ class Estimator:
         kept, workspace = block_bytes(work, block)
         read = sum(each.size * each.itemsize for each in held)
         gradients = [each.size for each in held if each.trains]
-        if work.backend == "torch":
-            workspace += max(gradients, default=0) * work.itemsize  # Transformer Engine adds them up in place
+        if work.backend == "torch":  # Transformer Engine adds up weights' gradients in place
+            workspace = max(workspace, max(gradients, default=0) * work.itemsize)
         common = self._exchanges(block) + self.moving(read)
         forward = common + weights + mixing + self.moving(_PASSES[0] * kept)
         backward = common + weights * (1 + trains) + 2.5 * mixing + self.moving(_PASSES[1] * kept + 8 * sum(gradients))
@@ -107,7 +108,7 @@ class Estimator:
 
     def _losses(self, lm: int, steps: int) -> Cost:
         """The fused loss makes its gradients along with the loss."""
-        work, taught = self.work, self.work.mtp_loss == "kl"
+        work, taught = self.work, steps > 0 and self.work.mtp_loss == "kl"
         lm_moves, drafts_move = (
             bool(lm and work.table_trains),
             bool(steps and work.table_trains and not work.mtp_detach),
@@ -120,5 +121,5 @@ class Estimator:
         forward = self.computing(products * rows * projection_flops(work.model)) + self.moving(_LOGIT_BYTES * logits)
         clearing, adding = (self.moving(size * tables * work.table_size) for size in (4, 24))
         return Cost(
-            forward + exchanges + clearing, exchanges + adding, *loss_bytes(work, lm + steps, tables, self.on_gpu)
+            forward + exchanges + clearing, exchanges + adding, *loss_bytes(work, lm + steps, taught, tables, self.on_gpu)
         )

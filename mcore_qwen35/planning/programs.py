@@ -69,13 +69,13 @@ class Schedule:
         return list(self._plain(rank) if self.vp == 1 else self._interleaved(rank))
 
     def _plain(self, rank: int) -> Iterator[Pass | Exchange]:
-        """A send and the next receive are one exchange where they are with the same neighbour."""
-        passes = self.passes(rank)
+        """While forward and backward passes alternate, a send and the next receive are one exchange."""
+        passes, alternates = self.passes(rank), self.warmup(rank) < self.microbatches
         yield _blocking(self.source(passes[0]))
         for this, following in zip(passes, [*passes[1:], None], strict=True):
             yield this
             received = following and self.source(following)
-            if following and following.backward != this.backward:
+            if alternates and following and following.backward != this.backward:
                 yield _blocking(self.sent(this), received)
             else:
                 yield from (_blocking(self.sent(this)), _blocking(received))

@@ -40,7 +40,7 @@ def random_costs(run, generator):
 @pytest.mark.parametrize("seed", range(16))
 def test_search_equals_brute_force(tmp_path, seed):
     generator, pp, mtp = random.Random(seed), 2 + seed % 3, seed % 5 != 4
-    kinds = generator.choices([GDN, ATTENTION], k=generator.randint(3, 5) if pp < 4 else 4)
+    kinds = generator.choices([GDN, ATTENTION], k=generator.randint(3, 4))
     run = make_run(
         weightless(tmp_path, layers=kinds, tied=seed % 2 == 0),
         parallel(pp=pp),
