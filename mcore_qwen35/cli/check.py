@@ -7,14 +7,18 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from mcore_qwen35.config.checkpoint_folder import newest_checkpoint
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.planning.auto import settle_by_estimates
 from mcore_qwen35.training.console import note, say, show_layout, show_table
 
 
 def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
+    if job.open_keys:
+        job = settle_by_estimates(job, newest_checkpoint(job.output_dir), note)
     with contextlib.redirect_stdout(sys.stderr):
         report = _inspect(job)
     if arguments.json:
@@ -107,7 +111,7 @@ def _show(job: Run, report: dict[str, Any]) -> None:
     )
     if job.dflash:
         say(f"The DFlash drafter takes the MTP head's place. It has {job.dflash}")
-    say(f"Every stage builds with the {report['backend']} backend. Activations need memory beyond the figures above.")
+    say(f"Every stage builds with the {report['backend']} backend. Activations need more memory: see `plan`.")
 
 
 def _check_memory(job: Run, report: dict[str, Any]) -> None:
@@ -116,5 +120,5 @@ def _check_memory(job: Run, report: dict[str, Any]) -> None:
         raise UserError(
             f"PP rank {fullest['pp_rank']} needs {needed:.1f} GiB before any activation, "
             f"and cluster.device {device.name} has {device.memory_gib:g}. "
-            "Raise PP, EP, TP or the world size, or offload the optimizer."
+            "Raise PP, EP, TP or the world size, or offload the optimizer. `plan` says which is enough."
         )

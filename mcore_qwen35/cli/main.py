@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from mcore_qwen35 import __version__
-from mcore_qwen35.cli import prepare
+from mcore_qwen35.cli import plan, prepare
 from mcore_qwen35.runtime.failure import report_failure
 
 
@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     command("train", "Pretrain or fine-tune. It resumes by itself, and without torchrun starts its own ranks.")
     check = command("check", "Validate a config and show what each rank holds, with no GPU and no weights.")
     check.add_argument("--json", action="store_true", help="print only JSON")
+    plan.add_options(command("plan", "Predict step time and memory, and search for the best layout."))
     export = command("export", "Write a checkpoint as a Hugging Face folder.")
     export.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="default: the newest in output.dir")
     export.add_argument("--to", type=Path, metavar="FOLDER", help="default: output.dir/hf, or dflash for a drafter")

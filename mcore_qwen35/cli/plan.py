@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -14,12 +15,12 @@ from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.planning.workload import Rows
 from mcore_qwen35.runtime.files import write_whole
 from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_local_ranks
 
 if TYPE_CHECKING:
     from mcore_qwen35.planning.measurements import Measurements
+    from mcore_qwen35.planning.workload import Rows
 
 _SEQUENCES_A_RANK = 4
 
@@ -40,6 +41,8 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    if not arguments.profile:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its matrices are small, and threads only slow them
     from mcore_qwen35.planning.measurements import read_measurements
 
     _check_options(arguments)
@@ -51,11 +54,12 @@ def run(arguments: Namespace) -> int:
     job = resolve_run(config)
     world = world or job.sizes.world
     measured = read_measurements(arguments.costs) if arguments.costs else None
-    rows = _rows(arguments, measured.work.rows if measured else Rows())
+    rows = _rows(arguments, measured)
     if arguments.profile:
-        from mcore_qwen35.profiling.place import local_ranks
+        from mcore_qwen35.profiling.place import check_ranks, local_ranks
 
-        if not launched_ranks() and (count := local_ranks(job, world)) > 1:
+        check_ranks(job, count := launched_ranks() or local_ranks(job, world))
+        if count > 1 and not launched_ranks():
             return run_local_ranks(["-m", "mcore_qwen35", *_words(arguments)], count)
         measured = _profile(job, rows, arguments.save_costs)
     if global_rank() == 0:
@@ -95,7 +99,10 @@ def _check_options(arguments: Namespace) -> None:
         others += [path.resolve()] if path else []
 
 
-def _rows(arguments: Namespace, default: Rows) -> Rows:
+def _rows(arguments: Namespace, measured: "Measurements | None") -> "Rows":
+    from mcore_qwen35.planning.workload import Rows
+
+    default = measured.work.rows if measured else Rows()
     given = {name: value for name in Rows.model_fields if (value := getattr(arguments, name)) is not None}
     try:
         return Rows.model_validate(default.model_dump() | given)
@@ -112,7 +119,7 @@ def _write(option: str, path: Path, text: str) -> None:
         raise UserError(f"{option}: can't write {path}: {error.strerror}.") from None
 
 
-def _profile(job: Run, rows: Rows, destination: Path | None) -> "Measurements":
+def _profile(job: Run, rows: "Rows", destination: Path | None) -> "Measurements":
     import torch.distributed as dist
 
     from mcore_qwen35.runtime.device import start_device
@@ -128,7 +135,7 @@ def _profile(job: Run, rows: Rows, destination: Path | None) -> "Measurements":
     return measured
 
 
-def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: Rows, arguments: Namespace) -> None:
+def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: "Rows", arguments: Namespace) -> None:
     """With `world`, the sizes for that many ranks are ranked first."""
     from mcore_qwen35.planning import auto, report
     from mcore_qwen35.planning.caveats import caveats, link_caveats

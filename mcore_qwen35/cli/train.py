@@ -10,6 +10,7 @@ from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.resuming import check_resume
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.data.datasets import Datasets, open_datasets
+from mcore_qwen35.planning.auto import settle_without_costs
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_local_ranks
 from mcore_qwen35.training.console import note
 from mcore_qwen35.training.metrics import check_loggers
@@ -36,6 +37,7 @@ def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Chec
     resumed = checkpoint_to_resume(job.output_dir, tell)
     done = (resumed.manifest.iteration, resumed.manifest.consumed_samples) if resumed else (0, 0)
     job = job.over(len(data.train or ()), *done).fed(data.has_images, resumed)
+    job = settle_without_costs(job, resumed, tell)
     for line in check_resume(job, resumed, data.digest) if resumed else ():
         tell(line)
     return job, data, resumed
@@ -47,9 +49,10 @@ def _train_on_this_rank(job: Run) -> int:
     from mcore_qwen35.runtime.device import start_device
 
     device = start_device()
+    from mcore_qwen35.profiling.choice import settle_by_measuring
     from mcore_qwen35.training.loop import train
 
-    status = train(job, data, resumed, device, stop)
+    status = train(job, data, resumed, device, stop, settle_by_measuring)
     if status == 0 and global_rank() == 0:
         if job.config.output.export:
             export_finished(job.output_dir)

@@ -154,7 +154,9 @@ def _layout(config: RunConfig, architecture: Architecture) -> Layout:
     written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
     mtp = config.mtp.num_steps > 0 or bool(config.train.trainable.dflash)
     if written is None or _is_auto(written):
-        return Layout.even(architecture.num_layers, pp_size or 1, mtp)
+        # Megatron overlaps transfers only in an interleaved layout, so the planner will choose one.
+        interleaved = written and (pp_size or 1) > 1 and config.megatron.get("overlap_p2p_comm") is True
+        return Layout.even(architecture.num_layers, pp_size or 1, mtp, 2 if interleaved else 1)
     if not isinstance(written, str | list):
         raise UserError(
             f"parallel.pipeline_model_parallel_layout: {written!r} is not supported. "

@@ -17,6 +17,16 @@ def caveats(run: Run, costs: Costs) -> list[str]:
         lines.append(f"the plan takes no account of recomputing {', '.join(modules)}.")
     if options.optimizer_cpu_offload:
         lines.append("the plan counts the memory that optimizer_cpu_offload saves, but not the time that it takes.")
+    if run.vision:
+        lines.append(
+            "the plan counts the vision tower's weights, gradients and optimizer state, but neither its time nor its "
+            "activations, which depend on the images. The first stage may need fewer layers."
+        )
+    if run.dflash:
+        lines.append(
+            "the DFlash drafter's time and activations are rough: they are worked out from the sizes of its weights, "
+            "never measured, and leave out its attention and any recomputation."
+        )
     return [f"warning: {line}" for line in lines]
 
 

@@ -121,5 +121,7 @@ class Estimator:
         forward = self.computing(products * rows * projection_flops(work.model)) + self.moving(_LOGIT_BYTES * logits)
         clearing, adding = (self.moving(size * tables * work.table_size) for size in (4, 24))
         return Cost(
-            forward + exchanges + clearing, exchanges + adding, *loss_bytes(work, lm + steps, taught, tables, self.on_gpu)
+            forward + exchanges + clearing,
+            exchanges + adding,
+            *loss_bytes(work, lm + steps, taught, tables, self.on_gpu),
         )

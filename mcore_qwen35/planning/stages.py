@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.layout import Layout, Placement, StagePlan
+from mcore_qwen35.planning.add_ons import drafter_cost, tower_size
 from mcore_qwen35.planning.costs import Cost, Costs, in_turn, recomputed
 from mcore_qwen35.planning.options import read_options
 from mcore_qwen35.planning.shapes import MIXERS, MTP_BLOCKS
@@ -57,6 +58,10 @@ class Pricing:
         self._table = self._state([table_parameters(work)])
         self._norm = self._state([Parameters(work.model.hidden_size, work.itemsize, work.table_trains)])
         self._head = self._state([held for block in MTP_BLOCKS for held in block_parameters(work, block, in_mtp=True)])
+        if run.dflash:
+            self._head = self._state([Parameters(run.dflash.size, work.itemsize, trains=True)])
+        tower = tower_size(run.vision) if run.vision else 0
+        self._tower = self._state([Parameters(tower, work.itemsize, work.trainable.vision == "full")])
 
     @cached_property
     def layer_seconds(self) -> float:
@@ -69,7 +74,8 @@ class Pricing:
         passes, received = self._passes(placement, plan), len(plan.receives) * work.state_bytes
         kinds = self.run.architecture.layer_types[plan.layers.start : plan.layers.stop]
         states = [self._layer_states[kind] for kind in kinds] + [self._norm] * plan.has_final_norm
-        states += [self._table] * (plan.has_embedding + plan.has_output_weight) + [self._head] * plan.has_mtp
+        states += [self._table] * (plan.has_embedding + plan.has_output_weight)
+        states += [self._head] * (plan.has_mtp or plan.has_dflash) + [self._tower] * plan.has_vision
         state, copies = (
             _total(states),
             list(placement.copies_on(plan).values()) if plan.has_embedding or plan.projects else [],
@@ -106,6 +112,8 @@ class Pricing:
         head = [parts["mtp"]] if plan.has_mtp else []
         if head and self.options.recompute_granularity == "full":
             head = [recomputed(head[0], (1 + work.mtp_steps) * work.state_bytes)]
+        if plan.has_dflash:
+            head = [drafter_cost(self.run, self.costs)]
         loss = [parts["mtp_loss"]] if plan.has_mtp_loss else []
         if plan.has_loss:
             loss = [parts["both_losses" if loss else "lm_loss"]]

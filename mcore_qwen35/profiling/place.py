@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from mcore_qwen35.config.run import LAYOUT_KEY, LOSS_STAGE_KEY, Run
+from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.launch import cpu_count
 
 
@@ -24,6 +25,14 @@ def local_ranks(run: Run, world: int) -> int:
     """As many of the run's as this machine has devices for, so that they contend as they would in training."""
     unit = _ranks_of_a_stage(run)
     return max(1, min(world, torch.cuda.device_count() or cpu_count()) // unit * unit)
+
+
+def check_ranks(run: Run, ranks: int) -> None:
+    if ranks % (unit := _ranks_of_a_stage(run)) and not run.config.cluster.device:
+        raise UserError(
+            f"Measuring a stage of {run.sizes} takes {unit} ranks, and there are {ranks} here. Launch that many with "
+            "torchrun, or give cluster.device, whose estimates then scale what one rank measures."
+        )
 
 
 def run_to_measure(run: Run, ranks: int) -> Run:

@@ -32,7 +32,7 @@ def _with_one_layer(run: Run, work: Workload, part: Part) -> Run:
     kind = "linear_attention" if part == "gdn" else "full_attention"
     model = run.architecture.model_copy(update={"layer_types": (kind,), "tie_word_embeddings": False})
     placement = Placement(Layout.even(1, 1, work.mtp_steps > 0), False, work.frozen_trunk, "last", work.mtp_steps)
-    return replace(run, architecture=model, placement=placement)
+    return replace(run, architecture=model, placement=placement, dflash=None, vision=None)
 
 
 def _plan(run: Run, part: Part) -> StagePlan:

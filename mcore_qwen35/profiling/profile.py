@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import torch
 import torch.distributed as dist
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from mcore_qwen35.config.cluster_section import DEVICES
 from mcore_qwen35.config.run import Run
@@ -48,6 +49,8 @@ def profile(run: Run, rows: Rows, device: torch.device) -> Measurements:
     note(f"Measuring one layer of each kind on {device_name(device)}")
     parts: dict[Part, Cost] = {}
     updates: list[tuple[int, float]] = []
+    # Megatron's schedules set this, and a backward pass outside them would leave it with another shape.
+    MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1, device=device))
     with temporary_groups(run) as groups:
         inputs = random_inputs(run, work, groups, device)
         for batch in batches:

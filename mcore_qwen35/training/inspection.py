@@ -12,6 +12,8 @@ from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.model.specs import describe_model
 from mcore_qwen35.model.stage import Stage
 from mcore_qwen35.model.vision import tower_shapes
+from mcore_qwen35.planning.options import read_options
+from mcore_qwen35.planning.state import Parameters, state_bytes
 from mcore_qwen35.runtime.device import quietly
 from mcore_qwen35.runtime.groups import pretend_to_be
 from mcore_qwen35.training.settings import Settings
@@ -43,37 +45,24 @@ def count_stages(run: Run, settings: Settings) -> dict[StagePlan, StageCount]:
     for plan in run.placement.stages:
         if kind(plan) not in counts:
             with pretend_to_be(run, plan.pp_rank) as groups:
-                counts[kind(plan)] = _count(build_on_meta(run, settings, plan, groups), run, settings)
+                counts[kind(plan)] = _count(build_on_meta(run, settings, plan, groups), run)
     return {plan: counts[kind(plan)] for plan in run.placement.stages}
 
 
-def _count(stage: Stage, run: Run, settings: Settings) -> StageCount:
+def _count(stage: Stage, run: Run) -> StageCount:
     copies = {key for key, number in stage.copies.values() if number}
     shapes = {shard.key: shard.global_shape for held in with_adapters([stage], run) for shard in held.shards}
     sizes = {key: math.prod(shape) for key, shape in shapes.items() if key not in copies and not key.endswith((A, B))}
     mtp = sum(size for key, size in sizes.items() if key.startswith(MTP_PREFIX))
-    state = sum(parameter.numel() * _bytes_each(parameter, run, settings) for parameter in stage.parameters())
+    options = read_options(run.config)
+    state = sum(sum(state_bytes(_as_planned(parameter), run.sizes, options)) for parameter in stage.parameters())
     own = sum(size for key, size in sizes.items() if not key.startswith((MTP_PREFIX, VISION_PREFIX, DFLASH_PREFIX)))
     return StageCount(own, mtp, sum(parameter.numel() for parameter in stage.parameters()), round(state))
 
 
-def _bytes_each(parameter: torch.Tensor, run: Run, settings: Settings) -> float:
-    optimizer, weight = settings.optimizer, parameter.dtype.itemsize
-    if not parameter.requires_grad:
-        return weight
-    remainder = (
-        optimizer.use_precision_aware_optimizer
-        and optimizer.store_param_remainders
-        and not optimizer.optimizer_cpu_offload
-    )
-    master = 0 if weight == 4 else 2 if remainder else optimizer.main_params_dtype.itemsize
-    state = master + optimizer.exp_avg_dtype.itemsize + optimizer.exp_avg_sq_dtype.itemsize
-    if optimizer.optimizer_cpu_offload:
-        state *= 1 - optimizer.optimizer_offload_fraction
-    if optimizer.use_distributed_optimizer:
-        replicas = run.sizes.dp * run.sizes.cp if getattr(parameter, "allreduce", True) else run.sizes.expert_dp
-        state /= replicas // settings.ddp.num_distributed_optimizer_instances
-    return float(weight + (4 if settings.ddp.grad_reduce_in_fp32 else weight) + state)
+def _as_planned(parameter: torch.Tensor) -> Parameters:
+    is_expert = not getattr(parameter, "allreduce", True)
+    return Parameters(parameter.numel(), parameter.dtype.itemsize, parameter.requires_grad, is_expert)
 
 
 def count_vision(config: dict[str, Any]) -> int:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from mcore_qwen35.config.checkpoint_folder import Checkpoint
 from mcore_qwen35.config.dflash import last_layer_warning
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.data.datasets import Datasets
+from mcore_qwen35.data.datasets import Datasets, Sequences
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.groups import host_group, join_world
 from mcore_qwen35.runtime.launch import global_rank
@@ -23,12 +23,20 @@ from mcore_qwen35.training.settings import Settings, megatron_settings
 from mcore_qwen35.training.start import Start, find_start
 from mcore_qwen35.training.state import load_optimizer
 from mcore_qwen35.training.stopping import RESUMABLE, StopRequests
+from mcore_qwen35.training.timeline import iteration_to_measure, measured
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.weights.export_folder import check_destination
 
 
-def train(run: Run, data: Datasets, resumed: Checkpoint | None, device: torch.device, stop: StopRequests) -> int:
-    """Returns the exit status."""
+def train(
+    run: Run,
+    data: Datasets,
+    resumed: Checkpoint | None,
+    device: torch.device,
+    stop: StopRequests,
+    settle: Callable[[Run, Sequences | None, torch.device], Run],
+) -> int:
+    """Returns the exit status. `settle` chooses for the keys that are still `auto`, once the ranks have met."""
     settings = megatron_settings(run, device.type)
     start = find_start(run, settings, resumed)
     if run.config.output.export:
@@ -38,13 +46,16 @@ def train(run: Run, data: Datasets, resumed: Checkpoint | None, device: torch.de
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     group = host_group(run)
     _require_same_view(start, data, group)
+    if run.open_keys:
+        run = settle(run, data.train, device)
+        settings = megatron_settings(run, device.type)
     _introduce(run, settings, data, device)
     if global_rank() == 0:
         output_folder.begin(run)
     trainer = _start_trainer(run, settings, start, device)
     saver = Saver(run, start, data.digest)
     stop.listen()
-    stopped_by = _iterate(trainer, data, saver, lambda: stop.reason(group))
+    stopped_by = _iterate(trainer, data, saver, stop, group)
     stop.stop_listening()
     if stopped_by:
         say(f"Stopped by {stopped_by} after iteration {trainer.iteration}. The same command resumes the run.")
@@ -55,21 +66,25 @@ def train(run: Run, data: Datasets, resumed: Checkpoint | None, device: torch.de
     return RESUMABLE if stopped_by else 0
 
 
-def _iterate(trainer: Trainer, data: Datasets, saver: Saver, reason_to_stop: Callable[[], str | None]) -> str | None:
+def _iterate(
+    trainer: Trainer, data: Datasets, saver: Saver, stop: StopRequests, group: dist.ProcessGroup
+) -> str | None:
     """Trains to the last iteration, or to a request to stop, which it returns. Either way it ends with a checkpoint."""
     run, section, stopped_by = trainer.run, trainer.run.config.train, None
+    timed = iteration_to_measure(run, trainer.iteration)
     with (
         contextlib.closing(MetricsLog(run, trainer.iteration)) as log,
         training_progress(trainer.iteration, run.train_iters, section.log_interval) as show,
     ):
         while data.train and trainer.iteration < run.train_iters and not stopped_by:
-            metrics = trainer.step(data.train)
+            with measured(trainer, group) if trainer.iteration + 1 == timed else contextlib.nullcontext():
+                metrics = trainer.step(data.train)
             is_last = trainer.iteration == run.train_iters
             if data.valid and (is_last or _is_due(trainer.iteration, section.eval_interval)):
                 metrics |= trainer.validate(data.valid)
             log.write(metrics)
             show(metrics)
-            stopped_by = None if is_last else reason_to_stop()
+            stopped_by = None if is_last else stop.reason(group)
             saver.raise_if_failed()
             if _is_due(trainer.iteration, section.save_interval):
                 log.sync()
@@ -111,8 +126,6 @@ def _require_same_view(start: Start, data: Datasets, group: dist.ProcessGroup) -
 def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.device) -> None:
     if run.config.model.backend == "auto":
         note(f"model.backend: auto chose {settings.backend}, on the {'GPU' if device.type == 'cuda' else 'CPU'}")
-    if run.config.mtp.loss_stage == "auto":
-        note("mtp.loss_stage: auto chose last")
     if device.type == "cuda" and not uses_flash_linear(settings.transformer, device.type):
         note(
             "warning: GDN runs on slower torch kernels. "
