@@ -155,5 +155,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         # Taken off ctx, since they are scaled in place: a second backward pass fails instead of scaling them twice.
         gradients = ctx.gradients
         del ctx.gradients
-        scaled = (None if gradient is None else gradient.mul_(d_total).to(ctx.dtype) for gradient in gradients)
+        scaled = (None if gradient is None else _scaled(gradient, d_total, ctx.dtype) for gradient in gradients)
         return *scaled, None, None, None, None, None
+
+
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one pass, since a weight's gradient is gigabytes."""
+    return torch.mul(
+        gradient, factor, out=gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
+    )

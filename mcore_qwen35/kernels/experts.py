@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mcore_qwen35.kernels.norm import row_dot, widened
+from mcore_qwen35.kernels.norm import silu_and_slope, widened
 
 
 def grouped_linear(x: Tensor, counts: Sequence[int], weights: Tensor) -> Tensor:
@@ -60,7 +60,8 @@ class _ScaledSwiglu(torch.autograd.Function):
         projected, scales = ctx.saved_tensors
         (gate, up), d_projected = projected.chunk(2, dim=-1), torch.empty_like(projected)
         d_gate, d_up = d_projected.chunk(2, dim=-1)
-        unscaled = F.silu(gate).mul_(grad)
+        silu, slope = silu_and_slope(widened(gate))
+        unscaled = silu.mul_(grad)
         torch.mul(unscaled, scales, out=d_up)
-        torch.ops.aten.silu_backward((grad * up).mul_(scales), gate, grad_input=d_gate)
-        return d_projected, row_dot(widened(unscaled), up).to(scales.dtype)
+        torch.mul(slope.mul_(grad).mul_(up), scales, out=d_gate)
+        return d_projected, unscaled.mul_(up).sum(-1, keepdim=True).to(scales.dtype)

@@ -20,6 +20,13 @@ def row_dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1, keepdim=True)
 
 
+def silu_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
+    """From one exponential, where torch's forward and backward kernels take one each."""
+    sigmoid = x.sigmoid()
+    silu = x * sigmoid
+    return silu, sigmoid.lerp_(sigmoid.new_ones(()), silu)
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, gate: Tensor | None) -> Tensor:
@@ -36,10 +43,13 @@ class _RmsNorm(torch.autograd.Function):
         x, weight, scale, gate = ctx.saved_tensors
         normed, grad, d_gate = x * scale, widened(grad), None
         if gate is not None:
-            wide_gate = widened(gate)
-            d_gate = torch.ops.aten.silu_backward((grad * normed).mul_(weight), wide_gate).to(gate.dtype)
-            grad = F.silu(wide_gate).mul_(grad)
-        product = (grad * normed).reshape(-1, x.shape[-1])
+            silu, slope = silu_and_slope(widened(gate))
+            product, grad = grad * normed, silu.mul(grad)
+            d_gate = slope.mul_(product).mul_(weight).to(gate.dtype)
+            product.mul_(silu)
+        else:
+            product = grad * normed
+        product = product.reshape(-1, x.shape[-1])
         along = (product @ weight.to(product.dtype)).view_as(scale)
         d_x = (grad * weight).addcmul_(normed, along, value=-1 / x.shape[-1]).mul_(scale)
         return d_x.to(x.dtype), product.sum(0).to(weight.dtype), None, d_gate
