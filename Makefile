@@ -38,6 +38,7 @@ lint: .venv/stamp
 
 benchmark: .venv/stamp
 	$(BIN)/python -m benchmarks.training_speed
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.weights_io
 	$(BIN)/python -m benchmarks.acceptance

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from benchmarks.shapes import BENCHMARK, ONE_GPU
-from benchmarks.sides import MTP_FACTOR, prepare, time_ours, time_transformers, train
+from benchmarks.sides import MTP_FACTOR, measure, prepare, train
 from mcore_qwen35.config.architecture import read_architecture
 from mcore_qwen35.planning.shapes import flops_per_token
 from mcore_qwen35.runtime.packages import is_installed
@@ -137,8 +137,10 @@ def _runs_fp8(backend: str, arrangement: str) -> bool:
 
 def compare_speed(folder: Path, backends: list[str], config: dict[str, Any], seq: int, dtype: str) -> None:
     run = prepare(folder, config, seq, batch=8, steps=5, dtype=dtype)
-    timings = {"transformers": time_transformers(run, "grouped_mm")}
-    timings |= {f"ours, {backend}": time_ours(merged(run, {"model": {"backend": backend}})) for backend in backends}
+    timings = {"transformers": measure("transformers", run)}
+    timings |= {
+        f"ours, {backend}": measure("ours", merged(run, {"model": {"backend": backend}})) for backend in backends
+    }
     print(
         f"\nOne rank, {dtype}, {seq} tokens a micro-batch\n"
         f"{'':26}{'tokens/s':>10}{'ratio':>7}{'TFLOP/s':>9}{'peak GB':>9}"

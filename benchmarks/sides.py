@@ -1,4 +1,4 @@
-"""Whole optimizer steps, by us or by transformers, each in a process of its own on the same weights and rows."""
+"""Runs whole optimizer steps of one side, in processes of its own, on rows and weights that all sides share."""
 
 import json
 import os
@@ -6,24 +6,24 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from mcore_qwen35.runtime.launch import run_local_ranks
 from tests.support.scenarios import merged
 from tests.support.tiny import write_rows
 
-WARM_UP_STEPS = 2
 MTP_FACTOR = 0.1
 
 
 @dataclass(frozen=True)
 class Timing:
-    tokens_per_second: list[float]  # of each step after the warm-up
-    peak_bytes: int  # of the GPU, else the largest process's resident memory
+    tokens_per_second: list[float]  # of each step after the first
+    peak_bytes: int  # of the first rank: on its GPU, else resident
+    resting_bytes: int  # between steps: imports, weights, gradients and the optimizer's state
 
 
 def run_process(*words: object, **environment: str) -> tuple[str, int]:
@@ -48,8 +48,10 @@ def train(folder: Path, document: dict[str, Any], **environment: str) -> tuple[l
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()], peak
 
 
-def prepare(folder: Path, config: dict[str, Any], seq: int, batch: int, steps: int, dtype: str) -> dict[str, Any]:
-    """Writes random weights and rows, and returns the run that both sides make."""
+def prepare(
+    folder: Path, config: dict[str, Any], seq: int, batch: int, steps: int, dtype: str, chat: bool = False
+) -> dict[str, Any]:
+    """Writes random weights and rows, and returns the run that all sides make."""
     (folder / "config.json").write_text(json.dumps(config))
     start = {
         "model": {"path": str(folder), "init": "random", "dtype": dtype},
@@ -57,67 +59,28 @@ def prepare(folder: Path, config: dict[str, Any], seq: int, batch: int, steps: i
         "output": {"export": True},
     }
     train(folder / "start", start)
-    generator = random.Random(0)
-    rows = [
-        {"input_ids": generator.choices(range(config["vocab_size"]), k=seq)}
-        for _ in range(batch * (WARM_UP_STEPS + steps))
-    ]
+    generator, rows = random.Random(0), []
+    for _ in range(batch * (1 + steps)):
+        for length in (seq * 3 // 4, seq // 4) if chat else (seq,):
+            ids = generator.choices(range(config["vocab_size"]), k=length)
+            # In a conversation, the last 64 of each 512 tokens are a reply.
+            labels = [-100 if chat and at % 512 < 448 else token for at, token in enumerate(ids)]
+            rows.append({"input_ids": ids, "labels": labels})
+    path = str(write_rows(folder / "rows.jsonl", rows))
     return {
         "model": {"path": str(folder / "start" / "hf"), "dtype": dtype},
-        "data": {
-            "train": str(write_rows(folder / "rows.jsonl", rows)),
-            "seq_length": seq,
-            "shuffle": False,
-            "packing": False,
-        },
+        "data": {"train": path, "seq_length": seq, "shuffle": False, "packing": chat},
         "mtp": {"loss_scaling_factor": MTP_FACTOR},
-        "train": {"train_iters": WARM_UP_STEPS + steps, "global_batch_size": batch},
+        "train": {"train_iters": 1 + steps, "global_batch_size": batch},
         "megatron": {"moe_aux_loss_coeff": 0},
+        "output": {"dir": str(folder / "out")},
     }
 
 
-def time_ours(document: dict[str, Any]) -> Timing:
+def measure(side: str, document: dict[str, Any], ranks: int = 1) -> Timing:
+    """`side` is one of `steps.SIDES`. Several ranks are data-parallel, and share the cores."""
     with tempfile.TemporaryDirectory() as scratch:
-        metrics, peak = train(Path(scratch) / "run", document)
-    speeds = [row["tokens"] / row["step_seconds"] for row in metrics[WARM_UP_STEPS:]]
-    return Timing(speeds, metrics[-1].get("peak_memory_bytes", peak))
-
-
-def time_transformers(document: dict[str, Any], experts: str) -> Timing:
-    output, peak = run_process("-m", "benchmarks.sides", json.dumps(document), experts)
-    result = json.loads(output.splitlines()[-1])
-    return Timing(result["speeds"][WARM_UP_STEPS:], result["gpu_bytes"] or peak)
-
-
-def _train_with_transformers(document: dict[str, Any], experts: str) -> None:
-    import torch
-
-    from mcore_qwen35.runtime.device import tune_cpu
-    from tests.support.reference import Reference
-
-    on_gpu = torch.cuda.is_available()
-    if not on_gpu:
-        tune_cpu()  # our allocator and subnormal settings help it too
-    reference = Reference(
-        document["model"]["path"], getattr(torch, document["model"]["dtype"]), experts_implementation=experts
-    )
-    reference.to("cuda" if on_gpu else "cpu")
-    weights = list(reference.named_parameters().values())
-    adam, batch = torch.optim.AdamW(weights, lr=1e-5, fused=True), document["train"]["global_batch_size"]
-    rows, speeds = [json.loads(line) for line in Path(document["data"]["train"]).read_text().splitlines()], []
-    for first in range(0, len(rows), batch):
-        started = time.perf_counter()
-        adam.zero_grad()
-        for row in rows[first : first + batch]:
-            lm_loss, mtp_loss = reference.losses([row])
-            ((lm_loss + MTP_FACTOR * mtp_loss) / batch).backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        adam.step()
-        if on_gpu:
-            torch.cuda.synchronize()
-        speeds.append(batch * document["data"]["seq_length"] / (time.perf_counter() - started))
-    print(json.dumps({"speeds": speeds, "gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0}))
-
-
-if __name__ == "__main__":
-    _train_with_transformers(json.loads(sys.argv[1]), sys.argv[2])
+        result, run = Path(scratch) / "timing.json", json.dumps(merged(document, {"cluster": {"world_size": ranks}}))
+        if run_local_ranks(["-m", "benchmarks.steps", side, run, str(result)], ranks):
+            raise RuntimeError(f"{side} failed")
+        return Timing(**json.loads(result.read_text()))

@@ -39,14 +39,16 @@ class Reference:
                     named[name.replace(theirs, ours)] = parameter
         return named
 
-    def logits(self, ids):
-        """[batch, seq, vocabulary] of the model, and [batch, seq - 1, vocabulary] of the head."""
+    def states(self, ids):
+        """[batch, seq, hidden] of the model, and [batch, seq - 1, hidden] of the head."""
         hidden = self.model.model(ids, use_cache=False).last_hidden_state
         if ids.shape[1] == 1:
-            return self.model.lm_head(hidden), self.model.lm_head(hidden[:, :0])
+            return hidden, hidden[:, :0]
         positions = torch.arange(ids.shape[1] - 1, device=ids.device).expand(len(ids), -1)
-        drafted = self.head.forward_layer(0, hidden[:, :-1], positions, None, input_ids=ids[:, 1:])
-        return self.model.lm_head(hidden), self.model.lm_head(drafted)
+        return hidden, self.head.forward_layer(0, hidden[:, :-1], positions, None, input_ids=ids[:, 1:])
+
+    def logits(self, ids):
+        return tuple(map(self.model.lm_head, self.states(ids)))
 
     def last_draft(self, hidden, next_ids):
         """The head's output in the last row of its cache, whose rows pair `hidden` [n, hidden] with `next_ids` [n]."""
