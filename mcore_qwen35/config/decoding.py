@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,9 @@ from pydantic import ValidationError
 
 from mcore_qwen35.config.architecture import Architecture, read_architecture, text_config
 from mcore_qwen35.config.checkpoint_folder import newest_checkpoint
+from mcore_qwen35.config.dflash import last_layer_warning
+from mcore_qwen35.config.dflash_section import DflashSection
+from mcore_qwen35.config.drafting import Drafting, resolve_drafting, wants_mtp
 from mcore_qwen35.config.generate_section import GenerateSection
 from mcore_qwen35.config.model_source import ModelSource, locate_model
 from mcore_qwen35.config.run import Run
@@ -17,6 +20,7 @@ from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_world
 from mcore_qwen35.config.text_files import read_json_object
 from mcore_qwen35.config.values import MAX_SEQ_LENGTH
+from mcore_qwen35.config.vision import Vision
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
 
@@ -67,25 +71,38 @@ class Decoding:
         """Whole copies of the model, which share out the prompts."""
         return self.run.sizes.world // (self.run.sizes.pp * self.stage_ranks)
 
+    def seeing(self, vision: Vision) -> "Decoding":
+        """With the vision tower on the first stage."""
+        return replace(self, run=replace(self.run, vision=vision, placement=replace(self.run.placement, vision=True)))
+
 
 def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) -> Decoding:
-    drafts = _drafts(config)
     source, is_random = _source(config, note)
     architecture = read_architecture(source.config, f"The model {source.name}")
-    layout = _layout(config, architecture, source, drafts > 0, note)
+    drafting = resolve_drafting(config, source, architecture)
+    drafts, dflash = drafting.drafts, drafting.dflash
+    if dflash and (warning := last_layer_warning(dflash, architecture)):
+        note(warning)
+    layout = _layout(config, architecture, source, drafting, note)
     parallel, pp = config.parallel, layout.pp_size
     world = resolve_world(config, architecture, pp, launched_ranks)
     if parallel.context_parallel_size > 1:
         note("Decoding doesn't split a sequence, so the ranks of parallel.context_parallel_size are data-parallel.")
     tp, ep = parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size
     sizes = Sizes(world, pp, tp, 1, ep, parallel.expert_tensor_parallel_size, False, 1, global_batch=world)
-    placement = Placement(layout, architecture.tie_word_embeddings, mtp_loss_stage="mtp")
+    placement = Placement(
+        layout,
+        architecture.tie_word_embeddings,
+        mtp_loss_stage="mtp",
+        dflash_layers=dflash.target_layer_ids if dflash else (),
+    )
     # Only these describe the model as it is served. LoRA adapters are merged as the weights load.
     model = config.model.model_dump(include={"dtype", "tokenizer"}) | {"path": source.name, "backend": "torch"}
     served = RunConfig.model_validate({"model": model | {"init": "random" if is_random else "pretrained"}})
     kept = {name: getattr(config, name) for name in ("cluster", "data", "generate", "eval", "output")}
     seeded = served.train.model_copy(update={"seed": config.train.seed})
-    run = Run(served.model_copy(update=kept | {"train": seeded}), source, architecture, placement, sizes, 0)
+    kept |= {"train": seeded, "dflash": DflashSection(path=drafting.folder)}
+    run = Run(served.model_copy(update=kept), source, architecture, placement, sizes, 0, dflash=dflash)
 
     file = source.folder / "generation_config.json" if source.folder else None
     published = read_json_object(file, "The model") if file and file.is_file() else {}
@@ -106,19 +123,6 @@ def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) 
     )
 
 
-def _drafts(config: RunConfig) -> int:
-    drafter, count = config.generate.drafter and config.generate.drafter.lower(), config.generate.num_speculative_tokens
-    if drafter not in (None, "none", "mtp"):
-        raise UserError(f"generate.drafter is {config.generate.drafter!r}; the supported values are mtp and none.")
-    if not config.mtp.num_steps and (drafter == "mtp" or (count and not drafter)):
-        raise UserError(
-            "Drafts need the MTP head, which mtp.num_steps: 0 leaves out. Set that to 1, or generate.drafter: none."
-        )
-    if drafter == "none" or not config.mtp.num_steps:
-        return 0
-    return 3 if count is None else count
-
-
 def _source(config: RunConfig, note: Note) -> tuple[ModelSource, bool]:
     """And whether its weights are random."""
     if name := config.generate.model:
@@ -126,14 +130,17 @@ def _source(config: RunConfig, note: Note) -> tuple[ModelSource, bool]:
             return locate_model(name), False
         except UserError as error:
             raise UserError(str(error).replace("model.path", "generate.model", 1)) from None
-    if config.output.dir and (checkpoint := newest_checkpoint(config.output.dir, note)):
+    checkpoint = newest_checkpoint(config.output.dir, note) if config.output.dir else None
+    # A DFlash run's checkpoint has no MTP head, and its model is the one that it began from.
+    if checkpoint and not (checkpoint.manifest.dflash and wants_mtp(config)):
         return locate_model(str(checkpoint.folder)), False
     if config.model.init == "random":
         note(f"warning: {config.output.dir} holds no checkpoint and model.init is random, so the weights are too.")
     return locate_model(config.model.path), config.model.init == "random"
 
 
-def _layout(config: RunConfig, model: Architecture, source: ModelSource, drafts: bool, note: Note) -> Layout:
+def _layout(config: RunConfig, model: Architecture, source: ModelSource, drafting: Drafting, note: Note) -> Layout:
+    drafts = drafting.drafts > 0
     written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
     if written == "auto":
         trained = source.checkpoint.manifest.config["parallel"] if source.checkpoint else {}
@@ -143,9 +150,11 @@ def _layout(config: RunConfig, model: Architecture, source: ModelSource, drafts:
         note(f"The layout `auto` decodes on {'the layout of the checkpoint' if written else 'an even split'}.")
     if written is None:
         return Layout.even(model.num_layers, pp_size or 1, drafts)
-    layout = Layout.parse(
-        written if isinstance(written, list) else str(written), pp_size, model.num_layers, drafts or None
-    )
+    needs_head = True if drafts and not drafting.dflash else None
+    layout = Layout.parse(written if isinstance(written, list) else str(written), pp_size, model.num_layers, needs_head)
+    if drafting.dflash and "m" not in "".join(layout.stages):
+        note("The layout has no m, so the DFlash drafter joins its last stage.")
+        return Layout((*layout.stages[:-1], layout.stages[-1].replace("L", "mL")), layout.pp_size)
     return layout if drafts else layout.without_mtp()
 
 

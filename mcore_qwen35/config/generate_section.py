@@ -39,9 +39,12 @@ class GenerateSection(Section):
         None, f"Taken off the logit of each token that the row has generated. {_FROM_MODEL} 0."
     )
     seed: Annotated[Count, Field(lt=2**31)] = key(1234, "For sampling.")
-    drafter: str | None = key(None, "`mtp` or `none`. Default: `mtp`, unless `mtp.num_steps` is 0.")
+    drafter: str | None = key(
+        None,
+        "`mtp`, `none`, a [DFlash](dflash.md) folder or Hub id, or `dflash`: the checkpoint's. Default: the run's.",
+    )
     num_speculative_tokens: Annotated[Count, Field(le=MAX_DRAFTS)] | None = key(
-        None, f"Tokens drafted in a round, up to {MAX_DRAFTS}. Default: 3."
+        None, f"Tokens drafted in a round, up to {MAX_DRAFTS}. Default: 3, or DFlash's whole block."
     )
     batch_size: Annotated[Positive, Field(le=4096)] = key(32, "Requests in a group.")
     overlap: bool = key(True, "Keep a group in flight for each pipeline rank, and one for the drafter; else just one.")

@@ -58,6 +58,12 @@ class ImageFile:
         places = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
         raise self.fault(f"is no file in {places}. Mend the path, or set data.image_dir.")
 
+    def as_written(self) -> str:
+        """For a row of JSON."""
+        if isinstance(self.source, str):
+            return self.source
+        return f"data:application/octet-stream;base64,{base64.b64encode(self.source).decode()}"
+
     def content(self) -> bytes:
         try:
             size = len(self.source) if isinstance(self.source, bytes) else Path(self.source).stat().st_size

@@ -9,6 +9,7 @@ from torch import Tensor
 from mcore_qwen35.config.architecture import Architecture
 from mcore_qwen35.decoding.rounds import Block
 from mcore_qwen35.model.attention import rotary_angles
+from mcore_qwen35.model.image_inputs import mrope_positions
 
 
 class Span:
@@ -28,6 +29,16 @@ class Span:
         """[rows, 1, width, end]: which of its slot's cached tokens each token attends to."""
         return torch.arange(self.end, device=self.positions.device) <= self.positions[:, None, :, None]
 
+    def mrope(self) -> Tensor:
+        """[3, tokens]"""
+        block, device = self.block, self.positions.device
+        if not block.images:
+            lags = torch.tensor(block.lags or [0], device=device)
+            return (self.positions - lags[:, None]).flatten().expand(3, -1)
+        images = [(image.start, image.grid) for image in block.images]
+        start, (height, width) = images[-1]
+        return mrope_positions(max(self.end, start + height * width), images)[:, block.starts[0] : self.end].to(device)
+
 
 class Batch:
     def __init__(self, blocks: Sequence[Block], group: int, model: Architecture, device: torch.device) -> None:
@@ -35,6 +46,8 @@ class Batch:
 
     @cached_property
     def angles(self) -> Tensor:
+        if any(span.block.images or any(span.block.lags or ()) for span in self.spans):
+            return rotary_angles(self._model, torch.cat([span.mrope() for span in self.spans], dim=1)[..., None])
         return rotary_angles(self._model, torch.cat([span.positions.flatten() for span in self.spans]))
 
     def by_block(self, mix: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from mcore_qwen35.decoding.batch import Batch
+from mcore_qwen35.decoding.dflash import DFlashDrafter
 from mcore_qwen35.decoding.layers import CachedLayer
 from mcore_qwen35.decoding.rounds import Block, Round, Verdict
-from mcore_qwen35.layout.placement import HIDDEN
+from mcore_qwen35.layout.placement import HIDDEN, IMAGE_EMBEDDINGS
 from mcore_qwen35.model.mtp import join
 from mcore_qwen35.model.stage import Stage
 from mcore_qwen35.runtime.versions import layer_inside_mtp
@@ -35,7 +36,10 @@ class MtpDrafter:
         last = [draw.at + verdict.accepted for draw, verdict in zip(work.draws, verdicts, strict=True)]
         for at, verdict in zip(last, verdicts, strict=True):
             following[at] = verdict.token
-        hidden = self._step(work, work.blocks, states[HIDDEN], torch.tensor(following, device=self._device))[last]
+        embeddings = self._stage.embedding(torch.tensor([following], device=self._device), None)
+        if places := work.image_places(1):
+            embeddings[places] = states[IMAGE_EMBEDDINGS]
+        hidden = self._step(work, work.blocks, states[HIDDEN], embeddings)[last]
         if not work.draws:
             return []
         drafts = [self._likeliest(hidden)]
@@ -44,13 +48,14 @@ class MtpDrafter:
                 draw.position + verdict.accepted + step for draw, verdict in zip(work.draws, verdicts, strict=True)
             ]
             # The drafts stay on the device, so the block gives only the shape.
-            hidden = self._step(work, [Block(work.first_slot, [[0]], starts, is_tentative=True)], hidden, drafts[-1])
+            block = Block(work.first_slot, [[0]], starts, is_tentative=True, lags=[draw.lag for draw in work.draws])
+            hidden = self._step(work, [block], hidden, self._stage.embedding(drafts[-1][None], None))
             drafts.append(self._likeliest(hidden))
         return torch.stack(drafts, dim=1).tolist()
 
-    def _step(self, work: Round, blocks: list[Block], hidden: Tensor, next_tokens: Tensor) -> Tensor:
+    def _step(self, work: Round, blocks: list[Block], hidden: Tensor, next_embeddings: Tensor) -> Tensor:
         stage = self._stage
-        joined = join(self._head, hidden, stage.embedding(next_tokens[None], None), stage.tp_group)
+        joined = join(self._head, hidden, next_embeddings, stage.tp_group)
         return self._head.final_layernorm(
             self._layer(joined, Batch(blocks, work.group, stage.architecture, self._device))
         )
@@ -60,4 +65,4 @@ class MtpDrafter:
 
 
 def make_drafter(stage: Stage, slots: int, device: torch.device) -> Drafter:
-    return MtpDrafter(stage, slots, device)
+    return (DFlashDrafter if stage.plan.has_dflash else MtpDrafter)(stage, slots, device)

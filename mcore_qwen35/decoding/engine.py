@@ -72,7 +72,7 @@ class _Flight:
     ) -> None:
         job, self.mail = engine.job, engine.mail
         self.plans, self.sampling = job.run.placement.stages, job.sampling
-        drafting = [plan for plan in self.plans if plan.has_mtp and drafts]
+        drafting = [plan for plan in self.plans if (plan.has_mtp or plan.has_dflash) and drafts]
         self.ranks = [plan.pp_rank for plan in (*self.plans, *drafting)]  # of each phase
         # A drafter on the rank that verifies follows it within the tick.
         own_tick = bool(drafting) and self.ranks[-1] != self.ranks[-2]
@@ -80,7 +80,7 @@ class _Flight:
         self.groups = job.run.sizes.pp + own_tick if job.section.overlap else 1
         self.scheduler = Scheduler(job, requests, self.groups, drafts, stop_tokens, finished)
         where = self.scheduler.slots, engine.device
-        self.targets = {stage.plan.index: TargetStage(stage, *where) for stage in engine.stages}
+        self.targets = {stage.plan.index: TargetStage(stage, *where, requests) for stage in engine.stages}
         self.drafter = next((make_drafter(stage, *where) for stage in engine.stages if stage.plan in drafting), None)
         self.seen: dict[int, Any] = {}  # by group: the round and states that reached the drafter's stage
 
@@ -112,7 +112,7 @@ class _Flight:
 
     def _stage(self, index: int, work: Round, received: dict[str, torch.Tensor]) -> Any:
         plan, states = self.plans[index], self.targets[index](work, received)
-        if plan.has_mtp and self.drafter:
+        if (plan.has_mtp or plan.has_dflash) and self.drafter:
             self.seen[work.group] = work, states
         if not plan.has_loss:
             return work, {name: states[name] for name in plan.sends}

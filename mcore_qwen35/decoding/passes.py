@@ -28,7 +28,9 @@ def start_engine(job: Decoding, device: torch.device) -> Engine:
             job.run, deviation, deviation, (lambda line: None) if job.run.source.checkpoint else note
         )
     except UserError as error:
-        raise UserError(str(error).replace(NO_HEAD_ADVICE, "Set generate.drafter: none.")) from None
+        raise UserError(
+            str(error).replace(NO_HEAD_ADVICE, "Set generate.drafter: none.").replace("dflash.path", "generate.drafter")
+        ) from None
     join_world(device, job.run.config.cluster.distributed_timeout_minutes)
     return Engine(job, weights, device)
 
@@ -37,6 +39,7 @@ def decode_prompts(
     job: Decoding, prompts: Prompts, device: torch.device, scored: bool
 ) -> tuple[list[Pass], Pass | None]:
     """The passes that were asked for, and for `eval` one with no drafts. Only the first rank's hold generations."""
+    job = job.seeing(prompts.vision) if prompts.vision else job
     engine, section = start_engine(job, device), job.run.config.eval
     _require_same_view(engine, prompts)
     if global_rank() == 0:
@@ -62,7 +65,7 @@ def decode_prompts(
 def timed_pass(
     engine: Engine, prompts: Prompts, drafts: int, repeat: int, record: Callable[[Generation], None] = lambda done: None
 ) -> Pass:
-    requests = [Request(index, repeat, prompt.ids) for index, prompt in enumerate(prompts.rows)]
+    requests = [Request(index, repeat, prompt.ids, prompt.images) for index, prompt in enumerate(prompts.rows)]
     dist.barrier(engine.mail.world)
     started = time.perf_counter()
     with progress_bar("Decoding", len(requests[:: engine.job.replicas])) as advance:

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from mcore_qwen35.config.data_section import Source
-from mcore_qwen35.data.columns import fold, is_blank, structured
+from mcore_qwen35.data.columns import IMAGES, fold, is_blank, structured
 from mcore_qwen35.data.conversations import Conversation, read_conversation
+from mcore_qwen35.data.image_rows import count_placeholders
 from mcore_qwen35.data.locations import Location
 from mcore_qwen35.data.notes import Notes
-from mcore_qwen35.data.rows import Text, Tokens, checked_text, read_parts, token_row
+from mcore_qwen35.data.rows import Text, Tokens, beside, checked_text, read_parts, token_row
 from mcore_qwen35.data.streams import Record
 from mcore_qwen35.decoding.answers import LETTERS, reference
 from mcore_qwen35.errors import UserError
@@ -26,6 +27,7 @@ _OTHERS = {
     "input": ("input", "context"),
     "system": ("system", "system_prompt"),
     "response": ("answer", "answerkey", "target", "label", "solution"),
+    **IMAGES,
     "choices": ("choices", "options"),
     **{name: (name,) for name in ("tools", "history", "chat_template_kwargs", "attention_mask")},
 }
@@ -40,13 +42,15 @@ class PromptRow:
     unscorable: bool = False  # it has an answer, which is neither a number nor a choice
 
 
-def read_prompt_rows(location: Location, vocab_size: int, notes: Notes) -> Iterator[PromptRow]:
+def read_prompt_rows(location: Location, vocab_size: int, notes: Notes, images: bool) -> Iterator[PromptRow]:
     source = location.source
     if location.kind == "indexed" or source.weight or source.format != "auto":
         raise UserError(f"{location}: prompts are rows with no `weight` or `format`. Name their parts under `columns`.")
-    for part in read_parts(location, partial(_asks, source), notes):
+    for number, part in enumerate(read_parts(location, partial(_asks, source), notes)):
         for where, row in _records(part):
-            yield _prompt_row(_parts(row, source, where), where, vocab_size)
+            parts = {name: held for name, held in _parts(row, source, where).items() if images or name not in IMAGES}
+            found = _prompt_row(parts, where, vocab_size)
+            yield replace(found, asked=beside(found.asked, location, number)) if found.asked.files else found
 
 
 def _records(items: Iterable[Record | Text]) -> Iterator[Record]:
@@ -98,7 +102,7 @@ def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int) -> PromptRow
     unscorable = given is not None and answer is None
     if "input_ids" in parts:
         tokens = token_row(
-            {name: parts[name] for name in ("input_ids", "attention_mask") if name in parts}, where, vocab_size
+            {name: parts[name] for name in ("input_ids", "attention_mask", *IMAGES) if name in parts}, where, vocab_size
         )
         return PromptRow(tokens, None, answer, unscorable)
     written = parts.get("prompt", parts.get("text"))
@@ -117,7 +121,9 @@ def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int) -> PromptRow
     text = (
         checked_text(messages[0]["content"], where, "the prompt") if is_text and not parts.keys() & _OF_A_CHAT else None
     )
-    return PromptRow(replace(chat, messages=messages), text, answer, unscorable)
+    return PromptRow(
+        replace(chat, messages=messages, files=chat.files[: count_placeholders(messages)]), text, answer, unscorable
+    )
 
 
 def _choices(value: Any, where: str) -> list[str]:

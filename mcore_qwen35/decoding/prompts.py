@@ -4,16 +4,17 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, tee
 from typing import Any
 
 import numpy as np
 
 from mcore_qwen35.config.decoding import Decoding, Note
 from mcore_qwen35.data.chat import Renderer
+from mcore_qwen35.data.images import Image, place_images
 from mcore_qwen35.data.locations import Location, locate
 from mcore_qwen35.data.notes import Notes
-from mcore_qwen35.data.rows import Tokens, check_vocabulary
+from mcore_qwen35.data.rows import IGNORE, Tokens, check_vocabulary
 from mcore_qwen35.data.tokenizer import NoTemplateError, chat_template, has_tokenizer, load_tokenizer, tokenizer_folder
 from mcore_qwen35.decoding.prompt_rows import PromptRow, read_prompt_rows
 from mcore_qwen35.errors import UserError
@@ -28,6 +29,7 @@ class Prompt:
     ids: np.ndarray
     answer: str | None
     opens_reasoning: bool  # it ends inside a think block
+    images: tuple[Image, ...] = ()
 
 
 class Prompts:
@@ -38,9 +40,10 @@ class Prompts:
         self.locations = [locate("generate.prompts", source) for source in job.section.prompts]
         self.tokenizer = load_tokenizer(self._folder) if has_tokenizer(self._folder) else None
         rows = (row for location in self.locations for row in self._rows(location))
-        self.rows = [
-            self._encode(row, scored) for row in islice(rows, min(job.section.limit or 2**31, MAX_PROMPTS + 1))
-        ]
+        written, again = tee(islice(rows, min(job.section.limit or 2**31, MAX_PROMPTS + 1)))
+        placed = place_images(map(self._tokens, again), job.run, IGNORE)
+        self.rows = [self._prompt(row, tokens, scored) for tokens, row in zip(placed, written, strict=True)]
+        self.vision = next((image.processor.vision for row in self.rows for image in row.images), None)
         if len(self.rows) > MAX_PROMPTS:
             raise UserError(f"generate.prompts holds more than the limit of {MAX_PROMPTS:,} rows. Set generate.limit.")
         own, end = job.section.stop_token_ids, getattr(self.tokenizer, "eos_token_id", None)
@@ -51,33 +54,44 @@ class Prompts:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(b"|".join(hashlib.sha256(row.ids.tobytes()).digest() for row in self.rows)).hexdigest()
+        held = (row.ids.tobytes() + "".join(image.digest for image in row.images).encode() for row in self.rows)
+        return hashlib.sha256(b"|".join(hashlib.sha256(row).digest() for row in held)).hexdigest()
 
     def text_of(self, output: list[int]) -> str | None:
         shown = output[:-1] if output[-1] in self.stop_tokens else output
         return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False) if self.tokenizer else None
 
     def _rows(self, location: Location) -> Iterator[PromptRow]:
-        row = None
-        for row in read_prompt_rows(location, self._job.run.architecture.vocab_size, self._notes):
+        row, run = None, self._job.run
+        for row in read_prompt_rows(
+            location, run.architecture.vocab_size, self._notes, run.config.data.images is not False
+        ):
             yield row
         if row is None:
             raise UserError(f"{location} is empty.")
 
-    def _encode(self, row: PromptRow, scored: bool) -> Prompt:
-        where, context = row.asked.where, self._job.context
-        too_long = f"leaves no room for an output in the model's context of {context:,} tokens. Shorten it."
+    def _tokens(self, row: PromptRow) -> Tokens:
         if isinstance(row.asked, Tokens):
-            ids = row.asked.ids
-        else:
-            if len(text := self._text(row)) > context * _MAX_CHARACTERS_A_TOKEN:
-                raise UserError(f"{where}: a prompt of {len(text):,} characters {too_long}")
-            ids = np.array(self._needed_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int64)
-            check_vocabulary(ids, self._job.run.architecture.vocab_size, where, "token id")
+            return row.asked
+        where = row.asked.where
+        if len(text := self._text(row)) > self._job.context * _MAX_CHARACTERS_A_TOKEN:
+            raise self._too_long(where, f"{len(text):,} characters")
+        ids = np.array(self._needed_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int64)
+        check_vocabulary(ids, self._job.run.architecture.vocab_size, where, "token id")
+        return Tokens(where, ids, ids, row.asked.files)
+
+    def _too_long(self, where: str, size: str, remedy: str = "") -> UserError:
+        return UserError(
+            f"{where}: a prompt of {size} leaves no room for an output in the model's context of "
+            f"{self._job.context:,} tokens. Shorten it{remedy}."
+        )
+
+    def _prompt(self, row: PromptRow, tokens: Tokens, scored: bool) -> Prompt:
+        where, ids, context = tokens.where, tokens.ids, self._job.context
         if not len(ids):
             raise UserError(f"{where}: the prompt is empty.")
         if len(ids) >= context:
-            raise UserError(f"{where}: a prompt of {len(ids):,} tokens {too_long}")
+            raise self._too_long(where, f"{len(ids):,} tokens", ", or set data.image_max_pixels" * bool(tokens.images))
         if len(ids) + self._job.sampling.max_new_tokens > context:
             self._notes.add(f"rows that the context of {context:,} tokens may end before max_new_tokens does", where)
         if scored and row.unscorable:
@@ -85,7 +99,7 @@ class Prompts:
         if scored and row.answer and not self.tokenizer:
             raise UserError(f"{where}: scoring an answer needs a tokenizer. Set model.tokenizer.")
         ending = self.tokenizer.decode(ids[-4:].tolist()) if self.tokenizer and row.answer else ""
-        return Prompt(ids.astype(np.int32), row.answer, ending.rstrip().endswith("<think>"))
+        return Prompt(ids.astype(np.int32), row.answer, ending.rstrip().endswith("<think>"), tokens.images)
 
     def _text(self, row: PromptRow) -> str:
         section, chat = self._job.section, row.asked

@@ -44,6 +44,7 @@ def as_row(generation: Generation, prompts: Prompts, scored: bool) -> dict[str, 
         "output_ids": output,
         "input_ids": request.prompt.tolist() + output,
         "labels": [IGNORE] * len(request.prompt) + output,
+        **({"images": [image.file.as_written() for image in request.images]} if request.images else {}),
     }
 
 

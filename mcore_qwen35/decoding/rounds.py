@@ -3,8 +3,18 @@
 A request's caches, on every stage, are those of its *slot*. A stage needs to know nothing else of a request.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+
+class ImageSpan(NamedTuple):
+    """One of a prompt's images. Only the first stage looks its pixels up."""
+
+    request: int
+    number: int
+    start: int
+    grid: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,8 @@ class Block:
     is_tentative: bool = False  # the next round says how many of the tokens stay
     source: int | None = None  # for a piece: the slot whose caches it goes on from
     following: int | None = None  # for a piece that doesn't end its prompt: the prompt's next token
+    images: tuple[ImageSpan, ...] = ()  # for a piece: its prompt's
+    lags: list[int] | None = None  # for running rows: how far their images have set their positions back
 
     @property
     def slots(self) -> slice:
@@ -45,6 +57,8 @@ class Draw(NamedTuple):
     drafts: list[int]
     uniforms: list[float]  # the random numbers of its next positions
     generated: list[int]  # for the presence penalty
+    last: int  # the last position that the row may reach
+    lag: int  # as in a block
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,20 @@ class Round:
     @property
     def tokens(self) -> list[int]:
         return [token for block in self.blocks for row in block.tokens for token in row]
+
+    def image_rows(self, ahead: int) -> Iterator[tuple[int, ImageSpan, slice]]:
+        """The runs of tokens that are an image's, or stand `ahead` before those: where each begins, and its rows."""
+        at = 0
+        for block in self.blocks:
+            for image in block.images:
+                offset = block.starts[0] + ahead - image.start
+                rows = slice(max(0, offset), min(image.grid[0] * image.grid[1], offset + block.width))
+                if rows.start < rows.stop:
+                    yield at + rows.start - offset, image, rows
+            at += block.size
+
+    def image_places(self, ahead: int) -> list[int]:
+        return [at + row for at, _, rows in self.image_rows(ahead) for row in range(rows.stop - rows.start)]
 
 
 class Verdict(NamedTuple):

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mcore_qwen35.config.decoding import Decoding
+from mcore_qwen35.data.images import Image
 from mcore_qwen35.decoding.prefill import Piece, pieces
-from mcore_qwen35.decoding.rounds import Block, Draw, Move, Outcome, Round
+from mcore_qwen35.decoding.rounds import Block, Draw, ImageSpan, Move, Outcome, Round
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,22 @@ class Request:
     index: int
     repeat: int
     prompt: np.ndarray
+    images: tuple[Image, ...] = ()
+
+    @property
+    def lag(self) -> int:
+        """An image takes fewer positions than tokens."""
+        return sum(image.end - image.start - max(image.grid) for image in self.images)
+
+
+def _told_apart(requests: Sequence[Request]) -> list[np.ndarray]:
+    """The prompts, with a token of its own for each distinct image, so that only the same image is a shared prefix."""
+    prompts, numbers = [], dict[str, int]()
+    for request in requests:
+        prompts.append(request.prompt.copy() if request.images else request.prompt)
+        for image in request.images:
+            prompts[-1][image.start : image.end] = -1 - numbers.setdefault(image.digest, len(numbers))
+    return prompts
 
 
 @dataclass
@@ -53,7 +70,7 @@ class Scheduler:
         self.job, self.drafts, self.stop_tokens, self.finished = job, drafts, stop_tokens, finished
         self.capacity = min(job.section.batch_size, -(-len(requests) // groups))
         self.generations = [Generation(request) for request in requests]
-        prompts = [request.prompt for request in requests]
+        prompts = _told_apart(requests)
         self._pieces = list(pieces(prompts, job.section.prefill_tokens, job.section.prefix_reuse))[::-1]
         self._first_saved = groups * self.capacity
         self.slots = self._first_saved + max(
@@ -68,8 +85,9 @@ class Scheduler:
         work = Round(group, first, self.drafts, kept, self._close_gaps(rows, first))
         if rows:
             tokens = [[row.generation.output[-1], *row.drafts] for row in rows]
-            work.blocks.append(Block(first, tokens, [row.generation.length - 1 for row in rows], is_tentative=True))
             work.draws.extend(self._draw(row, index * (1 + self.drafts)) for index, row in enumerate(rows))
+            starts, lags = [draw.position for draw in work.draws], [draw.lag for draw in work.draws]
+            work.blocks.append(Block(first, tokens, starts, is_tentative=True, lags=lags))
         budget = self.job.section.prefill_tokens
         while self._pieces and (len(rows) < self.capacity or self._pieces[-1].target is not None):
             if (budget := budget - (self._pieces[-1].stop - self._pieces[-1].start)) < 0:
@@ -124,6 +142,10 @@ class Scheduler:
                 starts=[piece.start],
                 source=None if piece.source is None else self._first_saved + piece.source,
                 following=None if is_last else int(request.prompt[piece.stop]),
+                images=tuple(
+                    ImageSpan(piece.prompt, number, image.start, image.grid)
+                    for number, image in enumerate(request.images)
+                ),
             )
         )
         if is_last:
@@ -135,4 +157,5 @@ class Scheduler:
         if sampling.temperature:
             row.uniforms = row.uniforms + row.random.random(1 + len(row.drafts) - len(row.uniforms)).tolist()
         generated = list(set(generation.output)) if sampling.presence_penalty else []
-        return Draw(at, generation.length - 1, row.drafts, row.uniforms, generated)
+        last = min(len(generation.request.prompt) + sampling.max_new_tokens, self.job.context) - 1
+        return Draw(at, generation.length - 1, row.drafts, row.uniforms, generated, last, generation.request.lag)

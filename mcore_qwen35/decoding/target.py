@@ -1,5 +1,6 @@
 """One stage of the target model: its layers over their caches, and on the last, the verdict on the drafts."""
 
+from collections.abc import Sequence
 from itertools import takewhile
 
 import torch
@@ -9,16 +10,19 @@ from torch import Tensor
 
 from mcore_qwen35.config.decoding import Sampling
 from mcore_qwen35.decoding.batch import Batch
+from mcore_qwen35.decoding.images import Tower
 from mcore_qwen35.decoding.layers import CachedLayer
 from mcore_qwen35.decoding.rounds import Round, Verdict
 from mcore_qwen35.decoding.sampling import draw_tokens
+from mcore_qwen35.decoding.scheduler import Request
 from mcore_qwen35.errors import RunError
-from mcore_qwen35.layout.placement import HIDDEN
+from mcore_qwen35.layout.placement import HIDDEN, layer_output
 from mcore_qwen35.model.stage import Stage
 
 
 class TargetStage:
-    def __init__(self, stage: Stage, slots: int, device: torch.device) -> None:
+    def __init__(self, stage: Stage, slots: int, device: torch.device, requests: Sequence[Request]) -> None:
+        self._tower = Tower(stage.vision, requests) if stage.plan.has_vision else None
         self._stage, self._device = stage, device
         self._layers = [CachedLayer(layer, slots) for layer in stage.decoder.layers]
 
@@ -28,9 +32,13 @@ class TargetStage:
         batch = Batch(work.blocks, work.group, stage.architecture, self._device)
         if stage.plan.embeds_input:
             states[HIDDEN] = stage.embedding(torch.tensor([work.tokens], device=self._device), None)
-        for layer in self._layers:
+        if self._tower:
+            states |= self._tower(work, states[HIDDEN])
+        for index, layer in zip(stage.plan.layers, self._layers, strict=True):
             layer.mixer.settle(work)
             states[HIDDEN] = layer(states[HIDDEN], batch)
+            if index in stage.plan.taps:
+                states[layer_output(index)] = states[HIDDEN]
         if stage.plan.has_final_norm:
             states[HIDDEN] = stage.decoder.final_layernorm(states[HIDDEN])
         return states

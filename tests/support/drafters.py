@@ -1,6 +1,8 @@
 """z-lab's dflash package, as the reference that we didn't write."""
 
 import math
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -62,3 +64,20 @@ def served_loss(drafter, target, rows, gamma, taught=False):
                     loss = F.kl_div(logits[slot], wanted, reduction="sum") if taught else -logits[slot, label]
                     total, weights = total + math.exp((1 - slot) / gamma) * loss, weights + math.exp((1 - slot) / gamma)
     return total / weights
+
+
+def their_rounds(drafter, target, prompt, new_tokens, block_size=None):
+    """Their greedy output, and how many tokens each round gives."""
+    from dflash import model
+    from transformers import DynamicCache
+
+    def cache(config):
+        """Theirs keeps no history of GDN's state, which transformers needs to roll a rejected draft back."""
+        made = DynamicCache(config=config)
+        made.activate_past_recording(recurrent_states_to_keep=drafter.block_size)
+        return made
+
+    with mock.patch.multiple(model, _cuda_time=time.perf_counter, _make_cache=cache):
+        ids, options = torch.tensor([prompt]), {"block_size": block_size, "return_stats": True}
+        done = model.dflash_generate(drafter, target, ids, new_tokens, None, **options)
+    return done.output_ids[0, len(prompt) :].tolist(), done.acceptance_lengths

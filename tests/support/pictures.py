@@ -87,15 +87,19 @@ class SeeingReference(Reference):
         ids = torch.tensor([ids])
         return {"input_ids": ids, "mm_token_type_ids": (ids == placeholder).int(), **seen}
 
-    def seen_logits(self, inputs):
-        """The model's [seq, vocabulary], and the head's, which is fed the merged embeddings."""
-        output = self.model(**inputs, output_hidden_states=True, use_cache=False)
+    def seen_states(self, inputs):
+        """The merged embeddings, the normed hidden states, and the M-RoPE positions."""
+        states = self.model.model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
         positions, _ = self.model.model.get_rope_index(
             inputs["input_ids"], inputs["mm_token_type_ids"], inputs.get("image_grid_thw")
         )
-        merged, hidden = output.hidden_states[0], output.hidden_states[-1]
+        return states[0], states[-1], positions
+
+    def seen_logits(self, inputs):
+        """The model's [seq, vocabulary], and the head's, which is fed the merged embeddings."""
+        merged, hidden, positions = self.seen_states(inputs)
         drafted = self.head.forward_layer(0, hidden[:, :-1], positions[..., :-1], None, inputs_embeds=merged[:, 1:])
-        return output.logits[0], self.model.lm_head(drafted)[0]
+        return self.model(**inputs, use_cache=False).logits[0], self.model.lm_head(drafted)[0]
 
     def losses(self, rows):
         """`rows` are `inputs`. No image's token is a target."""
