@@ -42,6 +42,7 @@ benchmark: .venv/stamp
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.weights_io
 	$(BIN)/python -m benchmarks.acceptance
+	$(BIN)/python -m benchmarks.dflash_acceptance
 	$(BIN)/python -m benchmarks.decoding_speed
 
 # In the environment that you train in, not in one of ours.

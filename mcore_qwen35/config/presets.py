@@ -1,5 +1,6 @@
 """The language models of the released sizes, so that they can be checked and pretrained with no download."""
 
+import copy
 from typing import Any
 
 
@@ -48,3 +49,24 @@ RELEASES = {
     "Qwen3.8-2.4T-A95B": _text_model(92, 8192, 64, 4, 128, **_experts(512, 10, 2048)),
 }
 PRESETS = {name.lower(): name for name in RELEASES}
+
+_LARGE_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+_TOWERS = {name: _LARGE_TOWER for name in RELEASES if name.startswith("Qwen3.5")} | {
+    "Qwen3.5-0.8B": {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
+}
+
+
+def config_with_tower(preset: str) -> dict[str, Any]:
+    """For a run with images: the whole release's config, if it has a vision tower."""
+    release = PRESETS[preset.lower()]
+    text = copy.deepcopy(RELEASES[release])
+    if release not in _TOWERS:
+        return text
+    text["rope_parameters"] |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    return {
+        "architectures": [text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")],
+        "model_type": text["model_type"].removesuffix("_text"),
+        "tie_word_embeddings": text["tie_word_embeddings"],
+        "text_config": text,
+        "vision_config": _TOWERS[release] | {"out_hidden_size": text["hidden_size"]},
+    }

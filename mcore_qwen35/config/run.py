@@ -11,6 +11,7 @@ from mcore_qwen35.config.checkpoint_folder import Checkpoint
 from mcore_qwen35.config.dflash import Drafter, drafter_to_train
 from mcore_qwen35.config.model_source import ModelSource, locate_model, locate_tokenizer
 from mcore_qwen35.config.mtp_section import MtpSection
+from mcore_qwen35.config.presets import config_with_tower
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_sizes
 from mcore_qwen35.config.vision import Vision, read_vision
@@ -119,6 +120,8 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: Mo
     sizes = resolve_sizes(config, architecture, layout, launched_ranks)
     check_trainable(config, architecture)
     reason = why_vision(config, source)
+    if reason and source.kind == "preset":
+        source = replace(source, config=config_with_tower(source.name))
     vision = read_vision(source.config, architecture, reason) if reason else None
     loss_stage: LossStage = "mtp" if config.mtp.loss_stage == "mtp" else "last"
     placement = Placement(

@@ -12,6 +12,7 @@ from mcore_qwen35.errors import UserError
 
 PROCESSOR_FILE = "preprocessor_config.json"
 _IMAGE_TOKEN_ID = 248056
+_BOUNDS = (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
 
 
 class Vision(BaseModel):
@@ -75,7 +76,7 @@ def processor_config(vision: Vision, *folders: Path | None) -> dict[str, Any]:
     for path in _processor_paths(folders):
         saved = read_json_object(path, "The image processor")
         if isinstance(settings := saved if path.name == PROCESSOR_FILE else saved.get("image_processor"), dict):
-            require_values(settings, {key: (size,) for key, size in sizes.items()}, f"{path}: ")
+            require_values(settings, {key: (value,) for key, value in (sizes | {"do_resize": True}).items()}, f"{path}: ")
             return sizes | settings
     return sizes | {
         "image_processor_type": "Qwen2VLImageProcessor",
@@ -84,3 +85,13 @@ def processor_config(vision: Vision, *folders: Path | None) -> dict[str, Any]:
         "image_mean": [0.5] * 3,
         "image_std": [0.5] * 3,
     }
+
+
+def pixel_bounds(settings: dict[str, Any]) -> tuple[int, int]:
+    """The fewest and the most pixels that a processor scales an image to, under either spelling."""
+    size = settings.get("size") if isinstance(settings.get("size"), dict) else None
+    given = (size or {}) | {name: value for name, value in settings.items() if value is not None}
+    least, most = (given.get(old, given.get(new)) for old, new in _BOUNDS)
+    if not (type(least) is int and type(most) is int and min(least, most) > 0):
+        raise UserError(f"The model's {PROCESSOR_FILE} must give `size` as {{shortest_edge: N, longest_edge: N}} pixels.")
+    return least, most

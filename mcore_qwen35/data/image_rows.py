@@ -53,6 +53,11 @@ def column_images(value: Any, where: str) -> tuple[ImageFile, ...]:
 
 def take_images(messages: list[dict[str, Any]], parts: dict[str, Any], where: str) -> tuple[ImageFile, ...]:
     """In the order of their placeholders. `<image>` is a placeholder only in a row that has the column."""
+    for message in messages:
+        if own := column_images(message.pop("images", None), where):  # as Ollama writes them
+            text = message["content"]
+            message["content"] = text.replace(TAG, PLACEHOLDER) if TAG in text else PLACEHOLDER * len(own) + text
+            message[SOURCES] = [file.source for file in own]
     given = [_source(part, where) for message in messages for part in message.pop(SOURCES, ())]
     listed = column_images(parts.get("images"), where)
     if "images" in parts and not given:

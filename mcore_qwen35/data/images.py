@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.config.vision import image_token_id, processor_config, read_vision
+from mcore_qwen35.config.vision import image_token_id, pixel_bounds, processor_config, read_vision
 from mcore_qwen35.data.image_files import ImageFile
 from mcore_qwen35.data.image_rows import IMAGE_TOKEN, counted
 from mcore_qwen35.data.tokenizer import tokenizer_folder
@@ -29,17 +29,10 @@ class Processor:
 
     def __init__(self, run: Run, wanted_by: str) -> None:
         self.vision = read_vision(run.source.config, run.architecture, wanted_by)
-        settings = dict(processor_config(self.vision, run.source.folder, tokenizer_folder(run)))
-        size, limit = settings.pop("size", None) or {}, run.config.data.image_max_pixels
-        least, most = (
-            settings.pop(old, None) or size.get(new) or size.get(old) or default
-            for old, new, default in (
-                ("min_pixels", "shortest_edge", 56**2),
-                ("max_pixels", "longest_edge", 28**2 * 1280),
-            )
-        )
-        self.pixels = min(least, limit or most), limit or most
-        self.settings = settings | {"size": dict(zip(("shortest_edge", "longest_edge"), self.pixels, strict=True))}
+        self.settings = processor_config(self.vision, run.source.folder, tokenizer_folder(run))
+        least, most = pixel_bounds(self.settings)
+        most = run.config.data.image_max_pixels or most
+        self.pixels = min(least, most), most
 
     @cached_property
     def theirs(self) -> Any:
@@ -47,7 +40,7 @@ class Processor:
 
         # Earlier releases give the Pillow form the plain name.
         kind = getattr(transformers, "Qwen2VLImageProcessorPil", None) or transformers.Qwen2VLImageProcessor
-        return kind.from_dict(self.settings | {"do_resize": True})
+        return kind.from_dict(self.settings | dict(zip(("min_pixels", "max_pixels"), self.pixels, strict=True)))
 
     def grid(self, picture: Any) -> tuple[int, int]:
         side = self.vision.patch_size * self.vision.spatial_merge_size

@@ -91,7 +91,8 @@ def test_every_way_to_name_an_image_gives_the_same_sample(read, tmp_path, monkey
         with_part(type="image") | {"images": ["a.png"]},
         asking("<image>What is this?", images=[{"path": "a.png", "bytes": None}]),
         asking("".join(MARKS) + "What is this?", Image="a.png"),
-        {"question": "What is this?", "answer": "A cat", "image": "a.png"},
+        {"question": "What is this?", "answer": "A cat", "image_path": "a.png"},
+        {"messages": [{"role": "user", "content": "What is this?", "images": ["a.png"]}, asking("")["messages"][1]]},
         {"input_ids": expected[0][0][0], "labels": expected[0][0][1], "images": '["a.png"]'},
     ):
         assert read(row) == expected, row

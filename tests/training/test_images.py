@@ -159,3 +159,14 @@ def test_check_counts_a_tower_that_the_run_holds(seeing, folder):
 
 def test_a_tower_with_no_images_to_learn_from_is_refused(seeing):
     command("train", seeing("dense", "text.jsonl"), TOWER).assert_refused("no row of the data has an image")
+
+
+@pytest.mark.parametrize("name", ["0.8B", "27B", "35B-A3B", "122B-A10B-FP8", "397B-A17B"])
+def test_a_preset_with_images_has_its_releases_tower(shared_data, name):
+    preset, released = (
+        make_run(TOWER, {"model": {"path": path}})
+        for path in (f"qwen3.5-{name.removesuffix('-FP8')}", str(shared_data / "configs" / f"Qwen3.5-{name}.json"))
+    )
+    assert tower_shapes(preset.vision.config) == tower_shapes(released.vision.config)
+    assert preset.vision.image_token_id == released.vision.image_token_id
+    assert preset.architecture.mrope_section == released.architecture.mrope_section
