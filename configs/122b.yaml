@@ -9,9 +9,9 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 4
-  pipeline_model_parallel_layout: "Et*15|t*15|t*15|t*3mL"
+  pipeline_model_parallel_layout: "Et*13|t*14|t*13|t*8mL"
   tensor_model_parallel_size: 2
-  expert_model_parallel_size: 16
+  expert_model_parallel_size: 8   # the experts exchange tokens within a node
 data:
   train: data/train.jsonl
   valid: data/valid.jsonl

@@ -6,7 +6,7 @@ cluster:
   world_size: 32
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*13|t*13|t*14|mL"
+  pipeline_model_parallel_layout: "Et*13|t*13|t*13|tmL"
   expert_model_parallel_size: 8
 data:
   train: data/train.jsonl

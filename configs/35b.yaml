@@ -1,4 +1,4 @@
-# The 35B on 32 GPUs, with a stage for MTP and the loss alone.
+# The 35B on 32 GPUs. MTP and the loss weigh about ten layers.
 # `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
 model:
   path: qwen3.5-35b-a3b   # to fine-tune instead: Qwen/Qwen3.5-35B-A3B, and remove `init`
@@ -9,7 +9,7 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 4
-  pipeline_model_parallel_layout: "Et*13|t*13|t*14|mL"
+  pipeline_model_parallel_layout: "Et*12|t*13|t*13|ttmL"
   expert_model_parallel_size: 8
 data:
   train: data/train.jsonl

@@ -1,4 +1,4 @@
-# The 397B on 256 GPUs, with MTP and the loss on a stage each.
+# The 397B on 256 GPUs, with a stage for MTP and the loss alone.
 # `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
 model:
   path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
@@ -9,9 +9,9 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 16
-  pipeline_model_parallel_layout: "Et*4|(t*4|)*9(t*5|)*4m|L"
+  pipeline_model_parallel_layout: "E(t*4|)*15mL"
   tensor_model_parallel_size: 2
-  expert_model_parallel_size: 16
+  expert_model_parallel_size: 8   # the experts exchange tokens within a node
 data:
   train: data/train.jsonl
   valid: data/valid.jsonl

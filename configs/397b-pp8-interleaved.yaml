@@ -1,4 +1,4 @@
-# The 397B on 256 GPUs, with two chunks on each rank. MTP and the loss are chunks of different ranks.
+# The 397B on 256 GPUs, with two chunks on each rank. The last chunk holds only MTP and the loss.
 # `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
 model:
   path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
@@ -9,9 +9,9 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 8
-  pipeline_model_parallel_layout: "Et*4|(t*5|)*5t*5|t|(t*4|)*5t*5|m|L"
+  pipeline_model_parallel_layout: "Et*4|(t*3|)*5(t*4|)*3(t*5|)*5t*4|mL"
   tensor_model_parallel_size: 2
-  expert_model_parallel_size: 32
+  expert_model_parallel_size: 8   # the experts exchange tokens within a node
 data:
   train: data/train.jsonl
   valid: data/valid.jsonl

@@ -1,4 +1,4 @@
-# The 397B on 256 GPUs. The last stage holds no decoder layer: MTP and the loss weigh about nine.
+# The 397B on 256 GPUs. The last stage holds no decoder layer, only MTP and the loss.
 # `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
 model:
   path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
@@ -11,7 +11,7 @@ parallel:
   pipeline_model_parallel_size: 8
   pipeline_model_parallel_layout: "Et*8|(t*9|)*4t*8|t*8|mL"
   tensor_model_parallel_size: 2
-  expert_model_parallel_size: 32
+  expert_model_parallel_size: 8   # the experts exchange tokens within a node
 data:
   train: data/train.jsonl
   valid: data/valid.jsonl
