@@ -12,14 +12,15 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.fp4_utils import get_fp4_context
 from megatron.core.fp8_utils import get_fp8_context
+from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from mcore_qwen35.model.attention import Chain
 from mcore_qwen35.model.inputs import Inputs
-from mcore_qwen35.runtime.versions import layer_inside_mtp
+from mcore_qwen35.runtime.versions import average_router_losses, layer_inside_mtp
 
 
-def prepare_for_steps(block: torch.nn.Module) -> None:
+def prepare_for_steps(block: torch.nn.Module, steps: int) -> None:
     """For a head that runs several times in one micro-batch.
 
     Told that a call is a step's first, Transformer Engine overwrites the weight's gradient in that call's backward
@@ -28,6 +29,8 @@ def prepare_for_steps(block: torch.nn.Module) -> None:
     for module in block.modules():
         if hasattr(module, "is_first_microbatch"):
             vars(module).update(disable_parameter_transpose_cache=True)
+        if isinstance(module, TopKRouter):
+            average_router_losses(module, steps)
 
 
 def join(layer: Any, hidden: Tensor, embeddings: Tensor, tp_group: Any) -> Tensor:

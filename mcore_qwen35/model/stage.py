@@ -70,7 +70,7 @@ class Stage(MegatronModule):
         if plan.has_mtp:
             self.mtp = MultiTokenPredictionBlock(config, spec.mtp_block(plan, config), **where)
             if run.placement.mtp_steps > 1:
-                prepare_for_steps(self.mtp)
+                prepare_for_steps(self.mtp, run.placement.mtp_steps)
         if plan.has_dflash and run.dflash:
             self.dflash = DFlash(run.dflash, config)
         if plan.projects:

@@ -1,5 +1,6 @@
 """What differs between megatron-core 0.16, 0.19 and 0.21. Only `runtime` looks at the version."""
 
+import copy
 from typing import Any
 
 import megatron.core
@@ -52,6 +53,19 @@ def keep_padding_mask(layer: torch.nn.Module) -> None:
 
     if _BEFORE_19:
         layer.register_forward_pre_hook(restore, with_kwargs=True)
+
+
+def average_router_losses(router: Any, calls: int) -> None:
+    """For a router that runs several times in a micro-batch. Only later versions can, and only for their own loop."""
+    attach = router.attach_and_log_load_balancing_loss
+
+    def attach_a_share(activation: Any, coefficient: float, loss: Any, *others: Any, **named: Any) -> Any:
+        return attach(activation, coefficient, loss / calls, *others, **named)
+
+    router.attach_and_log_load_balancing_loss = attach_a_share
+    if router.config.moe_z_loss_coeff:
+        router.config = copy.copy(router.config)
+        router.config.moe_z_loss_coeff /= calls
 
 
 def check_p2p(config: Any) -> None:

@@ -82,6 +82,14 @@ def test_any_arrangement_trains_the_steps_like_one_rank(base, one_rank, sizes, o
     assert_same_training(train(*documents, parallel(**sizes), options), one_rank(*documents))
 
 
+@versions
+def test_the_heads_router_loss_is_a_mean_over_its_steps(base, one_rank):
+    """Summed, it would be about three times one step's."""
+    head_only = {"train": {"trainable": "mtp"}}
+    one, three = (one_rank(base(), head_only, *steps, steps=1).metrics[0]["router_loss"] for steps in ([], [STEPS]))
+    assert three == pytest.approx(one, rel=0.2)
+
+
 def test_an_export_holds_one_mtp_layer(base, tmp_path):
     command("train", base(), STEPS, {"train": {"train_iters": 1}}, into(tmp_path, export=True)).succeeded()
     source = make_run(base()).source.folder
