@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.gpu_features import check_features
 from benchmarks.shapes import BENCHMARK, ONE_GPU
 from benchmarks.sides import MTP_FACTOR, measure, prepare, train
 from mcore_qwen35.config.architecture import read_architecture
@@ -169,6 +170,7 @@ def main() -> int:
     print(f"torch {torch.__version__}; flash-linear-attention is {'present' if is_installed('fla') else 'absent'}\n")
     with tempfile.TemporaryDirectory() as scratch:
         passed = check_parity(Path(scratch), backends, 2 if on_cpu else torch.cuda.device_count())
+        passed &= check_features(Path(scratch), backends, 2 if on_cpu else torch.cuda.device_count())
         (Path(scratch) / "speed").mkdir()
         compare_speed(
             Path(scratch) / "speed", backends, *((SMALL, 128, "float32") if on_cpu else (ONE_GPU, 4096, "bfloat16"))
