@@ -21,7 +21,7 @@ def run(arguments: Namespace, scored: bool = False) -> int:
     if scored:
         _check_evaluation(job, prompts, notes)
     if launched_ranks() or job.run.sizes.world == 1:
-        with claimed(job.output_dir, prompts) if global_rank() == 0 else contextlib.nullcontext():
+        with claimed(job, prompts, scored) if global_rank() == 0 else contextlib.nullcontext():
             for line in notes:
                 note(line)
             _on_this_rank(job, prompts, scored, arguments.json)

@@ -26,6 +26,7 @@ class GenerateSection(Section):
     model: str | None = key(
         None, "A folder, Hub id or checkpoint to decode with. Default: the run's newest checkpoint, else `model.path`."
     )
+    prompt_suffix: str = key("", "A line to add to each question, such as how to write the answer.")
     apply_chat_template: bool = key(True, "Put a text prompt in the chat template, as the user's message.")
     chat_template_kwargs: dict[str, Any] = key({}, "The template's variables, such as `{enable_thinking: false}`.")
     max_new_tokens: Length | None = key(None, f"{_FROM_MODEL} 256.")

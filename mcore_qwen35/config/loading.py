@@ -28,6 +28,7 @@ _TEXT_KEYS = (
     "data.image_dir",
     "dflash.path",
     "generate.prompts",
+    "generate.prompt_suffix",
     "generate.model",
     "generate.drafter",
     "generate.output_dir",
@@ -132,6 +133,9 @@ def _apply(document: dict[str, Any], override: str) -> None:
     as_typed = name in _TEXT_KEYS and text not in ("", "null") and text[0] not in "[{\"'"
     value = text if as_typed else _parse(text, f"the override {name}")
     if isinstance(document.setdefault(section, {}), dict):
+        if name.startswith("generate.chat_template_kwargs."):
+            key, _, variable = key.partition(".")
+            value = {**(held if isinstance(held := document[section].get(key), dict) else {}), variable: value}
         document[section] = {**document[section], key: value}
 
 

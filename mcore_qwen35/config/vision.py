@@ -76,7 +76,9 @@ def processor_config(vision: Vision, *folders: Path | None) -> dict[str, Any]:
     for path in _processor_paths(folders):
         saved = read_json_object(path, "The image processor")
         if isinstance(settings := saved if path.name == PROCESSOR_FILE else saved.get("image_processor"), dict):
-            require_values(settings, {key: (value,) for key, value in (sizes | {"do_resize": True}).items()}, f"{path}: ")
+            require_values(
+                settings, {key: (value,) for key, value in (sizes | {"do_resize": True}).items()}, f"{path}: "
+            )
             return sizes | settings
     return sizes | {
         "image_processor_type": "Qwen2VLImageProcessor",
@@ -93,5 +95,7 @@ def pixel_bounds(settings: dict[str, Any]) -> tuple[int, int]:
     given = (size or {}) | {name: value for name, value in settings.items() if value is not None}
     least, most = (given.get(old, given.get(new)) for old, new in _BOUNDS)
     if not (type(least) is int and type(most) is int and min(least, most) > 0):
-        raise UserError(f"The model's {PROCESSOR_FILE} must give `size` as {{shortest_edge: N, longest_edge: N}} pixels.")
+        raise UserError(
+            f"The model's {PROCESSOR_FILE} must give `size` as {{shortest_edge: N, longest_edge: N}} pixels."
+        )
     return least, most

@@ -1,67 +1,92 @@
-"""Finds the number or the choice in a reference answer and in a model's reply, and compares them."""
+"""Finds the number or the choice in a reference answer and in a model's reply."""
 
 import re
 import string
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 LETTERS = string.ascii_uppercase
 _TAIL_CHARACTERS = 20_000
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])(-)\$?)?((?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,40})(?:\.\d{1,40})?|(?<![\w.])\.\d{1,40})"
-    r"(?:[eE]([-+]?\d{1,2})\b|/([1-9]\d{0,39}))?"
+    r"(?:(?<![A-Za-z0-9)])(-)\$?)?((?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,40})(?:\.\d{1,40})?|(?<![A-Za-z0-9.])\.\d{1,40})"
+    r"(?:(?:[eE]|\s?\\times\s?10\^\{?)([-+]?\d{1,2})\b\}?|/([1-9]\d{0,39}))?",
+    re.ASCII,
 )
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-# The strongest sign of a final answer first.
-_MARKS = [
-    re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}"),
-    re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)\s*\Z"),
-    re.compile(r"""answer["'*]*(?:\s+is\b|\s*[:=])[:*\s]*([^\n]*)""", re.IGNORECASE),
+_FRACTION = re.compile(r"(\d{0,9})\\[dt]?frac(?:\{(-?\d{1,40})\}|(\d))(?:\{([1-9]\d{0,39})\}|([1-9]))")
+_TYPESET = {"\N{MINUS SIGN}": "-", "{,}": ",", "\\$": "$", "\\%": "%", "\\!": "", "\\,": "", "\\ ": "", "^\\circ": ""}
+_BOX = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)\s*\Z")
+# Not where it introduces a numbered list.
+_ANNOUNCED = re.compile(
+    r"""(?:(?:answer|choice|option)["'*]*(?:\s+is\b|\s*[:=])|答案[是为]?)"""
+    r"[:\N{FULLWIDTH COLON}*\s]*+(?!1\.\s+\S)([^\n]*)",
+    re.IGNORECASE,
+)
+_BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
+# In order of strength. A and I are words where another follows, unless that begins a reason.
+_LETTER = r"(?<![A-Za-z0-9'])(?![AI] (?!is\b|because|since)[a-z])([A-Z])(?![A-Za-z0-9'])"
+_IN_A_PHRASE = [re.compile(r"\A\W*([a-z])(?=[).]|\W*\Z)"), re.compile(_LETTER)]
+_IN_A_REPLY = [
+    re.compile(r"(?:\A|\n)\W*([A-Za-z])\W*\Z"),
+    re.compile(r"\A[*(]*([A-Z])[*).:]*\n"),
+    re.compile(_LETTER + r"[*).]*\Z"),
+    re.compile(r"\A[*(]*([A-Z])[).:]"),
+    re.compile(r"(?s:.*)(?:\(|\*\*|\n|\b[Oo]ption |\b[Cc]hoice )" + _LETTER),
 ]
-_LEADING_LETTER = re.compile(
-    r"""[\s*$"'(\[{]*(?:(?i:option|choice)[\s*(]+)?(?:([A-Z])(?!['\w])|([a-z])(?=[).]|\s*\Z))"""
-)
-_MARKED_LETTER = re.compile(r"(?:\(|\*\*)([A-Z])(?:\)|\*\*|\.)|\b(?i:option|choice) ([A-Z])\b")
 
 
-def reference(value: Any, choices: Sequence[str] = ()) -> str | None:
+def reference(value: Any) -> str | None:
     """A letter, or a number in lowest terms. None if the answer is neither."""
     text = _plain(str(value))
-    if choices:
-        # An integer is an index from 0, as in MMLU, even where the choices are numbers themselves.
-        if type(value) is not int and text in choices and text not in LETTERS[: len(choices)]:
-            return LETTERS[choices.index(text)]
-        if text.isascii() and text.isdigit():
-            return LETTERS[int(text)] if len(text) < 3 and int(text) < len(choices) else None
-    text = next(iter(_marked(text, _MARKS[:2])), text).strip()
-    if letter := re.fullmatch(r"\(?([A-Za-z])[).]?", text):
-        return letter[1].upper() if letter[1].upper() in LETTERS[: len(choices) or 10] else None
-    number = _NUMBER.fullmatch(text.removeprefix("$").rstrip("%$. "))
-    return _value(number) if number and not choices else None
+    text = (_BOX.findall(text) or _HASHES.findall(text) or [text])[-1].strip()
+    letter = re.fullmatch(r"\(?([A-Ja-j])[).]?", text)
+    return letter[1].upper() if letter else _sole_number(text)
 
 
 def predicted(reply: str, expected: str) -> str | None:
     """What the reply gives, of the same kind as `expected`. Reasoning counts for nothing."""
     text = _plain(reply.rpartition("</think>")[2].partition("<think>")[0][-_TAIL_CHARACTERS:])
+    boxed, announced = _BOX.findall(text)[-1:], _HASHES.findall(text) + _ANNOUNCED.findall(text)[::-1]
     if expected in LETTERS:
-        leading = (_LEADING_LETTER.match(part) for part in _marked(text, _MARKS))
-        alone = re.fullmatch(r"\W*([A-Za-z])\W*", text) or re.match(r"([A-Z])[).:]", text)
-        found = next(filter(None, [*leading, alone, *reversed(list(_MARKED_LETTER.finditer(text)))]), None)
-        return found[found.lastindex or 0].upper() if found else None
-    # In `3 + 4 = 7`, the answer is what follows the equals sign.
-    first = (_NUMBER.search(part.rpartition("=")[2]) for part in _marked(text, _MARKS))
-    found = next(filter(None, [*first, *reversed(list(_NUMBER.finditer(text)))]), None)
-    return _value(found) if found else None
+        found = [pattern.search(phrase) for phrase in boxed + announced for pattern in _IN_A_PHRASE]
+        letter = next(filter(None, found + [pattern.search(text) for pattern in _IN_A_REPLY]), None)
+        return letter[1].upper() if letter else None
+    if boxed:
+        return _sole_number(boxed[0].rpartition("=")[2])
+    for phrase in filter(_NUMBER.search, announced):
+        opening = _NUMBER.match(phrase.lstrip("$\\( "))
+        if opening and not re.match(
+            r"\s*(?:[-+*/=x\N{MULTIPLICATION SIGN}]\s*\$?\d|\\times)", opening.string[opening.end() :]
+        ):
+            return _value(opening)
+        return _concluding_number(phrase)
+    return next(map(_concluding_number, filter(_NUMBER.search, reversed(text.splitlines()))), None)
 
 
-def _marked(text: str, marks: Sequence[re.Pattern[str]]) -> list[str]:
-    return [found for mark in marks for found in reversed(mark.findall(text))]
+def _concluding_number(line: str) -> str:
+    """The last in bold, else the last."""
+    stressed = [*filter(_NUMBER.search, _BOLD.findall(line))]
+    return _value(list(_NUMBER.finditer(stressed[-1] if stressed else line))[-1])
+
+
+def _sole_number(text: str) -> str | None:
+    """With any unit, but not as a part of an expression."""
+    text = text.strip().removeprefix("$")
+    number = _NUMBER.match(text)
+    return (
+        _value(number)
+        if number and re.fullmatch(r"[%$.]*(?: +[A-Za-z]{2,}\.?){0,3}\s*", text[number.end() :])
+        else None
+    )
 
 
 def _plain(text: str) -> str:
-    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r"\1", _FRACTION.sub(r"\1/\2", text))
-    for written, meant in (("\N{MINUS SIGN}", "-"), ("{,}", ","), ("\\$", "$"), ("\\%", "%"), ("\\!", ""), ("\\,", "")):
+    def fraction(found: re.Match[str]) -> str:
+        whole, above, below = int(found[1] or 0), int(found[2] or found[3]), int(found[4] or found[5])
+        return f"{whole * below + above}/{below}"
+
+    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r" \1", _FRACTION.sub(fraction, text))
+    for written, meant in _TYPESET.items():
         text = text.replace(written, meant)
     return text.strip()
 

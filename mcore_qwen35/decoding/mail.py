@@ -36,7 +36,9 @@ class _Pickler(pickle.Pickler):
 class Mail:
     def __init__(self, job: Decoding) -> None:
         timeout = timedelta(minutes=job.run.config.cluster.distributed_timeout_minutes)
-        self.world = dist.new_group(backend="gloo", timeout=timeout)
+        # A copy of the model that has finished waits here for the others. A rank that dies is noticed all the same.
+        self.world = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+        self._rounds = dist.new_group(backend="gloo", timeout=timeout)
         self._stage = (
             dist.new_subgroups(job.stage_ranks, backend="gloo", timeout=timeout)[0] if job.stage_ranks > 1 else None
         )
@@ -57,16 +59,16 @@ class Mail:
         _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
         body = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
         self._in_flight[channel, group] = [
-            dist.isend(part, self._peer(pp_rank), self.world, channel) for part in (torch.tensor([len(body)]), body)
+            dist.isend(part, self._peer(pp_rank), self._rounds, channel) for part in (torch.tensor([len(body)]), body)
         ]
 
     def receive(self, pp_rank: int, channel: int) -> Any:
         if pp_rank == self.pp_rank:
             return self._own[channel].popleft()
         size = torch.empty(1, dtype=torch.int64)
-        dist.recv(size, self._peer(pp_rank), self.world, channel)
+        dist.recv(size, self._peer(pp_rank), self._rounds, channel)
         body = torch.empty(int(size), dtype=torch.uint8)
-        dist.recv(body, self._peer(pp_rank), self.world, channel)
+        dist.recv(body, self._peer(pp_rank), self._rounds, channel)
         return pickle.loads(body.numpy().data)
 
     def flush(self) -> None:

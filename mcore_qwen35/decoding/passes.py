@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,9 +51,7 @@ def decode_prompts(
         results.append(job.output_dir, results.as_row(generation, prompts, scored))
 
     if scored:
-        # First calls are slow, and would count against whichever pass came first.
-        short = [Request(index, 0, prompts.rows[0].ids[:8]) for index in range(job.replicas)]
-        engine.decode(short, job.drafts, range(job.run.architecture.vocab_size))
+        _warm_up(engine, prompts)
     passes = [
         timed_pass(engine, prompts, job.drafts, repeat, record) for repeat in range(section.repeats if scored else 1)
     ]
@@ -79,6 +78,15 @@ def timed_pass(
     dist.gather_object(own, by_rank if global_rank() == 0 else None, group=engine.mail.world, group_dst=0)
     generations = sorted((done for held in by_rank for done in held), key=lambda done: done.request.index)
     return Pass(generations, time.perf_counter() - started)
+
+
+def _warm_up(engine: Engine, prompts: Prompts) -> None:
+    """First calls are slow, and would count against whichever pass came first."""
+    job = engine.job
+    engine.job = replace(job, sampling=replace(job.sampling, max_new_tokens=2))
+    for drafts in sorted({0, job.drafts}):
+        engine.decode([Request(index, 0, prompts.rows[0].ids[:8]) for index in range(job.replicas)], drafts, ())
+    engine.job = job
 
 
 def _require_same_view(engine: Engine, prompts: Prompts) -> None:

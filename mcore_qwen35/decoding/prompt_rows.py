@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from mcore_qwen35.config.data_section import Source
-from mcore_qwen35.data.columns import IMAGES, fold, is_blank, structured
+from mcore_qwen35.data.columns import IMAGES, fold, is_blank
 from mcore_qwen35.data.conversations import Conversation, read_conversation
 from mcore_qwen35.data.image_rows import count_placeholders
 from mcore_qwen35.data.locations import Location
@@ -14,6 +14,7 @@ from mcore_qwen35.data.notes import Notes
 from mcore_qwen35.data.rows import Text, Tokens, beside, checked_text, read_parts, token_row
 from mcore_qwen35.data.streams import Record
 from mcore_qwen35.decoding.answers import LETTERS, reference
+from mcore_qwen35.decoding.choices import Choices
 from mcore_qwen35.errors import UserError
 
 # The first that a row has is its prompt.
@@ -26,9 +27,10 @@ _ASKING = {
 _OTHERS = {
     "input": ("input", "context"),
     "system": ("system", "system_prompt"),
-    "response": ("answer", "answerkey", "target", "label", "solution"),
+    "response": ("answer", "answerkey", "ground_truth", "target", "label", "solution"),
     **IMAGES,
     "choices": ("choices", "options"),
+    **{letter: (letter.lower(),) for letter in LETTERS[:10]},  # a column for each choice
     **{name: (name,) for name in ("tools", "history", "chat_template_kwargs", "attention_mask")},
 }
 _OF_A_CHAT = {"system", "tools", "history", "chat_template_kwargs"}
@@ -42,14 +44,18 @@ class PromptRow:
     unscorable: bool = False  # it has an answer, which is neither a number nor a choice
 
 
-def read_prompt_rows(location: Location, vocab_size: int, notes: Notes, images: bool) -> Iterator[PromptRow]:
+def read_prompt_rows(
+    location: Location, vocab_size: int, notes: Notes, images: bool, suffix: str
+) -> Iterator[PromptRow]:
     source = location.source
     if location.kind == "indexed" or source.weight or source.format != "auto":
         raise UserError(f"{location}: prompts are rows with no `weight` or `format`. Name their parts under `columns`.")
     for number, part in enumerate(read_parts(location, partial(_asks, source), notes)):
         for where, row in _records(part):
-            parts = {name: held for name, held in _parts(row, source, where).items() if images or name not in IMAGES}
-            found = _prompt_row(parts, where, vocab_size)
+            parts = {
+                name: held for name, held in _parts(row, source, where, notes).items() if images or name not in IMAGES
+            }
+            found = _prompt_row(parts, where, vocab_size, suffix)
             yield replace(found, asked=beside(found.asked, location, number)) if found.asked.files else found
 
 
@@ -82,7 +88,7 @@ def _asks(source: Source, names: Iterable[str]) -> bool:
     return bool(_columns(source, names).keys() & _ASKING.keys())
 
 
-def _parts(row: dict[str, Any], source: Source, where: str) -> dict[str, Any]:
+def _parts(row: dict[str, Any], source: Source, where: str, notes: Notes) -> dict[str, Any]:
     columns = _columns(source, row)
     missing = [column for part, column in source.columns.model_dump(exclude_none=True).items() if part not in columns]
     if missing or not columns.keys() & _ASKING.keys():
@@ -91,16 +97,21 @@ def _parts(row: dict[str, Any], source: Source, where: str) -> dict[str, Any]:
     parts = {part: row[column] for part, column in columns.items() if not is_blank(row[column])}
     if not parts.keys() & _ASKING.keys():
         raise UserError(f"{where}: the prompt is empty.")
+    if unread := [name[:40] for name in row if name not in columns.values()]:
+        notes.add(f"rows whose {', '.join(unread[:10])} is not read", where)
+    if {"A", "B"} <= parts.keys() and "choices" not in parts:
+        parts["choices"] = {letter: parts[letter] for letter in LETTERS if letter in parts}
     return parts
 
 
-def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int) -> PromptRow:
-    choices, given = _choices(parts.get("choices", []), where), parts.pop("response", None)
-    answer = None if given is None else reference(given, choices)
-    if given is not None and choices and answer is None:
-        raise UserError(f"{where}: the answer {repr(given)[:40]} is none of the {len(choices)} choices.")
+def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int, suffix: str) -> PromptRow:
+    choices, given = Choices.of(parts.get("choices", []), where), parts.pop("response", None)
+    answer = None if given is None else choices.letter_of(given, where) if choices.texts else reference(given)
+    added = (str(choices) if choices.texts else "") + (f"\n{suffix}" if suffix else "")
     unscorable = given is not None and answer is None
     if "input_ids" in parts:
+        if suffix:
+            raise UserError(f"{where}: input_ids are taken as they are, so generate.prompt_suffix can't be added.")
         tokens = token_row(
             {name: parts[name] for name in ("input_ids", "attention_mask", *IMAGES) if name in parts}, where, vocab_size
         )
@@ -111,12 +122,10 @@ def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int) -> PromptRow
     # A row of training data ends with the reply that is now asked for.
     while messages and messages[-1]["role"] == "assistant":
         reply = messages.pop()["content"]
-        answer = answer or (reference(reply, choices) if given is None and "####" in reply else None)
+        answer = answer or (reference(reply) if given is None and "####" in reply else None)
     if not any(message["content"].strip() for message in messages if message["role"] != "system"):
         raise UserError(f"{where}: the prompt is empty.")
-    if choices:
-        listed = "".join(f"\n{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False))
-        messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{listed}\nAnswer with the letter."}
+    messages[-1] = messages[-1] | {"content": messages[-1]["content"] + added}
     is_text = "messages" not in parts and not isinstance(written, list) and len(messages) == 1
     text = (
         checked_text(messages[0]["content"], where, "the prompt") if is_text and not parts.keys() & _OF_A_CHAT else None
@@ -124,21 +133,3 @@ def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int) -> PromptRow
     return PromptRow(
         replace(chat, messages=messages, files=chat.files[: count_placeholders(messages)]), text, answer, unscorable
     )
-
-
-def _choices(value: Any, where: str) -> list[str]:
-    """A list, ARC's `{text: [...], label: [...]}`, or an object by letter."""
-    listed = structured(value)
-    if isinstance(listed, dict):
-        labels, listed = (
-            (listed.get("label"), listed["text"]) if "text" in listed else (list(listed), list(listed.values()))
-        )
-        if isinstance(labels, list) and [str(label).upper() for label in labels] != list(LETTERS[: len(labels)]):
-            raise UserError(f"{where}: the choices must be labelled A, B, C and so on; they are {repr(labels)[:40]}.")
-    if not (isinstance(listed, list) and len(listed) <= len(LETTERS)) or any(
-        isinstance(x, list | dict) for x in listed
-    ):
-        raise UserError(
-            f"{where}: the choices must be a list of up to {len(LETTERS)} texts; they are {repr(value)[:40]}."
-        )
-    return [str(choice).strip() for choice in listed]

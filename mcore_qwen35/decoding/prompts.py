@@ -63,9 +63,8 @@ class Prompts:
 
     def _rows(self, location: Location) -> Iterator[PromptRow]:
         row, run = None, self._job.run
-        for row in read_prompt_rows(
-            location, run.architecture.vocab_size, self._notes, run.config.data.images is not False
-        ):
+        images, suffix = run.config.data.images is not False, self._job.section.prompt_suffix
+        for row in read_prompt_rows(location, run.architecture.vocab_size, self._notes, images, suffix):
             yield row
         if row is None:
             raise UserError(f"{location} is empty.")

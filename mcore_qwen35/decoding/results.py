@@ -1,6 +1,7 @@
 """What decoding measured, and the files that hold it."""
 
 import contextlib
+import glob
 import json
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mcore_qwen35.config.decoding import Decoding
 from mcore_qwen35.data.rows import IGNORE
 from mcore_qwen35.decoding.answers import predicted
 from mcore_qwen35.decoding.prompts import Prompts
@@ -79,11 +81,18 @@ def append(folder: Path, row: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, prompts: Prompts) -> Iterator[None]:
+def claimed(job: Decoding, prompts: Prompts, scored: bool) -> Iterator[None]:
     """Its lock is not training's, so decoding can run beside a live run."""
-    written = [(folder / name).resolve() for name in (GENERATIONS, ACCEPTANCE, EVALUATION)]
-    for path in (path for location in prompts.locations for path in location.files if path.resolve() in written):
-        raise UserError(f"The results would replace the prompts in {path}. Set generate.output_dir to another folder.")
+    folder, data = job.output_dir, job.run.config.data
+    read = {path.resolve(): "generate.prompts" for location in prompts.locations for path in location.files}
+    for key, sources in (("data.train", data.train), ("data.valid", data.valid)):
+        for source in sources or ():
+            # `generate` may write the training data once. `eval`'s rows never become it.
+            named = [*glob.glob(source.path, recursive=True), *[source.path] * scored]  # noqa: PTH207
+            read |= {Path(name).resolve(): key for name in named}
+    for path in (folder / name for name in (GENERATIONS, ACCEPTANCE, EVALUATION)):
+        if key := read.get(path.resolve(), ""):
+            raise UserError(f"The results would replace {path}, which is {key}. Set another generate.output_dir.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         guard = (folder / ".decoding.lock").open("a")

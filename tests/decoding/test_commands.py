@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.errors import UserError
 from tests.support.chat import CHATML, write_tokenizer
@@ -191,10 +192,25 @@ def test_defaults_come_from_generation_config(chat_model, tmp_path):
     assert make_job(chat_model).sampling.temperature == 0
 
 
-def test_results_never_replace_the_prompts(chat_model, tmp_path):
+def test_results_never_replace_the_prompts_or_the_training_data(chat_model, tmp_path):
     path = write_rows(tmp_path / "generations.jsonl", [{"text": "Hi"}])
     command("generate", chat_model, {"generate": {"prompts": str(path)}}, into(tmp_path)).assert_refused("replace")
+    training = {"data": {"train": str(tmp_path / "gen*.jsonl")}}
+    command("eval", chat_model, of_ids(tmp_path), training, into(tmp_path)).assert_refused("which is data.train")
     assert generations(tmp_path) == [{"text": "Hi"}]
+
+
+def test_choices_in_columns_and_the_suffix_join_the_question(chat_model, tmp_path):
+    row, notes = {"question": "Which?", "A": 1, "B": "two", "answer": "B", "passage": "Once"}, []
+    run = merged(chat_model, asking(tmp_path, [row], apply_chat_template=False, prompt_suffix="Be brief."))
+    assert rendered(run) == ["Which?\nA. 1\nB. two\nAnswer with the letter.\nBe brief."]
+    assert Prompts(make_job(run), notes.append).rows[0].answer == "B" and "passage is not read" in notes[0]
+
+
+def test_one_variable_of_the_template_can_be_overridden(tmp_path):
+    (tmp_path / "run.yaml").write_text("model: {path: a}\ngenerate: {chat_template_kwargs: {kept: 1}}")
+    config = load_config(tmp_path / "run.yaml", ["generate.chat_template_kwargs.enable_thinking=false"])
+    assert config.generate.chat_template_kwargs == {"kept": 1, "enable_thinking": False}
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,16 @@ def test_untrained_models_whose_drafts_are_all_rolled_back(base, options, sizes,
     assert [done.output for done in generations] == [reference.greedy(prompt, NEW, [STOP]) for prompt in PROMPTS[3:7]]
 
 
+def test_in_bfloat16_each_token_is_one_that_transformers_finds_all_but_the_likeliest(base):
+    document = merged(base(moe=False), SETTINGS, {"model": {"dtype": "bfloat16"}})
+    (generations,) = decode(document, prompts=PROMPTS)
+    reference = Reference(document["model"]["path"])
+    for prompt, done in zip(PROMPTS, generations, strict=True):
+        logits = reference.model(torch.tensor([prompt + done.output])).logits[0, len(prompt) - 1 : -1]
+        # The logits spread over about 4, and bf16 keeps 8 bits of each term.
+        assert (logits.amax(-1) - logits[range(len(logits)), done.output]).max() < 0.1
+
+
 def _recorded_drafts(document, prompt):
     from mcore_qwen35.decoding.drafters import MtpDrafter
 
