@@ -1,11 +1,18 @@
+import gzip
+import os
 import re
 import runpy
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.support import tiny
+from tests.support.chat import CHATML, write_tokenizer
 from tests.support.commands import command
+from tests.support.ranks import on_one_rank
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,3 +33,52 @@ def test_readmes_run_passes_check():
     document = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
     preset = document["model"]["path"].removeprefix("Qwen/")
     assert "on 32 ranks" in command("check", document, {"model": {"path": preset}}).succeeded().out
+
+
+def shown_commands(page):
+    """Those of one process. tests/cli runs torchrun, and `check` on every file in configs/."""
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    lines = [shlex.split(line, comments=True) for block in blocks for line in block.replace("\\\n", "").splitlines()]
+    ours = [words[1:] for words in lines if words[:1] == ["mcore-qwen35"]]
+    return [words for words in ours if not (words[0] == "check" and words[1].startswith("configs/"))]
+
+
+def _run_in(folder, words):
+    from mcore_qwen35.cli.main import run_command
+
+    del os.environ["RANK"]
+    os.chdir(folder)
+    return run_command(words)
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory):
+    """What the pages take for granted: a run.yaml with its model and data, trained into runs/example."""
+    folder, texts = tmp_path_factory.mktemp("docs"), [{"text": f"Line {number} of a text."} for number in range(200)]
+    model = tiny.write_model(folder / "model", vocab_size=300, moe=False)
+    write_tokenizer(model, [row["text"] for row in texts], 300, CHATML)
+    (folder / "web").mkdir()
+    (folder / "web" / "a.jsonl.gz").write_bytes(gzip.compress(tiny.write_rows(folder / "a.jsonl", texts).read_bytes()))
+    (folder / "configs").symlink_to(ROOT / "configs")
+    document = {
+        "model": {"path": "model"},
+        "cluster": {"device": "h100"},
+        "data": {"train": "a.jsonl", "seq_length": 16},
+        "train": {"train_iters": 1, "global_batch_size": 1},
+        "generate": {"prompts": "a.jsonl", "limit": 2, "max_new_tokens": 4},
+        "output": {"dir": "runs/example"},
+    }
+    (folder / "run.yaml").write_text(yaml.safe_dump(document))
+    assert on_one_rank(_run_in, folder, ["train", "run.yaml"]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if shown_commands(page)], ids=lambda page: page.name)
+def test_the_commands_that_a_page_shows_run(page, workplace, tmp_path):
+    shutil.copytree(workplace, tmp_path, symlinks=True, dirs_exist_ok=True)
+    for words in shown_commands(page):
+        if words[0] == "train":
+            shutil.rmtree(tmp_path / "runs" / "example")
+        # No untrained head reaches a page's threshold.
+        expected = int(any(word.startswith("eval.min_") for word in words))
+        assert on_one_rank(_run_in, tmp_path, words) == expected, words
