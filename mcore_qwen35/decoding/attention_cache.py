@@ -50,15 +50,24 @@ class CachedAttention(KeyValues):
 
     def _attend(self, span: Span, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self.write(span, key, value)
-        (rows, width, heads, dim), kv_heads = query.shape, key.shape[2]
-        query = query.transpose(1, 2).reshape(rows, kv_heads, -1, width, dim)
+        width = query.shape[1]
         if span.block.is_tentative:
-            # A KV head's queries are taken as one run of tokens, so its cache is read once.
             is_ragged = width > 1 or min(span.block.starts) + 1 < span.end
-            mask = span.visible.repeat(1, 1, heads // kv_heads, 1) if is_ragged else None
-            output = F.scaled_dot_product_attention(query.flatten(2, 3), keys, values, mask)
-        else:
-            keys, values = (x[0, :, None].expand(-1, heads // kv_heads, -1, -1) for x in (keys, values))
-            mask = span.visible if span.end > width else None
-            output = F.scaled_dot_product_attention(query[0], keys, values, mask, is_causal=mask is None)
-        return output.reshape(rows, heads, width, dim).transpose(1, 2)
+            return attend_to_cache(query, keys, values, span.visible if is_ragged else None)
+        # A piece of a prompt is too long to repeat its mask for each head.
+        grouped = query[0].transpose(0, 1).unflatten(0, (key.shape[2], -1))
+        keys, values = (x[0, :, None].expand(-1, grouped.shape[1], -1, -1) for x in (keys, values))
+        mask = span.visible if span.end > width else None
+        output = F.scaled_dot_product_attention(grouped, keys, values, mask, is_causal=mask is None)
+        return output.flatten(0, 1).transpose(0, 1)
+
+
+def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """[rows, width, heads, dim] over what `KeyValues.write` returns, with a mask or bias of [rows, 1, width, end].
+
+    A KV head's queries are taken as one run of tokens, so its cache is read once.
+    """
+    (rows, width, heads, dim), kv_heads = query.shape, keys.shape[1]
+    mask = None if mask is None else mask.repeat(1, 1, heads // kv_heads, 1)
+    output = F.scaled_dot_product_attention(query.transpose(1, 2).reshape(rows, kv_heads, -1, dim), keys, values, mask)
+    return output.reshape(rows, heads, width, dim).transpose(1, 2)

@@ -3,10 +3,9 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mcore_qwen35.decoding.attention_cache import KeyValues
+from mcore_qwen35.decoding.attention_cache import KeyValues, attend_to_cache
 from mcore_qwen35.decoding.batch import Span
 from mcore_qwen35.decoding.rounds import Block, Round, Verdict
 from mcore_qwen35.model.dflash import Reach
@@ -56,10 +55,4 @@ class DFlashDrafter:
     def _attend(self, span: Span, biases: dict[Reach, Tensor], number: int, *own: Tensor) -> Tensor:
         queries, *written = (x.unflatten(0, span.positions.shape) for x in own)
         keys, values = self._caches[number].write(span, *written)
-        (rows, width, heads, dim), kv_heads = queries.shape, keys.shape[1]
-        # A KV head's queries are taken as one run of tokens, so its cache is read once.
-        bias = biases[self._model.reaches[number]].repeat(1, heads // kv_heads, 1)[:, None]
-        output = F.scaled_dot_product_attention(
-            queries.transpose(1, 2).reshape(rows, kv_heads, -1, dim), keys, values, bias
-        )
-        return output.reshape(rows, heads, width, dim).transpose(1, 2).flatten(0, 1)
+        return attend_to_cache(queries, keys, values, biases[self._model.reaches[number]][:, None]).flatten(0, 1)

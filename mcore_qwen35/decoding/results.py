@@ -1,10 +1,10 @@
 """What decoding measured, and the files that hold it."""
 
-import contextlib
 import glob
 import json
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from mcore_qwen35.decoding.answers import predicted
 from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.scheduler import Generation
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.files import lock
+from mcore_qwen35.runtime.files import lock, sole_writer
 
 GENERATIONS, ACCEPTANCE, EVALUATION = "generations.jsonl", "acceptance.json", "eval.json"
 
@@ -80,8 +80,7 @@ def append(folder: Path, row: dict[str, Any]) -> None:
         file.flush()
 
 
-@contextlib.contextmanager
-def claimed(job: Decoding, prompts: Prompts, scored: bool) -> Iterator[None]:
+def claimed(job: Decoding, prompts: Prompts, scored: bool) -> AbstractContextManager[None]:
     """Its lock is not training's, so decoding can run beside a live run."""
     folder, data = job.output_dir, job.run.config.data
     read = {path.resolve(): "generate.prompts" for location in prompts.locations for path in location.files}
@@ -93,13 +92,4 @@ def claimed(job: Decoding, prompts: Prompts, scored: bool) -> Iterator[None]:
     for path in (folder / name for name in (GENERATIONS, ACCEPTANCE, EVALUATION)):
         if key := read.get(path.resolve(), ""):
             raise UserError(f"The results would replace {path}, which is {key}. Set another generate.output_dir.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        guard = (folder / ".decoding.lock").open("a")
-    except OSError as error:
-        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UserError(f"generate.output_dir: can't write in {folder}: {reason}.") from None
-    with guard:
-        if not lock(guard):
-            raise UserError(f"Another run is decoding into {folder}. Set generate.output_dir to another folder.")
-        yield
+    return sole_writer(folder / ".decoding.lock", "generate.output_dir")

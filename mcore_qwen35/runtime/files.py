@@ -1,10 +1,11 @@
 """Locks that end with their process, and changes to folders that a crash can't leave half made."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +25,22 @@ def lock(file: IO[Any], shared: bool = False, wait: bool = False) -> bool:
             f"The file system of {file.name} has no locks. Use another, or mount it with `flock`."
         ) from None
     return True
+
+
+@contextlib.contextmanager
+def sole_writer(lock_file: Path, key: str) -> Iterator[None]:
+    """Makes the folder that `key` names, and keeps out any other run that asks for the same lock in it."""
+    folder = lock_file.parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        guard = lock_file.open("a")
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(f"{key}: can't write in {folder}: {reason}.") from None
+    with guard:
+        if not lock(guard):
+            raise UserError(f"{key}: another run is writing {folder}. Wait for it to end, or use another folder.")
+        yield
 
 
 def sync(path: Path) -> None:

@@ -1,7 +1,6 @@
 """`output.dir`, which one run at a time may write. Nothing here needs torch."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
@@ -9,8 +8,7 @@ import yaml
 
 from mcore_qwen35.config.checkpoint_folder import CHECKPOINTS, PARTIAL
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.files import lock, remove, write_whole
+from mcore_qwen35.runtime.files import remove, sole_writer, write_whole
 from mcore_qwen35.training.console import note
 
 EXPORT = "hf"
@@ -19,18 +17,8 @@ DFLASH = "dflash"
 _HEADING = "# Resolved by mcore-qwen35, and written again at each start.\n"
 
 
-@contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        guard = (folder / ".lock").open("a")
-    except OSError as error:
-        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UserError(f"output.dir: can't write in {folder}: {reason}.") from None
-    with guard:
-        if not lock(guard):
-            raise UserError(f"output.dir: another run is writing {folder}. Wait for it to end, or use another folder.")
-        yield
+def claimed(folder: Path) -> AbstractContextManager[None]:
+    return sole_writer(folder / ".lock", "output.dir")
 
 
 def begin(run: Run) -> None:
