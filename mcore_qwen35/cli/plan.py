@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,7 +48,7 @@ def run(arguments: Namespace) -> int:
 
     _check_options(arguments)
     config = load_config(arguments.config, arguments.overrides)
-    world = config.cluster.world_size or (launched_ranks() if not arguments.profile else None)
+    world = config.cluster.world_size
     ranks_sizes = arguments.sizes or (_leaves_sizes_open(config) and not (arguments.vp or arguments.no_search))
     if ranks_sizes:  # the config's own sizes need not work on this many ranks
         config = config.model_copy(update={"cluster": config.cluster.model_copy(update={"world_size": None})})
@@ -143,8 +144,8 @@ def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: "R
     from mcore_qwen35.planning.plan import describe, make_plan
     from mcore_qwen35.planning.planner import Planner
     from mcore_qwen35.planning.ranking import rank_sizes
-    from mcore_qwen35.training.console import note, say, show_table
 
+    note = partial(print, file=sys.stderr)
     named, ranking, batch = job.config.cluster.device, [], {}
     if not (named or measured):
         note(f"cluster.device is not given, so the estimates are for {auto.DEFAULT_DEVICE.name}.")
@@ -168,6 +169,8 @@ def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: "R
     if arguments.json:
         print(json.dumps(report.as_json(planner, plan, ranking, warnings), indent=2))
         return
+    from mcore_qwen35.training.console import say, show_table
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     for part in report.as_text(planner, plan, ranking, not arguments.no_search):

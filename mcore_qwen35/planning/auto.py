@@ -7,6 +7,7 @@ from mcore_qwen35.config.checkpoint_folder import Checkpoint
 from mcore_qwen35.config.cluster_section import DEVICES, Device
 from mcore_qwen35.config.resuming import changed_keys
 from mcore_qwen35.config.run import LAYOUT_KEY, LOSS_STAGE_KEY, Run
+from mcore_qwen35.errors import UserError
 from mcore_qwen35.planning.caveats import caveats
 from mcore_qwen35.planning.estimates import estimate
 from mcore_qwen35.planning.measurements import Measurements, measured_costs
@@ -68,13 +69,16 @@ def settle_without_costs(run: Run, resumed: Checkpoint | None, tell: Tell) -> Ru
 def choose(run: Run, costs_of: CostsOf, tell: Tell) -> tuple[str, str, str]:
     """The layout, the loss stage, and why."""
     planner = Planner(run, costs := costs_of(run))
-    if LAYOUT_KEY in run.open_keys:
-        best = planner.search(planner.vps(), loss_stages(run))
-    else:
-        best = at_its_best(planner, run.placement.layout)
+    written = None if LAYOUT_KEY in run.open_keys else at_its_best(planner, run.placement.layout)
+    best = written if written and planner.fits(written) else planner.search(planner.vps(), loss_stages(run))
     assert best
     if not planner.fits(best):
         raise nothing_fits(planner, best, costs_of)
+    if written and written is not best:
+        raise UserError(
+            f"With either {LOSS_STAGE_KEY}, the layout needs {in_units(written.memory_bytes - planner.limit)} more than "
+            f'the limit of {in_units(planner.limit)} on a rank. "{best.placement.layout}" would fit: use that, or auto.'
+        )
     for line in caveats(run, costs):
         tell(line)
     why = f"predicting {best.step_seconds:.3g} s a step and {in_units(best.memory_bytes)} on a rank (costs: {costs})"

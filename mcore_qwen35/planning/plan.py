@@ -48,12 +48,12 @@ def make_plan(planner: Planner, costs_of: CostsOf, vp: int | None = None) -> Pla
     best = planner.best_of([*known, *filter(None, found)])
     if not planner.fits(best):
         raise nothing_fits(planner, best, costs_of)
+    kinds = planner.search(sorted({vps[0], best.schedule.vp}), allowed, "shared" if is_bare(best.placement) else "bare")
+    if kinds and planner.best_of([best, kinds]) is kinds:
+        best, kinds = kinds, best
     other_loss_stage = None
     if run.placement.has_mtp and len(allowed) == 1 and run.sizes.pp > 1:
         other: LossStage = "mtp" if allowed == ("last",) else "last"
         winner = planner.best_of([best, *filter(None, [planner.search(vps, [other])])])
         other_loss_stage = None if winner is best else winner
-    kinds = planner.search(sorted({vps[0], best.schedule.vp}), allowed, "shared" if is_bare(best.placement) else "bare")
-    if kinds and planner.best_of([best, kinds]) is kinds:
-        best, kinds = kinds, best
     return Plan(best, start.given, start.even, other_loss_stage, kinds)

@@ -1,0 +1,199 @@
+"""`plan`, from estimates."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import yaml
+
+from mcore_qwen35.cli.main import run_command
+from mcore_qwen35.config.architecture import read_architecture
+from mcore_qwen35.config.vision import read_vision
+from mcore_qwen35.planning.add_ons import tower_size
+from tests.support.commands import Result, command
+from tests.support.plans import weightless
+from tests.support.ranks import on_one_rank
+from tests.support.scenarios import merged, parallel
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+THE_35B = {"model": {"path": "qwen3.5-35b-a3b"}, "cluster": {"device": "h100"}, "train": {"global_batch_size": 256}}
+ON_32 = merged(THE_35B, parallel("Et*13|t*13|t*14|mL", ep=8, world=32))
+THE_397B = yaml.safe_load(next(path for path in CONFIGS if path.stem == "397b-pp16").read_text())
+
+
+@pytest.fixture
+def plan(tmp_path, capsys, monkeypatch):
+    """In this process, since it needs no torch."""
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+
+    def run(document, *arguments):
+        (tmp_path / "run.yaml").write_text(yaml.safe_dump(document))
+        status = run_command(["plan", str(tmp_path / "run.yaml"), *map(str, arguments)])
+        return Result(status, *capsys.readouterr())
+
+    return run
+
+
+def report(result):
+    return json.loads(result.succeeded().out)
+
+
+def _megatrons_reading(layout, pp, layers):
+    from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+
+    read = PipelineParallelLayerLayout(layout, pp)
+    read.validate_layer_layout(layers, 1)
+    return read.virtual_pipeline_model_parallel_size
+
+
+def test_the_397b_at_pp16_vp4_is_planned_without_torch_into_a_layout_that_megatron_reads(tmp_path):
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(THE_397B))
+    words = ["-X", "importtime", "-m", "mcore_qwen35", "plan", tmp_path / "run.yaml", "--vp", "4", "--json"]
+    done = subprocess.run([sys.executable, *words, "--svg", tmp_path / "a.svg"], capture_output=True, text=True)
+    assert done.returncode == 0 and not re.search(r"\| +(torch|megatron|transformers)$", done.stderr, re.MULTILINE)
+    found = json.loads(done.stdout)
+    assert on_one_rank(_megatrons_reading, found["layout"], 16, 60) == 4
+    assert found["step_seconds"] < found["even"]["step_seconds"]
+    assert len(found["ranks"]) == 16 and all(0 < rank["memory_bytes"] < 0.9 * 79 * 2**30 for rank in found["ranks"])
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+def test_shipped_config_fits_and_is_within_3_percent_of_the_best_at_its_vp(plan, path):
+    document = yaml.safe_load(path.read_text())
+    given = report(plan(document, "--json", "--no-search"))
+    best = report(plan(document, "--json", "--vp", given["virtual_pipeline_model_parallel_size"]))
+    assert given["fits"] and given["step_seconds"] <= 1.03 * best["step_seconds"]
+
+
+def test_state_is_what_check_counts_on_the_stages_that_it_builds(plan):
+    document = merged(ON_32, {"mtp": {"loss_stage": "mtp"}}, parallel("Et*20|t*20|m|L", 2, tp=2, ep=8, world=32))
+    built, planned = report(command("check", document, arguments=["--json"])), report(plan(document, "--json"))
+    state = [
+        sum(rank[f"{name}_bytes"] for name in ("weights", "gradients", "optimizer"))
+        for rank in planned["given"]["ranks"]
+    ]
+    assert state == pytest.approx([rank["state_bytes"] for rank in built["ranks"]], abs=4)
+    table = 248320 // 2 * 2048 * (2 + 4 + 12 / 8)
+    assert [rank["copies_bytes"] for rank in planned["given"]["ranks"]] == [2 * table, 0]
+
+
+def test_the_text_sets_the_best_beside_the_users_and_ends_with_yaml_that_gives_it(plan):
+    text = plan(merged(ON_32, {"megatron": {"recompute_granularity": "full"}})).succeeded().out
+    assert "estimates for h100, not measurements" in text and re.search("Best .* Yours .* Even split", text)
+    ending = yaml.safe_load(text[text.index("parallel:\n") :])
+    again = report(plan(merged(ON_32, {"megatron": {"recompute_granularity": "full"}}, ending), "--json"))
+    assert again["step_seconds"] == again["given"]["step_seconds"] < again["even"]["step_seconds"]
+
+
+def test_it_says_whether_a_stage_without_decoder_layers_pays(plan):
+    """On the 27B, MTP and the loss weigh about 8 of 72 layers: half of a rank's share at PP4, and all of it at PP9."""
+    for pp, verdict in ((4, "does not pay"), (9, "pays")):
+        result = plan(merged({"model": {"path": "qwen3.5-27b"}}, parallel(pp=pp, tp=4)), "--vp", 1).succeeded()
+        assert f"A stage for MTP without decoder layers {verdict}" in result.out
+        assert "the estimates are for h100" in result.err
+
+
+def test_where_the_projection_outweighs_all_else_its_two_losses_get_a_stage_each(plan, tmp_path):
+    document = merged(weightless(tmp_path, vocab_size=2**16), parallel(pp=2), {"data": {"seq_length": 128}})
+    assert 'With mtp.loss_stage: mtp, "Et*4m|L" would take 4' in plan(document, "--vp", 1).succeeded().out
+    assert report(plan(document, "--json"))["loss_stage"] == "last"
+    assert report(plan(document, "--json", "mtp.loss_stage=auto"))["loss_stage"] == "mtp"
+
+
+def test_a_device_and_a_world_size_are_enough(plan):
+    result = plan({"model": THE_35B["model"], "cluster": {"device": "H200", "world_size": 16}}, "--json")
+    found = report(result)
+    assert "the plan is for 64" in result.err and len(found["sizes"]) == 5
+    seconds = [each["step_seconds"] for each in found["sizes"]]
+    assert seconds == sorted(seconds) and found["step_seconds"] <= seconds[0]
+    second = [f"{key}={value}" for key, value in found["sizes"][1]["overrides"].items()]
+    layout = f"parallel.pipeline_model_parallel_layout={found['sizes'][1]['layout']}"
+    alone = plan(THE_35B, "--json", "--no-search", "cluster.device=h200", "cluster.world_size=16", layout, *second)
+    assert report(alone)["step_seconds"] == seconds[1]
+
+
+@pytest.mark.parametrize(
+    "changes", [parallel(pp=4, ep=2, world=8), parallel(), {"cluster": {"world_size": 4}}], ids=str
+)
+def test_where_nothing_fits_it_says_by_how_much_and_each_remedy_works(plan, changes):
+    document = merged(THE_35B, changes)
+    (result := plan(document)).assert_refused("above the limit of 71.1 GiB (90% of a rank's on h100)")
+    needed, above = map(float, re.search(r"needs ([\d.]+) GiB.* is ([\d.]+) GiB above", result.err).groups())
+    assert needed - above == pytest.approx(71.1, abs=0.11)
+    remedies = re.findall(r"^  (.*?)(?: \(.*\))?$", result.err, re.MULTILINE)
+    assert remedies and all(report(plan(document, "--json", "--vp", 1, *line.split()))["fits"] for line in remedies)
+
+
+def test_given_figures_replace_a_named_devices(plan):
+    def seconds(device):
+        return report(plan(merged(ON_32, {"cluster": {"device": device}}), "--json", "--no-search"))["step_seconds"]
+
+    twice = {"tflops": 1978, "memory_gb_per_second": 6700, "link_gb_per_second": 900, "network_gb_per_second": "100"}
+    assert seconds({"name": "h100", **twice}) == pytest.approx(seconds("h100") / 2)
+    assert seconds({"memory_gib": 80, "tflops": 989}) == seconds("h100")
+
+
+def test_the_picture_has_every_pass_and_keeps_a_users_words_as_text(plan, tmp_path):
+    device = {"name": "<script>&\x01é", "memory_gib": 500, "tflops": 100}
+    document = merged(ON_32, {"cluster": {"device": device}, "train": {"global_batch_size": 48}})
+    plan(document, "--no-search", "--svg", tmp_path / "a.svg").succeeded()
+    svg = ElementTree.parse(tmp_path / "a.svg").getroot()
+    assert "Simulated" in svg[0].text and "<script>&\ufffdé" in svg[0].text
+    passes = [path.get("d").count("z") for path in svg.iterfind("{*}path[{*}title]")]
+    assert passes == [6] * (2 * 4 * 2)  # micro-batches; for yours and the even split, each stage and direction
+
+
+def test_what_is_not_modelled_is_said(plan, shared_data):
+    settings = {"fp8": "hybrid", "moe_aux_loss_coeff": 0.1, "recompute_granularity": "selective"}
+    result = plan(merged(ON_32, {"megatron": settings}), "--json", "--no-search")
+    assert report(result)["warnings"] == result.err.splitlines()
+    assert "megatron.fp8." in result.err and "core_attn" in result.err and "aux_loss" not in result.err
+    path = shared_data / "configs" / "Qwen3.5-397B-A17B.json"
+    config = json.loads(path.read_text())
+    assert tower_size(read_vision(config, read_architecture(config, ""), "")) == 456_010_480
+    images = merged(THE_397B, {"model": {"path": str(path), "init": "pretrained"}, "data": {"images": True}})
+    assert "vision tower" in plan(images, "--no-search").succeeded().err
+
+
+def test_a_dflash_drafter_is_weighed_roughly_and_its_state_exactly(plan):
+    document = merged(THE_35B, parallel("Et*20|t*20|m|L"), {"train": {"trainable": "dflash"}})
+    result, built = plan(document, "--json"), report(command("check", document, arguments=["--json"]))
+    assert "DFlash drafter's time and activations are rough" in result.err
+    rank = report(result)["given"]["ranks"][2]
+    assert rank["memory_bytes"] - rank["activations_bytes"] == built["ranks"][2]["state_bytes"] and rank["busy_seconds"]
+
+
+def test_check_builds_the_layout_that_estimates_choose_for_auto(plan):
+    document = merged(THE_35B, parallel("auto", 4, ep=8, world=32), {"mtp": {"loss_stage": "auto"}})
+    result = command("check", document, arguments=["--json"])
+    assert report(result)["layout"] == report(plan(document, "--json"))["layout"]
+    assert "layout: auto chose" in result.err and "`train` measures" in result.err
+    lopsided = parallel("Et*38|t|tm|L", ep=8, world=32)
+    command("check", document, lopsided).assert_refused("With either mtp.loss_stage", "would fit")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("cluster.device=a100", "one of h100, h200, b200, gb200, or figures"),
+        ("cluster.device={tflops:\t3}", "memory_gib is missing"),
+        ("cluster.device={name:\th100,tflop:\t3}", "tflop is none of"),
+        ("megatron.recompute_num_layers=many", "megatron.recompute_num_layers is 'many'"),
+        ("--vp 0", "at least 1"),
+        ("--vp 100", "limit is 256 stages"),
+        ("--vp 2 train.global_batch_size=16", "at least PP micro-batches"),
+        ("--supervised 30", "--supervised is 30.0"),
+        ("--save-costs a.json", "Add --profile"),
+        ("--svg no/such/a.svg", "a folder that exists"),
+        ("--svg CONFIG", "would be lost"),
+        ("--costs absent.json", "does not exist"),
+        ("--sizes cluster.world_size=7", "No TP, PP and EP"),
+    ],
+)
+def test_bad_input_is_named(plan, tmp_path, arguments, words):
+    given = [word.replace("\t", " ").replace("CONFIG", str(tmp_path / "run.yaml")) for word in arguments.split(" ")]
+    plan(ON_32, *given).assert_refused(words)
