@@ -39,6 +39,8 @@ lint: .venv/stamp
 benchmark: .venv/stamp
 	$(BIN)/python -m benchmarks.training_speed
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.layouts
+	$(BIN)/python -m benchmarks.layouts --memory
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.weights_io
 	$(BIN)/python -m benchmarks.acceptance

@@ -7,7 +7,7 @@ import warnings
 import torch
 
 
-def _live_bytes():
+def live_tensor_bytes():
     gc.collect()
     with warnings.catch_warnings(action="ignore"):
         tensors = [held for held in gc.get_objects() if isinstance(held, torch.Tensor) and held.device.type == "cpu"]
@@ -16,7 +16,7 @@ def _live_bytes():
 
 def peak_tensor_bytes(work):
     """What is held before `work`, and the most that it adds."""
-    before = _live_bytes()
+    before = live_tensor_bytes()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
