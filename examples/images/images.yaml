@@ -14,11 +14,12 @@ data:
   image_max_pixels: 1024   # four tokens
 train:
   trainable: {vision: full}
-  train_iters: 60
+  train_iters: 150
   global_batch_size: 2
 optimizer:
   lr: 3e-3
   lr_warmup_iters: 5
+  lr_decay_style: cosine
 generate:
   prompts: runs/images/inputs/test.jsonl
   max_new_tokens: 12

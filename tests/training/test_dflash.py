@@ -64,6 +64,13 @@ def test_layout_trains_the_drafter_like_one_rank(base, one_rank, model, sizes, o
     assert_same_training(train(common, options, parallel(**sizes), steps=2), one_rank(common, steps=2))
 
 
+def test_bf16_has_nearly_the_loss_of_fp32(base, one_rank):
+    wide, narrow = (
+        one_rank(base(), SMALL, {"model": {"dtype": name}}, steps=1).metrics[0] for name in ("fp32", "bf16")
+    )
+    assert narrow["dflash_loss"] == pytest.approx(wide["dflash_loss"], rel=2**-8)
+
+
 def test_a_run_resumes_in_another_layout_and_their_package_loads_its_export(base, tmp_path):
     whole = command("train", base(), SMALL, into(tmp_path / "whole", export=True)).succeeded()
     assert "the MTP head and the `mtp:` keys are unused" in whole.err

@@ -18,6 +18,8 @@ from tests.support.scenarios import make_run, merged, our_logits, parallel, trai
 from tests.support.tiny import write_rows
 
 TOWER = {"train": {"trainable": {"vision": "full"}}}
+ADAPTED = {"train": {"trainable": {"language_model": "lora", "vision": "full"}}}
+RECOMPUTED = {"megatron": {"recompute_granularity": "full"}}
 
 
 @pytest.fixture(scope="module")
@@ -86,11 +88,11 @@ def test_losses_and_gradients_are_transformers(seeing, reference, packing):
 @pytest.mark.parametrize(
     ("model", "common", "sizes", "options"),
     [
-        ("moe", TOWER, {"layout": "Et|tt|t|mL", "pp": 2}, {"megatron": {"recompute_granularity": "full"}}),
+        ("moe", TOWER, {"layout": "Et|tt|tm|L", "pp": 2}, RECOMPUTED | {"mtp": {"loss_stage": "mtp"}}),
         pytest.param("moe", TOWER, {"layout": "Etttt|mL", "tp": 2, "cp": 2}, {}, marks=pytest.mark.versions),
         # In some micro-batches one data-parallel rank has images and the other none.
         ("moe", TOWER, {"layout": "Ett|ttmL", "ep": 2}, {"ddp": {"overlap_param_gather": True, "bucket_size": 2000}}),
-        ("dense", TOWER, {"tp": 2, "sp": False}, {"train": {"micro_batch_size": 4}}),
+        ("dense", ADAPTED, {"tp": 2, "sp": False}, {"train": {"micro_batch_size": 4}}),
         ("dense", {"train": {"trainable": "mtp"}, "mtp": {"num_steps": 2}}, {"layout": "E|tttt|mL", "cp": 2}, {}),
         (
             "dense",
