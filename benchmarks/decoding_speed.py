@@ -47,8 +47,10 @@ def _requests(batch: int, length: int) -> list[Any]:
 
 def beside_transformers(folder: Path) -> list[str]:
     """Both in one process, in turns, so they share its threads and allocator."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, logging
 
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     engine, lines = _engine(folder, NEW), []
     load = partial(AutoModelForCausalLM.from_pretrained, folder, dtype=torch.float32)
     theirs = {name: load(experts_implementation=name) for name in ("eager", "grouped_mm")}

@@ -14,6 +14,7 @@ import torch
 
 from mcore_qwen35.config.decoding import Decoding
 from mcore_qwen35.decoding.drafters import make_drafter
+from mcore_qwen35.decoding.lean import make_lean
 from mcore_qwen35.decoding.mail import Mail
 from mcore_qwen35.decoding.rounds import Outcome, Round
 from mcore_qwen35.decoding.scheduler import Generation, Request, Scheduler
@@ -38,6 +39,8 @@ class Engine:
         size = sum(held.parameter.numel() for held in parameters)
         with contextlib.closing(weights), progress_bar("Loading weights", size) as advance:
             fill_parameters(parameters, weights, advance)
+        for stage in self.stages:
+            make_lean(stage, job.run.architecture.rms_norm_eps)
 
     @property
     def leads(self) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mcore_qwen35.decoding.attention_cache import CachedAttention
 from mcore_qwen35.decoding.batch import Batch
 from mcore_qwen35.decoding.gdn_cache import CachedGdn
+from mcore_qwen35.kernels.experts import times_weights
 from mcore_qwen35.model.gdn import GatedDeltaNet
 
 
@@ -21,23 +22,31 @@ class CachedLayer:
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         hidden, mlp = hidden + self.mixer(hidden, batch), self._layer.mlp
         if not self._layer.config.num_moe_experts:
-            return hidden + mlp(hidden)[0]
-        normed = self._layer.pre_mlp_layernorm(hidden)
-        return hidden + mlp.shared_experts(normed) + _routed_experts(mlp, normed[:, 0])[:, None]
+            return hidden + _mlp(mlp, hidden)
+        normed, shared = self._layer.pre_mlp_layernorm(hidden), mlp.shared_experts
+        hidden = hidden.addcmul(_mlp(shared, normed), F.linear(normed, shared.gate_weight).sigmoid_())
+        return hidden.add_(_routed_experts(mlp, normed[:, 0])[:, None])
+
+
+def _mlp(mlp: Any, x: Tensor) -> Tensor:
+    gate, up = mlp.linear_fc1(x)[0].chunk(2, dim=-1)
+    return mlp.linear_fc2(F.silu(gate).mul_(up))[0]
 
 
 def _routed_experts(moe: Any, x: Tensor) -> Tensor:
     """Every rank of a stage has all the tokens, so none is dispatched: each runs its own experts, and all add up."""
     experts, top_k = moe.experts, moe.config.moe_router_topk
     logits, chosen = F.linear(x.float(), moe.router.weight.float()).topk(top_k)
-    local = len(experts.linear_fc1.weight)
+    weights = experts.linear_fc1.weight, experts.linear_fc2.weight
     chosen, order = chosen.flatten().sort()
     counts = chosen.bincount(minlength=moe.config.num_moe_experts).tolist()
-    first = experts.groups.ep.rank() * local
-    before, counts = sum(counts[:first]), counts[first : first + local]
+    first = experts.groups.ep.rank() * len(weights[0])
+    before, counts = sum(counts[:first]), counts[first : first + len(weights[0])]
     order = order[before : before + sum(counts)]
     tokens = order // top_k
-    outputs = experts(x[tokens], counts, logits.softmax(-1).flatten()[order])[0]
+    gate, up = times_weights(x.index_select(0, tokens), counts, weights[0].mT).chunk(2, dim=-1)
+    activated = F.silu(gate).mul_(up).mul_(logits.softmax(-1).take(order)[:, None])
+    outputs = times_weights(activated, counts, weights[1].mT)
     total = torch.zeros_like(x, dtype=torch.float32).index_add_(0, tokens, outputs.float())
     if experts.groups.tp_ep.size() > 1:
         dist.all_reduce(total, group=experts.groups.tp_ep)

@@ -23,7 +23,7 @@ L2_EPS = 1e-6
 _LOG_FLOOR = -60.0
 
 
-def normalised(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def _normalised(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """To unit length, and the queries then scaled as in attention."""
     key_dim = q.shape[-1]
     unit, eps = widened(q.new_ones(key_dim)), L2_EPS / key_dim
@@ -47,7 +47,7 @@ def delta_rule(
     """
     seq, batch, heads, _ = v.shape
     size = min(CHUNK, seq)
-    q, k = normalised(q, k)
+    q, k = _normalised(q, k)
 
     def chunked(x: Tensor) -> Tensor:
         """[seq, batch, heads, dim] -> [chunks, batch * key heads, heads of a key head, size, dim]"""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mcore_qwen35.kernels.delta_rule import normalised
-from mcore_qwen35.kernels.norm import widened
+from mcore_qwen35.kernels.delta_rule import L2_EPS
+from mcore_qwen35.kernels.norm import row_dot, widened
 
 
 class Writes(NamedTuple):
@@ -24,22 +24,24 @@ class Writes(NamedTuple):
 def look_ahead(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Writes]:
     """The arguments of `delta_rule`, with a state of [batch, value heads, key dim, value dim]."""
     seq, key_heads, dtype = len(q), q.shape[2], v.dtype
-    q, k, v, g, beta = (
+    both, v, g, beta = (
         widened(x).unflatten(2, (key_heads, -1)).permute(1, 2, 3, 0, 4)
-        for x in (*normalised(q, k), v, g[..., None], beta[..., None])
+        for x in (torch.cat([q, k]), v, g[..., None], beta[..., None])
     )
-    total, both = g.cumsum(-2), torch.cat([q, k], dim=-2)
+    both = both * row_dot(both, both).add_(L2_EPS).rsqrt_()
+    k, total = both[..., seq:, :], g.cumsum(-2)
     from_start = total.exp()
-    q_read, k_read = (both @ state.unflatten(1, (key_heads, -1))).split(seq, dim=-2)
+    q_read, k_read = (both @ state.unflatten(1, (key_heads, -1))).chunk(2, dim=-2)
     written = torch.addcmul(v, k_read, from_start, value=-1).mul_(beta)
-    qk, kk = (both @ k.mT).split(seq, dim=-2)
+    qk, kk = (both @ k.mT).chunk(2, dim=-2)
     if seq == 1:
         output = qk * written
     else:
         within = (total - total.mT).clamp_(max=0).exp_().tril_()
         written = torch.linalg.solve_triangular((kk * within).mul_(beta), written, upper=False, unitriangular=True)
         output = (qk * within) @ written
-    return output.addcmul_(q_read, from_start).flatten(1, 2).permute(2, 0, 1, 3).to(dtype), Writes(k, written, total)
+    output.addcmul_(q_read, from_start).mul_(k.shape[-1] ** -0.5)
+    return output.flatten(1, 2).permute(2, 0, 1, 3).to(dtype), Writes(k, written, total)
 
 
 def commit(state: Tensor, writes: Writes, kept: Tensor) -> None:

@@ -20,12 +20,13 @@ def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
     return _ScaledSwiglu.apply(projected, scales[:, None])
 
 
-def _times_weights(x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
+def times_weights(x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
+    """With no gradient. weights: [experts, in, out]."""
     output = x.new_empty(len(x), weights.shape[-1])
     # In decoding most experts have no token.
     active = [expert for expert, count in enumerate(counts) if count]
     sizes = [counts[expert] for expert in active]
-    for expert, rows, out in zip(active, x.split(sizes), output.split(sizes), strict=True):
+    for expert, rows, out in zip(active, x.split_with_sizes(sizes), output.split_with_sizes(sizes), strict=True):
         torch.mm(rows, weights[expert], out=out)
     return output
 
@@ -35,7 +36,7 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
         ctx.save_for_backward(x if weights.requires_grad else None, weights)
         ctx.counts = counts
-        return _times_weights(x, counts, weights.mT)
+        return times_weights(x, counts, weights.mT)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
@@ -45,7 +46,7 @@ class _GroupedLinear(torch.autograd.Function):
             d_weights = torch.empty_like(weights)
             for grads, rows, out in zip(grad.T.split(counts, dim=1), x.split(counts), d_weights.unbind(), strict=True):
                 torch.mm(grads, rows, out=out)
-        return _times_weights(grad, counts, weights), None, d_weights
+        return times_weights(grad, counts, weights), None, d_weights
 
 
 class _ScaledSwiglu(torch.autograd.Function):

@@ -87,8 +87,8 @@ class StackedExperts(nn.Module):
         self.linear_fc1 = _GroupedLinear(num_local_experts, 2 * width, hidden, dtype=config.params_dtype)
         self.linear_fc2 = _GroupedLinear(num_local_experts, hidden, width, dtype=config.params_dtype)
 
-    def forward(self, tokens: Tensor, tokens_per_expert: Tensor | list[int], probs: Tensor) -> tuple[Tensor, None]:
-        counts = tokens_per_expert if isinstance(tokens_per_expert, list) else tokens_per_expert.tolist()
+    def forward(self, tokens: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+        counts = tokens_per_expert.tolist()
         return self.linear_fc2(scaled_swiglu(self.linear_fc1(tokens, counts)[0], probs), counts)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
