@@ -45,7 +45,8 @@ def assert_theirs(generations, trained, folder, block_size=None):
         assert done.output == reference.greedy(prompt, NEW, None) == output
         # They cut the last round short at the end of the row, where we count as vLLM does.
         assert [1 + accepted for accepted in done.accepted[:-1]] == theirs[:-1]
-    assert {accepted for done in generations for accepted in done.accepted} >= {0, 1, 2}
+    # The rounds compared accept none, one, and several of their drafts.
+    assert {min(accepted, 2) for done in generations for accepted in done.accepted[:-1]} == {0, 1, 2}
 
 
 def test_output_is_plain_greedy_and_rounds_are_their_packages_in_every_layout(trained, run):
