@@ -48,6 +48,8 @@ def run(arguments: Namespace) -> int:
 
     _check_options(arguments)
     config = load_config(arguments.config, arguments.overrides)
+    if arguments.document_length and not config.data.packing:
+        raise UserError("--document-length describes packs, and data.packing is false. Remove one of the two.")
     world = config.cluster.world_size
     ranks_sizes = arguments.sizes or (_leaves_sizes_open(config) and not (arguments.vp or arguments.no_search))
     if ranks_sizes:  # the config's own sizes need not work on this many ranks
@@ -154,6 +156,8 @@ def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: "R
     if world and "global_batch_size" not in job.config.train.model_fields_set:
         batch = {"train.global_batch_size": _SEQUENCES_A_RANK * world * job.sizes.micro_batch}
         note(f"train.global_batch_size is not given, so the plan is for {batch['train.global_batch_size']}.")
+    if world and measured and not named:
+        note("Only the TP and EP that were measured are weighed. cluster.device would scale the costs to others.")
     if world:
         ranking = rank_sizes(job, world, costs_of, batch)
     planner = ranking[0].planner if ranking else Planner(job, costs_of(job))

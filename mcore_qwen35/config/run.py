@@ -40,7 +40,7 @@ class Run:
     def open_keys(self) -> tuple[str, ...]:
         """Those that are still `auto`. Until the planner settles them, `placement` is an even split with `last`."""
         is_auto = {
-            LAYOUT_KEY: _is_auto(self.config.parallel.pipeline_model_parallel_layout),
+            LAYOUT_KEY: self.config.parallel.pipeline_model_parallel_layout == "auto",
             LOSS_STAGE_KEY: self.config.mtp.loss_stage == "auto",
         }
         return tuple(key for key, auto in is_auto.items() if auto)
@@ -149,14 +149,10 @@ def _check_final_decay(run: Run) -> None:
         )
 
 
-def _is_auto(written: Any) -> bool:
-    return isinstance(written, str) and written.strip().lower() == "auto"
-
-
 def _layout(config: RunConfig, architecture: Architecture) -> Layout:
     written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
     mtp = config.mtp.num_steps > 0 or bool(config.train.trainable.dflash)
-    if written is None or _is_auto(written):
+    if written in (None, "auto"):
         # Megatron overlaps transfers only in an interleaved layout, so the planner will choose one.
         interleaved = written and (pp_size or 1) > 1 and config.megatron.get("overlap_p2p_comm") is True
         return Layout.even(architecture.num_layers, pp_size or 1, mtp, 2 if interleaved else 1)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from mcore_qwen35.config.cluster_section import ClusterSection
 from mcore_qwen35.config.data_section import DataSection
@@ -35,10 +35,14 @@ class ModelSection(Section):
     tokenizer: str | None = key(None, "A folder or Hub id, where `path` has no tokenizer. Token rows need none.")
 
 
+def _auto_in_any_case(written: Any) -> Any:
+    return "auto" if isinstance(written, str) and written.strip().lower() == "auto" else written
+
+
 class ParallelSection(Section):
     pipeline_model_parallel_size: Ranks | None = key(None, "PP. Default: the layout's number of stages, else 1.")
-    pipeline_model_parallel_layout: Any = key(
-        None, "Megatron's string or list form. More stages than PP interleave them. Default: an even split."
+    pipeline_model_parallel_layout: Annotated[Any, BeforeValidator(_auto_in_any_case)] = key(
+        None, "Megatron's string or list form, or `auto`. More stages than PP interleave them. Default: an even split."
     )
     tensor_model_parallel_size: Ranks = key(1, "TP.")
     sequence_parallel: bool | None = key(None, "SP. Default: on where TP is above 1. MoE with TP needs it.")

@@ -18,14 +18,20 @@ from mcore_qwen35.model.torch_modules import NormColumnLinear, RMSNorm
 def make_lean(stage: nn.Module, eps: float) -> None:
     """Call it once the weights are loaded."""
     for module in stage.modules():
-        if isinstance(module, RMSNorm):
-            vars(module).update(forward=partial(_normed, 1 + module.weight.float(), eps))
-        elif isinstance(module, NormColumnLinear):
-            norm = partial(_normed, 1 + module.layer_norm_weight.float(), eps)
-            vars(module).update(forward=partial(_linear, module.weight, norm, None))
-        elif isinstance(module, ColumnParallelLinear | RowParallelLinear):
-            is_summed = isinstance(module, RowParallelLinear) and module.tp_group.size() > 1
-            vars(module).update(forward=partial(_linear, module.weight, None, module.tp_group if is_summed else None))
+        if forward := _lean_forward(module, eps):
+            vars(module).update(forward=forward)
+
+
+def _lean_forward(module: Any, eps: float) -> Any:
+    if isinstance(module, RMSNorm):
+        return partial(_normed, 1 + module.weight.float(), eps)
+    if isinstance(module, NormColumnLinear):
+        return partial(_linear, module.weight, partial(_normed, 1 + module.layer_norm_weight.float(), eps), None)
+    if isinstance(module, RowParallelLinear) and module.tp_group.size() > 1:
+        return partial(_linear, module.weight, None, module.tp_group)
+    if isinstance(module, ColumnParallelLinear | RowParallelLinear):
+        return partial(_linear, module.weight, None, None)
+    return None
 
 
 def _normed(scale: Tensor, eps: float, x: Tensor) -> Tensor:

@@ -41,8 +41,7 @@ def refusal(config: Any, problem: str) -> UserError:
 
 def check_supported(config: Any, placement: Placement) -> None:
     layout = placement.layout
-    head = next(stage for stage in placement.stages if stage.has_mtp)
-    if head.pp_rank == 0 and not head.embeds_input:
+    if placement.has_head_behind_embedding:
         raise refusal(
             config,
             "m (mtp) is in a later chunk of the first pipeline rank, where Megatron can't keep its copy of the "

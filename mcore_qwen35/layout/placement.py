@@ -180,6 +180,11 @@ class Placement:
         """The pipeline ranks with a copy of a replicated tensor."""
         return sorted({copy.stage.pp_rank for copy in self.replicas[key]})
 
+    @property
+    def has_head_behind_embedding(self) -> bool:
+        """Whether `m` is in a later chunk of the first rank. Megatron's own sum misses its copy of the embedding."""
+        return any(stage.has_mtp and stage.pp_rank == 0 and not stage.embeds_input for stage in self.stages)
+
     def copies_on(self, stage: StagePlan) -> dict[str, tuple[str, int]]:
         """For each parameter of `stage` that holds a replicated tensor: its key, and which copy it is (0 first)."""
         return {

@@ -6,7 +6,7 @@ from typing import Any
 from megatron.core.fp8_utils import get_fp8_align_size
 from megatron.core.transformer import TransformerConfig
 
-from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.run import LAYOUT_KEY, Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.runtime.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
@@ -51,7 +51,8 @@ def check_asked(asked: dict[str, Any], run: Run, backend: Backend, device_type: 
 
 def check_made(config: TransformerConfig, run: Run) -> None:
     _check_pipeline(config, run)
-    check_recompute(config, [len(stage.layers) for stage in run.placement.stages])
+    layers = [len(stage.layers) for stage in run.placement.stages]
+    check_recompute(config, None if LAYOUT_KEY in run.open_keys else layers)
     if config.fp8:
         _check_fp8_sizes(config, run)
 

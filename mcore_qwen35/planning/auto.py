@@ -19,7 +19,16 @@ from mcore_qwen35.planning.workload import Rows, Workload
 DEFAULT_DEVICE = DEVICES["h100"]
 Tell = Callable[[str], None]
 # With another value of one of these, the layout that a run chose may be invalid, or no longer fit.
-_CHOSEN_FOR = ("parallel.", "cluster.world_size", "train.micro_batch_size", "megatron.recompute_", LOSS_STAGE_KEY)
+_CHOSEN_FOR = (
+    "parallel.",
+    "cluster.world_size",
+    "cluster.memory_limit_gib",
+    "train.micro_batch_size",
+    "megatron.recompute_",
+    "megatron.overlap_p2p_comm",
+    "megatron.batch_p2p_comm",
+    LOSS_STAGE_KEY,
+)
 
 
 def costs_for_any_sizes(measured: Measurements | None, device: Device | None, rows: Rows) -> CostsOf:
@@ -38,7 +47,7 @@ def with_choice(run: Run, layout: str, loss_stage: str) -> Run:
 def announce(run: Run, why: str, tell: Tell, verb: str = "chose") -> Run:
     values = {LAYOUT_KEY: f'"{run.placement.layout}"', LOSS_STAGE_KEY: run.placement.mtp_loss_stage}
     for key in run.chosen:
-        tell(f"{key}: auto {verb} {values[key]}, {why}")
+        tell(f"{key}: auto {verb} {values[key]}" + f", {why}" * (key == run.chosen[0]))
     return run
 
 
@@ -76,8 +85,9 @@ def choose(run: Run, costs_of: CostsOf, tell: Tell) -> tuple[str, str, str]:
         raise nothing_fits(planner, best, costs_of)
     if written and written is not best:
         raise UserError(
-            f"With either {LOSS_STAGE_KEY}, the layout needs {in_units(written.memory_bytes - planner.limit)} more than "
-            f'the limit of {in_units(planner.limit)} on a rank. "{best.placement.layout}" would fit: use that, or auto.'
+            f"With either {LOSS_STAGE_KEY}, the layout needs {in_units(written.memory_bytes - planner.limit)} more "
+            f"than the limit of {in_units(planner.limit)} on a rank. "
+            f'"{best.placement.layout}" would fit: use that, or auto.'
         )
     for line in caveats(run, costs):
         tell(line)

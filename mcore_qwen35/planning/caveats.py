@@ -15,6 +15,11 @@ def caveats(run: Run, costs: Costs) -> list[str]:
         lines.append(f"the plan takes no account of {', '.join(unread)}.")
     if modules := [name for name in options.selectively_recomputed if name not in ("mlp", "moe")]:
         lines.append(f"the plan takes no account of recomputing {', '.join(modules)}.")
+    if (options.recompute_granularity, options.recompute_method) == (
+        "full",
+        "uniform",
+    ) and options.recompute_num_layers > 1:
+        lines.append("megatron-core before 0.19 refuses a stage whose layers recompute_num_layers doesn't divide.")
     if options.optimizer_cpu_offload:
         lines.append("the plan counts the memory that optimizer_cpu_offload saves, but not the time that it takes.")
     if run.vision:

@@ -13,6 +13,7 @@ from mcore_qwen35.errors import UserError
 _BYTES = {"float32": 4, "fp32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "fp16": 2, "fp8": 1, "uint8": 1}
 # They change neither time nor memory by much.
 _SLIGHT = ("*_coeff", "*_std", "*_lr", "*weight_decay", "check_for_*", "log_*", "moe_router_load_balancing_type")
+_UNMEASURED = ("recompute_*", "distribute_saved_activations", "*p2p_comm*", "*_per_vp_stage", "pipeline_*")
 
 
 def _itemsize(name: Any) -> int:
@@ -69,6 +70,11 @@ def read_options(config: RunConfig) -> Options:
         section, value = given[key := str(first["loc"][0])]
         problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         raise UserError(f"{section}.{key} is {value!r}: {problem}.") from None
+
+
+def is_measured(key: str) -> bool:
+    """Whether a key under `megatron:` holds while costs are measured, on one stage with nothing recomputed."""
+    return not any(fnmatchcase(key, pattern) for pattern in _UNMEASURED)
 
 
 def other_settings(config: RunConfig) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class Plan:
     even: Prediction
     other_loss_stage: Prediction | None = None  # if that, which the config rules out, is faster
     other_kind: Prediction | None = None  # the best with decoder layers beside `m` if `best` has none, and the reverse
+    portable: Prediction | None = None  # the best that Megatron-LM and ms-swift can train, if they can't train `best`
 
 
 def at_its_best(planner: Planner, layout: Layout) -> Prediction:
@@ -56,4 +57,5 @@ def make_plan(planner: Planner, costs_of: CostsOf, vp: int | None = None) -> Pla
         other: LossStage = "mtp" if allowed == ("last",) else "last"
         winner = planner.best_of([best, *filter(None, [planner.search(vps, [other])])])
         other_loss_stage = None if winner is best else winner
-    return Plan(best, start.given, start.even, other_loss_stage, kinds)
+    portable = planner.search(vps, ["last"], portable=True) if best.placement.has_head_behind_embedding else None
+    return Plan(best, start.given, start.even, other_loss_stage, kinds, portable)

@@ -97,11 +97,16 @@ class Planner:
         least = 2 if options.overlap_p2p_comm else 1
         return list(range(least, max(least, most) + 1))
 
-    def search(self, vps: Sequence[int], stages: Sequence[LossStage], kind: Kind = "any") -> Prediction | None:
-        """None if no layout is of that kind. Unless the layouts are few, a VP that does worse ends the search."""
+    def search(
+        self, vps: Sequence[int], stages: Sequence[LossStage], kind: Kind = "any", portable: bool = False
+    ) -> Prediction | None:
+        """None if no layout is of that kind. Unless the layouts are few, a VP that does worse ends the search.
+
+        A `portable` layout has `m` in no later chunk of the first rank.
+        """
         best = None
         for vp in vps:
-            if not (found := list(self._best_of_each_family(vp, stages, kind))):
+            if not (found := list(self._best_of_each_family(vp, stages, kind, portable))):
                 continue
             here = self.best_of(found)
             best = self.best_of([best, here]) if best else here
@@ -120,10 +125,14 @@ class Planner:
         heads = [head for head in range(last, last - places, -1) if head or kind != "bare"]
         return [_Family(vp, head, "last" if head == last else loss_stage, kind) for head in heads]
 
-    def _best_of_each_family(self, vp: int, stages: Sequence[LossStage], kind: Kind) -> Iterator[Prediction]:
+    def _best_of_each_family(
+        self, vp: int, stages: Sequence[LossStage], kind: Kind, portable: bool
+    ) -> Iterator[Prediction]:
         to_beat = math.inf
         for stage in stages:
             for family in self._families(vp, stage, kind):
+                if portable and family.head and family.head % self.run.sizes.pp == 0:
+                    continue
                 search = self._search(family)
                 if found := self._found.get(family) or (search.fastest(to_beat) if search.fits else search.leanest):
                     self._found[family], to_beat = found, min(to_beat, found.seconds)

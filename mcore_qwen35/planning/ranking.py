@@ -1,7 +1,6 @@
 """The best TP, PP and EP for a world size."""
 
 import itertools
-import math
 from typing import NamedTuple
 
 from mcore_qwen35.config.run import LAYOUT_KEY, Run
@@ -17,7 +16,6 @@ SIZE_KEYS = {
     "EP": "parallel.expert_model_parallel_size",
 }
 _LISTED = 5
-_MOST_SEARCHED = 8
 _MOST_TP = 8
 
 
@@ -32,7 +30,7 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 def rank_sizes(run: Run, world: int, costs_of: CostsOf, also: Changes) -> list[Ranked]:
-    """The fastest first. Each has its best layout that isn't interleaved, or is and was worth the search."""
+    """The fastest first. The search ends where not even a perfect split could reach the list."""
     experts = run.architecture.experts.num_experts if run.architecture.experts else 1
     deepest = min(run.architecture.num_layers, MAX_STAGES)
     options, refusals = [], []
@@ -47,13 +45,14 @@ def rank_sizes(run: Run, world: int, costs_of: CostsOf, also: Changes) -> list[R
         raise UserError(f"No TP, PP and EP work on {world} ranks. With each at 1: {refusals[0]}")
     ranked: list[Ranked] = []
     for changes, planner, seconds, memory in sorted(options, key=lambda option: option[2]):
-        fastest = min((each.best.step_seconds for each in ranked), default=math.inf)
-        if len(ranked) >= (_LISTED if seconds >= fastest else _MOST_SEARCHED):
+        if len(ranked) == _LISTED and seconds >= ranked[-1].best.step_seconds:
             break
         if memory <= planner.limit and planner.fits(planner.leanest()):
-            best = planner.search(planner.vps()[: None if seconds < fastest else 1], loss_stages(planner.run))
+            best = planner.search(planner.vps(), loss_stages(planner.run))
             assert best
-            ranked.append(Ranked(changes, planner, best))
+            ranked = sorted([*ranked, Ranked(changes, planner, best)], key=lambda each: each.best.step_seconds)[
+                :_LISTED
+            ]
     if not ranked:
         leanest = [
             (changes, planner, planner.leanest())
@@ -61,7 +60,7 @@ def rank_sizes(run: Run, world: int, costs_of: CostsOf, also: Changes) -> list[R
         ]
         changes, planner, nearest = min(leanest, key=lambda found: found[2].memory_bytes)
         raise UserError(f"No TP, PP and EP fit on {world} ranks. {nothing_fits(planner, nearest, costs_of, changes)}")
-    return sorted(ranked, key=lambda each: each.best.step_seconds)[:_LISTED]
+    return ranked
 
 
 def _at_best(planner: Planner) -> tuple[float, float]:

@@ -65,10 +65,11 @@ def compared(plan: Plan, searched: bool) -> dict[str, Prediction]:
 
 def as_text(planner: Planner, plan: Plan, ranking: Sequence[Ranked], searched: bool) -> Iterator[str | Table]:
     run, costs, columns = planner.run, planner.pricing.costs, compared(plan, searched)
+    count = run.sizes.microbatches
     yield f"Costs are {costs}. Steps are simulated."
     if ranking:
         yield from _ranking(ranking)
-    yield f"\n{run.sizes}, world size {run.sizes.world}, {run.sizes.microbatches} micro-batches a step."
+    yield f"\n{run.sizes}, world size {run.sizes.world}, {count} micro-batch{'es' * (count > 1)} a step."
     yield f"A rank's tensors may take {in_units(planner.limit)}.\n"
     names = {"mlp": "moe"} if run.architecture.experts else {}
     rows = [
@@ -97,6 +98,8 @@ def as_text(planner: Planner, plan: Plan, ranking: Sequence[Ranked], searched: b
     yield f'  pipeline_model_parallel_layout: "{plan.best.placement.layout}"'
     if run.placement.has_mtp:
         yield f"mtp:\n  loss_stage: {plan.best.placement.mtp_loss_stage}"
+    if ranking and "train.global_batch_size" in ranking[0].changes:
+        yield f"train:\n  global_batch_size: {run.sizes.global_batch}"
 
 
 def _ranking(ranking: Sequence[Ranked]) -> Iterator[str | Table]:
@@ -125,7 +128,8 @@ def _by_rank(planner: Planner, columns: dict[str, Prediction]) -> Table:
         )
 
     def total(each: Prediction) -> tuple[str, ...]:
-        return f"{each.step_seconds:.4g} s", "", "fits" if planner.fits(each) else "too much"
+        verdict = "fits" if planner.fits(each) else f"{in_units(each.memory_bytes - planner.limit)} too much"
+        return f"{each.step_seconds:.4g} s", "", verdict
 
     rows = [
         (str(rank), *(cell for each in columns.values() for cell in cells(each, rank)))
@@ -136,24 +140,25 @@ def _by_rank(planner: Planner, columns: dict[str, Prediction]) -> Table:
 
 
 def _advice(planner: Planner, plan: Plan) -> Iterator[str]:
+    def beside_the_best(other: Prediction) -> str:
+        longer = f"takes {other.step_seconds / plan.best.step_seconds - 1:.1%} longer"
+        return f'"{other.placement.layout}", ' + (longer if planner.fits(other) else "doesn't fit")
+
+    placement = plan.best.placement
     if other := plan.other_kind:
-        bare, ratio = is_bare(plan.best.placement), other.step_seconds / plan.best.step_seconds - 1
-        what = (
-            "MTP"
-            if planner.run.placement.has_mtp
-            else "the drafter"
-            if planner.run.placement.has_drafter
-            else "the loss"
-        )
-        outcome = f"takes {ratio:.1%} longer" if planner.fits(other) else "doesn't fit"
-        yield (
-            f"A stage for {what} without decoder layers {'pays' if bare else 'does not pay'}: the best layout "
-            f'{"without" if bare else "with"} one, "{other.placement.layout}", {outcome}.'
-        )
+        what = "MTP" if placement.has_mtp else "the drafter" if placement.has_drafter else "the loss"
+        verdict, kind = ("pays", "without") if is_bare(placement) else ("does not pay", "with")
+        comparison = f"the best layout {kind} one, {beside_the_best(other)}"
+        yield f"A stage for {what} without decoder layers {verdict}: {comparison}."
     if other := plan.other_loss_stage:
         yield (
             f'With mtp.loss_stage: {other.placement.mtp_loss_stage}, "{other.placement.layout}" would take '
             f"{1 - other.step_seconds / plan.best.step_seconds:.1%} less time. mtp.loss_stage: auto allows it."
         )
-    if plan.other_kind or plan.other_loss_stage:
+    if other := plan.portable:
+        yield (
+            "Megatron-LM and ms-swift can't train m in a later chunk of the first rank. The best layout for them, "
+            f"{beside_the_best(other)}."
+        )
+    if plan.other_kind or plan.other_loss_stage or plan.portable:
         yield ""

@@ -9,7 +9,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.schema import Backend, Dtype
 from mcore_qwen35.config.trainable import LoraSection, Trainable
 from mcore_qwen35.config.values import Count, Positive, Ranks, Section
-from mcore_qwen35.planning.options import other_settings
+from mcore_qwen35.planning.options import is_measured, other_settings
 
 
 class Rows(Section):
@@ -44,6 +44,7 @@ class Workload(Section):
     def of(cls, run: Run, rows: Rows) -> "Workload":
         config, sizes = run.config, run.sizes
         kinds = tuple(sorted(set(run.architecture.layer_types)))
+        measured = {f"megatron.{key}" for key in config.megatron if is_measured(key)}
         return cls(
             model=run.architecture.model_copy(update={"layer_types": kinds}),
             dtype=config.model.dtype,
@@ -54,7 +55,7 @@ class Workload(Section):
             trainable=config.train.trainable,
             frozen_trunk=run.placement.frozen_trunk,
             lora=config.lora,
-            settings={key: value for key, value in other_settings(config).items() if key.startswith("megatron.")},
+            settings={key: value for key, value in other_settings(config).items() if key in measured},
             packing=config.data.packing,
             rows=rows,
             seq_length=config.data.seq_length,
@@ -83,7 +84,7 @@ class Workload(Section):
 
     @property
     def context(self) -> int:
-        return min(self.rows.document_length or self.seq_length, self.seq_length)
+        return min((self.packing and self.rows.document_length) or self.seq_length, self.seq_length)
 
     @property
     def table_size(self) -> int:

@@ -29,8 +29,10 @@ def settle_by_measuring(run: Run, samples: Sequences | None, device: torch.devic
     measured = profile(run, rows, device)
     if global_rank() == 0:
         write_whole(run.output_dir / COSTS, measured.model_dump_json(indent=2) + "\n")
+    costs_of = auto.costs_for_any_sizes(measured, run.config.cluster.device, rows)
+    # The memory is that of the device measured, whichever the config names.
+    choice = list(auto.choose(run.varied({"cluster.device": None}), costs_of, note))
     # Nodes that round differently could break a tie differently.
-    choice = list(auto.choose(run, auto.costs_for_any_sizes(measured, run.config.cluster.device, rows), note))
     dist.broadcast_object_list(choice, src=0)
     layout, loss_stage, why = choice
     return auto.announce(auto.with_choice(run, layout, loss_stage), why, note)

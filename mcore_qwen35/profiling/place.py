@@ -13,6 +13,7 @@ import torch
 
 from mcore_qwen35.config.run import LAYOUT_KEY, LOSS_STAGE_KEY, Run
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.planning.options import is_measured
 from mcore_qwen35.runtime.launch import cpu_count
 
 
@@ -41,9 +42,8 @@ def run_to_measure(run: Run, ranks: int) -> Run:
     On too few ranks for a stage, each takes a whole layer with one rank's share of the experts.
     """
     config, sizes, experts = run.config, run.sizes, run.architecture.experts
-    left_out = re.compile(r"recompute_.*|distribute_saved_activations|.*p2p_comm.*|.*_per_vp_stage|pipeline_.*")
     plain = {
-        "megatron": {key: value for key, value in config.megatron.items() if not left_out.fullmatch(key)},
+        "megatron": {key: value for key, value in config.megatron.items() if is_measured(key)},
         "optimizer": type(config.optimizer)(use_distributed_optimizer=False),
         "ddp": {key: value for key, value in config.ddp.items() if key == "grad_reduce_in_fp32"}
         | {"overlap_grad_reduce": False},

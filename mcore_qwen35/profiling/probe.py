@@ -56,7 +56,7 @@ def random_inputs(run: Run, work: Workload, groups: Groups, device: torch.device
     generator, shape = torch.Generator().manual_seed(0), (work.micro_batch, work.seq_length)
     tokens = torch.randint(work.model.vocab_size, shape, generator=generator)
     labels = tokens.where(torch.rand(shape, generator=generator) < work.rows.supervised, IGNORE)
-    count, rest = divmod(work.seq_length, work.context if work.packing else work.seq_length)
+    count, rest = divmod(work.seq_length, work.context)
     lengths = [[(work.seq_length - rest) // count] * count + [rest] * (rest > 0)] * work.micro_batch
     return make_inputs(tokens, labels, lengths, work.packing, run.sizes, groups.megatron, device, work.mtp_steps)
 

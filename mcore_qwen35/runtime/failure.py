@@ -2,6 +2,9 @@
 
 import errno
 import fcntl
+import os
+import select
+import signal
 import sys
 import traceback
 
@@ -12,6 +15,12 @@ INTERRUPTED = 130
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
+def _output_is_closed() -> bool:
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    return bool(poll.poll(0))
+
+
 def report_failure(error: BaseException) -> int:
     """Prints `error` unless another rank has reported first, and returns the exit status of the first failure."""
     if isinstance(error, RunError):
@@ -20,6 +29,10 @@ def report_failure(error: BaseException) -> int:
         text, status = f"error: Can't write {error.filename or 'to the disk'}: {error.strerror}.\n", 1
     elif isinstance(error, KeyboardInterrupt):
         text, status = "Interrupted.\n", INTERRUPTED
+    elif isinstance(error, BrokenPipeError) and _output_is_closed():
+        # As behind `| head`. Python would fail once more as it flushes the stream at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        text, status = "", 128 + signal.SIGPIPE
     else:
         where = f"Rank {global_rank()} failed:\n" if launched_ranks() else ""
         text, status = where + "".join(traceback.format_exception(error)), 1

@@ -77,12 +77,14 @@ def check_p2p(config: Any) -> None:
         )
 
 
-def check_recompute(config: Any, layers_of_stages: list[int]) -> None:
+def check_recompute(config: Any, layers_of_stages: list[int] | None) -> None:
+    """With None, the layout is still `auto`, and a stage may get any number of layers."""
     uniform = config.recompute_granularity == "full" and config.recompute_method == "uniform"
-    if _BEFORE_19 and uniform and any(layers % config.recompute_num_layers for layers in layers_of_stages):
+    if _BEFORE_19 and uniform and any(layers % config.recompute_num_layers for layers in layers_of_stages or [1]):
+        held = ", ".join(map(str, sorted(set(layers_of_stages or ())))) or "any number, with the layout auto"
         raise UserError(
             f"megatron.recompute_num_layers {config.recompute_num_layers}: megatron-core {VERSION} needs it to divide "
-            f"every stage's layers ({', '.join(map(str, sorted(set(layers_of_stages))))}). Use 1, or 0.19 or later."
+            f"every stage's layers ({held}). Use 1, or 0.19 or later."
         )
 
 

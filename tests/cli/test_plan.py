@@ -1,5 +1,6 @@
 """`plan`, from estimates."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -66,7 +67,11 @@ def test_shipped_config_fits_and_is_within_3_percent_of_the_best_at_its_vp(plan,
     document = yaml.safe_load(path.read_text())
     given = report(plan(document, "--json", "--no-search"))
     best = report(plan(document, "--json", "--vp", given["virtual_pipeline_model_parallel_size"]))
-    assert given["fits"] and given["step_seconds"] <= 1.03 * best["step_seconds"]
+    assert given["fits"]
+    if document["data"].get("images"):  # it leaves room for the tower, whose time no plan counts
+        assert given["ranks"][0]["busy_seconds"] < best["ranks"][0]["busy_seconds"]
+    else:
+        assert given["step_seconds"] <= 1.03 * best["step_seconds"]
 
 
 def test_state_is_what_check_counts_on_the_stages_that_it_builds(plan):
@@ -99,9 +104,19 @@ def test_it_says_whether_a_stage_without_decoder_layers_pays(plan):
 
 def test_where_the_projection_outweighs_all_else_its_two_losses_get_a_stage_each(plan, tmp_path):
     document = merged(weightless(tmp_path, vocab_size=2**16), parallel(pp=2), {"data": {"seq_length": 128}})
-    assert 'With mtp.loss_stage: mtp, "Et*4m|L" would take 4' in plan(document, "--vp", 1).succeeded().out
-    assert report(plan(document, "--json"))["loss_stage"] == "last"
-    assert report(plan(document, "--json", "mtp.loss_stage=auto"))["loss_stage"] == "mtp"
+    last, own = (report(plan(document, "--json", "--vp", 1, f"mtp.loss_stage={key}")) for key in ("last", "auto"))
+    assert (last["loss_stage"], own["loss_stage"], own["layout"]) == ("last", "mtp", "Et*4m|L")
+    saved = 1 - own["step_seconds"] / last["step_seconds"]
+    assert (
+        0 < saved < 0.5 and f'loss_stage: mtp, "Et*4m|L" would take {saved:.1%} less' in plan(document, "--vp", 1).out
+    )
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    words = [sys.executable, "-m", "mcore_qwen35", "plan", CONFIGS[0], "--no-search"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
 
 
 def test_a_device_and_a_world_size_are_enough(plan):
@@ -114,6 +129,29 @@ def test_a_device_and_a_world_size_are_enough(plan):
     layout = f"parallel.pipeline_model_parallel_layout={found['sizes'][1]['layout']}"
     alone = plan(THE_35B, "--json", "--no-search", "cluster.device=h200", "cluster.world_size=16", layout, *second)
     assert report(alone)["step_seconds"] == seconds[1]
+
+
+def test_the_sizes_listed_are_the_fastest_of_all_and_the_yaml_gives_the_first(plan):
+    document = {"model": {"path": "qwen3.5-27b"}, "cluster": {"device": "h100", "world_size": 32}}
+    listed, batch = report(plan(document, "--json")), {"train": {"global_batch_size": 128}}
+    each = [
+        plan(merged(document, batch, parallel(pp=pp, tp=tp, world=32)), "--json")
+        for tp, pp in itertools.product((1, 2, 4, 8), (1, 2, 4, 8, 16, 32))
+    ]
+    fastest = sorted(report(result)["step_seconds"] for result in each if result.status == 0)[:5]
+    assert [sizes["step_seconds"] for sizes in listed["sizes"]] == pytest.approx(fastest, rel=0.01)
+    text = plan(document).succeeded().out
+    again = report(plan(merged(document, yaml.safe_load(text[text.index("parallel:\n") :])), "--json", "--no-search"))
+    assert again["step_seconds"] == listed["step_seconds"]
+
+
+def test_a_best_layout_that_only_we_can_train_comes_with_one_for_megatron_lm(plan):
+    document = yaml.safe_load(next(path for path in CONFIGS if path.stem == "35b-lora").read_text())
+    found = report(plan(document, "--json"))
+    assert found["pipeline_model_parallel_size"] == 2 < found["layout"].count("|")
+    assert found["layout"].endswith("m|L") and found["portable"]["layout"].endswith("mL")
+    assert f'for them, "{found["portable"]["layout"]}", takes' in plan(document).out
+    assert report(plan(document, "--json", "--vp", 1))["portable"] is None
 
 
 @pytest.mark.parametrize(
@@ -186,6 +224,7 @@ def test_check_builds_the_layout_that_estimates_choose_for_auto(plan):
         ("--vp 0", "at least 1"),
         ("--vp 100", "limit is 256 stages"),
         ("--vp 2 train.global_batch_size=16", "at least PP micro-batches"),
+        ("--document-length 30 data.packing=false", "describes packs"),
         ("--supervised 30", "--supervised is 30.0"),
         ("--save-costs a.json", "Add --profile"),
         ("--svg no/such/a.svg", "a folder that exists"),

@@ -101,6 +101,6 @@ def test_three_steps_equal_torch_adamw_with_warm_up_and_clipping(base, rows):
         assert ours == pytest.approx([lm_loss.item(), mtp_loss.item(), norm.item(), lr], rel=1e-4)
     assert_close(named(outcome.weights, document), {name: weight.detach() for name, weight in weights.items()})
     with torch.no_grad():
-        assert list(outcome.validation.values()) == pytest.approx(
+        assert [outcome.validation[f"valid_{name}_loss"] for name in ("lm", "mtp")] == pytest.approx(
             [loss.item() for loss in reference.losses(rows[:5])], rel=1e-4
         )

@@ -2,9 +2,11 @@
 
 import json
 import re
+from importlib.metadata import version
 
 import pytest
 import yaml
+from packaging.version import Version
 
 from tests.support.commands import command, into, read_metrics
 from tests.support.scenarios import merged, parallel
@@ -89,10 +91,24 @@ def test_auto_measures_nothing_where_there_is_no_choice(base, tmp_path):
     assert "Measuring" not in result.err and "slowest" not in result.out
 
 
-def test_auto_that_finds_nothing_to_fit_trains_nothing(base, tmp_path):
+def test_auto_fits_the_device_that_it_measures_and_a_limit_set_at_resume(base, tmp_path):
+    """With a setting of the pipeline's, which nothing measures."""
+    transfers = {"overlap_p2p_comm": True, "overlap_p2p_comm_warmup_flush": True}
+    named = {"cluster": {"device": {"memory_gib": 1e-4, "tflops": 1}}, "megatron": transfers}
+    document = merged(base(), AUTO, parallel("Auto", 2), named, into(tmp_path))
+    result = command("train", document, {"train": {"train_iters": 1}}, prepare=measure_briefly).succeeded()
+    assert "no account of megatron.overlap_p2p_comm_warmup_flush" in result.err
     limited = {"cluster": {"memory_limit_gib": 1e-4}}
-    command("train", base(), AUTO, limited, into(tmp_path), prepare=measure_briefly).assert_refused("above the limit")
-    assert not (tmp_path / "metrics.jsonl").exists()
+    command("train", document, limited, prepare=measure_briefly).assert_refused("above the limit")
+    assert len(read_metrics(tmp_path)) == 1
+
+
+def test_auto_is_refused_before_measuring_where_megatron_might_refuse_its_choice(base, tmp_path):
+    if Version(version("megatron-core")) >= Version("0.19"):
+        pytest.skip("it takes any number of layers")
+    options = {"megatron": {"recompute_granularity": "full", "recompute_num_layers": 2}}
+    (result := command("train", base(), AUTO, options, into(tmp_path))).assert_refused("with the layout auto")
+    assert "Measuring" not in result.err
 
 
 def with_a_slow_second_stage():
