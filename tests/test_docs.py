@@ -77,8 +77,8 @@ def workplace(tmp_path_factory):
 def test_the_commands_that_a_page_shows_run(page, workplace, tmp_path):
     shutil.copytree(workplace, tmp_path, symlinks=True, dirs_exist_ok=True)
     for words in shown_commands(page):
-        if words[0] == "train":
-            shutil.rmtree(tmp_path / "runs" / "example")
+        if words[0] == "train" and not any(word.startswith("output.dir=") for word in words):
+            shutil.rmtree(tmp_path / "runs" / "example")  # the page shows a first run
         # No untrained head reaches a page's threshold.
         expected = int(any(word.startswith("eval.min_") for word in words))
         assert on_one_rank(_run_in, tmp_path, words) == expected, words

@@ -36,7 +36,7 @@ def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Chec
     data = open_datasets(job)
     resumed = checkpoint_to_resume(job.output_dir, tell)
     done = (resumed.manifest.iteration, resumed.manifest.consumed_samples) if resumed else (0, 0)
-    job = job.over(len(data.train or ()), *done).fed(data.has_images, resumed)
+    job = job.over(len(data.train or ()), *done).fed(data.has_images, data.trains_on_images, resumed)
     job = settle_without_costs(job, resumed, tell)
     for line in check_resume(job, resumed, data.digest) if resumed else ():
         tell(line)

@@ -135,7 +135,8 @@ def _source(config: RunConfig, note: Note) -> tuple[ModelSource, bool]:
     if checkpoint and not (checkpoint.manifest.dflash and wants_mtp(config)):
         return locate_model(str(checkpoint.folder)), False
     if config.model.init == "random":
-        note(f"warning: {config.output.dir} holds no checkpoint and model.init is random, so the weights are too.")
+        held = "no checkpoint with an MTP head" if checkpoint else "no checkpoint"
+        note(f"warning: {config.output.dir} holds {held} and model.init is random, so the weights are too.")
     return locate_model(config.model.path), config.model.init == "random"
 
 

@@ -16,6 +16,8 @@ from mcore_qwen35.errors import UserError
 ARCHITECTURE = "DFlashDraftModel"
 CONVENTION = "Id i is the output of zero-based decoder layer i"
 _SHAPE_KEYS = DflashSection.model_fields.keys() - {"path", "num_anchors", "loss", "loss_decay_gamma"}
+# transformers builds the layers from the top level, whatever dflash_config says.
+_LAYER_KEYS = {"hidden_size", *_SHAPE_KEYS} - {"target_layer_ids", "block_size", "mask_token_id"}
 _ONLY: dict[str, tuple[Any, ...]] = {
     "architectures": ([ARCHITECTURE],),
     "model_type": ("qwen3",),
@@ -23,6 +25,8 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "input_embedding_scale": (1.0,),
     "output_multiplier": (1.0,),
     "final_logit_softcapping": (0,),
+    "partial_rotary_factor": (1.0,),
+    "use_swa": (False,),
 }
 
 
@@ -78,8 +82,10 @@ def read_drafter(config: dict[str, Any], model: Architecture, where: str) -> Dra
     """`where` is what stands before a key in a message. Published drafters have `block_size` at either level."""
     if not isinstance(own := config.get("dflash_config"), dict):
         raise UserError(f"{where}dflash_config is missing, so this is no DFlash drafter in the published format.")
-    fields = {name: value for name, value in (config | own).items() if value is not None}
-    require_values(fields, _ONLY, where)
+    of_layers = {name: config[name] for name in _LAYER_KEYS if name in config}
+    fields = {name: value for name, value in (config | own | of_layers).items() if value is not None}
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    require_values(fields | (rope if isinstance(rope, dict) else {}), _ONLY, where)
     try:
         drafter = Drafter.model_validate(fields | {"config": config})
     except ValidationError as error:
@@ -94,6 +100,11 @@ def read_drafter(config: dict[str, Any], model: Architecture, where: str) -> Dra
         raise UserError(
             f"{where}target_layer_ids holds {outside[0]}, and the model's layers are 0 to {model.num_layers - 1}. "
             f"{CONVENTION}."
+        )
+    if fields.get("num_target_layers", model.num_layers) != model.num_layers:
+        raise UserError(
+            f"{where}num_target_layers is {fields['num_target_layers']}, and the model has {model.num_layers} layers: "
+            "the drafter was made for another model."
         )
     if drafter.mask_token_id >= model.vocab_size:
         raise UserError(f"{where}mask_token_id is {drafter.mask_token_id}; it must be below {model.vocab_size}.")

@@ -12,8 +12,8 @@ from mcore_qwen35.errors import UserError
 # They decide which tensors the optimizer holds, and in what form.
 OPTIMIZER_STATE_KEYS = (
     "model.dtype",
-    "mtp.num_steps",
     "train.trainable",
+    "mtp.num_steps",
     "lora.rank",
     "lora.alpha",
     "lora.targets",

@@ -55,10 +55,10 @@ class Run:
         run = resolve_run(self.config.model_copy(update=sections), source=self.source)
         return replace(run, train_iters=self.train_iters, chosen=self.chosen)
 
-    def fed(self, has_images: bool, resumed: Checkpoint | None = None) -> "Run":
+    def fed(self, has_images: bool, trains_on_images: bool, resumed: Checkpoint | None = None) -> "Run":
         """With the vision tower, if the data or the checkpoint calls for it and `data.images` leaves that open."""
-        if self.config.train.trainable.vision == "full" and self.train_iters and not has_images:
-            raise UserError("train.trainable has vision: full, but no row of the data has an image. Remove it.")
+        if self.config.train.trainable.vision == "full" and self.train_iters and not trains_on_images:
+            raise UserError("train.trainable has vision: full, but no row of data.train has an image. Remove it.")
         if self.config.data.images is None and (has_images or (resumed and resumed.manifest.has_vision)):
             return self.varied({"data.images": True})
         return self

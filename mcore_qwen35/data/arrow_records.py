@@ -51,7 +51,19 @@ def dataset_records(location: Location) -> Iterator[Record]:
         loaded = loaded[location.split]
     elif source.split:
         raise UserError(f"{location} is a single split, so leave `split` out.")
+    _leave_undecoded(loaded.info.features, (datasets.Image, datasets.Audio, datasets.Video))
     yield from _numbered(source.path, iter(loaded.with_format(None)))
+
+
+def _leave_undecoded(feature: Any, media: tuple[type, ...]) -> None:
+    """The library would fetch URLs, and decode files before our limits see them."""
+    if isinstance(feature, media):
+        vars(feature).update(decode=False)
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_undecoded(inner, media)
+    elif hasattr(feature, "feature"):
+        _leave_undecoded(feature.feature, media)
 
 
 def _numbered(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[Record]:

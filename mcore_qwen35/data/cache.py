@@ -44,5 +44,5 @@ def cached(root: Path, identity: object, build: Callable[[Path], None]) -> Path:
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
-        raise UserError(f"Can't write the data cache in {root}: {error.strerror}.") from None
+        raise UserError(f"Can't write the data cache in {root}: {error.strerror or error}.") from None
     return folder

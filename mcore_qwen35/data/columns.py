@@ -112,6 +112,21 @@ def _find_shape(source: Source, row: dict[str, Any], where: str) -> Shape:
     )
 
 
+def _refuse_unread_media(shape: Shape, row: dict[str, Any], where: str) -> None:
+    """A column that is passed over is harmless, unless the row's text marks places for what it holds."""
+    for column, value in row.items():
+        kind = "image" if fold(column) in IMAGES["images"] else fold(column).removesuffix("s")
+        is_unread = kind in ("video", "audio") or (kind == "image" and shape.format == "text")
+        if is_unread and value and not is_blank(value):
+            marked = str(shape.parts(row, where))
+            if f"<{kind}>" in marked or f"<|{kind}_pad|>" in marked:
+                remedy = "Write it as `messages`" if kind == "image" else "Drop the row"
+                raise UserError(
+                    f"{where}: the row marks a place for its `{column[:40]}`, and {shape.format} rows take no {kind}. "
+                    f"{remedy}, or to read the text alone set data.images: false."
+                )
+
+
 class Table:
     """One file's rows, all read as its first is."""
 
@@ -126,6 +141,8 @@ class Table:
             if not self.reads_images:
                 self._shape.optional.pop("images", None)
         parts = self._shape.parts(row, where)
+        if self.reads_images:
+            _refuse_unread_media(self._shape, row, where)
         if row.keys() - self.columns.keys():
             # A first row that lacks a column must not decide that the others' is passed over.
             self.columns |= dict.fromkeys(row)

@@ -33,6 +33,7 @@ class Datasets:
     digest: str | None  # changes with anything but ORDER_KEYS that would put another sample at a position of `train`
     summary: list[str]  # lines for the console
     has_images: bool
+    trains_on_images: bool
 
 
 Corpora = dict[str, Corpus]  # by name
@@ -80,10 +81,11 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     ]
     if data.valid:
         summary += [f"warning: {path} is in both data.train and data.valid" for path in _in_both(train, valid)[:3]]
-    has_images = any(corpus.images for corpus in (*train.values(), *valid.values()))
+    in_train, in_valid = (any(corpus.images for corpus in corpora.values()) for corpora in (train, valid))
+    images = in_train or in_valid, in_train
     if len(sources) < 2:
         only = sources[0] if sources else None
-        return Datasets(only, dict(held_out), only.corpus.digest if only else None, summary, has_images)
+        return Datasets(only, dict(held_out), only.corpus.digest if only else None, summary, *images)
     blend = Blend(sources, [source.corpus.location.source.weight or source.size for source in sources])
     total = sum(source.size for source in sources)
     shares = (
@@ -94,7 +96,7 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     digest = digest_of(
         [(source.corpus.digest, str(share)) for source, share in zip(sources, blend.shares, strict=True)]
     )
-    return Datasets(blend, dict(held_out), digest, summary, has_images)
+    return Datasets(blend, dict(held_out), digest, summary, *images)
 
 
 def _in_both(train: Corpora, valid: Corpora) -> list[Path]:

@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -18,6 +18,7 @@ MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 * 2**20
 MAX_ASPECT_RATIO = 200  # the processor's
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM")
+_BASE64_STARTS = ("iVBORw0KGgo", "/9j/4", "/9j/2")  # of a PNG and a JPEG
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
@@ -41,10 +42,11 @@ class ImageFile:
             except (binascii.Error, ValueError):
                 raise UserError(f"{self.where}: an image's data: URL is not valid base64.") from None
         if written.startswith("file://"):
-            url = urlsplit(written)
-            written = unquote(("" if url.netloc == "localhost" else url.netloc) + url.path)
+            written = unquote(re.sub("^file://(localhost(?=/))?", "", written))
         elif _URL.match(written):
             raise self.fault("is a URL, and nothing is fetched. Download it, and give its path.")
+        elif written.startswith(_BASE64_STARTS):
+            raise UserError(f"{self.where}: an image is given as bare base64. Put `data:image/png;base64,` before it.")
         folders = [image_dir] if image_dir else [*filter(None, [self.beside]), Path()]
         try:
             for name in (written, written.replace("\\", "/")):
@@ -87,7 +89,7 @@ class ImageFile:
                 raise self.fault(f"is {width} x {height}, more {too_large}")
             if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
                 raise self.fault(f"is {width} x {height}, past the limit of {MAX_ASPECT_RATIO} to 1. Crop or pad it.")
-            upright = self._in_8_bits(ImageOps.exif_transpose(image))
+            upright = self._in_8_bits(ImageOps.exif_transpose(image), image.format)
             if not upright.has_transparency_data:
                 return upright.convert("RGB")
             return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
@@ -102,14 +104,14 @@ class ImageFile:
         except Exception as error:  # a decoder that meets damaged bytes can raise anything
             raise self.fault(f"is damaged ({error}). Replace it, or drop the row.") from None
 
-    def _in_8_bits(self, image: Any) -> Any:
+    def _in_8_bits(self, image: Any, kind: str | None) -> Any:
         """Pillow's own conversion clips 16-bit grey, which turns nearly all of it white."""
         from PIL import Image
 
         if not image.mode.startswith(("I", "F")):
             return image
         values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+        if image.mode == "F" or (image.mode, kind) == ("I", "TIFF") or values.min() < 0 or values.max() >= 2**16:
             raise self.fault("holds floats or 32-bit integers, which have no agreed white. Save it in 8 or 16 bits.")
         values = np.where(values == image.info.get("transparency"), 2**16 - 1, values)
         return Image.fromarray((values / 257).round().astype(np.uint8))

@@ -1,6 +1,5 @@
 """Finds a row's images, and marks the place of each in its messages."""
 
-import io
 from typing import Any
 
 from mcore_qwen35.data.columns import is_blank, structured
@@ -36,10 +35,6 @@ def _source(value: Any, where: str) -> str | bytes | None:
         return next(filter(None, (_source(value.get(key), where) for key in _KEYS)), None)
     if isinstance(value, str | bytes):
         return value if value.strip() else None
-    if hasattr(value, "getbands"):  # a dataset has decoded it
-        saved = io.BytesIO()
-        value.save(saved, "TIFF" if value.mode in ("CMYK", "YCbCr", "F", "I") else "PNG")
-        return saved.getvalue()
     if is_blank(value):
         return None
     raise UserError(f"{where}: an image must be given by its path; this is {repr(value)[:40]}.")
@@ -56,6 +51,10 @@ def take_images(messages: list[dict[str, Any]], parts: dict[str, Any], where: st
     for message in messages:
         if own := column_images(message.pop("images", None), where):  # as Ollama writes them
             text = message["content"]
+            if (tags := text.count(TAG)) not in (0, len(own)):
+                raise UserError(
+                    f"{where}: a message has {counted(len(own), 'image')} but {counted(tags, 'placeholder')}."
+                )
             message["content"] = text.replace(TAG, PLACEHOLDER) if TAG in text else PLACEHOLDER * len(own) + text
             message[SOURCES] = [file.source for file in own]
     given = [_source(part, where) for message in messages for part in message.pop(SOURCES, ())]

@@ -118,7 +118,7 @@ class _Flight:
         if (plan.has_mtp or plan.has_dflash) and self.drafter:
             self.seen[work.group] = work, states
         if not plan.has_loss:
-            return work, {name: states[name] for name in plan.sends}
+            return work, {name: states[name] for name in (plan.sends if work.drafts else [HIDDEN])}
         verdicts = self.mail.agreed(self.targets[index].verify(work, states[HIDDEN], self.sampling))
         return verdicts if work.drafts else Outcome(verdicts, [[] for _ in verdicts])
 

@@ -50,16 +50,19 @@ class DFlash(nn.Module):
             try:
                 settings = qwen3.Qwen3Config.from_dict(dict(drafter.config))
                 self.rotary = qwen3.Qwen3RotaryEmbedding(settings)
+                self.fc = nn.Linear(len(drafter.target_layer_ids) * hidden, hidden, bias=False)
+                self.hidden_norm = qwen3.Qwen3RMSNorm(hidden, settings.rms_norm_eps)
+                self.layers: Any = nn.ModuleList(
+                    qwen3.Qwen3DecoderLayer(settings, index) for index in range(drafter.num_hidden_layers)
+                )
+                self.norm = qwen3.Qwen3RMSNorm(hidden, settings.rms_norm_eps)
+            except torch.OutOfMemoryError:
+                raise
             except Exception as error:  # its checks raise huggingface_hub's errors as well as the built-in ones
                 raise UserError(f"The drafter's config is no Qwen3 config: {' '.join(str(error).split())}") from None
-            self.fc = nn.Linear(len(drafter.target_layer_ids) * hidden, hidden, bias=False)
-            self.hidden_norm = qwen3.Qwen3RMSNorm(hidden, settings.rms_norm_eps)
-            self.layers: Any = nn.ModuleList(
-                qwen3.Qwen3DecoderLayer(settings, index) for index in range(drafter.num_hidden_layers)
-            )
-            self.norm = qwen3.Qwen3RMSNorm(hidden, settings.rms_norm_eps)
         adopt(self, config)
-        causal = drafter.config.get("is_causal")
+        # The first is the dflash package's spelling, and the second vLLM's.
+        causal = drafter.config.get("is_causal", drafter.config["dflash_config"].get("causal"))
         self.reaches = [
             Reach(slides if causal is None else bool(causal), settings.sliding_window if slides else None)
             for slides in (kind == "sliding_attention" for kind in settings.layer_types)

@@ -135,6 +135,11 @@ def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.devic
         note("warning: megatron.moe_router_force_load_balancing routes at random. It is for measuring speed only.")
     if settings.transformer.moe_expert_capacity_factor is not None:
         note("warning: megatron.moe_expert_capacity_factor drops tokens, so the losses depend on the parallel sizes.")
+    if run.config.model.init == "random" and run.config.train.trainable.language_model != "full":
+        note(
+            "warning: model.init is random and train.trainable leaves the language model's weights as they are, so "
+            "they stay random. To build on a trained model, name it in model.path, with model.init: pretrained."
+        )
     show_layout(run)
     say(f"train.trainable is {run.config.train.trainable}")
     if run.dflash:

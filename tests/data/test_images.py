@@ -102,13 +102,28 @@ def test_every_way_to_name_an_image_gives_the_same_sample(read, tmp_path, monkey
     assert read(train=tmp_path / "rows.parquet") == expected
 
 
-def test_a_datasets_decoded_image_gives_the_same_sample(read, tmp_path):
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_datasets_images_are_read_and_refused_as_files_are(read, tmp_path, listed):
     datasets = pytest.importorskip("datasets")
-    rows = datasets.Dataset.from_list(
-        [{"question": "What is this?", "answer": "A cat", "image": str(tmp_path / "a.png")}]
-    )
-    rows.cast_column("image", datasets.Image()).save_to_disk(tmp_path / "saved")
-    assert read(train=tmp_path / "saved") == read(with_part(image="a.png"))
+
+    def dataset(name, content):
+        image, feature = {"bytes": content, "path": None}, datasets.Image()
+        rows = datasets.Dataset.from_list(
+            [{"question": "What is this?", "answer": "A cat", "image": [image] if listed else image}]
+        )
+        rows.cast_column("image", datasets.List(feature) if listed else feature).save_to_disk(tmp_path / name)
+        return tmp_path / name
+
+    assert read(train=dataset("whole", (tmp_path / "a.png").read_bytes())) == read(with_part(image="a.png"))
+    with pytest.raises(UserError, match="row 1: the image that the row holds is damaged"):
+        read(train=dataset("cut", saved(picture(64, 64), "JPEG")[:1500]))
+
+
+def test_a_text_row_is_refused_only_if_it_marks_a_place_for_its_image(read):
+    assert read({"text": "A cat", "image": "a.png"}) == read({"text": "A cat"})
+    with pytest.raises(UserError, match="line 1: .*`image`, and text rows take no image"):
+        read({"text": "<image>A cat", "image": "a.png"})
+    assert read({"text": "<image>A cat", "image": "a.png"}, images=False)[1] == []
 
 
 def saved(image, kind, **options):
@@ -185,6 +200,14 @@ def test_an_image_that_changes_after_the_cache_is_made_is_named(read, tmp_path):
         (with_part(image="huge.png"), "is 9000 x 9000, more than the limit of 80,000,000 pixels"),
         (with_part(image="long.png"), "is 402 x 2, past the limit of 200 to 1"),
         (with_part(image="floats.tif"), "holds floats"),
+        (with_part(image="integers.tif"), "32-bit integers"),
+        (with_part(image="file://[a.png"), "is no file"),
+        (with_part(image="iVBORw0KGgoAAAANSUhEUg"), "bare base64"),
+        (asking("<video>", videos=["a.mp4"]), "take no video"),
+        (
+            {"messages": [{"role": "user", "content": "<image>", "images": ["a.png", "b.png"]}]},
+            "a message has 2 images",
+        ),
         (with_part(image="heavy.png"), "larger than the limit of 256 MiB"),
         (with_part(image=7), "must be given by its path"),
         (with_part(type="image"), "has 0 images but 1 placeholder"),
@@ -202,6 +225,7 @@ def test_a_bad_image_is_named_with_its_row(read, tmp_path, row, words):
     (tmp_path / "cut.jpg").write_bytes(saved(picture(64, 64), "JPEG")[:1500])
     picture(402, 2).save(tmp_path / "long.png")
     picture(4, 4).convert("F").save(tmp_path / "floats.tif")
+    picture(4, 4).convert("I").save(tmp_path / "integers.tif")
     with (tmp_path / "heavy.png").open("wb") as sparse:
         sparse.truncate(2**28 + 1)
     if "huge" in json.dumps(row):

@@ -65,7 +65,7 @@ def test_output_is_plain_greedy_and_rounds_are_their_packages_in_every_layout(tr
 
 def test_a_drafter_with_yarn_and_a_sliding_window_takes_their_rounds(base, trained, tmp_path):
     theirs = write_their_drafter(tmp_path / "theirs", **AS_PUBLISHED)
-    tuned(base, trained, tmp_path, {"path": str(theirs)}, 40)
+    tuned(base, trained, tmp_path, {"path": str(theirs)}, 100)
     (generations,) = decode(trained, SETTINGS, {"generate": {"drafter": str(tmp_path / "dflash")}}, prompts=PROMPTS)
     assert_theirs(generations, trained, tmp_path / "dflash")
 

@@ -44,7 +44,7 @@ def start_trainer(document):
 
     run = make_run(document)
     data = open_datasets(run)
-    run = run.fed(data.has_images)
+    run = run.fed(data.has_images, data.trains_on_images)
     settings = megatron_settings(run, "cpu")
     join_world(CPU, timeout_minutes=2)
     weights = initial_weights(run, settings.transformer.init_method_std, settings.transformer.embedding_init_method_std)

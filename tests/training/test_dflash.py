@@ -105,6 +105,24 @@ def test_a_run_from_their_drafter_resumes_without_it_and_a_branch_keeps_it(base,
     command("train", branch).assert_refused("has other sizes or target layers")
 
 
+def test_a_drafter_is_causal_in_either_spelling(base, tmp_path):
+    def loss(name, spell):
+        config = write_their_drafter(tmp_path / name) / "config.json"
+        spell(values := json.loads(config.read_text()))
+        config.write_text(json.dumps(values))
+        return train(base(), DFLASH, {"dflash": {"path": str(config.parent)}}, steps=1).metrics[0]["dflash_loss"]
+
+    theirs = loss("z-lab", lambda values: values.update(is_causal=True))
+    assert loss("vllm", lambda values: values["dflash_config"].update(causal=True)) == theirs != loss("plain", len)
+
+
+def test_a_drafter_for_random_weights_is_warned_of_and_a_trained_run_cannot_turn_into_one(base, tmp_path):
+    run = merged(base(), {"model": {"init": "random"}, "train": {"train_iters": 0}})
+    assert "stay random" in command("train", run, DFLASH, into(tmp_path / "a")).succeeded().err
+    assert "stay random" not in command("train", run, into(tmp_path / "b")).succeeded().err
+    command("train", run, DFLASH, into(tmp_path / "b")).assert_refused("train.trainable was")
+
+
 def test_the_defaults_for_the_35b_read_the_layers_that_its_published_drafter_does():
     drafter = make_run(DFLASH, {"model": {"path": "qwen3.5-35b-a3b"}}).dflash
     assert (drafter.target_layer_ids, drafter.block_size) == ((1, 10, 19, 28, 37), 16)
@@ -139,6 +157,10 @@ def test_a_bad_setting_is_named(base, changes, words):
     [
         ({"hidden_size": 64}, "hidden_size is 64, and the model's is 32"),
         ({"vocab_size": 100}, "vocab_size is 100, and the model's is 96"),
+        ({"num_target_layers": 40}, "num_target_layers is 40, and the model has 4"),
+        ({"hidden_act": "sulu"}, "no Qwen3 config"),
+        ({"rope_parameters": {"rope_theta": 10, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"use_swa": True}, "use_swa"),
         ({"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel"),
         ({"dflash_config": None}, "no DFlash drafter"),
         ({"intermediate_size": 8}, "its config makes it [8, 32]"),

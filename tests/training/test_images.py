@@ -160,7 +160,8 @@ def test_check_counts_a_tower_that_the_run_holds(seeing, folder):
 
 
 def test_a_tower_with_no_images_to_learn_from_is_refused(seeing):
-    command("train", seeing("dense", "text.jsonl"), TOWER).assert_refused("no row of the data has an image")
+    held_out = {"data": {"valid": seeing("dense")["data"]["train"]}}
+    command("train", seeing("dense", "text.jsonl"), TOWER, held_out).assert_refused("no row of data.train has an image")
 
 
 @pytest.mark.parametrize("name", ["0.8B", "27B", "35B-A3B", "122B-A10B-FP8", "397B-A17B"])
