@@ -36,7 +36,7 @@ def test_readmes_run_passes_check():
 
 
 def shown_commands(page):
-    """Those of one process. tests/cli runs torchrun, and `check` on every file in configs/."""
+    """Those of one process. Other tests run torchrun, the tutorial, and `check` on every file in configs/."""
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
     lines = [shlex.split(line, comments=True) for block in blocks for line in block.replace("\\\n", "").splitlines()]
     ours = [words[1:] for words in lines if words[:1] == ["mcore-qwen35"]]
@@ -73,7 +73,9 @@ def workplace(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if shown_commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if shown_commands(page) and page.stem != "tutorial"], ids=lambda page: page.name
+)
 def test_the_commands_that_a_page_shows_run(page, workplace, tmp_path):
     shutil.copytree(workplace, tmp_path, symlinks=True, dirs_exist_ok=True)
     for words in shown_commands(page):

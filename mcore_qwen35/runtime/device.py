@@ -86,7 +86,8 @@ def quietly() -> Iterator[None]:
 
 
 def import_megatron() -> None:
-    for name in ("megatron", "torch.utils.cpp_extension"):
+    # transformers imports torchao where it is installed, and that warns as it loads.
+    for name in ("megatron", "torch.utils.cpp_extension", "torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with quietly():
         for module in ("core", "core.optimizer", "core.models.gpt.gpt_layer_specs"):

@@ -1,0 +1,76 @@
+"""The tutorial and the examples, cut short, on the ranks that they ask for."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from mcore_qwen35.config.loading import load_config
+from mcore_qwen35.config.run import resolve_run
+from tests.support.ranks import on_one_rank, on_ranks
+from tests.support.tiny import write_rows
+
+ROOT = Path(__file__).parent.parent
+SHORT = ["train.train_iters=2", "train.micro_batch_size=1", "train.global_batch_size=2", "optimizer.lr_warmup_iters=0"]
+SHORT += ["train.eval_iters=1", "generate.limit=3", "generate.max_new_tokens=4"]
+
+
+def _run_in(folder, words, alone):
+    from mcore_qwen35.cli.main import run_command
+
+    os.chdir(folder)
+    if alone:
+        del os.environ["RANK"]
+    assert run_command(words) == 0, words
+
+
+def run_lines(lines):
+    for program, *words in filter(None, (shlex.split(line, comments=True) for line in lines)):
+        if program == "python":
+            on_one_rank(_run_script, Path.cwd(), *words)
+        elif words[1].startswith("examples/"):
+            has_ranks = words[0] in ("train", "generate", "eval")
+            count = resolve_run(load_config(Path(words[1]))).sizes.world if has_ranks else 1
+            on_ranks(count, _run_in, Path.cwd(), words + SHORT, count == 1)
+        else:
+            on_one_rank(_run_in, Path.cwd(), words, True)
+
+
+def _run_script(folder, script, destination):
+    runpy.run_path(str(folder / script))["main"](folder / destination)
+
+
+def in_heading(name):
+    return re.findall(r"^#   (.*)", (ROOT / "examples" / name / f"{name}.yaml").read_text(), re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def clone(tmp_path, monkeypatch):
+    for name in ("configs", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.chdir(tmp_path)
+
+
+def outputs(run):
+    return [json.loads(line)["output_ids"] for line in Path(f"runs/{run}/generations.jsonl").read_text().splitlines()]
+
+
+def test_the_tutorial_and_then_the_dflash_example():
+    Path("data/gsm8k").mkdir(parents=True)
+    rows = [{"question": f"What is twice {n}?", "answer": f"It is {n} + {n}.\n#### {2 * n}"} for n in range(20)]
+    for name in ("train", "test"):
+        write_rows(Path(f"data/gsm8k/{name}.jsonl"), rows)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
+    run_lines("".join(blocks).replace("\\\n", "").splitlines())
+    assert outputs("gsm8k") == outputs("gsm8k-head") and Path("runs/gsm8k-head/hf/config.json").exists()
+    run_lines(in_heading("dflash"))
+    assert len(outputs("dflash")) == 3
+
+
+def test_the_images_example():
+    run_lines(in_heading("images"))
+    assert len(outputs("images")) == 3
