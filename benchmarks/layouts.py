@@ -16,8 +16,8 @@ from mcore_qwen35.planning.auto import costs_for_any_sizes
 from mcore_qwen35.planning.planner import Planner
 from mcore_qwen35.planning.prediction import Prediction
 from mcore_qwen35.planning.workload import Rows
+from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.training.console import note
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import CPU, make_run, merged, parallel, start_trainer
 from tests.support.tensor_memory import live_tensor_bytes, peak_tensor_bytes

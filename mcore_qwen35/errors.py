@@ -16,7 +16,7 @@ class UserError(RunError):
     exit_status = 2
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence naming the choice nearest to `word`, with a leading space; empty if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {near[0]}?" if near else ""
+    return f" Did you mean {prefix}{near[0]}?" if near else ""

@@ -12,7 +12,8 @@ from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.planning.auto import settle_by_estimates
-from mcore_qwen35.training.console import note, say, show_layout, show_table
+from mcore_qwen35.runtime.console import note, say, show_table
+from mcore_qwen35.training.display import show_layout
 
 
 def run(arguments: Namespace) -> int:
@@ -103,12 +104,10 @@ def _show(job: Run, report: dict[str, Any]) -> None:
     say("")
     show_table(("PP rank", "Ranks", "Parameters on each", "Weights, gradients and optimizer"), rows)
     counts, tower = report["parameters"], "held only with images: to count it, set data.images: true"
-    if job.vision or not counts["vision"]:
+    if job.vision:
         tower = "trained" if job.config.train.trainable.vision == "full" else "not trained"
-    say(
-        f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP, "
-        f"{counts['vision']:,} vision ({tower})"
-    )
+    vision = f", {counts['vision']:,} vision ({tower})" * (counts["vision"] > 0)
+    say(f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP{vision}")
     if job.dflash:
         say(f"The DFlash drafter takes the MTP head's place. It has {job.dflash}")
     say(f"Every stage builds with the {report['backend']} backend. Activations need more memory: see `plan`.")

@@ -6,8 +6,8 @@ from pathlib import Path
 from mcore_qwen35.config.checkpoint_folder import Checkpoint, find_checkpoint
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.console import note, progress_bar, say
 from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.training.console import note, progress_bar, say
 from mcore_qwen35.training.output_folder import ADAPTER, DFLASH, EXPORT
 
 

@@ -10,8 +10,8 @@ from mcore_qwen35.decoding import report
 from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.results import claimed
 from mcore_qwen35.errors import RunError, UserError
-from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_local_ranks
-from mcore_qwen35.training.console import note, say
+from mcore_qwen35.runtime.console import note, say
+from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 
 
 def run(arguments: Namespace, scored: bool = False) -> int:
@@ -29,15 +29,7 @@ def run(arguments: Namespace, scored: bool = False) -> int:
     check_local_ranks(job.run.sizes.world)
     # All ranks take the same checkpoint, though a live run may save another as they start.
     pinned = [f"generate.model={json.dumps(str(found.folder))}"] if (found := job.run.source.checkpoint) else []
-    words = [
-        arguments.command,
-        *["--json"] * arguments.json,
-        "--",
-        str(arguments.config),
-        *arguments.overrides,
-        *pinned,
-    ]
-    return run_local_ranks(["-m", "mcore_qwen35", *words], job.run.sizes.world)
+    return run_command_on_ranks([*arguments.words, *pinned], job.run.sizes.world)
 
 
 def _check_evaluation(job: Decoding, prompts: Prompts, notes: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -54,6 +55,9 @@ def run_command(words: Sequence[str]) -> int:
     if flags := [word for word in later if word.startswith("-")]:
         parser.error(f"unknown option {flags[0]}. Settings are given as section.key=value.")
     arguments.overrides = [*arguments.overrides, *later]  # those that follow an option
+    arguments.words = words
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = importlib.import_module(f"mcore_qwen35.cli.{arguments.command}").run(arguments)
     except (Exception, KeyboardInterrupt) as error:

@@ -1,7 +1,6 @@
 """`mcore-qwen35 plan`"""
 
 import contextlib
-import io
 import json
 import os
 import sys
@@ -15,9 +14,10 @@ from pydantic import ValidationError
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.config.schema import RunConfig
+from mcore_qwen35.config.values import problem_of
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.files import write_whole
-from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_local_ranks
+from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_command_on_ranks
 
 if TYPE_CHECKING:
     from mcore_qwen35.planning.measurements import Measurements
@@ -63,21 +63,11 @@ def run(arguments: Namespace) -> int:
 
         check_ranks(job, count := launched_ranks() or local_ranks(job, world))
         if count > 1 and not launched_ranks():
-            return run_local_ranks(["-m", "mcore_qwen35", *_words(arguments)], count)
+            return run_command_on_ranks(arguments.words, count)
         measured = _profile(job, rows, arguments.save_costs)
     if global_rank() == 0:
         _plan(job, world if ranks_sizes else None, measured, rows, arguments)
     return 0
-
-
-def _words(arguments: Namespace) -> list[str]:
-    """The command again, for the ranks that measure."""
-    options = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, value in vars(arguments).items()
-        if value and name not in ("command", "config", "overrides")
-    ]
-    return ["plan", *options, "--", str(arguments.config), *arguments.overrides]
 
 
 def _leaves_sizes_open(config: RunConfig) -> bool:
@@ -112,7 +102,7 @@ def _rows(arguments: Namespace, measured: "Measurements | None") -> "Rows":
     except ValidationError as error:
         first = error.errors()[0]
         option = "--" + str(first["loc"][0]).replace("_", "-")
-        raise UserError(f"{option} is {first['input']}: {first['msg'].replace('Input should', 'it must')}.") from None
+        raise UserError(f"{option} is {first['input']}: {problem_of(first)}.") from None
 
 
 def _write(option: str, path: Path, text: str) -> None:
@@ -173,9 +163,7 @@ def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: "R
     if arguments.json:
         print(json.dumps(report.as_json(planner, plan, ranking, warnings), indent=2))
         return
-    from mcore_qwen35.training.console import say, show_table
+    from mcore_qwen35.runtime.console import say, show_table
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     for part in report.as_text(planner, plan, ranking, not arguments.no_search):
         say(part) if isinstance(part, str) else show_table(*part)

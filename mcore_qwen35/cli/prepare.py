@@ -1,7 +1,5 @@
 """`mcore-qwen35 prepare`"""
 
-import io
-import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
@@ -27,8 +25,6 @@ def run(arguments: Namespace) -> int:
 
     if arguments.show < 0:
         raise UserError(f"--show is {arguments.show}: it must be a number of samples.")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     job = resolve_run(load_config(arguments.config, arguments.overrides))
     train, valid = open_corpora(job)
     data = arrange(job, train, valid)

@@ -11,8 +11,8 @@ from mcore_qwen35.config.resuming import check_resume
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.data.datasets import Datasets, open_datasets
 from mcore_qwen35.planning.auto import settle_without_costs
-from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_local_ranks
-from mcore_qwen35.training.console import note
+from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 from mcore_qwen35.training.metrics import check_loggers
 from mcore_qwen35.training.output_folder import claimed, set_status
 from mcore_qwen35.training.stopping import StopRequests
@@ -27,8 +27,7 @@ def run(arguments: Namespace) -> int:
     check_local_ranks(job.sizes.world)
     with claimed(job.output_dir):
         _prepare(job, tell=lambda line: None)  # the ranks will
-    words = ["-m", "mcore_qwen35", "train", "--", str(arguments.config), *arguments.overrides]
-    return run_local_ranks(words, job.sizes.world)
+    return run_command_on_ranks(arguments.words, job.sizes.world)
 
 
 def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Checkpoint | None]:

@@ -13,6 +13,7 @@ from pydantic import (
     ValidationError,
 )
 
+from mcore_qwen35.config.values import problem_of
 from mcore_qwen35.errors import UserError
 
 LayerType = Literal["linear_attention", "full_attention"]
@@ -122,7 +123,7 @@ def require_values(fields: dict[str, Any], only: dict[str, tuple[Any, ...]], bef
 def config_fault(error: ValidationError, before: str) -> UserError:
     first = error.errors()[0]
     key = [part for part in first["loc"] if isinstance(part, str)][-1]
-    problem = "is missing" if first["type"] == "missing" else f"is {first['input']!r}: {first['msg'].lower()}"
+    problem = "is missing" if first["type"] == "missing" else f"is {first['input']!r}: {problem_of(first)}"
     return UserError(f"{before}{key} {problem}.")
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError, field_serializer
 
-from mcore_qwen35.config.values import Positive, Ranks, Real, Section, key
+from mcore_qwen35.config.values import Positive, Ranks, Real, Section, key, problem_of
 
 Figure = Annotated[Real, Field(ge=1e-6, le=1e9)]
 
@@ -51,7 +51,7 @@ def _figures(value: Any) -> Device:
         figure = str(first["loc"][0])
         if figure not in Device.model_fields:
             raise ValueError(f"{figure} is none of {', '.join(Device.model_fields)}") from None
-        problem = first["msg"].removeprefix("Value error, it ").replace("Input should", "must")
+        problem = problem_of(first).removeprefix("it ")
         raise ValueError(f"{figure} {'is missing' if first['type'] == 'missing' else problem}") from None
 
 

@@ -19,7 +19,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_world
 from mcore_qwen35.config.text_files import read_json_object
-from mcore_qwen35.config.values import MAX_SEQ_LENGTH
+from mcore_qwen35.config.values import MAX_SEQ_LENGTH, problem_of
 from mcore_qwen35.config.vision import Vision
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
@@ -126,10 +126,7 @@ def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) 
 def _source(config: RunConfig, note: Note) -> tuple[ModelSource, bool]:
     """And whether its weights are random."""
     if name := config.generate.model:
-        try:
-            return locate_model(name), False
-        except UserError as error:
-            raise UserError(str(error).replace("model.path", "generate.model", 1)) from None
+        return locate_model(name, key="generate.model"), False
     checkpoint = newest_checkpoint(config.output.dir, note) if config.output.dir else None
     # A DFlash run's checkpoint has no MTP head, and its model is the one that it began from.
     if checkpoint and not (checkpoint.manifest.dflash and wants_mtp(config)):
@@ -172,4 +169,4 @@ def _published(values: dict[str, Any], file: Path | None, note: Note) -> Generat
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0]).replace("stop_token_ids", "eos_token_id")
-        raise UserError(f"{file or 'The config'}: {name} is {first['input']!r}: {first['msg'].lower()}.") from None
+        raise UserError(f"{file or 'The config'}: {name} is {first['input']!r}: {problem_of(first)}.") from None

@@ -12,6 +12,7 @@ from mcore_qwen35.config.data_section import Columns, Source
 from mcore_qwen35.config.reserved import check_reserved
 from mcore_qwen35.config.schema import RunConfig, sections
 from mcore_qwen35.config.text_files import read_text
+from mcore_qwen35.config.values import problem_of
 from mcore_qwen35.errors import UserError, did_you_mean
 
 MAX_YAML_BYTES = 2**20
@@ -149,8 +150,7 @@ def suggest_key(name: str) -> str:
     if "." not in name:
         return did_you_mean(name, RunConfig.model_fields) or did_you_mean(name, keys)
     section = name.partition(".")[0]
-    near = did_you_mean(leaf, [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")])
-    return near.replace("mean ", f"mean {section}.")
+    return did_you_mean(leaf, [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")], f"{section}.")
 
 
 def _explain(error: Any) -> UserError:
@@ -176,5 +176,4 @@ def _explain(error: Any) -> UserError:
         "path_type": "it must be one path",
         "literal_error": f"the supported values are {error.get('ctx', {}).get('expected')}",
     }
-    message = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-    return UserError(f"{name} is {repr(error['input'])[:80]}: {problems.get(error['type'], message)}.")
+    return UserError(f"{name} is {repr(error['input'])[:80]}: {problems.get(error['type'], problem_of(error))}.")

@@ -1,6 +1,7 @@
 """Finds what `model.path` names."""
 
 import copy
+import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,30 +54,30 @@ class ModelSource:
         return self.folder
 
 
-def locate_model(name: str, output_dir: Path | None = None) -> ModelSource:
+def locate_model(name: str, output_dir: Path | None = None, key: str = "model.path") -> ModelSource:
     """A folder or file wins over a preset or Hub id of the same name."""
     path = Path(name).expanduser()
     if path.is_file():
-        return ModelSource("config", name, read_json_object(path, "model.path"), path.parent)
+        return ModelSource("config", name, read_json_object(path, key), path.parent)
     if (path / "config.json").is_file():
-        return ModelSource("folder", name, read_json_object(path / "config.json", "model.path"), path)
+        return ModelSource("folder", name, read_json_object(path / "config.json", key), path)
     if not path.is_dir() and name.lower() in PRESETS:
         return ModelSource("preset", name, copy.deepcopy(RELEASES[PRESETS[name.lower()]]), None)
     # A run that has a checkpoint resumes without its source, which may be gone, or changed on the Hub.
     checkpoint = newest_checkpoint(output_dir) if output_dir else None
     if not checkpoint or checkpoint.manifest.config["model"]["path"] != name:
-        checkpoint = find_checkpoint(path, "model.path") if path.is_dir() else None
+        checkpoint = find_checkpoint(path, key) if path.is_dir() else None
     if checkpoint:
         return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint)
     if path.is_dir():
-        raise UserError(f"model.path: the folder {path} holds no config.json, and no checkpoint of ours.")
+        raise UserError(f"{key}: the folder {path} holds no config.json, and no checkpoint of ours.")
     if not could_be_hub_id(name):
         raise UserError(
-            f"model.path: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)})."
+            f"{key}: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)})."
             + did_you_mean(name.lower(), PRESETS)
         )
-    folder = fetch(name, "model.path", ("config.json", *SIDE_FILES))
-    return ModelSource("hub", name, read_json_object(folder / "config.json", "model.path"), folder)
+    folder = fetch(name, key, ("config.json", *SIDE_FILES))
+    return ModelSource("hub", name, read_json_object(folder / "config.json", key), folder)
 
 
 def locate_tokenizer(name: str) -> Path:
@@ -85,6 +86,12 @@ def locate_tokenizer(name: str) -> Path:
         return path if path.is_dir() else path.parent
     if not could_be_hub_id(name):
         raise UserError(f"model.tokenizer: {name} is no folder or Hub id.")
+    return _fetch_tokenizer(name)
+
+
+@functools.cache
+def _fetch_tokenizer(name: str) -> Path:
+    """The Hub is asked once, however many sources there are."""
     return fetch(name, "model.tokenizer", ("config.json", *SIDE_FILES))
 
 

@@ -1,4 +1,4 @@
-"""Every key of a run's YAML, with its default. docs/configuration.md is generated from this file."""
+"""A run's YAML, section by section. docs/configuration.md is generated from it."""
 
 from typing import Annotated, Any, Literal
 

@@ -133,11 +133,11 @@ def _require(key: str, size: int, limit: int, fault: Callable[[int], str | None]
     if found := fault(size):
         working = [other for other in range(1, limit + 1) if not fault(other)]
         nearest = [other for other in working if other < size][-1:] + [other for other in working if other > size][:1]
-        raise UserError(f"{key} {size} {found}. The nearest that work: {' or '.join(map(str, nearest))}.")
+        raise UserError(f"{key} {size} {found}. Nearest valid: {' or '.join(map(str, nearest))}.")
 
 
 def _require_multiple(name: str, value: int, unit: int, why: str) -> None:
     if value % unit:
         below = value - value % unit
         nearest = " or ".join(str(size) for size in (below, below + unit) if size)
-        raise UserError(f"{name} is {value}, not a multiple of {unit} ({why}). The nearest that work: {nearest}.")
+        raise UserError(f"{name} is {value}, not a multiple of {unit} ({why}). Nearest valid: {nearest}.")

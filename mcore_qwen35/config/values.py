@@ -46,6 +46,11 @@ Real = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=Fals
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
+def problem_of(error: Any) -> str:
+    """One of a ValidationError's errors, in the words that follow a key and its value."""
+    return str(error["msg"]).removeprefix("Value error, ").replace("Input should", "it must")
+
+
 def key(default: Any, description: str) -> Any:
     return Field(default, description=description)
 

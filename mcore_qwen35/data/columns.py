@@ -69,7 +69,11 @@ class Shape:
         known = {fold(name) for names in (self.required.values(), *self.optional.values()) for name in names}
         used = [name for name in row if fold(name) in known]
         unused = [name for name in row if name not in used]
-        return f"{self.format} from {_listed(used)}" + (f" (not {_listed(unused)})" if unused else "")
+        return (
+            self.format
+            + f" from {_listed(used)}" * (used != [self.format])
+            + (f" (not {_listed(unused)})" if unused else "")
+        )
 
 
 def fitting_shapes(source: Source, names: Iterable[str]) -> list[Shape]:

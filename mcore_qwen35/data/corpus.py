@@ -21,7 +21,7 @@ from mcore_qwen35.data.images import Processor, place_images
 from mcore_qwen35.data.locations import Location
 from mcore_qwen35.data.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Row, Text, Tokens, read_rows
-from mcore_qwen35.data.tokenizer import chat_template, tokenizer_digest, tokenizer_folder
+from mcore_qwen35.data.tokenizer import chat_template, tokenizer_digest
 from mcore_qwen35.errors import UserError
 
 
@@ -65,19 +65,19 @@ def _options(run: Run, location: Location) -> list[Any]:
     data = run.config.data
     first = None if location.kind == "dataset" else next(_rows(run, location, Notes()))
     if isinstance(first, Text):
-        return [tokenizer_digest(tokenizer_folder(run))]
+        return [tokenizer_digest(run.tokenizer_folder())]
     options: list[Any] = [data.seq_length, data.too_long, data.images is False, data.image_dir, data.image_max_pixels]
     if (placeholder := image_token_id(run.source.config)) is not None:
         options += [
             placeholder,
             run.source.config["vision_config"],
-            processor_files(run.source.folder, tokenizer_folder(run)),
+            processor_files(run.source.folder, run.tokenizer_folder()),
         ]
     if isinstance(first, Tokens):
         return options
     template = data.chat_template and chat_template(data.chat_template, None)
     return [
-        tokenizer_digest(tokenizer_folder(run)),
+        tokenizer_digest(run.tokenizer_folder()),
         *options,
         template,
         data.supervised_turns,

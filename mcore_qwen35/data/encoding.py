@@ -11,7 +11,7 @@ from mcore_qwen35.data.chat import Rendered, Renderer
 from mcore_qwen35.data.conversations import Conversation
 from mcore_qwen35.data.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Text, Tokens, check_vocabulary
-from mcore_qwen35.data.tokenizer import chat_template, end_of_document, load_tokenizer, tokenizer_folder
+from mcore_qwen35.data.tokenizer import chat_template, end_of_document, load_tokenizer
 from mcore_qwen35.errors import UserError
 
 _BATCH_CHARACTERS = 2**19
@@ -21,7 +21,7 @@ _Written = TypeVar("_Written", Text, Rendered)
 
 
 def encode_text(rows: Iterable[Text], run: Run) -> Iterator[Piece]:
-    tokenizer = load_tokenizer(tokenizer_folder(run))
+    tokenizer = load_tokenizer(run.tokenizer_folder())
     ending, continued = end_of_document(tokenizer), False
     for batch in _batches(rows):
         for row, ids in zip(batch, _encode(tokenizer, batch)["input_ids"], strict=True):
@@ -36,7 +36,7 @@ def encode_text(rows: Iterable[Text], run: Run) -> Iterator[Piece]:
 
 def encode_conversations(rows: Iterable[Conversation], run: Run, notes: Notes) -> Iterator[Tokens]:
     """A sample is tokenised whole, as it is when served, and its labels follow from where each token's text lies."""
-    data, folder = run.config.data, tokenizer_folder(run)
+    data, folder = run.config.data, run.tokenizer_folder()
     template = chat_template(data.chat_template, folder)
     tokenizer = load_tokenizer(folder)
     renderer = Renderer(tokenizer, template, data, notes)

@@ -15,7 +15,6 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.vision import image_token_id, pixel_bounds, processor_config, read_vision
 from mcore_qwen35.data.image_files import ImageFile
 from mcore_qwen35.data.image_rows import IMAGE_TOKEN, counted
-from mcore_qwen35.data.tokenizer import tokenizer_folder
 from mcore_qwen35.errors import UserError
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ class Processor:
 
     def __init__(self, run: Run, wanted_by: str) -> None:
         self.vision = read_vision(run.source.config, run.architecture, wanted_by)
-        self.settings = processor_config(self.vision, run.source.folder, tokenizer_folder(run))
+        self.settings = processor_config(self.vision, run.source.folder, run.tokenizer_folder())
         least, most = pixel_bounds(self.settings)
         most = run.config.data.image_max_pixels or most
         self.pixels = min(least, most), most

@@ -8,7 +8,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.corpus import Corpus
 from mcore_qwen35.data.image_rows import IMAGE_TOKEN
 from mcore_qwen35.data.rows import IGNORE
-from mcore_qwen35.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_folder
+from mcore_qwen35.data.tokenizer import has_tokenizer, load_tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
 _IMAGE = re.compile(f"(?:{re.escape(IMAGE_TOKEN)}){{2,}}")
@@ -16,7 +16,7 @@ _IMAGE = re.compile(f"(?:{re.escape(IMAGE_TOKEN)}){{2,}}")
 
 def decoder(run: Run) -> Callable[[list[int]], str]:
     """Without a tokenizer, tokens are shown by their ids."""
-    if not has_tokenizer(folder := tokenizer_folder(run)):
+    if not has_tokenizer(folder := run.tokenizer_folder()):
         return lambda ids: f" {' '.join(map(str, ids))} "
     tokenizer = load_tokenizer(folder)
     return lambda ids: tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

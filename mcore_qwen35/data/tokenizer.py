@@ -2,12 +2,10 @@
 
 import hashlib
 import os
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mcore_qwen35.config.model_source import TOKENIZER_FILES, locate_tokenizer
-from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.model_source import TOKENIZER_FILES
 from mcore_qwen35.config.text_files import read_json_object, read_text
 from mcore_qwen35.errors import UserError
 
@@ -15,17 +13,9 @@ from mcore_qwen35.errors import UserError
 _END_OF_TEXT = "<|endoftext|>"
 _MAX_TEMPLATE_BYTES = 2**20
 
-_located = cache(locate_tokenizer)
-
 
 class NoTemplateError(UserError):
     """The model has no chat template."""
-
-
-def tokenizer_folder(run: Run) -> Path | None:
-    """The Hub is asked once, however many sources there are."""
-    name = run.config.model.tokenizer
-    return _located(name) if name else run.tokenizer_folder()
 
 
 def tokenizer_digest(folder: Path | None) -> str:

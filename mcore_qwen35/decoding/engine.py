@@ -22,8 +22,8 @@ from mcore_qwen35.decoding.target import TargetStage
 from mcore_qwen35.layout.placement import HIDDEN
 from mcore_qwen35.model.build import build_stages
 from mcore_qwen35.model.megatron_config import transformer_config
+from mcore_qwen35.runtime.console import progress_bar
 from mcore_qwen35.runtime.groups import create_groups
-from mcore_qwen35.training.console import progress_bar
 from mcore_qwen35.weights.initial import InitialWeights
 from mcore_qwen35.weights.shards import fill_parameters, sharded_parameters
 

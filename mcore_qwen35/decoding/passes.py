@@ -15,9 +15,9 @@ from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.results import Pass
 from mcore_qwen35.decoding.scheduler import Generation, Request
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.groups import join_world
+from mcore_qwen35.runtime.console import note, progress_bar
+from mcore_qwen35.runtime.groups import first_to_differ, join_world
 from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.training.console import note, progress_bar
 from mcore_qwen35.weights.hugging_face import NO_HEAD_ADVICE
 from mcore_qwen35.weights.initial import initial_weights
 
@@ -67,7 +67,12 @@ def timed_pass(
     requests = [Request(index, repeat, prompt.ids, prompt.images) for index, prompt in enumerate(prompts.rows)]
     dist.barrier(engine.mail.world)
     started = time.perf_counter()
-    with progress_bar("Decoding", len(requests[:: engine.job.replicas])) as advance:
+    title = (
+        "Decoding with no drafts"
+        if drafts < engine.job.drafts
+        else "Decoding" + f", repeat {repeat + 1}" * (repeat > 0)
+    )
+    with progress_bar(title, len(requests[:: engine.job.replicas])) as advance:
 
         def finished(generation: Generation) -> None:
             record(generation)
@@ -90,9 +95,8 @@ def _warm_up(engine: Engine, prompts: Prompts) -> None:
 
 
 def _require_same_view(engine: Engine, prompts: Prompts) -> None:
-    checkpoint, views = engine.job.run.source.checkpoint, [None] * engine.mail.world.size()
-    dist.all_gather_object(views, (checkpoint and checkpoint.manifest.id, prompts.digest), engine.mail.world)
-    if any(view != views[0] for view in views):
+    checkpoint = engine.job.run.source.checkpoint
+    if first_to_differ((checkpoint and checkpoint.manifest.id, prompts.digest), engine.mail.world):
         raise UserError(
             "The ranks found different checkpoints or prompts. They must be on a file system that all nodes share; "
             "and beside a run that is still saving, name one checkpoint in generate.model."

@@ -15,7 +15,7 @@ from mcore_qwen35.data.images import Image, place_images
 from mcore_qwen35.data.locations import Location, locate
 from mcore_qwen35.data.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Tokens, check_vocabulary
-from mcore_qwen35.data.tokenizer import NoTemplateError, chat_template, has_tokenizer, load_tokenizer, tokenizer_folder
+from mcore_qwen35.data.tokenizer import NoTemplateError, chat_template, has_tokenizer, load_tokenizer
 from mcore_qwen35.decoding.prompt_rows import PromptRow, read_prompt_rows
 from mcore_qwen35.errors import UserError
 
@@ -36,7 +36,7 @@ class Prompts:
     def __init__(self, job: Decoding, note: Note, scored: bool = False) -> None:
         if not job.section.prompts:
             raise UserError('generate.prompts is missing. Name a JSONL file of rows such as {"text": "..."}.')
-        self._job, self._notes, self._folder = job, Notes(), tokenizer_folder(job.run)
+        self._job, self._notes, self._folder = job, Notes(), job.run.tokenizer_folder()
         self.locations = [locate("generate.prompts", source) for source in job.section.prompts]
         self.tokenizer = load_tokenizer(self._folder) if has_tokenizer(self._folder) else None
         rows = (row for location in self.locations for row in self._rows(location))

@@ -73,7 +73,9 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"{reused:,} of {summary['prompt_tokens']:,} prompt tokens came from a shared prefix"
     if summary.get("scored"):
         deviation = f" +- {summary['accuracy_std']:.2%} over the repeats" if summary["repeats"] > 1 else ""
-        yield f"Accuracy {summary['accuracy']:.2%}{deviation}, on {summary['scored']:,} of {summary['prompts']:,} rows"
+        unscored = summary["prompts"] - summary["scored"]
+        rest = f"; {unscored:,} more have no answer to score" * (unscored > 0)
+        yield f"Accuracy {summary['accuracy']:.2%}{deviation} on {summary['scored']:,} rows{rest}"
         if summary["cut_short"]:
             yield f"{summary['cut_short']:,} replies were cut short by generate.max_new_tokens or the context"
     if rounds := summary["num_drafts"]:

@@ -8,7 +8,7 @@ from pydantic import ValidationError, field_serializer, field_validator
 from mcore_qwen35.config.cluster_section import Device
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.text_files import read_json_object
-from mcore_qwen35.config.values import Positive, Real, Section
+from mcore_qwen35.config.values import Positive, Real, Section, problem_of
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.planning.costs import Cost, Costs, Part, Rates, all_reduce_traffic, parts_of
 from mcore_qwen35.planning.estimates import Estimator, estimate
@@ -72,7 +72,7 @@ def read_measurements(path: Path) -> Measurements:
         measured = Measurements.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ').lower()}"
+        problem = f"{'.'.join(map(str, first['loc']))}: {problem_of(first)}"
         raise UserError(f"--costs: {path} is not a file of measured costs ({problem}). {again}") from None
     if absent := [part for part in parts_of(measured.work) if part not in measured.parts]:
         raise UserError(f"--costs: {path} has no cost for {absent[0]}. {again}")

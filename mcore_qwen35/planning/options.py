@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from mcore_qwen35.config.reserved import passthrough
 from mcore_qwen35.config.schema import RunConfig
-from mcore_qwen35.config.values import Positive, Real
+from mcore_qwen35.config.values import Positive, Real, problem_of
 from mcore_qwen35.errors import UserError
 
 _BYTES = {"float32": 4, "fp32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "fp16": 2, "fp8": 1, "uint8": 1}
@@ -68,8 +68,7 @@ def read_options(config: RunConfig) -> Options:
     except ValidationError as error:
         first = error.errors()[0]
         section, value = given[key := str(first["loc"][0])]
-        problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        raise UserError(f"{section}.{key} is {value!r}: {problem}.") from None
+        raise UserError(f"{section}.{key} is {value!r}: {problem_of(first)}.") from None
 
 
 def is_measured(key: str) -> bool:

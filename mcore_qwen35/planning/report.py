@@ -71,12 +71,13 @@ def as_text(planner: Planner, plan: Plan, ranking: Sequence[Ranked], searched: b
         yield from _ranking(ranking)
     yield f"\n{run.sizes}, world size {run.sizes.world}, {count} micro-batch{'es' * (count > 1)} a step."
     yield f"A rank's tensors may take {in_units(planner.limit)}.\n"
+    yield "One micro-batch, with nothing recomputed. A fused loss makes its gradients along with the loss."
     names = {"mlp": "moe"} if run.architecture.experts else {}
     rows = [
         (names.get(part, part), f"{cost.forward * 1e3:,.2f}", f"{cost.backward * 1e3:,.2f}", in_units(cost.kept))
         for part, cost in costs.parts.items()
     ]
-    yield Table(("A micro-batch in", "Forward ms", "Backward ms", "Keeps"), rows)
+    yield Table(("Part", "Forward ms", "Backward ms", "Activations kept"), rows)
     yield ""
     yield _by_rank(planner, columns)
     yield ""

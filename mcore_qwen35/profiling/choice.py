@@ -12,9 +12,9 @@ from mcore_qwen35.data.rows import IGNORE
 from mcore_qwen35.planning import auto
 from mcore_qwen35.planning.workload import Rows
 from mcore_qwen35.profiling.profile import profile
+from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.files import write_whole
 from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.training.console import note
 
 COSTS = "costs.json"
 _SAMPLED_TOKENS = 2**18

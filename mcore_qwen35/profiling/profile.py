@@ -24,9 +24,9 @@ from mcore_qwen35.planning.workload import Rows, Workload
 from mcore_qwen35.profiling.place import device_memory, device_name, run_to_measure
 from mcore_qwen35.profiling.probe import Probe, random_inputs
 from mcore_qwen35.runtime.clock import Clock
+from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.groups import Groups, join_world, temporary_groups
 from mcore_qwen35.runtime.versions import take_router_losses
-from mcore_qwen35.training.console import note
 from mcore_qwen35.training.optimizer import build_optimizer
 from mcore_qwen35.training.settings import megatron_settings
 

@@ -23,7 +23,7 @@ def typed_fields(kind: type, section: str, values: Mapping[str, Any]) -> dict[st
     typed = {}
     for key, value in values.items():
         if key not in fields:
-            hint = suggest_key(f"{section}.{key}") or did_you_mean(key, fields).replace("mean ", f"mean {section}.")
+            hint = suggest_key(f"{section}.{key}") or did_you_mean(key, fields, f"{section}.")
             raise UserError(
                 f"Unknown key {section}.{key}: megatron-core {VERSION}'s {kind.__name__} has no such field.{hint}"
             )

@@ -49,6 +49,13 @@ def host_group(run: Run) -> dist.ProcessGroup:
     return dist.new_group(backend="gloo", timeout=timedelta(minutes=run.config.cluster.distributed_timeout_minutes))
 
 
+def first_to_differ(view: object, group: dist.ProcessGroup) -> int | None:
+    """Collective: the first rank whose view of the shared files is not rank 0's."""
+    views: list[object] = [None] * group.size()
+    dist.all_gather_object(views, view, group)
+    return next((rank for rank, held in enumerate(views) if held != views[0]), None)
+
+
 @contextlib.contextmanager
 def pretend_to_be(run: Run, pp_rank: int) -> Iterator[Groups]:
     """The groups of a pipeline rank's first process, with no other process behind them."""
@@ -70,9 +77,10 @@ def temporary_groups(run: Run) -> Iterator[Groups]:
     groups = create_groups(run)
     yield groups
     parallel_state.destroy_model_parallel()
-    # Megatron only forgets its groups, and NCCL would keep their buffers. Every rank ends them in the same order.
+    # Before 0.21 Megatron only forgets its groups, and NCCL would keep their buffers. All ranks end them in one order.
     for group in dict.fromkeys(held for held in vars(groups.megatron).values() if isinstance(held, dist.ProcessGroup)):
-        dist.destroy_process_group(group)
+        if group in dist.distributed_c10d._world.pg_map:
+            dist.destroy_process_group(group)
     if fp8 := sys.modules.get("transformer_engine.pytorch.fp8"):
         fp8.FP8GlobalStateManager.reset()  # it would go on reducing scales over those groups
 

@@ -44,7 +44,7 @@ def die_with_parent() -> None:
 
 
 def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 def check_local_ranks(count: int) -> None:
@@ -55,12 +55,18 @@ def check_local_ranks(count: int) -> None:
         )
 
 
+def run_command_on_ranks(words: Sequence[str], count: int) -> int:
+    """The ranks import this copy of the package, though the working directory may be a clone with another."""
+    is_here = Path(__file__).resolve().parents[2] == Path.cwd()
+    return run_local_ranks([*([] if is_here else ["-P"]), "-m", "mcore_qwen35", *words], count)
+
+
 def run_local_ranks(arguments: Sequence[str], count: int) -> int:
     """Runs `python ARGUMENTS` as `count` ranks on loopback, and returns the job's exit status."""
     with tempfile.TemporaryDirectory(prefix="mcore-qwen35-") as scratch:
         environment = {
             "OMP_NUM_THREADS": str(max(1, cpu_count() // count)),
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "GLOO_SOCKET_IFNAME": "lo",
             **os.environ,
             "WORLD_SIZE": str(count),
             "LOCAL_WORLD_SIZE": str(count),

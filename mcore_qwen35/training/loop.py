@@ -12,11 +12,12 @@ from mcore_qwen35.config.dflash import last_layer_warning
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Datasets, Sequences
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.groups import host_group, join_world
+from mcore_qwen35.runtime.console import note, say
+from mcore_qwen35.runtime.groups import first_to_differ, host_group, join_world
 from mcore_qwen35.runtime.launch import global_rank
 from mcore_qwen35.runtime.packages import uses_flash_linear
 from mcore_qwen35.training import output_folder
-from mcore_qwen35.training.console import note, say, show_layout, training_progress
+from mcore_qwen35.training.display import show_layout, training_progress
 from mcore_qwen35.training.metrics import MetricsLog
 from mcore_qwen35.training.saving import Saver
 from mcore_qwen35.training.settings import Settings, megatron_settings
@@ -113,14 +114,11 @@ def _start_trainer(run: Run, settings: Settings, start: Start, device: torch.dev
 
 def _require_same_view(start: Start, data: Datasets, group: dist.ProcessGroup) -> None:
     """Each rank found its checkpoint and read its data by itself."""
-    views: list[object] = [None] * group.size()
-    dist.all_gather_object(views, (start.identity, data.digest), group)
-    for rank, view in enumerate(views):
-        if view != views[0]:
-            raise UserError(
-                f"Rank {rank} found other weights, checkpoints or training data than rank 0. They must be on a file "
-                "system that all nodes share; and to branch from a run that is still saving, name one checkpoint."
-            )
+    if rank := first_to_differ((start.identity, data.digest), group):
+        raise UserError(
+            f"Rank {rank} found other weights, checkpoints or training data than rank 0. They must be on a file "
+            "system that all nodes share; and to branch from a run that is still saving, name one checkpoint."
+        )
 
 
 def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.device) -> None:

@@ -8,8 +8,8 @@ import yaml
 
 from mcore_qwen35.config.checkpoint_folder import CHECKPOINTS, PARTIAL
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.files import remove, sole_writer, write_whole
-from mcore_qwen35.training.console import note
 
 EXPORT = "hf"
 ADAPTER = "adapter"

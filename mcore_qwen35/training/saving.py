@@ -21,9 +21,9 @@ from mcore_qwen35.config.checkpoint_folder import (
 )
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import RunError, UserError
+from mcore_qwen35.runtime.console import note, say
 from mcore_qwen35.runtime.files import lock, publish, remove
 from mcore_qwen35.runtime.groups import host_group
-from mcore_qwen35.training.console import note, say
 from mcore_qwen35.training.start import Start
 from mcore_qwen35.training.state import pieces_to_save
 from mcore_qwen35.training.trainer import Trainer

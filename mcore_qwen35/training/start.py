@@ -10,7 +10,7 @@ from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, ref
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.vision import PROCESSOR_FILE, processor_config
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.training.console import note
+from mcore_qwen35.runtime.console import note
 from mcore_qwen35.training.settings import Settings
 from mcore_qwen35.weights.initial import InitialWeights, initial_weights, saved_weights, with_tower
 from mcore_qwen35.weights.origin import fingerprints

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
+from mcore_qwen35.runtime.console import progress_bar
 from mcore_qwen35.runtime.optimizer_state import allocate_state, owned_states
-from mcore_qwen35.training.console import progress_bar
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.weights.boxes import Source
 from mcore_qwen35.weights.checkpoint_files import Piece

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.layout.schedule import chunk_order
 from mcore_qwen35.runtime.clock import Clock
+from mcore_qwen35.runtime.console import say
 from mcore_qwen35.runtime.files import write_whole
-from mcore_qwen35.training.console import say
 from mcore_qwen35.training.trainer import Trainer
 
 TRACE = "trace.json"

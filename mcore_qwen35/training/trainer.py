@@ -12,8 +12,8 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.model.build import build_stages
+from mcore_qwen35.runtime.console import progress_bar
 from mcore_qwen35.runtime.groups import create_groups, seed_generators
-from mcore_qwen35.training.console import progress_bar
 from mcore_qwen35.training.optimizer import build_optimizer, build_schedule
 from mcore_qwen35.training.pipeline import Pipeline, Totals
 from mcore_qwen35.training.settings import Settings

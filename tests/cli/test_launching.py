@@ -53,6 +53,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def test_ranks_import_the_launchers_package_and_not_a_clones(base, tmp_path):
+    (tmp_path / "mcore_qwen35").mkdir()
+    (tmp_path / "mcore_qwen35" / "__init__.py").write_text("raise SystemExit('another copy')")
+    document = merged(base(), parallel("Ett|ttmL"), {"train": {"train_iters": 0}}, into(tmp_path / "run"))
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(document))
+    words = [sys.executable, "-P", "-m", "mcore_qwen35", "train", "run.yaml"]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_two_torchrun_nodes_train_one_job(base, one_rank, config):
     job = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--nproc-per-node", 1]
     with (

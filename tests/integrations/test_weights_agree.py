@@ -53,6 +53,7 @@ def test_both_load_the_same_parameters(checkpoint, base, family):
     """GDN's output norm needs no allowance: both keep the checkpoint's weight, and neither centres it on zero."""
     folder = checkpoint(family)
     document = scenarios.merged(base(), {"model": {"path": str(folder), "backend": "transformer_engine"}})
+    document["data"]["images"] = False  # the random rows hold the image token
     actual, loaded = on_one_rank(ours, document), on_one_rank(theirs, Case(folder, plugin=False))
     expected = {name: in_megatron_order(name, tensor, tiny.text_config()) for name, tensor in loaded.items()}
     assert actual.keys() == expected.keys()

@@ -1,0 +1,61 @@
+"""What the first rank shows: live bars on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from mcore_qwen35.runtime.launch import global_rank
+
+_SECONDS_BETWEEN_PLAIN_LINES = 10
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """Paths and other words of the user's are never read as markup, and a log's lines are never folded."""
+    stream = sys.stderr if stderr else sys.stdout
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=None if stream.isatty() else 200)
+
+
+def say(line: str) -> None:
+    if global_rank() == 0:
+        print(line, flush=True)
+
+
+def note(line: str) -> None:
+    """For what the run chose or passed over by itself."""
+    if global_rank() == 0:
+        print(line, file=sys.stderr, flush=True)
+
+
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    table = Table(*headings, box=box.SIMPLE_HEAD if sys.stdout.isatty() else box.MARKDOWN, show_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    if global_rank() == 0:
+        plain_console().print(table)
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Work that ends within a few seconds leaves nothing behind."""
+    if global_rank() == 0 and sys.stderr.isatty():
+        columns = (TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+        with Progress(*columns, console=plain_console(stderr=True), transient=True) as bar:
+            task = bar.add_task(title, total=total)
+            yield lambda amount: bar.advance(task, amount)
+        return
+    done, last_line = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line
+        done += amount
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_PLAIN_LINES:
+            last_line = time.monotonic()
+            note(f"{title}: {done / total:.0%}")
+
+    yield advance
