@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from benchmarks.shapes import BENCHMARK
 from mcore_qwen35.layout import Layout
 from mcore_qwen35.planning.auto import costs_for_any_sizes
+from mcore_qwen35.planning.measurements import Measurements
 from mcore_qwen35.planning.planner import Planner
 from mcore_qwen35.planning.prediction import Prediction
 from mcore_qwen35.planning.workload import Rows
-from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.launch import global_rank
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import CPU, make_run, merged, parallel, start_trainer
@@ -25,6 +25,7 @@ from tests.support.tiny import write_rows
 
 MICROBATCHES = 4
 SEQ = 128
+STEPS = 3  # timed, of each layout in a turn
 # The benchmark shape at half its width, so that every layout can be timed several times.
 _MOE = BENCHMARK | {"hidden_size": 128, "num_attention_heads": 4, "linear_num_value_heads": 4, "num_experts": 16}
 _MOE |= {"num_experts_per_tok": 5}
@@ -40,7 +41,7 @@ SHAPES = {
 
 class Result(NamedTuple):
     predicted: Prediction
-    values: list[float]  # each step's seconds, or one step's bytes
+    by_rank: list[list[float]]  # each step's seconds, or one step's bytes
 
 
 def _to_try(planner: Planner) -> list[Prediction]:
@@ -56,36 +57,42 @@ def _to_try(planner: Planner) -> list[Prediction]:
     return list({(each.placement.layout, each.placement.stages): each for each in tried if each}.values())
 
 
-def _on_a_rank(document: dict[str, Any], rounds: int, memory: bool) -> list[Result]:
-    """The layouts take turns, a step at a time, so that they meet the same drift in the machine's speed."""
-    from megatron.core import parallel_state
-
-    from mcore_qwen35.profiling.profile import profile
-
-    # The planner takes each rank to have a device of its own. Left free, Linux often wakes one on the other's core.
+def _take_a_core() -> None:
+    """The planner takes each rank to have a device of its own. Left free, Linux often wakes one on the other's core."""
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[global_rank() % len(cores)]})
-    run = make_run(document)
-    planner = Planner(run, costs_for_any_sizes(profile(run, Rows(), CPU), None, Rows())(run))
-    steps, results = [], []
-    for predicted in _to_try(planner):
-        parallel_state.destroy_model_parallel()
-        others, placement = live_tensor_bytes() if memory else 0, predicted.placement
-        choice = merged(parallel(str(placement.layout), 2), {"mtp": {"loss_stage": placement.mtp_loss_stage}})
-        trainer, data = start_trainer(merged(document, choice))
-        steps.append(partial(trainer.step, data.train))
-        steps[-1]()
-        results.append(Result(predicted, [peak_tensor_bytes(steps[-1]) - others] if memory else []))
-    for _ in range(0 if memory else rounds):
-        for step, (predicted, seconds) in zip(steps, results, strict=True):
-            vp = predicted.schedule.vp
-            parallel_state.set_virtual_pipeline_model_parallel_world_size(vp if vp > 1 else None)
-            seconds.append(step()["step_seconds"])
-    if not memory:
-        parallel_state.destroy_model_parallel()
-        then, now = planner.pricing.costs.parts, profile(run, Rows(), CPU).parts
-        drift = sum(sum(cost[:2]) for cost in now.values()) / sum(sum(cost[:2]) for cost in then.values()) - 1
-        note(f"Measured again afterwards, the same costs differ by {drift:+.1%}.")
+
+
+def _costs(document: dict[str, Any]) -> Measurements:
+    from mcore_qwen35.profiling.profile import profile
+
+    _take_a_core()
+    return profile(make_run(document), Rows(), CPU)
+
+
+def _steps(document: dict[str, Any], memory: bool) -> list[float]:
+    _take_a_core()
+    others = live_tensor_bytes() if memory else 0
+    trainer, data = start_trainer(document)
+    step = partial(trainer.step, data.train)
+    step()
+    return [peak_tensor_bytes(step) - others] if memory else [step()["step_seconds"] for _ in range(STEPS)]
+
+
+def _turns(document: dict[str, Any], turns: int, memory: bool) -> list[list[Result]]:
+    """Each turn measures its own costs and then every layout, since a shared machine's speed drifts.
+
+    Each layout has new processes: a gloo group that is left behind keeps a thread that polls.
+    """
+    run, placements, results = make_run(document), [], []
+    for _ in range(turns):
+        planner = Planner(run, costs_for_any_sizes(on_ranks(2, _costs, document)[0], None, Rows())(run))
+        placements = placements or [predicted.placement for predicted in _to_try(planner)]
+        results.append([])
+        for placement in placements:
+            layout, stage = placement.layout, placement.mtp_loss_stage
+            chosen = merged(document, parallel(str(layout), 2), {"mtp": {"loss_stage": stage}})
+            results[-1].append(Result(planner.predict(layout, stage), on_ranks(2, _steps, chosen, memory)))
     return results
 
 
@@ -93,22 +100,25 @@ def _name(predicted: Prediction) -> str:
     return f"{predicted.placement.layout!s:26}{predicted.placement.mtp_loss_stage:6}"
 
 
-def _report_time(results: list[Result]) -> None:
-    print(f"{'layout':26}{'loss':6}{'predicted s':>12}{'median s':>10}{'range':>12}{'error':>8}")
-    medians = [statistics.median(seconds) for _, seconds in results]
-    errors = [result.predicted.step_seconds / median - 1 for result, median in zip(results, medians, strict=True)]
-    for (predicted, seconds), median, error in zip(results, medians, errors, strict=True):
+def _report_time(by_turn: list[list[Result]]) -> None:
+    print(f"{'layout':26}{'loss':6}{'predicted s':>12}{'measured s':>11}{'range':>12}{'error':>8}")
+    medians, errors = [], []
+    for found in zip(*by_turn, strict=True):
+        predicted = statistics.median(result.predicted.step_seconds for result in found)
+        seconds = [value for result in found for value in result.by_rank[0]]
+        medians.append(statistics.median(seconds))
+        errors.append(predicted / medians[-1] - 1)
         spread = f"{min(seconds):.2f}-{max(seconds):.2f}"
-        print(f"{_name(predicted)}{predicted.step_seconds:12.3f}{median:10.3f}{spread:>12}{error:+8.1%}")
+        print(f"{_name(found[0].predicted)}{predicted:12.3f}{medians[-1]:11.3f}{spread:>12}{errors[-1]:+8.1%}")
     print(f"Errors run from {min(errors):+.1%} to {max(errors):+.1%}.")
     print(f"The choice, in the first row, is {medians[0] / min(medians) - 1:.1%} slower than the best.", flush=True)
 
 
-def _report_memory(by_rank: list[list[Result]]) -> None:
+def _report_memory(results: list[Result]) -> None:
     print(f"{'layout':26}{'loss':6}  each rank's measured MiB, and the prediction's error")
     errors = []
-    for found in zip(*by_rank, strict=True):
-        sizes, predicted = [result.values[0] for result in found], found[0].predicted
+    for predicted, by_rank in results:
+        sizes = [values[0] for values in by_rank]
         own = [rank.memory_bytes / size - 1 for rank, size in zip(predicted.ranks, sizes, strict=True)]
         print(
             _name(predicted)
@@ -121,7 +131,7 @@ def _report_memory(by_rank: list[list[Result]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
-    parser.add_argument("--rounds", type=int, default=5, help="timed steps of each layout")
+    parser.add_argument("--turns", type=int, default=5, help="of measuring costs, and then steps; figures are medians")
     parser.add_argument("--memory", action="store_true", help="compare tensors' peak bytes, in place of time")
     arguments = parser.parse_args()
     for name in arguments.shape or SHAPES:
@@ -138,8 +148,8 @@ def main() -> None:
                 "train": {"global_batch_size": MICROBATCHES},
                 "output": {"dir": scratch},
             }
-            by_rank = on_ranks(2, _on_a_rank, document, arguments.rounds, arguments.memory, timeout=1800)
-        _report_memory(by_rank) if arguments.memory else _report_time(by_rank[0])
+            by_turn = _turns(document, 1 if arguments.memory else arguments.turns, arguments.memory)
+        _report_memory(by_turn[0]) if arguments.memory else _report_time(by_turn)
 
 
 if __name__ == "__main__":
