@@ -38,6 +38,7 @@ lint: .venv/stamp
 
 benchmark: .venv/stamp
 	$(BIN)/python -m benchmarks.training_speed
+	$(BIN)/python -m benchmarks.step_profile
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.layouts --memory

@@ -21,7 +21,7 @@ MTP_FACTOR = 0.1
 
 @dataclass(frozen=True)
 class Timing:
-    tokens_per_second: list[float]  # of each step after the first
+    tokens_per_second: list[float]  # of each step after two that warm up
     peak_bytes: int  # of the first rank: on its GPU, else resident
     resting_bytes: int  # between steps: imports, weights, gradients and the optimizer's state
 

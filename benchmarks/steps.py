@@ -96,6 +96,7 @@ def main(side: str, document: dict[str, Any], result: Path) -> None:
     step, speeds = SIDES[side](run, device), []
     step(data, 0)
     resting = torch.cuda.memory_allocated() if on_gpu else resting_bytes()
+    step(data, 0)  # measuring that gave the free pages back, and this step faults them in again
     for number in range(1, run.train_iters):
         dist.barrier()
         started = time.perf_counter()

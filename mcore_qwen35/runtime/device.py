@@ -72,9 +72,9 @@ def tune_cpu() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # glibc hands every large block back to the kernel, and the next tensor faults its pages in again.
     with contextlib.suppress(OSError, AttributeError):
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, most_mapped_blocks = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(most_mapped_blocks, 0)
 
 
 @contextlib.contextmanager
