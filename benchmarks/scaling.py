@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.peak import peak_growth, resting_bytes
+from benchmarks.peak import peak_bytes, peak_growth
 from benchmarks.shapes import BENCHMARK
 from benchmarks.sides import run_process
 from mcore_qwen35.runtime.launch import cpu_count
@@ -17,7 +17,7 @@ from tests.support.commands import command, into
 from tests.support.ranks import on_one_rank
 from tests.support.scenarios import start_trainer
 
-CONFIG = Path(__file__).parent.parent / "configs" / "397b-pp16.yaml"
+CONFIGS = Path(__file__).parent.parent / "configs"
 ITERATIONS = 500
 
 
@@ -41,7 +41,7 @@ def show_memory_as_it_trains() -> None:
 
     def measured(trainer: Trainer, samples: Any) -> Any:
         if trainer.iteration % (ITERATIONS // 5) == ITERATIONS // 5 - 1:
-            print(f"resident at {trainer.iteration + 1}: {resting_bytes() / 1e6:.1f} MB")
+            print(f"resident at {trainer.iteration + 1}: {peak_bytes() / 1e6:.1f} MB at most so far")
         return step(trainer, samples)
 
     Trainer.step = measured
@@ -65,8 +65,8 @@ def main() -> None:
 
     for title, words in {
         "--help": ["--help"],
-        "plan": ["plan", CONFIG],
-        "a config error": ["train", CONFIG, "train.train_itres=1"],
+        "a config error": ["train", CONFIGS / "397b-pp16.yaml", "train.train_itres=1"],
+        **{f"plan {config.name}": ["plan", config] for config in sorted(CONFIGS.glob("*.yaml"))},
     }.items():
         start = f"from mcore_qwen35.cli.main import run_command; run_command({list(map(str, words))})"
         seconds = min(timeit.repeat(lambda start=start: run_process("-c", start), number=1, repeat=3))

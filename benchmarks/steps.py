@@ -88,7 +88,7 @@ SIDES = {
 
 
 def main(side: str, document: dict[str, Any], result: Path) -> None:
-    device, run = start_device(), make_run(document)  # our settings of the allocator help every side
+    device, run = start_device(), make_run(document)  # every side gets our settings of the allocator
     from mcore_qwen35.runtime.groups import join_world
 
     join_world(device, timeout_minutes=10)

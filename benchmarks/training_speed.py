@@ -76,7 +76,7 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
-    parser.add_argument("--rounds", type=int, default=2, help="after the first, only each side's best arrangement runs")
+    parser.add_argument("--rounds", type=int, default=3, help="after the first, only each side's best arrangement runs")
     parser.add_argument("--steps", type=int, default=2, help="timed steps in a turn")
     parser.add_argument("--batch", type=int, help="sequences in a step; default: one for each core")
     arguments = parser.parse_args()
