@@ -124,7 +124,7 @@ MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "
         ("parallel.tensor_model_parallel_size=3", "3 does not divide the model's 8 attention heads. .* 2 or 4"),
         (
             "parallel.tensor_model_parallel_size=4 parallel.context_parallel_size=4",
-            "times TP 4 does not divide .* work: 2",
+            "times TP 4 does not divide .* Nearest valid: 2",
         ),
         ("parallel.context_parallel_size=4 data.seq_length=1001", "1001, not a multiple of 4 .* 1000 or 1004"),
         ("parallel.expert_model_parallel_size=2", "dense"),
