@@ -150,9 +150,9 @@ def _layout(config: RunConfig, model: Architecture, source: ModelSource, draftin
         return Layout.even(model.num_layers, pp_size or 1, drafts)
     needs_head = True if drafts and not drafting.dflash else None
     layout = Layout.parse(written if isinstance(written, list) else str(written), pp_size, model.num_layers, needs_head)
-    if drafting.dflash and "m" not in "".join(layout.stages):
+    if drafting.dflash and not layout.has_mtp:
         note("The layout has no m, so the DFlash drafter joins its last stage.")
-        return Layout((*layout.stages[:-1], layout.stages[-1].replace("L", "mL")), layout.pp_size)
+        return layout.with_mtp()
     return layout if drafts else layout.without_mtp()
 
 

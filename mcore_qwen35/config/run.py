@@ -161,7 +161,7 @@ def _layout(config: RunConfig, architecture: Architecture) -> Layout:
             f"parallel.pipeline_model_parallel_layout: {written!r} is not supported. "
             'Write a layout such as "Ett|tt|mL" or auto, or leave the key out for an even split.'
         )
-    if config.train.trainable.dflash and not any("m" in stage for stage in Layout.parse(written, pp_size).stages):
+    if config.train.trainable.dflash and not Layout.parse(written, pp_size).has_mtp:
         raise UserError(f"{LAYOUT_KEY} has no m, which is where the DFlash drafter goes. Add one before L.")
     return Layout.parse(written, pp_size, architecture.num_layers, mtp)
 

@@ -62,6 +62,15 @@ class Layout:
     def num_layers(self) -> int:
         return sum(stage.count("t") for stage in self.stages)
 
+    @property
+    def has_mtp(self) -> bool:
+        """Whether it has an `m`, for the MTP head or a drafter in its place."""
+        return any("m" in stage for stage in self.stages)
+
+    def with_mtp(self) -> "Layout":
+        """A layout with no `m` gets one on its last stage."""
+        return self if self.has_mtp else Layout(tuple(stage.replace("L", "mL") for stage in self.stages), self.pp_size)
+
     def without_mtp(self) -> "Layout":
         return Layout(tuple(stage.replace("m", "") for stage in self.stages), self.pp_size)
 

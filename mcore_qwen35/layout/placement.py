@@ -109,7 +109,7 @@ class Placement:
 
     @cached_property
     def has_drafter(self) -> bool:
-        return any("m" in letters for letters in self.layout.stages)
+        return self.layout.has_mtp
 
     @property
     def has_mtp(self) -> bool:

@@ -36,7 +36,7 @@ def loss_stages(run: Run) -> tuple[LossStage, ...]:
 
 def is_bare(placement: Placement) -> bool:
     """Whether the stage of `m`, or with none that of `L`, holds no decoder layer."""
-    return "t" not in next(letters for letters in placement.layout.stages if "m" in letters or "L" in letters)
+    return not next(plan for plan in placement.stages if plan.has_mtp or plan.has_dflash or plan.has_loss).layers
 
 
 @dataclass(frozen=True)

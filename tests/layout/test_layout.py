@@ -162,3 +162,9 @@ def test_only_stages_from_the_head_on_run_backward_behind_a_frozen_trunk():
 @pytest.mark.parametrize(("microbatches", "pp", "size"), [(8, 4, 4), (5, 3, 5), (7, 3, 4), (9, 4, 5), (3, 3, 3)])
 def test_group_size_is_the_smallest_that_leaves_no_short_group(microbatches, pp, size):
     assert choose_group_size(microbatches, pp) == size
+
+
+def test_a_layout_without_m_gets_one_on_its_last_stage():
+    plain, split = Layout.parse("Ett|tL"), Layout.parse("Et|m|L")
+    assert not plain.has_mtp and split.has_mtp
+    assert (str(plain.with_mtp()), str(split.with_mtp())) == ("Ett|tmL", "Et|m|L")
