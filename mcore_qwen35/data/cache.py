@@ -1,17 +1,17 @@
 """Folders that are built once, by whichever process comes first, and then only read."""
 
-import errno
+import contextlib
 import hashlib
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.files import lock, publish
+from mcore_qwen35.runtime.files import clear_partials, lock, private_partial, publish
 
 # Part of a cache's name. Raise it when the same file would give other tokens, or the cache's files change.
 CACHE_VERSION = 3
+_NAME_LENGTH = 20
 
 
 def digest_of(*values: object) -> str:
@@ -23,26 +23,45 @@ def cache_root(run: Run) -> Path:
 
 
 def cached(root: Path, identity: object, build: Callable[[Path], None]) -> Path:
-    """The folder for `identity`, which `build` fills if it is absent. Other processes wait for that."""
-    folder = root / digest_of(CACHE_VERSION, identity)[:20]
-    if folder.exists():
-        return folder
+    """Returns the folder for `identity`, which `build` fills if it is absent.
+
+    Any number of processes may build at once. Each has its own folder, and all use the first that is finished.
+    """
+    folder = root / digest_of(CACHE_VERSION, identity)[:_NAME_LENGTH]
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("a") as guard:
-            lock(guard, wait=True)
-            if not folder.exists():
-                partial = folder.with_suffix(".partial")
-                partial.mkdir(exist_ok=True)
-                try:
-                    build(partial)
-                    publish(partial, folder)
-                except OSError as error:
-                    # NFS may go on saying that a folder is absent after another node has published it.
-                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                        raise
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+        clear_partials(root, "[0-9a-f]" * _NAME_LENGTH)
+        if not folder.exists():
+            root.mkdir(parents=True, exist_ok=True)
+            with _taking_turns(folder.with_suffix(".lock")):
+                if not _is_published(folder):
+                    _build_and_publish(folder, build)
+        clear_partials(root, folder.name, idle_seconds=0)  # their writers are dead, or have lost the race
     except OSError as error:
         raise UserError(f"Can't write the data cache in {root}: {error.strerror or error}.") from None
     return folder
+
+
+@contextlib.contextmanager
+def _taking_turns(lock_file: Path) -> Iterator[None]:
+    """The lock only saves duplicate work, so it may be local to a node, or not be had at all."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, UserError):
+            lock(held.enter_context(lock_file.open("a")), wait=True)
+        yield
+
+
+def _build_and_publish(folder: Path, build: Callable[[Path], None]) -> None:
+    with private_partial(folder) as partial:
+        partial.mkdir()
+        try:
+            build(partial)
+            publish(partial, folder)
+        except OSError:
+            # The winner's folder refuses the rename, or the winner has cleared this one away.
+            if not _is_published(folder):
+                raise
+
+
+def _is_published(folder: Path) -> bool:
+    """NFS may go on saying that a name is absent after another node has made it, until its parent is listed."""
+    return folder in folder.parent.iterdir()

@@ -14,6 +14,7 @@ from mcore_qwen35.data.corpus import Corpus
 from mcore_qwen35.data.locations import Location
 from mcore_qwen35.data.rows import check_vocabulary
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.files import private_partial
 
 _HEADER = struct.Struct("<9sQBQQ")  # mark, version, type of token, sequences, documents
 _MARK = b"MMIDIDX\0\0"
@@ -94,16 +95,17 @@ def write_indexed(corpus: Corpus, prefix: str, vocab_size: int) -> None:
     start_device()
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
-    data, index = Path(f"{prefix}.bin.partial"), Path(f"{prefix}.idx.partial")
+    data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     try:
         data.parent.mkdir(parents=True, exist_ok=True)
-        builder = IndexedDatasetBuilder(str(data), dtype=DType.optimal_dtype(vocab_size))
-        for start, end in zip(corpus.bounds[:-1], corpus.bounds[1:], strict=True):
-            if end - start >= 2**31:
-                raise UserError(f"{corpus.location} has a document of {end - start:,} tokens; an .idx holds 2**31 - 1.")
-            builder.add_document(corpus.tokens[start:end], [int(end - start)])
-        builder.finalize(str(index))
-        for partial in (data, index):
-            partial.replace(partial.with_suffix(""))
+        with private_partial(data) as partial_data, private_partial(index) as partial_index:
+            builder = IndexedDatasetBuilder(str(partial_data), dtype=DType.optimal_dtype(vocab_size))
+            for start, end in zip(corpus.bounds[:-1], corpus.bounds[1:], strict=True):
+                if (length := int(end - start)) >= 2**31:
+                    raise UserError(f"{corpus.location} has a document of {length:,} tokens; an .idx holds 2**31 - 1.")
+                builder.add_document(corpus.tokens[start:end], [length])
+            builder.finalize(str(partial_index))
+            partial_data.replace(data)
+            partial_index.replace(index)
     except OSError as error:
         raise UserError(f"Can't write {prefix}.bin and .idx: {error.strerror}.") from None

@@ -3,13 +3,21 @@
 import contextlib
 import errno
 import fcntl
+import glob
 import os
+import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from mcore_qwen35.errors import UserError
+
+_TOKEN_BYTES = 8
+_ANY_TOKEN = "[0-9a-f]" * 2 * _TOKEN_BYTES
+# No process can see whether a writer on another host lives, so one that writes nothing for this long counts as dead.
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def lock(file: IO[Any], shared: bool = False, wait: bool = False) -> bool:
@@ -52,9 +60,9 @@ def sync(path: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """As much of it as can be. Of a link to a folder, only the link."""
-    if folder.is_symlink():
-        folder.unlink()
+    """Removes a file, or as much of a folder as it can. Of a link to a folder, it removes only the link."""
+    if folder.is_symlink() or folder.is_file():
+        folder.unlink(missing_ok=True)
     else:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -68,10 +76,34 @@ def publish(partial: Path, final: Path, make_way: Callable[[], object] = lambda:
     sync(final.parent)
 
 
+@contextlib.contextmanager
+def private_partial(final: Path) -> Iterator[Path]:
+    """Yields an unused path beside `final` that no other writer on any host gets, and removes what is left there."""
+    clear_partials(final.parent, glob.escape(final.name))
+    partial = final.with_name(f"{final.name}.{secrets.token_hex(_TOKEN_BYTES)}.partial")
+    try:
+        yield partial
+    finally:
+        remove(partial)
+
+
+def clear_partials(folder: Path, pattern: str, idle_seconds: float = _ABANDONED_AFTER_SECONDS) -> None:
+    """Removes the private partials of the names that match `pattern`, if nothing has written to them for so long."""
+    for partial in folder.glob(f"{pattern}.{_ANY_TOKEN}.partial"):
+        with contextlib.suppress(OSError):
+            written = max(path.stat().st_mtime for path in (partial, *partial.rglob("*")))
+            if not idle_seconds or time.time() - written > idle_seconds:
+                # Once it has another name, a writer that still lives can't publish it with some files gone.
+                partial.rename(partial.with_suffix(".deleting"))
+    for doomed in folder.glob(f"{pattern}.{_ANY_TOKEN}.deleting"):
+        with contextlib.suppress(OSError):
+            remove(doomed)
+
+
 def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    with private_partial(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
 
 
 def link_or_copy(source: Path, target: Path) -> None:
