@@ -5,16 +5,19 @@ import json
 from argparse import Namespace
 
 from mcore_qwen35.config.decoding import Decoding, resolve_decoding
+from mcore_qwen35.config.hub import pass_answers_to_ranks
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.decoding import report
 from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.results import claimed
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.runtime.console import note, say
+from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 
 
 def run(arguments: Namespace, scored: bool = False) -> int:
+    share_hub_calls()
     config, notes = load_config(arguments.config, arguments.overrides), list[str]()
     job = resolve_decoding(config, launched_ranks(), notes.append)
     prompts = Prompts(job, notes.append, scored)
@@ -29,6 +32,7 @@ def run(arguments: Namespace, scored: bool = False) -> int:
     check_local_ranks(job.run.sizes.world)
     # All ranks take the same checkpoint, though a live run may save another as they start.
     pinned = [f"generate.model={json.dumps(str(found.folder))}"] if (found := job.run.source.checkpoint) else []
+    pass_answers_to_ranks()
     return run_command_on_ranks([*arguments.words, *pinned], job.run.sizes.world)
 
 

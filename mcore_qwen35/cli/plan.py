@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
+from mcore_qwen35.config.hub import pass_answers_to_ranks
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.values import problem_of
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.files import write_whole
+from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_command_on_ranks
 
 if TYPE_CHECKING:
@@ -42,7 +44,9 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    if not arguments.profile:
+    if arguments.profile:
+        share_hub_calls()
+    else:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its matrices are small, and threads only slow them
     from mcore_qwen35.planning.measurements import read_measurements
 
@@ -63,6 +67,7 @@ def run(arguments: Namespace) -> int:
 
         check_ranks(job, count := launched_ranks() or local_ranks(job, world))
         if count > 1 and not launched_ranks():
+            pass_answers_to_ranks()
             return run_command_on_ranks(arguments.words, count)
         measured = _profile(job, rows, arguments.save_costs)
     if global_rank() == 0:

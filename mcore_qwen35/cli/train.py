@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 from mcore_qwen35.cli.export import export_finished
 from mcore_qwen35.config.checkpoint_folder import Checkpoint, checkpoint_to_resume
+from mcore_qwen35.config.hub import pass_answers_to_ranks
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.resuming import check_resume
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.data.datasets import Datasets, open_datasets
 from mcore_qwen35.planning.auto import settle_without_costs
 from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 from mcore_qwen35.training.metrics import check_loggers
 from mcore_qwen35.training.output_folder import claimed, set_status
@@ -19,6 +21,7 @@ from mcore_qwen35.training.stopping import StopRequests
 
 
 def run(arguments: Namespace) -> int:
+    share_hub_calls()
     job = resolve_run(load_config(arguments.config, arguments.overrides), launched_ranks())
     check_loggers(job)
     if launched_ranks() or job.sizes.world == 1:
@@ -27,6 +30,7 @@ def run(arguments: Namespace) -> int:
     check_local_ranks(job.sizes.world)
     with claimed(job.output_dir):
         _prepare(job, tell=lambda line: None)  # the ranks will
+    pass_answers_to_ranks()
     return run_command_on_ranks(arguments.words, job.sizes.world)
 
 

@@ -122,7 +122,8 @@ def drafter_folder(name: str, key: str, weights: bool = False) -> Path:
         return path
     if not could_be_hub_id(name):
         raise UserError(f"{key}: {name} is no folder or Hub id of a DFlash drafter.")
-    return fetch(name, key, ("config.json", *(("*.safetensors", "model.safetensors.index.json") if weights else ())))
+    patterns = ("config.json", *(("*.safetensors", "model.safetensors.index.json") if weights else ()))
+    return fetch(name, key, patterns, collective=weights)
 
 
 def open_drafter(name: str, key: str, model: Architecture) -> Drafter:

@@ -1,13 +1,13 @@
 """Finds what `model.path` names."""
 
 import copy
-import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from mcore_qwen35.config.checkpoint_folder import Checkpoint, find_checkpoint, newest_checkpoint
+from mcore_qwen35.config.hub import download_once
 from mcore_qwen35.config.presets import PRESETS, RELEASES
 from mcore_qwen35.config.text_files import read_json_object
 from mcore_qwen35.errors import UserError, did_you_mean
@@ -45,7 +45,7 @@ class ModelSource:
     def weights_folder(self) -> Path:
         """The folder with the safetensors files, fetched first if they are on the Hub."""
         if self.kind == "hub":
-            return fetch(self.name, "model.path", _WEIGHT_FILES)
+            return fetch(self.name, "model.path", _WEIGHT_FILES, collective=True)
         if self.folder is None:
             release = f"Qwen/{PRESETS[self.name.lower()]}"
             raise UserError(
@@ -86,12 +86,6 @@ def locate_tokenizer(name: str) -> Path:
         return path if path.is_dir() else path.parent
     if not could_be_hub_id(name):
         raise UserError(f"model.tokenizer: {name} is no folder or Hub id.")
-    return _fetch_tokenizer(name)
-
-
-@functools.cache
-def _fetch_tokenizer(name: str) -> Path:
-    """The Hub is asked once, however many sources there are."""
     return fetch(name, "model.tokenizer", ("config.json", *SIDE_FILES))
 
 
@@ -100,11 +94,18 @@ def could_be_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".json") and not Path(name).parent.is_dir()
 
 
-def fetch(repository: str, key: str, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
+def fetch(repository: str, key: str, patterns: tuple[str, ...], collective: bool = False) -> Path:
+    """Returns the folder of a Hub repository's matching files. With `collective`, every rank must call it."""
 
-    try:
-        return Path(snapshot_download(repository, allow_patterns=list(patterns)))
-    except Exception as error:  # the Hub client raises its HTTP library's errors as well as its own
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise UserError(f"{key}: {repository} is no local folder, and the Hub didn't give it: {reason}") from None
+    def download(commit: str | None) -> tuple[Path, list[Path]]:
+        from huggingface_hub import snapshot_download
+
+        pinned: dict[str, Any] = {"revision": commit} if commit else {}
+        try:
+            folder = Path(snapshot_download(repository, allow_patterns=list(patterns), **pinned))
+        except Exception as error:  # the Hub client raises its HTTP library's errors as well as its own
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise UserError(f"{key}: {repository} is no local folder, and the Hub didn't give it: {reason}") from None
+        return folder, [file for pattern in patterns for file in folder.glob(pattern)]
+
+    return download_once(repository, ",".join(patterns), download, collective)[0]

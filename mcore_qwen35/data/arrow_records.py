@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mcore_qwen35.config.hub import download_once
 from mcore_qwen35.data.locations import HUB, Location
 from mcore_qwen35.data.streams import Record
 from mcore_qwen35.errors import UserError
@@ -31,6 +32,28 @@ def dataset_records(location: Location) -> Iterator[Record]:
     except ImportError:
         raise UserError(f"{location} is a Hugging Face dataset, which needs this project's `datasets` extra.") from None
 
+    loaded = _split_from_hub(location) if location.source.path.startswith(HUB) else _load_split(location)
+    _leave_undecoded(loaded.info.features, (datasets.Image, datasets.Audio, datasets.Video))
+    yield from _numbered(location.source.path, iter(loaded.with_format(None)))
+
+
+def _split_from_hub(location: Location) -> Any:
+    """One process loads the split, and the others map the Arrow files that this leaves in the library's cache."""
+    import datasets
+
+    def download(commit: str | None) -> tuple[Path, list[Path]]:
+        files = [Path(entry["filename"]) for entry in _load_split(location, commit).cache_files]
+        return files[0].parent if files else Path(), files
+
+    _, files = download_once(location.source.path, f"{location.source.subset}/{location.split}", download)
+    if not files:  # HF_DATASETS_IN_MEMORY_MAX_SIZE makes the library name none
+        return _load_split(location)
+    return datasets.concatenate_datasets([datasets.Dataset.from_file(str(file)) for file in files])
+
+
+def _load_split(location: Location, commit: str | None = None) -> Any:
+    import datasets
+
     source, folder = location.source, Path(location.source.path)
     name, _, revision = source.path.removeprefix(HUB).removeprefix("datasets/").partition("@")
     is_saved = (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
@@ -40,7 +63,7 @@ def dataset_records(location: Location) -> Iterator[Record]:
         if is_saved:
             loaded = datasets.load_from_disk(source.path)
         elif source.path.startswith(HUB):
-            loaded = datasets.load_dataset(name, source.subset, revision=revision or None)
+            loaded = datasets.load_dataset(name, source.subset, revision=commit or revision or None)
         else:
             loaded = datasets.load_dataset(str(folder.resolve()), source.subset)
     except Exception as error:  # the library raises its HTTP client's and Arrow's errors as well as its own
@@ -51,8 +74,7 @@ def dataset_records(location: Location) -> Iterator[Record]:
         loaded = loaded[location.split]
     elif source.split:
         raise UserError(f"{location} is a single split, so leave `split` out.")
-    _leave_undecoded(loaded.info.features, (datasets.Image, datasets.Audio, datasets.Video))
-    yield from _numbered(source.path, iter(loaded.with_format(None)))
+    return loaded
 
 
 def _leave_undecoded(feature: Any, media: tuple[type, ...]) -> None:
