@@ -8,7 +8,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import scenarios, tiny
-from tests.support.device import HAS_TE
+from tests.support.device import HAS_TE, ON_VIRTUAL_GPU
 
 ROOT = Path(__file__).parent.parent
 # The fork server imports tests.support.preload by this path.
@@ -19,6 +19,8 @@ os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1", 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("te") and not HAS_TE:
         pytest.skip("needs Transformer Engine: make test-te")
+    if item.get_closest_marker("gpu") and not ON_VIRTUAL_GPU:
+        pytest.skip("runs on the virtual GPU: make test-gpu")
 
 
 @pytest.fixture(scope="session")

@@ -66,7 +66,10 @@ def run_command(words: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    status = run_command(sys.argv[1:])
+    exit_with(run_command(sys.argv[1:]))
+
+
+def exit_with(status: int) -> NoReturn:
     if status and "torch" in sys.modules:
         # An orderly exit would wait for collectives that the other ranks will never join.
         sys.stdout.flush()

@@ -15,6 +15,7 @@ from mcore_qwen35.errors import RunError, UserError
 
 RENDEZVOUS_VARIABLE = "MCORE_QWEN35_RENDEZVOUS"
 MAX_LOCAL_RANKS = 16
+ENTRY_POINT = ["mcore_qwen35"]  # the module that local ranks run, with its options; the virtual GPU has its own
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
@@ -58,7 +59,7 @@ def check_local_ranks(count: int) -> None:
 def run_command_on_ranks(words: Sequence[str], count: int) -> int:
     """The ranks import this copy of the package, though the working directory may be a clone with another."""
     is_here = Path(__file__).resolve().parents[2] == Path.cwd()
-    return run_local_ranks([*([] if is_here else ["-P"]), "-m", "mcore_qwen35", *words], count)
+    return run_local_ranks([*([] if is_here else ["-P"]), "-m", *ENTRY_POINT, *words], count)
 
 
 def run_local_ranks(arguments: Sequence[str], count: int) -> int:

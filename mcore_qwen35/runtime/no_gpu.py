@@ -11,6 +11,8 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import moe_utils
 
+from mcore_qwen35.runtime.gloo import allow_uneven_all_gather
+
 
 class _Immediate:
     """A stream or an event on a device where all work is done by the time its call returns."""
@@ -72,7 +74,7 @@ def patch_torch(device: torch.device) -> None:
         setattr(torch, name, _redirected(getattr(torch, name), device))
 
     tensor_type = _original(torch.Tensor.type)
-    all_to_all, all_gather = _original(dist.all_to_all_single), _original(dist.all_gather)
+    all_to_all = _original(dist.all_to_all_single)
 
     def type_as_megatron_expects(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """The optimizers recognise dtypes by names such as torch.cuda.FloatTensor."""
@@ -91,20 +93,11 @@ def patch_torch(device: torch.device) -> None:
         sizes = (size.tolist() if torch.is_tensor(size) else size for size in (output_split_sizes, input_split_sizes))
         return all_to_all(output, input, *sizes, **kw)
 
-    def all_gather_of_any_sizes(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kw: Any) -> Any:
-        """Expert TP gathers a different number of tokens from each rank, which NCCL allows and gloo doesn't."""
-        if len({output.shape for output in outputs}) == 1:
-            return all_gather(outputs, tensor, group, **kw)
-        outputs[dist.get_rank(group)].copy_(tensor)
-        for rank, output in enumerate(outputs):
-            dist.broadcast(output, group=group, group_src=rank)
-        return None
-
-    _replace(all_gather_of_any_sizes, unpatched=all_gather)
     _replace(type_as_megatron_expects, unpatched=tensor_type)
     _replace(all_to_all_with_lists, unpatched=all_to_all)
     _replace(torch.Tensor, type=type_as_megatron_expects, cuda=lambda tensor, *args, **kwargs: tensor)
-    _replace(dist, all_to_all_single=all_to_all_with_lists, all_gather=all_gather_of_any_sizes)
+    _replace(dist, all_to_all_single=all_to_all_with_lists)
+    allow_uneven_all_gather()
 
 
 def patch_megatron() -> None:

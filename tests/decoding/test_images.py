@@ -5,13 +5,14 @@ import json
 import pytest
 import torch
 
+from mcore_qwen35.runtime.device import start_device
 from tests.support.commands import command, into, read_metrics
 from tests.support.compare import relative_error
 from tests.support.decoding import make_job
 from tests.support.drafters import write_their_drafter
 from tests.support.pictures import IMAGE, SeeingReference, picture, write_pictures, write_seeing_model
 from tests.support.ranks import on_one_rank
-from tests.support.scenarios import CPU, merged, parallel
+from tests.support.scenarios import merged, parallel
 from tests.support.tiny import write_rows
 
 NEW, LONG = 6, list(range(1, 19))
@@ -86,7 +87,7 @@ def first_drafts(document):
         return likeliest(drafter, hidden)
 
     MtpDrafter._likeliest = recording
-    decode_prompts(job, Prompts(job, print), CPU, scored=False)
+    decode_prompts(job, Prompts(job, print), start_device(), scored=False)
     return torch.stack(logits[:2]).clone()
 
 

@@ -54,7 +54,7 @@ class Case:
 def join_world():
     from mcore_qwen35.runtime import groups
 
-    groups.join_world(torch.device("cpu"), timeout_minutes=1)
+    groups.join_world(torch.device("cuda"), timeout_minutes=1)
 
 
 def start(case, pretended_rank=None):
@@ -144,7 +144,7 @@ def microbatch(config, index):
     if config.is_multimodal:
         input_ids[0, 2:4], labels[0, 2:4] = IMAGE, -100
         batch |= {"pixel_values": torch.randn(8, 24, generator=generator), "image_grid_thw": torch.tensor([[1, 2, 4]])}
-    return batch | {"input_ids": input_ids, "labels": labels}
+    return {name: tensor.cuda() for name, tensor in (batch | {"input_ids": input_ids, "labels": labels}).items()}
 
 
 def forward_step(batches, model):

@@ -19,9 +19,9 @@ WITHOUT_SWIFT = [pytest.mark.te, pytest.mark.skipif(HAS_SWIFT, reason="runs in t
 
 def _prepare():
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HF": "1", "LOG_LEVEL": "ERROR", "TQDM_DISABLE": "1"}
-    from tests.integrations.stand_ins import stand_in_for_gpu
+    from tests.integrations.stand_ins import stand_in_for_gdn_kernels
 
-    stand_in_for_gpu()
+    stand_in_for_gdn_kernels()
     swift = ("swift.megatron.pipelines.train.sft", "swift.megatron.trainers.trainer") if HAS_SWIFT else ()
     for name in ("mcore_bridge.model", "transformers.models.qwen3_5.modeling_qwen3_5", *swift):
         importlib.import_module(name)

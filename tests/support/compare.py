@@ -45,7 +45,11 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 
 def _numbers(row):
-    return {name: value for name, value in row.items() if value is not None and not name.endswith("seconds")}
+    return {
+        name: value
+        for name, value in row.items()
+        if value is not None and not name.endswith(("seconds", "memory_bytes"))
+    }
 
 
 def assert_same_training(actual, expected, tolerance=1e-4):

@@ -4,8 +4,9 @@ import numpy as np
 
 from mcore_qwen35.config.decoding import resolve_decoding
 from mcore_qwen35.config.loading import validate_config
+from mcore_qwen35.runtime.device import start_device
 from tests.support.ranks import on_ranks
-from tests.support.scenarios import CPU, merged
+from tests.support.scenarios import merged
 
 
 def make_job(*documents, note=lambda line: None):
@@ -17,7 +18,7 @@ def decode_here(document, prompts, cases):
     from mcore_qwen35.decoding.passes import start_engine
     from mcore_qwen35.decoding.scheduler import Request
 
-    engine, found = start_engine(make_job(document), CPU), []
+    engine, found = start_engine(make_job(document), start_device()), []
     requests = [Request(index, 0, np.array(prompt, np.int32)) for index, prompt in enumerate(prompts)]
     for case in cases:
         job = engine.job = make_job(document, {"generate": case})

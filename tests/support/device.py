@@ -1,21 +1,26 @@
-"""The CPU, as the tests use it: with the real Transformer Engine where the environment has it."""
+"""The device of the tests' ranks: the virtual GPU where Transformer Engine is installed or VIRTUAL_GPU=1, else the CPU."""
 
 import importlib.util
+import os
 import sys
 
-HAS_TE = sys.modules.get("transformer_engine", True) is not None and bool(
-    importlib.util.find_spec("transformer_engine")
+HAS_TE, HAS_FLA = (
+    sys.modules.get(name, True) is not None and bool(importlib.util.find_spec(name))
+    for name in ("transformer_engine", "fla")
 )
+ON_VIRTUAL_GPU = HAS_TE or os.environ.get("VIRTUAL_GPU") == "1"
 
 
 def start_test_device():
     from mcore_qwen35.runtime.device import start_device
 
-    if HAS_TE:
-        from tests.support.te_stand_ins import import_transformer_engine, replace_kernels
+    if ON_VIRTUAL_GPU:
+        from mcore_qwen35.rehearsal.virtual_gpu import plug_in
 
-        import_transformer_engine()
-    device = start_device()
-    if HAS_TE:
-        replace_kernels()
-    return device
+        plug_in()
+    return start_device()
+
+
+def hide(*packages):
+    """On a rank: from now on our code finds these packages absent."""
+    sys.modules.update(dict.fromkeys(packages))

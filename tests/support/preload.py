@@ -14,7 +14,7 @@ start_test_device()
 import mcore_qwen35
 
 for module in pkgutil.walk_packages(mcore_qwen35.__path__, "mcore_qwen35."):
-    if ".integrations" not in module.name:
+    if ".integrations" not in module.name and ".stand_ins" not in module.name:
         importlib.import_module(module.name)
 for name in ("pytest", "tests.support.scenarios", "torch.testing._internal.distributed.fake_pg"):
     importlib.import_module(name)

@@ -37,18 +37,19 @@ def make_run(*documents):
 def start_trainer(document):
     """On a rank: the trainer and its data."""
     from mcore_qwen35.data.datasets import open_datasets
+    from mcore_qwen35.runtime.device import start_device
     from mcore_qwen35.runtime.groups import join_world
     from mcore_qwen35.training.settings import megatron_settings
     from mcore_qwen35.training.trainer import Trainer
     from mcore_qwen35.weights.initial import initial_weights
 
-    run = make_run(document)
+    run, device = make_run(document), start_device()
     data = open_datasets(run)
     run = run.fed(data.has_images, data.trains_on_images)
-    settings = megatron_settings(run, "cpu")
-    join_world(CPU, timeout_minutes=2)
+    settings = megatron_settings(run, device.type)
+    join_world(device, timeout_minutes=2)
     weights = initial_weights(run, settings.transformer.init_method_std, settings.transformer.embedding_init_method_std)
-    return Trainer(run, settings, CPU, weights), data
+    return Trainer(run, settings, device, weights), data
 
 
 def our_logits(document):
@@ -121,4 +122,4 @@ def train(*documents, steps=3, prepare=None, timeout=180):
 
 
 def without_times(row):
-    return {name: value for name, value in row.items() if not name.endswith("seconds")}
+    return {name: value for name, value in row.items() if not name.endswith(("seconds", "memory_bytes"))}

@@ -1,0 +1,80 @@
+"""What the virtual GPU counts: launches, bytes and host waits by source line, and the memory that tensors hold."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+
+from torch import Tensor
+
+_PASSED_OVER = ("torch", "triton", "contextlib", "mcore_qwen35.rehearsal")
+_FILES: dict[str, str | None] = {}
+
+
+def _file_to_charge(module: str, path: str) -> str | None:
+    if f"{module}.".startswith(tuple(f"{name}." for name in _PASSED_OVER)):
+        return None
+    depth = module.count(".") + 1 + path.endswith("__init__.py")
+    return "/".join(Path(path).parts[-depth:])
+
+
+def source_line() -> str:
+    """Returns the innermost running line that is neither torch's, Triton's nor the virtual GPU's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if (path := frame.f_code.co_filename) not in _FILES:
+            _FILES[path] = _file_to_charge(frame.f_globals.get("__name__", ""), path)
+        if file := _FILES[path]:
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "unknown"
+
+
+@dataclass
+class Counts:
+    """Each counter but `kernels` is keyed by source line. Bytes are the sizes of a launch's tensors, each once."""
+
+    launches: Counter[str] = field(default_factory=Counter)
+    bytes_moved: Counter[str] = field(default_factory=Counter)
+    host_waits: Counter[str] = field(default_factory=Counter)
+    kernels: Counter[str] = field(default_factory=Counter)
+
+    def launch(self, kernel: str, tensors: Iterable[Tensor]) -> None:
+        line = source_line()
+        self.kernels[kernel] += 1
+        self.launches[line] += 1
+        self.bytes_moved[line] += sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
+
+    def host_wait(self) -> None:
+        self.host_waits[source_line()] += 1
+
+    def clear(self) -> None:
+        for counter in vars(self).values():
+            counter.clear()
+
+
+@dataclass
+class Memory:
+    """The bytes of the storages on the device, with none of an allocator's rounding or caching."""
+
+    allocated: int = 0
+    peak: int = 0
+
+
+COUNTS, MEMORY = Counts(), Memory()
+
+
+class Allocation:
+    """A storage is on the device if it holds one of these, which then lives exactly as long as the storage."""
+
+    __slots__ = ("__weakref__", "_memory", "_size")
+
+    def __init__(self, size: int) -> None:
+        self._size, self._memory = size, MEMORY
+        MEMORY.allocated += size
+        MEMORY.peak = max(MEMORY.peak, MEMORY.allocated)
+
+    def __del__(self) -> None:
+        self._memory.allocated -= self._size

@@ -1,0 +1,66 @@
+"""Marks CPU tensors as the virtual GPU's. The mark is on the storage, so views and `.data` follow it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.rehearsal.counts import COUNTS, Allocation, source_line
+
+
+class VirtualGpuError(RuntimeError):
+    """A GPU would raise an error here, or compute from the wrong memory."""
+
+
+def allocation_of(tensor: Tensor) -> Allocation | None:
+    return vars(tensor.untyped_storage()).get("allocation")
+
+
+def is_on_device(tensor: Tensor) -> bool:
+    return "allocation" in vars(tensor.untyped_storage())
+
+
+def put_on_device(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        if "allocation" not in vars(storage) and not tensor.is_meta:
+            vars(storage)["allocation"] = Allocation(storage.nbytes())
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Returns the tensors among `values`, and in the lists and tuples among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+@contextlib.contextmanager
+def inside_the_device() -> Iterator[None]:
+    """In this block tensors look like the CPU tensors that they are, and nothing is checked or counted."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., list[Tensor]] = tensors_in) -> Any:
+    """Returns `function` as one launch: every tensor that it takes must be on the device, and its results are."""
+
+    @functools.wraps(function)
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        with inside_the_device(), torch.no_grad():
+            given = unpack((*args, *kwargs.values()))
+            # An empty tensor has no memory to read, and upstream passes such ones for absent arguments.
+            if any(tensor.numel() and not is_on_device(tensor) for tensor in given):
+                raise VirtualGpuError(f"The kernel {name} was given a tensor on the host, at {source_line()}.")
+            result = function(*args, **kwargs)
+            put_on_device(made := unpack((result,)))
+            COUNTS.launch(name, given + made)
+        return result
+
+    return launch

@@ -1,0 +1,99 @@
+"""Runs NCCL's process groups over gloo, and holds them to NCCL's rules."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+
+from mcore_qwen35.rehearsal.counts import COUNTS, source_line
+from mcore_qwen35.rehearsal.device_tensors import (
+    VirtualGpuError,
+    allocation_of,
+    inside_the_device,
+    is_on_device,
+    put_on_device,
+    tensors_in,
+)
+from mcore_qwen35.runtime.gloo import allow_uneven_all_gather
+
+_NCCL_GROUPS: set[str] = set()
+
+
+def _is_nccl(group: dist.ProcessGroup | None) -> bool:
+    return (group or distributed_c10d._get_default_group()).group_name in _NCCL_GROUPS
+
+
+def run_collective(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Checks and counts one of c10d's operators, and has gloo run it."""
+    name, tensors = func.overloadpacket.__name__, tensors_in(args)
+    group = dist.ProcessGroup.unbox(next(value for value in args if isinstance(value, torch.ScriptObject)))
+    on_device = [is_on_device(tensor) for tensor in tensors]
+    if not _is_nccl(group):
+        if any(on_device) and name in ("send", "recv_"):
+            raise VirtualGpuError(f"gloo can't send or receive a GPU tensor, at {source_line()}.")
+    elif name == "barrier":
+        COUNTS.host_wait()
+    elif not all(on_device):
+        raise VirtualGpuError(f"An NCCL group was given a tensor on the host, in {name} at {source_line()}.")
+    elif name != "allgather_" and not all(tensor.is_contiguous() for tensor in tensors):
+        raise VirtualGpuError(f"NCCL needs contiguous tensors, in {name} at {source_line()}.")
+    else:
+        COUNTS.launch(f"nccl {name}", tensors)
+    return func(*args, **kwargs)
+
+
+class _Send:
+    """NCCL may read a tensor at any time until its send is waited for, so until then it must stay as it is."""
+
+    def __init__(self, work: Any, tensor: Tensor, sent: Tensor) -> None:
+        self._work, self._tensor, self._sent = work, tensor, sent
+        self._memory, self._line = weakref.ref(allocation_of(tensor)), source_line()
+
+    def wait(self) -> bool:
+        if self._work is not None:
+            if self._memory() is None:
+                raise VirtualGpuError(f"A tensor was freed while it was being sent from {self._line}.")
+            work, self._work = self._work, None
+            work.wait()
+        return True
+
+
+def replace_nccl() -> None:
+    make_group, object_device = distributed_c10d._new_process_group_helper, distributed_c10d._get_object_coll_device
+    isend, wait = dist.isend, dist.Work.wait
+
+    def over_gloo(size: int, rank: int, ranks: Any, backend: str, store: Any, name: str, **options: Any) -> Any:
+        _NCCL_GROUPS.discard(name)
+        if backend != "nccl":
+            return make_group(size, rank, ranks, backend, store, name, **options)
+        options |= {"backend_options": None, "device_id": None}
+        group, prefixed = make_group(size, rank, ranks, dist.Backend.GLOO, store, name, **options)
+        if isinstance(group, dist.ProcessGroup):
+            _NCCL_GROUPS.add(name)
+            # `get_backend` reads this, and so does `new_group` for its default.
+            distributed_c10d._world.pg_map[group] = (backend, prefixed)
+        return group, prefixed
+
+    def checked_isend(tensor: Tensor, dst: int | None = None, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not (_is_nccl(group) and is_on_device(tensor)):
+            return isend(tensor, dst, group, *args, **kwargs)
+        with inside_the_device():
+            put_on_device([sent := tensor.detach().clone()])
+        return _Send(isend(sent, dst, group, *args, **kwargs), tensor, sent)
+
+    def uncounted_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        """gloo finishes some collectives with copies of its own."""
+        with inside_the_device():
+            return wait(work, *args, **kwargs)
+
+    vars(distributed_c10d).update(
+        _new_process_group_helper=over_gloo,
+        _get_object_coll_device=lambda group=None: "cuda" if _is_nccl(group) else object_device(group),
+        isend=checked_isend,
+    )
+    vars(dist).update(isend=checked_isend)
+    dist.Work.wait = uncounted_wait  # type: ignore[method-assign,assignment]
+    allow_uneven_all_gather()

@@ -1,0 +1,67 @@
+"""Replaces every compiled function of Transformer Engine, with its stand-in or with an error. Its Python is kept."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import transformer_engine.pytorch  # noqa: F401
+
+# isort: split
+import transformer_engine_torch as tex
+from torch import Tensor
+from transformer_engine.pytorch.triton import permutation as triton_permutation
+
+from mcore_qwen35.rehearsal.counts import source_line
+from mcore_qwen35.rehearsal.device_tensors import as_kernel, tensors_in
+from mcore_qwen35.rehearsal.stand_ins import attention, fp8, gemm, multi_tensor, permutation, pointwise
+from mcore_qwen35.rehearsal.stand_ins.arguments import NoStandInError
+
+# These run on the host, and need no driver.
+_KEPT = ("get_cudnn_version", "get_cublasLt_version", "ubuf_built_with_mpi", "nvte_built_with_cublasmp")
+# These only ask the driver something.
+_QUERIES: dict[str, Callable[..., Any]] = {
+    "get_fused_attn_backend": attention.get_fused_attn_backend,
+    "get_num_cublas_streams": lambda: 4,
+}
+_COMPILED = {name: value for name, value in vars(tex).items() if inspect.isbuiltin(value) and name not in _KEPT}
+ORIGINALS = _COMPILED | {
+    name: value
+    for name, value in inspect.getmembers(triton_permutation, inspect.isfunction)
+    if value.__module__ == triton_permutation.__name__
+}
+STAND_INS = {
+    name: value
+    for module in (attention, fp8, gemm, multi_tensor, permutation, pointwise)
+    for name, value in vars(module).items()
+    if name in ORIGINALS
+}
+
+
+def _buffers_in(values: Iterable[Any]) -> list[Tensor]:
+    """Returns the tensors among `values`, and for each FP8 tensor the buffers that hold it."""
+    found = []
+    for value in values:
+        if fp8.is_fp8(value):
+            found += tensors_in((value._data, value._transpose, value._scale_inv))
+        elif isinstance(value, list | tuple):
+            found += _buffers_in(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found
+
+
+def _replacement(name: str) -> Callable[..., Any]:
+    def absent(*args: Any, **kwargs: Any) -> None:
+        raise NoStandInError(f"The virtual GPU has no stand-in for Transformer Engine's {name}, at {source_line()}.")
+
+    return _QUERIES.get(name) or (as_kernel(name, STAND_INS[name], _buffers_in) if name in STAND_INS else absent)
+
+
+def replace_entry_points() -> None:
+    """Transformer Engine copies some of the functions into its own modules, so they are found by identity."""
+    replacements = {id(original): _replacement(name) for name, original in ORIGINALS.items()}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("transformer_engine") and module:
+            held = vars(module)
+            held.update({key: replacements[id(value)] for key, value in held.items() if id(value) in replacements})

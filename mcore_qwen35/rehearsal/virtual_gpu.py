@@ -1,0 +1,30 @@
+"""Plugs the virtual GPU into this process."""
+
+import sys
+
+from mcore_qwen35.rehearsal.cuda_runtime import H100, replace_cuda_runtime
+from mcore_qwen35.rehearsal.nccl import replace_nccl
+from mcore_qwen35.rehearsal.python_view import show_the_device_to_python
+from mcore_qwen35.rehearsal.stand_ins import apex
+from mcore_qwen35.rehearsal.triton_kernels import interpret_kernels
+from mcore_qwen35.runtime.device import quietly, tune_cpu
+from mcore_qwen35.runtime.packages import is_installed
+
+
+def plug_in() -> None:
+    """Call it once, before anything imports Megatron, Triton or Transformer Engine. It can't be undone."""
+    tune_cpu()
+    sys.modules.setdefault("fused_weight_gradient_mlp_cuda", apex)
+    # These are compiled throughout and have no stand-ins, and their users would prefer them to what has.
+    for package in ("flash_attn", "flash_attn_3", "causal_conv1d", "tilelang", "deep_ep", "apex", "amp_C"):
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    if is_installed("triton"):
+        interpret_kernels(H100)
+    replace_cuda_runtime(H100)
+    replace_nccl()
+    show_the_device_to_python()
+    if is_installed("transformer_engine"):
+        with quietly():
+            from mcore_qwen35.rehearsal.stand_ins.entry_points import replace_entry_points
+
+        replace_entry_points()

@@ -1,0 +1,23 @@
+"""Gives gloo what NCCL can do and Megatron relies on. A GPU run never applies it."""
+
+import functools
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+
+@functools.cache
+def allow_uneven_all_gather() -> None:
+    """Expert TP gathers a different number of tokens from each rank, which NCCL allows and gloo doesn't."""
+    all_gather = dist.all_gather
+
+    def of_any_sizes(outputs: list[Tensor], tensor: Tensor, group: Any = None, **options: Any) -> Any:
+        if len({output.shape for output in outputs}) == 1:
+            return all_gather(outputs, tensor, group, **options)
+        outputs[dist.get_rank(group)].copy_(tensor)
+        for rank, output in enumerate(outputs):
+            dist.broadcast(output, group=group, group_src=rank)
+        return None
+
+    vars(dist).update(all_gather=of_any_sizes)
