@@ -3,11 +3,11 @@ BIN := .venv/bin
 # Compiled modules make every rank start several times sooner.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-versions test-te lint benchmark gpu-check docs
+.PHONY: demo test test-gpu test-versions test-te lint benchmark gpu-check docs
 
 .venv/stamp: setup.cfg requirements/default.txt requirements/references.txt requirements/constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements/default.txt -c requirements/constraints.txt -e '.[test,lint]'
+	$(BIN)/pip install -q --no-compile -r requirements/default.txt -c requirements/constraints.txt -e '.[test,lint]'
 	$(BIN)/pip install -q --no-deps -r requirements/references.txt
 	touch $@
 
@@ -19,16 +19,23 @@ demo: .venv/stamp
 	CUDA_VISIBLE_DEVICES= $(BIN)/mcore-qwen35 generate examples/demo/demo.yaml
 
 test: .venv/stamp
-	$(BIN)/pytest -m 'not te'
+	$(BIN)/pytest -m 'not te and not gpu'
 
-test-versions:
-	set -e; for version in 0.19.2 0.21.0; do \
-	  environment=$$(scripts/environment megatron-$$version); $$environment/bin/python -m pytest -m 'versions and not te'; \
-	done
+test-gpu: .venv/stamp
+	VIRTUAL_GPU=1 $(BIN)/pytest -m gpu
 
-test-te:
-	environment=$$(scripts/environment te) && $$environment/bin/python -m pytest -m te
-	environment=$$(scripts/environment ms-swift) && $$environment/bin/python -m pytest -m te tests/integrations
+test-versions: test-in-megatron-0.19.2 test-in-megatron-0.21.0
+
+test-te: test-in-te test-in-te-0.21.0 test-in-ms-swift test-in-te-0.16.1
+
+# What each of the cached environments runs. The `te` one has megatron-core 0.19.2.
+test-in-megatron-%: TESTS = -m 'versions and not te and not gpu'
+test-in-te: TESTS = -m 'te and not fla or gpu and versions'
+test-in-te-0.16.1: TESTS = -m 'te and versions'
+test-in-te-0.21.0: TESTS = -m 'te and versions or fla'
+test-in-ms-swift: TESTS = -m te tests/integrations
+test-in-%:
+	environment=$$(scripts/environment $*) && $$environment/bin/python -m pytest $(TESTS)
 
 lint: .venv/stamp
 	$(BIN)/ruff check .
