@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from torch import Tensor
 
 from mcore_qwen35.layout import Placement, StagePlan
 from mcore_qwen35.layout.schedule import visiting_order
@@ -17,6 +18,22 @@ def _numbered(visits: Sequence[StagePlan]) -> Iterator[tuple[StagePlan, int]]:
     """Each stage takes the micro-batches in order."""
     numbers: defaultdict[int, Iterator[int]] = defaultdict(count)
     return ((stage, next(numbers[stage.index])) for stage in visits)
+
+
+class _Send:
+    """An overlapped send, which keeps its tensor's memory until it has been waited for.
+
+    The schedule frees a stage's output by swapping the tensor's data. Before 0.19 it does so without waiting for the
+    send (Megatron-LM PR 4047), and the next stage may receive whatever is put in that memory next.
+    """
+
+    def __init__(self, work: Any, alias: Tensor) -> None:
+        self._in_flight: tuple[Any, Tensor] | None = work, alias
+
+    def wait(self) -> None:
+        if self._in_flight:
+            self._in_flight[0].wait()
+            self._in_flight = None
 
 
 class PlannedCommunicator(P2PCommunicator):
@@ -48,17 +65,27 @@ class PlannedCommunicator(P2PCommunicator):
         )
         self._returns_gradient = (stage.returns_gradient for stage in backward if stage.receives)
         self._gradient_shape: tuple[int, ...] | None = None
+        self._sends: list[_Send] = []
+
+    def wait_for_sends(self) -> None:
+        """The schedule never waits for the last activation that it sends."""
+        while self._sends:
+            self._sends.pop().wait()
 
     def _communicate_shapes(self, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool) -> tuple[Any, Any]:
         return next(self._activations) if recv_prev else None, self._gradient_shape
 
-    def _communicate(self, *, tensor_send_prev: Any, recv_next: bool, **others: Any) -> Any:
+    def _communicate(self, *, tensor_send_next: Any, tensor_send_prev: Any, recv_next: bool, **others: Any) -> Any:
         """The schedule waits for a gradient at every boundary. Where nothing learns from it, one zero stands in."""
         if tensor_send_prev is not None and not next(self._returns_gradient):
             tensor_send_prev = tensor_send_prev.new_zeros(1)
         shape, is_real = next(self._gradients) if recv_next else (None, True)
         self._gradient_shape = shape if is_real else (1,)
+        alias = None if tensor_send_next is None else tensor_send_next.detach()
         activation, gradient, waits = super()._communicate(
-            tensor_send_prev=tensor_send_prev, recv_next=recv_next, **others
+            tensor_send_next=alias, tensor_send_prev=tensor_send_prev, recv_next=recv_next, **others
         )
+        if waits and alias is not None:
+            waits["send_next"] = _Send(waits["send_next"], alias)
+            self._sends.append(waits["send_next"])
         return activation, gradient if is_real else gradient.detach().expand(shape), waits

@@ -99,7 +99,7 @@ class Pipeline:
         def forward_step(remaining: Iterator[Inputs], chunk: DistributedDataParallel) -> tuple[Tensor, Any]:
             return chunk(next(remaining), tally), lambda objective: (objective.clone(), None)
 
-        batch, seq = microbatches[0].tokens.shape
+        (batch, seq), communicator = microbatches[0].tokens.shape, self._communicator(microbatches)
         get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(microbatches) for _ in self.chunks],
@@ -108,21 +108,26 @@ class Pipeline:
             seq_length=seq * sizes.cp,
             micro_batch_size=batch,
             forward_only=forward_only,
-            p2p_communicator=self._communicator(microbatches),
+            p2p_communicator=communicator,
             pg_collection=self.groups.megatron,
         )
+        communicator.wait_for_sends()
         (losses, agreements), router_sum = self._sum_over_ranks(sums)
         return Totals(losses, np.array(targets), agreements, router_sum / averaged_over, tokens)
 
-    def _communicator(self, microbatches: list[Inputs]) -> PlannedCommunicator:
-        sizes, (batch, seq) = self.run.sizes, microbatches[0].tokens.shape
+    def boundary_shape(self, names: tuple[str, ...], inputs: Inputs) -> tuple[int, int, int]:
+        """Returns the shape of the pipeline tensor that carries these tensors of a micro-batch."""
+        sizes, (batch, seq) = self.run.sizes, inputs.tokens.shape
         hidden_shape = (seq // (sizes.tp if sizes.sequence_parallel else 1), batch, self.config.hidden_size)
+        return packed_shape(names, hidden_shape, inputs.image_length)
+
+    def _communicator(self, microbatches: list[Inputs]) -> PlannedCommunicator:
         return PlannedCommunicator(
             self.groups.megatron.pp,
             self.config,
             self.run.placement,
             self.run.sizes.microbatches,
-            lambda names, number: packed_shape(names, hidden_shape, microbatches[number].image_length),
+            lambda names, number: self.boundary_shape(names, microbatches[number]),
         )
 
     def _sum_over_ranks(self, sums: Tensor) -> tuple[np.ndarray, float]:
