@@ -1,6 +1,8 @@
 """What differs between megatron-core 0.16, 0.19 and 0.21. Only `runtime` looks at the version."""
 
+import contextlib
 import copy
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import megatron.core
@@ -66,6 +68,31 @@ def average_router_losses(router: Any, calls: int) -> None:
     if router.config.moe_z_loss_coeff:
         router.config = copy.copy(router.config)
         router.config.moe_z_loss_coeff /= calls
+
+
+@contextlib.contextmanager
+def detached_fp32_shards(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Before 0.21 the distributed optimizer takes attached views of fp32 parameters, which CPU offload refuses."""
+    wide = [parameter for parameter in parameters if _BEFORE_21 and parameter.dtype == torch.float32]
+    for parameter in wide:
+        vars(parameter).update(view=parameter.detach().view)
+    try:
+        yield
+    finally:
+        for parameter in wide:
+            del parameter.view
+
+
+def update_fp32_shards_under_offload(optimizer: Any) -> None:
+    """Before 0.21 the offloading optimizer gives no gradient to an fp32 parameter that it keeps on the GPU."""
+
+    def hand_over_gradients(*_: Any) -> None:
+        for shard, updated in optimizer.param_to_inner_param.items():
+            if updated is shard:
+                shard.grad = shard.decoupled_grad
+
+    if _BEFORE_21 and getattr(optimizer, "gpu_optimizer", None):
+        optimizer.gpu_optimizer.register_step_pre_hook(hand_over_gradients)
 
 
 def check_p2p(config: Any) -> None:

@@ -8,12 +8,14 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.runtime.device import quietly
+from mcore_qwen35.runtime.versions import detached_fp32_shards, update_fp32_shards_under_offload
 
 
 def build_optimizer(config: OptimizerConfig, chunks: list[Any]) -> MegatronOptimizer:
-    with quietly():
+    with quietly(), detached_fp32_shards(parameter for chunk in chunks for parameter in chunk.parameters()):
         optimizer = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
     for part in optimizer.chained_optimizers:
+        update_fp32_shards_under_offload(part.optimizer)
         # Without Transformer Engine or apex, Megatron takes torch's AdamW in its slowest form.
         if isinstance(part.optimizer, torch.optim.Adam):
             for group in part.optimizer.param_groups:
