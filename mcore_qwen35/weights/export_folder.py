@@ -1,13 +1,14 @@
 """Where an export may go, and putting it there whole or not at all."""
 
 import contextlib
+import glob
 import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.files import lock, publish
+from mcore_qwen35.runtime.files import clear_partials, lock, private_partial, publish
 
 # Lists an export's files. Only a folder that holds these and nothing else is ever replaced.
 RECORD = ".export.json"
@@ -35,9 +36,8 @@ def check_destination(destination: Path, sources: Iterable[Path | None]) -> None
 def replacing(destination: Path, iteration: int) -> Iterator[Path]:
     """Yields an empty folder, which becomes `destination` if the block ends well."""
     destination = destination.resolve()
-    partial, previous, guard = (
-        destination.with_name(f".{destination.name}.{end}") for end in ("partial", "previous", "lock")
-    )
+    hidden = destination.with_name(f".{destination.name}")
+    previous, guard = (hidden.with_name(f"{hidden.name}.{end}") for end in ("previous", "lock"))
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         held = guard.open("a")
@@ -53,13 +53,12 @@ def replacing(destination: Path, iteration: int) -> Iterator[Path]:
     with held:
         if not lock(held):
             raise UserError(f"Another export is writing {destination}.")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        try:
+        # A lock may be local to its node. Then this ends the other export, which can't publish a mixture of the two.
+        clear_partials(hidden.parent, glob.escape(hidden.name), idle_seconds=0)
+        with private_partial(hidden) as partial:
+            partial.mkdir()
             yield partial
             files = sorted(path.name for path in partial.iterdir())
             (partial / RECORD).write_text(json.dumps({"iteration": iteration, "files": files}))
             publish(partial, destination, make_way)
             shutil.rmtree(previous, ignore_errors=True)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
