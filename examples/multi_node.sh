@@ -3,9 +3,6 @@
 #   MASTER_ADDR=node0 NODES=32 NODE_RANK=0 examples/multi_node.sh configs/397b-pp8.yaml [section.key=value ...]
 set -euo pipefail
 
-# Megatron asks for this with TP or CP on Hopper, so that a collective starts before the GEMM that it overlaps.
-export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-1}
-
 exec torchrun \
   --nnodes "$NODES" --node-rank "$NODE_RANK" --nproc-per-node "${GPUS_PER_NODE:-8}" \
   --master-addr "$MASTER_ADDR" --master-port "${MASTER_PORT:-29500}" \

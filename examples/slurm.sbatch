@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
 # From the checkout:  sbatch examples/slurm.sbatch configs/397b-pp8.yaml runs/397b
-# Fifteen minutes before the time limit the run saves, and the job queues itself again.
+# An hour before the time limit the run saves, and the job ends and queues itself again. The warning must cover a step
+# and two saves, since one may be under way: for the 397B's 5.6 TB, an hour is enough from 3.2 GB/s up.
+# --mem=0 takes all of a node's memory, through which a save goes. --exclusive alone gives only the default share.
 #SBATCH --job-name=qwen35
 #SBATCH --nodes=32
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
-#SBATCH --signal=B:USR1@900
+#SBATCH --signal=B:USR1@3600
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -uo pipefail

@@ -74,3 +74,9 @@ def test_the_tutorial_and_then_the_dflash_example():
 def test_the_images_example():
     run_lines(in_heading("images"))
     assert len(outputs("images")) == 3
+
+
+def test_the_slurm_script_takes_all_memory_and_warns_in_time_for_two_saves_of_the_397b():
+    options = dict(re.findall(r"^#SBATCH --([\w-]+)=(.*)", (ROOT / "examples" / "slurm.sbatch").read_text(), re.M))
+    checkpoint_bytes = 403e9 * (2 + 4 + 4 + 4)  # the bf16 weights, their fp32 masters and both moments
+    assert options["mem"] == "0" and int(options["signal"].partition("@")[2]) >= 2 * checkpoint_bytes / 3.2e9
