@@ -46,8 +46,9 @@ REFUSED = {
             heterogeneous_block_specs use_mup mup_* enable_mhc_connections mhc_* wide_residual
             dsa_* csa_* mamba_* gdp_*""",
         _TRAINER: """calculate_per_token_loss variable_seq_lengths perform_initialization use_cpu_initialization
-            init_model_with_meta_device *init_method *_func timers hetereogenous_dist_checkpoint enable_autocast
-            autocast_dtype fp32_residual_connection mtp_* freeze_base_model_for_mtp mlp_chunks_for_training _*""",
+            init_model_with_meta_device *init_method *_grads_func *_scale_func *_sync_func timers
+            hetereogenous_dist_checkpoint enable_autocast autocast_dtype fp32_residual_connection mtp_*
+            freeze_base_model_for_mtp mlp_chunks_for_training _*""",
         "would have no effect: the output projection and cross-entropy are always one fused kernel": """
             cross_entropy_* defer_embedding_wgrad_compute wgrad_deferral_limit fp8_output_proj""",
         "would have no effect: context parallelism always exchanges heads for tokens, all-to-all": """

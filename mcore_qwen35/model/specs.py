@@ -59,7 +59,10 @@ def _layer(kind: LayerType, model: Architecture, provider: Any) -> ModuleSpec:
             self_attention=_attention(provider) if kind == "full_attention" else _gated_delta_net(provider),
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=provider.layer_norm(rms_norm=True) if model.experts else IdentityOp,
-            mlp=get_mlp_module_spec_for_backend(provider, num_experts=num_experts, moe_grouped_gemm=True),
+            # The last argument only offers the backend's activation, which the config's field of that name then takes.
+            mlp=get_mlp_module_spec_for_backend(
+                provider, num_experts=num_experts, moe_grouped_gemm=True, use_te_activation_func=True
+            ),
             mlp_bda=get_bias_dropout_add,
         ),
     )
