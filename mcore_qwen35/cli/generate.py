@@ -12,6 +12,7 @@ from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.results import claimed
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.runtime.console import note, say
+from mcore_qwen35.runtime.cuda_environment import set_cuda_environment
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 
@@ -19,6 +20,7 @@ from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched
 def run(arguments: Namespace, scored: bool = False) -> int:
     share_hub_calls()
     config, notes = load_config(arguments.config, arguments.overrides), list[str]()
+    set_cuda_environment(config)
     job = resolve_decoding(config, launched_ranks(), notes.append)
     prompts = Prompts(job, notes.append, scored)
     if scored:

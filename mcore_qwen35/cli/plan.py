@@ -17,6 +17,7 @@ from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.values import problem_of
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.cuda_environment import set_cuda_environment
 from mcore_qwen35.runtime.files import write_whole
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_command_on_ranks
@@ -52,6 +53,8 @@ def run(arguments: Namespace) -> int:
 
     _check_options(arguments)
     config = load_config(arguments.config, arguments.overrides)
+    if arguments.profile:
+        set_cuda_environment(config)
     if arguments.document_length and not config.data.packing:
         raise UserError("--document-length describes packs, and data.packing is false. Remove one of the two.")
     world = config.cluster.world_size

@@ -13,6 +13,7 @@ from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.data.datasets import Datasets, open_datasets
 from mcore_qwen35.planning.auto import settle_without_costs
 from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.cuda_environment import set_cuda_environment
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 from mcore_qwen35.training.metrics import check_loggers
@@ -22,7 +23,9 @@ from mcore_qwen35.training.stopping import StopRequests
 
 def run(arguments: Namespace) -> int:
     share_hub_calls()
-    job = resolve_run(load_config(arguments.config, arguments.overrides), launched_ranks())
+    config = load_config(arguments.config, arguments.overrides)
+    set_cuda_environment(config)
+    job = resolve_run(config, launched_ranks())
     check_loggers(job)
     if launched_ranks() or job.sizes.world == 1:
         with claimed(job.output_dir) if global_rank() == 0 else contextlib.nullcontext():

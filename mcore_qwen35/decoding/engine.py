@@ -41,6 +41,7 @@ class Engine:
             fill_parameters(parameters, weights, advance)
         for stage in self.stages:
             make_lean(stage, job.run.architecture.rms_norm_eps)
+        torch.cuda.empty_cache()
 
     @property
     def leads(self) -> bool:

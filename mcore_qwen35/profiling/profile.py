@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from mcore_qwen35.config.cluster_section import DEVICES
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.model.build import check_attention
 from mcore_qwen35.model.inputs import Inputs
 from mcore_qwen35.planning.costs import Cost, Part, all_reduce_traffic, parts_of
 from mcore_qwen35.planning.estimates import Estimator
@@ -42,8 +43,9 @@ def profile(run: Run, rows: Rows, device: torch.device) -> Measurements:
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     ranks, pp = dist.get_world_size(), run.sizes.pp
     run = run_to_measure(run, ranks)
-    backend = megatron_settings(run, device.type).backend
-    work = Workload.of(run, rows).model_copy(update={"backend": backend})
+    settings = megatron_settings(run, device.type)
+    check_attention(run, settings.transformer, settings.backend, device)
+    work = Workload.of(run, rows).model_copy(update={"backend": settings.backend})
     memory = int(_over_ranks([device_memory(device)], device, dist.ReduceOp.MIN)[0])
     batches = _batches(work, device, memory)
     note(f"Measuring one layer of each kind on {device_name(device)}")

@@ -10,22 +10,24 @@ from torch import Tensor
 
 from mcore_qwen35.rehearsal.counts import COUNTS, Allocation, source_line
 
+_storage_of = Tensor.untyped_storage  # An FP8 tensor overrides it, to make up a new storage for each caller.
+
 
 class VirtualGpuError(RuntimeError):
     """A GPU would raise an error here, or compute from the wrong memory."""
 
 
 def allocation_of(tensor: Tensor) -> Allocation | None:
-    return vars(tensor.untyped_storage()).get("allocation")
+    return vars(_storage_of(tensor)).get("allocation")
 
 
 def is_on_device(tensor: Tensor) -> bool:
-    return "allocation" in vars(tensor.untyped_storage())
+    return "allocation" in vars(_storage_of(tensor))
 
 
 def put_on_device(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        storage = tensor.untyped_storage()
+        storage = _storage_of(tensor)
         if "allocation" not in vars(storage) and not tensor.is_meta:
             vars(storage)["allocation"] = Allocation(storage.nbytes())
 

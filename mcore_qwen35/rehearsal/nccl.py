@@ -19,6 +19,7 @@ from mcore_qwen35.rehearsal.device_tensors import (
 )
 from mcore_qwen35.runtime.gloo import allow_uneven_all_gather
 
+_VERSION = (2, 30, 7)
 _NCCL_GROUPS: set[str] = set()
 
 
@@ -65,7 +66,7 @@ def replace_nccl() -> None:
     make_group, object_device = distributed_c10d._new_process_group_helper, distributed_c10d._get_object_coll_device
     isend, wait = dist.isend, dist.Work.wait
 
-    def over_gloo(size: int, rank: int, ranks: Any, backend: str, store: Any, name: str, **options: Any) -> Any:
+    def over_gloo(size: int, rank: int, ranks: Any, backend: str, store: Any, name: Any, **options: Any) -> Any:
         _NCCL_GROUPS.discard(name)
         if backend != "nccl":
             return make_group(size, rank, ranks, backend, store, name, **options)
@@ -95,5 +96,6 @@ def replace_nccl() -> None:
         isend=checked_isend,
     )
     vars(dist).update(isend=checked_isend)
+    vars(torch.cuda.nccl).update(version=lambda: _VERSION)
     dist.Work.wait = uncounted_wait  # type: ignore[method-assign,assignment]
     allow_uneven_all_gather()

@@ -18,7 +18,7 @@ _CPU = torch.device("cpu")
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 # What these answer for a tensor on the device.
 _ANSWERS: dict[Any, Callable[[], Any]] = {
-    Tensor.device.__get__: lambda: torch.device("cuda", current_device()),  # type: ignore[attr-defined]
+    Tensor.device.__get__: lambda: torch.device("cuda", current_device()),
     Tensor.is_cuda.__get__: lambda: True,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: lambda: False,  # type: ignore[attr-defined]
     Tensor.get_device: current_device,
@@ -166,7 +166,7 @@ def show_the_device_to_python() -> None:
     def wrapper_subclass(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
         """Transformer Engine's FP8 tensors are made by this call, which no mode sees."""
         on_device = _names_the_gpu(device)
-        made = make_wrapper(*args, device=_CPU if on_device else device, **kwargs)
+        made = make_wrapper(*args, **kwargs | {"device": _CPU if on_device else device})
         put_on_device([made] if on_device else [])
         return made
 

@@ -1,5 +1,6 @@
 """Runs Triton's kernels in its interpreter, or compiles them for a card without running them."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -46,6 +47,7 @@ def compile_kernels(card: Card, compiled: Callable[[Any], None]) -> None:
 def interpret_kernels(card: Card) -> None:
     """Call it before any kernel is defined, which Triton's own import does."""
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.backends.nvidia.compiler import CUDAOptions
     from triton.runtime import interpreter
 
     _replace_driver(card)
@@ -60,6 +62,9 @@ def interpret_kernels(card: Card) -> None:
         return rewrite(kernel)
 
     interpreter.InterpretedFunction.run, interpreter.InterpretedFunction.rewrite = launch, with_loop_indices
+    # It multiplies in fp32 whichever precision a kernel names, and lists fewer of them than the compiler takes.
+    builder, precisions = interpreter.interpreter_builder, CUDAOptions.allowed_dot_input_precisions
+    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
     _compute_in_bfloat16(interpreter)
 
 

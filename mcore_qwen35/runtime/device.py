@@ -13,6 +13,7 @@ from functools import cache
 import torch
 
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.cuda_environment import keep_triton_cache_on_the_node
 from mcore_qwen35.runtime.packages import is_installed
 
 # Megatron imports these where they are installed, and then uses their CUDA kernels on any device.
@@ -35,6 +36,7 @@ def start_device() -> torch.device:
             "or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
         )
     torch.cuda.set_device(local_rank)
+    keep_triton_cache_on_the_node()
     import_megatron()
     return torch.device("cuda", local_rank)
 
@@ -98,5 +100,3 @@ def import_megatron() -> None:
     # Megatron calls collectives by names that torch has deprecated, which would warn on every rank.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(megatron|torch\.distributed)\.")
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"megatron\.")
-    # Its distributed optimizer updates views of fp32 parameters.
-    warnings.filterwarnings("ignore", message="The .grad attribute of a Tensor that is not a leaf")

@@ -1,6 +1,7 @@
 """`train`, on one rank."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,12 +13,15 @@ from mcore_qwen35.config.dflash import last_layer_warning
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Datasets, Sequences
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.model.build import check_attention
 from mcore_qwen35.runtime.console import note, say
+from mcore_qwen35.runtime.cuda_environment import describe_cuda_environment
 from mcore_qwen35.runtime.groups import first_to_differ, host_group, join_world
 from mcore_qwen35.runtime.launch import global_rank
 from mcore_qwen35.runtime.packages import uses_flash_linear
 from mcore_qwen35.training import output_folder
 from mcore_qwen35.training.display import show_layout, training_progress
+from mcore_qwen35.training.fp8_state import load_fp8_state
 from mcore_qwen35.training.metrics import MetricsLog
 from mcore_qwen35.training.saving import Saver
 from mcore_qwen35.training.settings import Settings, megatron_settings
@@ -26,6 +30,7 @@ from mcore_qwen35.training.state import load_optimizer
 from mcore_qwen35.training.stopping import RESUMABLE, StopRequests
 from mcore_qwen35.training.timeline import iteration_to_measure, measured
 from mcore_qwen35.training.trainer import Trainer
+from mcore_qwen35.training.warm_up import warm_up
 from mcore_qwen35.weights.export_folder import check_destination
 
 
@@ -47,13 +52,15 @@ def train(
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     group = host_group(run)
     _require_same_view(start, data, group)
+    if device.type == "cuda":
+        _introduce_gpu(run, settings, device)
     if run.open_keys:
         run = settle(run, data.train, device)
         settings = megatron_settings(run, device.type)
     _introduce(run, settings, data, device)
     if global_rank() == 0:
         output_folder.begin(run)
-    trainer = _start_trainer(run, settings, start, device)
+    trainer = _start_trainer(run, settings, start, data, device, group)
     saver = Saver(run, start, data.digest)
     stop.listen()
     stopped_by = _iterate(trainer, data, saver, stop, group)
@@ -100,16 +107,34 @@ def _is_due(iteration: int, interval: int) -> bool:
     return interval > 0 and iteration % interval == 0
 
 
-def _start_trainer(run: Run, settings: Settings, start: Start, device: torch.device) -> Trainer:
+def _start_trainer(
+    run: Run, settings: Settings, start: Start, data: Datasets, device: torch.device, group: dist.ProcessGroup
+) -> Trainer:
     with contextlib.closing(start.weights):
         trainer = Trainer(run, settings, device, start.weights)
         load_optimizer(trainer, start.weights, start.optimizer_steps)
-    if start.resumed:
-        manifest = start.resumed.manifest
-        trainer.iteration, trainer.consumed_samples = manifest.iteration, manifest.consumed_samples
-        trainer.schedule.step(manifest.iteration)
-        say(f"Resuming {start.resumed.folder} at iteration {manifest.iteration} of {run.train_iters}")
+        if start.resumed:
+            manifest = start.resumed.manifest
+            trainer.iteration, trainer.consumed_samples = manifest.iteration, manifest.consumed_samples
+            trainer.schedule.step(manifest.iteration)
+            say(f"Resuming {start.resumed.folder} at iteration {manifest.iteration} of {run.train_iters}")
+        # Loading leaves cached blocks of sizes that training never asks for, and NCCL can't allocate from the cache.
+        torch.cuda.empty_cache()
+        if device.type == "cuda" and data.train and trainer.iteration < run.train_iters:
+            _warm_up_together(trainer, data.train, group)
+        saved = start.weights.checkpoint if start.optimizer_steps else None
+        if saved and not load_fp8_state(trainer, saved):
+            note("warning: the checkpoint has no FP8 scales for this recipe and history length, so they start anew.")
     return trainer
+
+
+def _warm_up_together(trainer: Trainer, samples: Sequences, group: dist.ProcessGroup) -> None:
+    note("Warming up: all stages compile their kernels side by side, which takes minutes on a node with no cache")
+    started = time.perf_counter()
+    warm_up(trainer, samples)
+    torch.cuda.empty_cache()  # Triton's tuning leaves its own buffers there.
+    dist.barrier(group)
+    note(f"Warmed up in {time.perf_counter() - started:.0f} s")
 
 
 def _require_same_view(start: Start, data: Datasets, group: dist.ProcessGroup) -> None:
@@ -121,14 +146,19 @@ def _require_same_view(start: Start, data: Datasets, group: dist.ProcessGroup) -
         )
 
 
-def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.device) -> None:
-    if run.config.model.backend == "auto":
-        note(f"model.backend: auto chose {settings.backend}, on the {'GPU' if device.type == 'cuda' else 'CPU'}")
-    if device.type == "cuda" and not uses_flash_linear(settings.transformer, device.type):
+def _introduce_gpu(run: Run, settings: Settings, device: torch.device) -> None:
+    note(f"{torch.cuda.get_device_name(device)}, with {describe_cuda_environment()}")
+    note(f"Attention runs on {check_attention(run, settings.transformer, settings.backend, device)}")
+    if not uses_flash_linear(settings.transformer, device.type):
         note(
             "warning: GDN runs on slower torch kernels. "
             "flash-linear-attention's need it installed, bf16, and no deterministic_mode."
         )
+
+
+def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.device) -> None:
+    if run.config.model.backend == "auto":
+        note(f"model.backend: auto chose {settings.backend}, on the {'GPU' if device.type == 'cuda' else 'CPU'}")
     if settings.transformer.moe_router_force_load_balancing:
         note("warning: megatron.moe_router_force_load_balancing routes at random. It is for measuring speed only.")
     if settings.transformer.moe_expert_capacity_factor is not None:

@@ -5,6 +5,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 
@@ -44,6 +45,8 @@ class Saver:
         if trainer.iteration == self.saved_iteration:
             return
         self.saved_iteration, behind = trainer.iteration, self.run.config.train.async_save
+        # Gathering the weights and reading Adam's state allocate, and so may NCCL, outside torch's cache.
+        torch.cuda.empty_cache()
         pieces = [piece._replace(values=piece.values.to("cpu", copy=behind)) for piece in pieces_to_save(trainer)]
         manifest = Manifest(
             parent_id=self.start.parent_id,

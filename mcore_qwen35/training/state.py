@@ -10,6 +10,7 @@ import torch
 
 from mcore_qwen35.runtime.console import progress_bar
 from mcore_qwen35.runtime.optimizer_state import allocate_state, owned_states
+from mcore_qwen35.training.fp8_state import fp8_pieces
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.weights.boxes import Source
 from mcore_qwen35.weights.checkpoint_files import Piece
@@ -29,6 +30,7 @@ def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
             )
     if not trainer.optimizer_steps:
         return
+    yield from fp8_pieces(trainer)
     by_parameter = {held.parameter: held for held in trainer.parameters}
     for state in owned_states(trainer.optimizer):
         held = by_parameter[state.parameter]
