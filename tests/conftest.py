@@ -1,4 +1,5 @@
 import functools
+import importlib.metadata
 import json
 import os
 from pathlib import Path
@@ -19,6 +20,9 @@ os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1", 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("te") and not HAS_TE:
         pytest.skip("needs Transformer Engine: make test-te")
+    # On Hopper, release 0.5 has the delta rule's backward pass only through tilelang, which has no stand-in.
+    if item.get_closest_marker("fla") and importlib.metadata.version("flash-linear-attention").startswith("0.5"):
+        pytest.skip("needs flash-linear-attention 0.6: make test-te")
     if item.get_closest_marker("gpu") and not ON_VIRTUAL_GPU:
         pytest.skip("runs on the virtual GPU: make test-gpu")
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from benchmarks.gpu_check import SMALL, bf16_limits, worst_tensor
+from benchmarks.gpu_cases import SMALL
+from benchmarks.gpu_parity import bf16_limits, worst_tensor
 from tests.support.reference import Reference
 from tests.support.tiny import ragged_rows, random_tensors, write_checkpoint
 

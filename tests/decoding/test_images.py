@@ -55,7 +55,12 @@ def expected(reference, folder):
 
 @pytest.mark.parametrize(
     ("sizes", "drafter"),
-    [({}, "none"), ({"layout": "Ett|tt|m|L", "pp": 2, "tp": 2}, "mtp"), ({"layout": "Ett|tt|mL"}, "dflash")],
+    [
+        ({}, "none"),
+        ({"layout": "Ett|tt|m|L", "pp": 2, "tp": 2}, "mtp"),
+        ({"layout": "Ett|tt|mL"}, "dflash"),
+        pytest.param({"layout": "Etttt|mL"}, "dflash", marks=pytest.mark.gpu),
+    ],
     ids=str,
 )
 def test_greedy_output_is_transformers(run, expected, tmp_path, sizes, drafter):

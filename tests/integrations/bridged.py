@@ -104,7 +104,7 @@ def build(case):
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
     model_parallel_cuda_manual_seed(0)
-    models = get_mcore_model(make_config(case))
+    models = [model.cuda() for model in get_mcore_model(make_config(case))]
     for model in models:
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)

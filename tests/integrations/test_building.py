@@ -93,6 +93,7 @@ def parameters_on_meta(case, rank):
             prepare(tower, config)
 
     Qwen3_5Vit.prepare_model = prepare_on_meta
+    torch.nn.Module.to = lambda module, *where, **options: module  # mcore-bridge moves the tower to the GPU
     models = get_mcore_model(bridged.make_config(case))
     return [(name, parameter.numel()) for name, parameter in bridged.named_parameters(models)]
 
@@ -152,7 +153,7 @@ def loss_stage_without_labels(case):
     batch = bridged.microbatch(model.config, 0) | {"labels": None}
 
     def forward():
-        model.set_input_tensor(torch.ones(16, 2, 32, requires_grad=True))
+        model.set_input_tensor(torch.ones(16, 2, 32, device="cuda", requires_grad=True))
         return model(**batch)
 
     with torch.no_grad():

@@ -1,6 +1,10 @@
-"""No kernel of flash-linear-attention runs here. This checks our calls against its signatures and its own reference."""
+"""flash-linear-attention's Triton kernels behind our calls: run in the interpreter, and compiled for real cards."""
 
-import inspect
+import dataclasses
+import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,55 +12,85 @@ import torch
 from mcore_qwen35.kernels import flash_linear, reference
 from mcore_qwen35.kernels.documents import Documents
 from tests.support.compare import relative_error
+from tests.support.ranks import on_one_rank
+
+pytestmark = pytest.mark.te
+LENGTHS = [3, 66, 1]  # the second is longer than a chunk
 
 
-@pytest.fixture(params=[pytest.param("0.5", marks=pytest.mark.te), pytest.param("0.6", marks=pytest.mark.versions)])
-def stand_in(request, monkeypatch):
-    if not pytest.importorskip("fla").__version__.startswith(request.param):
-        pytest.skip(f"needs flash-linear-attention {request.param}")
+def _errors(kernel, packed, dtype, bounds=None):
+    """Of the output and each gradient, against our reference in fp32."""
+    import fla
+    from fla.ops.common import chunk_o
 
-    def replace(name, function):
-        """Every argument must be a named one of the real function, since it swallows unknown keywords."""
-        named = inspect.signature(flash_linear.functions()[name]).parameters
-
-        def call(**arguments):
-            assert arguments.keys() <= named.keys()
-            return function(**arguments)
-
-        monkeypatch.setitem(flash_linear.functions(), name, call)
-
-    return replace
-
-
-def test_delta_rule_call_means_what_our_reference_does(stand_in):
-    from fla.ops.gated_delta_rule.naive import naive_recurrent_gated_delta_rule
-
-    def naive(q, k, v, g, beta, use_qk_l2norm_in_kernel, cu_seqlens):
-        assert use_qk_l2norm_in_kernel
-        q, k = (torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
-        pieces = zip(*(x.split(cu_seqlens.diff().tolist(), dim=1) for x in (q, k, v, g, beta)), strict=True)
-        outputs = [naive_recurrent_gated_delta_rule(q=q, k=k, v=v, g=g, beta=beta)[0] for q, k, v, g, beta in pieces]
-        return torch.cat(outputs, dim=1), None
-
-    stand_in("chunk_gated_delta_rule", naive)
+    if fla.__version__.startswith("0.5"):  # On Hopper it has this backward pass only through tilelang.
+        chunk_o.IS_NVIDIA_HOPPER = False
     torch.manual_seed(0)
-    arguments = [
-        torch.randn(9, 1, 2, 8),
-        torch.randn(9, 1, 2, 8),
-        torch.randn(9, 1, 4, 5),
-        -torch.rand(9, 1, 4),
-        torch.rand(9, 1, 4),
-    ]
-    documents = Documents.of([3, 5, 1])
-    assert (
-        relative_error(flash_linear.delta_rule(*arguments, documents), reference.delta_rule(*arguments, documents))
-        < 1e-5
+    tokens = (sum(LENGTHS), 1) if packed else (9, 2)
+    documents = Documents.of(LENGTHS, "cuda") if packed else None
+    given = dataclasses.replace(documents, bounds=documents.bounds.new_tensor(bounds)) if bounds else documents
+
+    def noise(*shape):
+        return torch.randn(*shape, device="cuda").to(dtype)
+
+    if kernel == "delta_rule":
+        decay, beta = -noise(*tokens, 2).float().abs() / 8, noise(*tokens, 2).sigmoid()
+        inputs = [noise(*tokens, 1, 16), noise(*tokens, 1, 16), noise(*tokens, 2, 24), decay, beta]
+        ours, theirs = lambda *x: flash_linear.delta_rule(*x, given), lambda *x: reference.delta_rule(*x, documents)
+    elif kernel == "causal_conv":
+        inputs = [noise(*tokens, 40)[..., :20], noise(20, 4)]  # a slice, as the input projection gives it
+        ours, theirs = lambda *x: flash_linear.causal_conv(*x, given), lambda *x: reference.causal_conv(*x, documents)
+    else:
+        inputs = [noise(*tokens, 2, 24), noise(24).float(), noise(*tokens, 2, 48)[..., :24]]
+        ours, theirs = (
+            lambda x, weight, gate, norm=norm: norm(x, weight, 1e-6, gate)
+            for norm in (flash_linear.gated_rms_norm, reference.rms_norm)
+        )
+    results = []
+    for function, leaves in ((ours, inputs), (theirs, [x.float() for x in inputs])):
+        leaves = [x.detach().requires_grad_() for x in leaves]
+        output = function(*leaves)
+        torch.manual_seed(1)
+        results.append([output.detach(), *torch.autograd.grad(output, leaves, noise(*output.shape).to(output))])
+    return list(map(relative_error, *results))
+
+
+@pytest.mark.parametrize(
+    ("packed", "dtype", "tolerance"),
+    [
+        pytest.param(True, torch.float32, 1e-5, marks=pytest.mark.fla),
+        pytest.param(False, torch.bfloat16, 2**-5, marks=pytest.mark.fla),
+        (True, torch.bfloat16, 2**-5),  # with the release that mcore-bridge takes
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kernel", ["delta_rule", "causal_conv", "gated_rms_norm"])
+def test_kernel_and_its_gradients_equal_our_reference(kernel, packed, dtype, tolerance):
+    assert all(error < tolerance for error in on_one_rank(_errors, kernel, packed, dtype))
+
+
+@pytest.mark.fla
+@pytest.mark.parametrize("kernel", ["delta_rule", "causal_conv"])
+def test_that_comparison_fails_with_wrong_cu_seqlens(kernel):
+    assert min(on_one_rank(_errors, kernel, True, torch.float32, [0, 4, 69, 70])) > 1e-2
+
+
+@pytest.mark.fla
+@pytest.mark.parametrize(("card", "architecture"), [("H100", "sm_90a"), ("B200", "sm_100a")])
+def test_kernels_compile_at_the_releases_head_sizes(card, architecture, tmp_path):
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.support.compiled_kernels", card], env=environment, capture_output=True, text=True
     )
-
-
-def test_convolution_and_norm_are_called_by_their_own_argument_names(stand_in):
-    stand_in("causal_conv1d", lambda x, **_: (x, None))
-    stand_in("rms_norm_gated", lambda x, g, **_: x * g)
-    x = torch.randn(5, 2, 3)
-    assert torch.equal(flash_linear.causal_conv(x, torch.ones(3, 4)), x)
-    assert torch.equal(flash_linear.gated_rms_norm(x, torch.ones(3), 1e-6, x), x * x)
+    assert result.returncode == 0, result.stderr
+    kernels = json.loads(result.stdout.splitlines()[-1])
+    for part in (
+        "causal_conv1d_fwd",
+        "causal_conv1d_bwd",
+        "gated_fwd",
+        "gated_bwd",
+        "fwd_kernel_o",
+        "bwd_kernel_dqkwg",
+    ):
+        assert any(part in name for name in kernels), (part, list(kernels))
+    assert all(target == architecture and size > 0 for target, size in kernels.values())

@@ -1,12 +1,11 @@
-"""The device of the tests' ranks: the virtual GPU where Transformer Engine is installed or VIRTUAL_GPU=1, else the CPU."""
+"""The ranks' device: the virtual GPU where Transformer Engine is installed or VIRTUAL_GPU is 1, else the CPU."""
 
 import importlib.util
 import os
 import sys
 
-HAS_TE, HAS_FLA = (
-    sys.modules.get(name, True) is not None and bool(importlib.util.find_spec(name))
-    for name in ("transformer_engine", "fla")
+HAS_TE = sys.modules.get("transformer_engine", True) is not None and bool(
+    importlib.util.find_spec("transformer_engine")
 )
 ON_VIRTUAL_GPU = HAS_TE or os.environ.get("VIRTUAL_GPU") == "1"
 

@@ -1,0 +1,49 @@
+"""Compiles the kernels of one of the 397B's GDN layers at TP2 for a card, and prints each one's target and size.
+
+It needs a process of its own, since a process that interprets Triton's kernels can't compile them.
+"""
+
+import json
+import re
+import sys
+
+import torch
+
+from mcore_qwen35.config.presets import RELEASES
+from mcore_qwen35.kernels import flash_linear
+from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.rehearsal import cuda_runtime, python_view, triton_kernels
+
+
+def main(card):
+    kernels, model = {}, RELEASES["Qwen3.5-397B-A17B"]
+
+    def record(kernel):
+        kernels[kernel.name] = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1], len(kernel.asm["cubin"])
+
+    triton_kernels.compile_kernels(card, record)
+    cuda_runtime.replace_cuda_runtime(card)
+    python_view.show_the_device_to_python()
+
+    def leaf(*shape, dtype=torch.bfloat16):
+        return torch.zeros(*shape, dtype=dtype, device="cuda", requires_grad=True)
+
+    documents, tokens = Documents.of([100, 156], "cuda"), (256, 1)
+    keys, values = (
+        (model[f"linear_num_{kind}_heads"] // 2, model[f"linear_{kind}_head_dim"]) for kind in ("key", "value")
+    )
+    channels = 2 * keys[0] * keys[1] + values[0] * values[1]
+    q, k, v = (leaf(*tokens, *heads) for heads in (keys, keys, values))
+    for output in (
+        flash_linear.causal_conv(leaf(*tokens, channels), leaf(channels, model["linear_conv_kernel_dim"]), documents),
+        flash_linear.delta_rule(
+            q, k, v, leaf(*tokens, values[0], dtype=torch.float32), leaf(*tokens, values[0]), documents
+        ),
+        flash_linear.gated_rms_norm(v, leaf(values[1], dtype=torch.float32), 1e-6, leaf(*v.shape)),
+    ):
+        output.sum().backward()
+    print(json.dumps(kernels))
+
+
+if __name__ == "__main__":
+    main(getattr(cuda_runtime, sys.argv[1]))

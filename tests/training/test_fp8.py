@@ -1,0 +1,116 @@
+"""FP8 on the virtual GPU, which rounds to 8 bits as the real kernels do."""
+
+import functools
+import shutil
+
+import pytest
+import torch
+
+from benchmarks import gpu_parity
+from benchmarks.gpu_cases import LOSS_TOLERANCES
+from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics
+from tests.support.compare import assert_close
+from tests.support.device import hide
+from tests.support.scenarios import merged, parallel
+from tests.support.tiny import ATTENTION, GDN, ragged_rows, write_rows
+
+pytestmark = pytest.mark.te
+
+# Every product's sizes are multiples of 16, at TP2 too.
+MODEL = {
+    "layers": (GDN, ATTENTION),
+    "linear_num_value_heads": 16,
+    "linear_value_head_dim": 8,
+    "num_experts": 4,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 32,
+}
+ROWS = ragged_rows(3, seed=1, longest=10)
+DELAYED = {"megatron": {"fp8_recipe": "delayed", "fp8_amax_history_len": 4, "fp8_amax_compute_algo": "max"}}
+
+
+def launch(*documents):
+    return command("train", *documents, prepare=functools.partial(hide, "fla"), timeout=600).succeeded()
+
+
+def until(iteration):
+    return {"train": {"train_iters": iteration}}
+
+
+@pytest.fixture(scope="module")
+def job(model_folder, tmp_path_factory):
+    rows = str(write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", ROWS))
+    own = {
+        "model": {"path": str(model_folder(**MODEL))},
+        "data": {"train": rows, "seq_length": 32},
+        "train": {"global_batch_size": 2},
+        "megatron": {"fp8": "hybrid"},
+    }
+    return merged(gpu_parity.SETTINGS, own)
+
+
+@pytest.mark.versions
+def test_tensorwise_follows_transformers_to_within_eight_bits(job, tmp_path):
+    document = merged(job, {"megatron": {"fp8_recipe": "tensorwise"}}, parallel(tp=2, ep=2))
+    exact = gpu_parity.transformers_steps(job["model"]["path"], ROWS)
+    found = gpu_parity.named_as_transformers(gpu_parity.our_steps(launch, tmp_path, document, (1, 3)), document, exact)
+    ours, theirs = (
+        torch.cat([steps.gradients[1][name].flatten() for name in exact.weights]) for steps in (found, exact)
+    )
+    # So narrow a model magnifies rounding: transformers' own bf16 gradient is 3% off.
+    assert 2**-4 < (ours - theirs).norm() / theirs.norm() < 2**-1
+    assert found.losses == pytest.approx(exact.losses, rel=LOSS_TOLERANCES["FP8, packed"])
+    assert exact.losses[0] / exact.losses[2] > 1.2  # so a step on cached weights would fail that
+
+
+@pytest.fixture(scope="module")
+def stopped(job, tmp_path_factory):
+    """Its validation leaves maxima that no step has reduced yet."""
+    folder = tmp_path_factory.mktemp("stopped")
+    validation = {"data": {"valid": job["data"]["train"]}, "train": {"eval_interval": 2}}
+    document = merged(job, DELAYED, validation, parallel(ep=2))
+    launch(document, until(2), into(folder))
+    return document, folder
+
+
+def test_delayed_scales_are_saved_and_the_resumed_run_equals_the_unbroken_one(stopped, tmp_path):
+    document, folder = stopped
+    scales = read_checkpoint(folder)["fp8.decoder.layers.1.mlp.experts.linear_fc1.scaling_fwd"]
+    assert scales.shape == (1 + 4, 4, 3)
+    assert torch.allclose(scales[0, :, :2], 448 / scales[2:, :, :2].amax(0), rtol=0.2)
+    shutil.copytree(folder, tmp_path / "resumed")
+    for name in ("resumed", "unbroken"):
+        assert "FP8 scales" not in launch(document, until(3), into(tmp_path / name)).err
+    assert_identical(read_checkpoint(tmp_path / "resumed"), read_checkpoint(tmp_path / "unbroken"))
+
+
+def test_delayed_scales_resume_in_another_layout(stopped, tmp_path):
+    document, folder = stopped
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    launch(document, parallel("Et|tmL"), until(3), into(tmp_path))
+    before, after = read_checkpoint(folder), read_checkpoint(tmp_path)
+    histories = [key for key in before if key.startswith("fp8.") and key.endswith("fwd")]
+    assert len(histories) == 21 and len(read_metrics(tmp_path)) == 3
+    # The step's two micro-batches have each pushed the history on by a row.
+    assert all(torch.equal(after[key][2], before[key][4]) for key in histories)
+
+
+def test_a_checkpoint_without_such_scales_resumes_with_a_warning(stopped, tmp_path):
+    document, folder = stopped
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    longer = {"megatron": {"fp8_amax_history_len": 8}}
+    assert "no FP8 scales" in launch(document, longer, parallel(), until(3), into(tmp_path)).err
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
+def test_recomputing_the_heads_steps_changes_no_gradient(job, tmp_path, recipe):
+    """Under delayed scaling a recomputed layer must use the scales of its first pass."""
+    own = {"mtp": {"num_steps": 2}, "train": {"trainable": "mtp"}, "megatron": {"fp8_recipe": recipe}}
+    for name, settings in (("kept", {}), ("recomputed", {"recompute_granularity": "full"})):
+        launch(job, own, {"megatron": settings}, until(2), into(tmp_path / name))
+    kept, recomputed = (
+        {key: held for key, held in read_checkpoint(tmp_path / name).items() if ".exp_avg.mtp" in key}
+        for name in ("kept", "recomputed")
+    )
+    assert_close(recomputed, kept, 2**-6)
