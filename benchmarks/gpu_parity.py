@@ -20,7 +20,7 @@ from tests.support.compare import with_hugging_face_names
 from tests.support.reference import Reference
 from tests.support.scenarios import make_run, merged
 
-STEPS, MTP_FACTOR, LR, EPS, BETA2 = 3, 0.1, 3e-3, 1e-3, 0.999
+STEPS, MTP_FACTOR, LR, EPS, BETA2 = 3, 0.1, 3e-3, 1e-2, 0.999
 SETTINGS = {
     "mtp": {"loss_scaling_factor": MTP_FACTOR},
     "data": {"shuffle": False},

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+# Ranks share the cores with this process, whose threads would otherwise spin while they wait for each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 from tests.support import scenarios, tiny
 from tests.support.device import HAS_TE, ON_VIRTUAL_GPU

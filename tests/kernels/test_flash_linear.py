@@ -90,7 +90,7 @@ def test_kernels_compile_at_the_releases_head_sizes(card, architecture, tmp_path
         "gated_fwd",
         "gated_bwd",
         "fwd_kernel_o",
-        "bwd_kernel_dqkwg",
+        "bwd_kernel_dhu",
     ):
         assert any(part in name for name in kernels), (part, list(kernels))
     assert all(target == architecture and size > 0 for target, size in kernels.values())

@@ -85,7 +85,12 @@ def test_the_torch_backend_with_apex_and_overlapped_gathers_equals_transformers(
 def test_bf16_is_within_three_times_transformers_own_error(job, tmp_path, sizes, data, prepare):
     """All experts are active, so that rounding sends no token to another."""
     model = job(
-        layers=(GDN, ATTENTION), num_experts=4, num_experts_per_tok=4, linear_num_key_heads=2, linear_num_value_heads=2
+        layers=(GDN, ATTENTION),
+        num_experts=4,
+        num_experts_per_tok=4,
+        moe_intermediate_size=16,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
     )
     document = merged(model, ENGINE, {"model": {"dtype": "bfloat16"}}, sizes, data)
     exact, narrow = (theirs(document["model"]["path"], dtype) for dtype in (torch.float32, torch.bfloat16))
