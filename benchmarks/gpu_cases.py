@@ -48,9 +48,11 @@ _PACKED = {"data": {"packing": True, "seq_length": 1024}, "train": {"global_batc
 PRECISIONS = {
     "float32, unpacked": _UNPACKED | {"model": {"dtype": "float32"}},
     "bfloat16, packed": _PACKED,
-    "FP8, packed": _PACKED | {"megatron": {"fp8": "hybrid", "fp8_recipe": "tensorwise"}},
+    "FP8, tensorwise": _PACKED | {"megatron": {"fp8": "hybrid", "fp8_recipe": "tensorwise"}},
+    "FP8, delayed": _PACKED | {"megatron": {"fp8": "hybrid", "fp8_recipe": "delayed"}},
 }
-LOSS_TOLERANCES = {"float32, unpacked": FP32_TOLERANCE, "bfloat16, packed": 2**-7, "FP8, packed": 2**-4}
+LOSS_TOLERANCES = {"float32": FP32_TOLERANCE, "bfloat16": 2**-7, "FP8": 2**-4}
+_GRADIENT_TOLERANCES = {"float32": FP32_TOLERANCE, "FP8": sys.float_info.max}
 FEATURES = {
     "three draft steps, KL": {"mtp": {"num_steps": 3, "loss": "kl", "loss_stage": "mtp"}},
     "head only": {"train": {"trainable": "mtp"}, "mtp": {"num_steps": 2}},
@@ -85,7 +87,7 @@ class Cases:
             "model": {"path": str(write_seeing_model(folder / "seeing"))},
             "data": {"train": str(write_rows(folder / "images.jsonl", pictured_rows(folder)))},
         }
-        self._transformers = functools.cache(lambda dtype: gpu_parity.transformers_steps(self.model, self.rows, dtype))
+        self._transformers = functools.cache(functools.partial(gpu_parity.transformers_steps, self.model, self.rows))
         self._on_cpu = functools.cache(lambda name: self._steps(self._feature_run(name), on_cpu=True))
         self._split = parallel("Ettttm|L" if machine.ranks > 1 else None)
 
@@ -111,12 +113,11 @@ class Cases:
         return gpu_parity.our_steps(train, Path(tempfile.mkdtemp(dir=self.folder)), document)
 
     def _parity(self, document: dict[str, Any], precision: str) -> dict[str, Any]:
-        exact = self._transformers(torch.float32)
+        kind = precision.partition(",")[0]
+        exact = self._transformers("float32" if kind == "float32" else "bfloat16")
         ours = gpu_parity.named_as_transformers(self._steps(document), document, exact)
-        if "bfloat16" in precision:
-            return gpu_parity.compare(ours, exact, LOSS_TOLERANCES[precision], self._transformers(torch.bfloat16))
-        limit = sys.float_info.max if "FP8" in precision else FP32_TOLERANCE
-        return gpu_parity.compare(ours, exact, LOSS_TOLERANCES[precision], limit)
+        limit = self._transformers(kind, torch.bfloat16) if kind == "bfloat16" else _GRADIENT_TOLERANCES[kind]
+        return gpu_parity.compare(ours, exact, LOSS_TOLERANCES[kind], limit)
 
     def _feature_run(self, name: str) -> dict[str, Any]:
         sizes = {"model": {"dtype": "float32"}, "data": {"seq_length": 256}, "train": {"global_batch_size": 2}}

@@ -20,12 +20,15 @@ from tests.support.compare import with_hugging_face_names
 from tests.support.reference import Reference
 from tests.support.scenarios import make_run, merged
 
-STEPS, MTP_FACTOR, LR, EPS, BETA2 = 3, 0.1, 3e-3, 1e-2, 0.999
+STEPS, MTP_FACTOR, EPS, BETA2 = 3, 0.1, 1e-2, 0.999
+# A step must move the loss by far more than the dtype's tolerance. In fp32 it must be small too: at bf16's rate,
+# transformers' own third gradient moves by 1e-3 when its first weights move by one bit.
+LEARNING_RATES = {"float32": 1e-4, "bfloat16": 3e-3}
 SETTINGS = {
     "mtp": {"loss_scaling_factor": MTP_FACTOR},
     "data": {"shuffle": False},
     # Adam with a tiny epsilon turns rounding noise in a gradient near zero into a whole step.
-    "optimizer": {"lr": LR, "adam_eps": EPS, "adam_beta1": 0, "adam_beta2": BETA2}
+    "optimizer": {"adam_eps": EPS, "adam_beta1": 0, "adam_beta2": BETA2}
     | {"lr_decay_style": "constant", "weight_decay": 0, "clip_grad": 0},
     "megatron": {"moe_aux_loss_coeff": 0},
 }
@@ -47,9 +50,9 @@ def our_steps(
     train: Callable[[dict[str, Any]], object], folder: Path, document: dict[str, Any], stops: tuple[int, ...] = (2, 3)
 ) -> Steps:
     """Launches `train` once for each stop, into `folder`. The gradients have a checkpoint's keys."""
-    gradients = {}
+    gradients, rate = {}, {"optimizer": {"lr": LEARNING_RATES[document["model"].get("dtype", "bfloat16")]}}
     for stop in stops:
-        train(merged(SETTINGS, document, {"train": {"train_iters": stop}}, into(folder)))
+        train(merged(SETTINGS, rate, document, {"train": {"train_iters": stop}}, into(folder)))
         saved = read_checkpoint(folder)
         gradients[stop] = {key.removeprefix(_MOMENT): saved[key] for key in saved if key.startswith(_MOMENT)}
     losses = [(row["lm_loss"], row["mtp_loss"] or row["dflash_loss"]) for row in read_metrics(folder)]
@@ -61,12 +64,14 @@ def named_as_transformers(steps: Steps, document: dict[str, Any], theirs: Steps)
     return Steps(steps.losses, {step: with_hugging_face_names(held, table) for step, held in steps.gradients.items()})
 
 
-def transformers_steps(model: Path, rows: list[dict[str, Any]], dtype: torch.dtype = torch.float32) -> Steps:
-    """Runs on the CPU, with fp32 master weights."""
+def transformers_steps(
+    model: Path, rows: list[dict[str, Any]], run_dtype: str, dtype: torch.dtype = torch.float32
+) -> Steps:
+    """Takes the steps of a run in `run_dtype`, but on the CPU in `dtype`, with fp32 master weights."""
     reference, losses, gradients = Reference(model, dtype), [], {}
     weights = reference.named_parameters()
     masters = {name: weight.detach().float().clone() for name, weight in weights.items()}
-    adam = torch.optim.AdamW(masters.values(), LR, (0.0, BETA2), EPS, weight_decay=0)
+    adam = torch.optim.AdamW(masters.values(), LEARNING_RATES[run_dtype], (0.0, BETA2), EPS, weight_decay=0)
     for step in range(1, STEPS + 1):
         *step_losses, gradients[step] = reference.gradients(rows, MTP_FACTOR)
         losses += step_losses

@@ -2,6 +2,7 @@
 # From the checkout:  sbatch examples/slurm.sbatch configs/397b-pp8.yaml runs/397b
 # An hour before the time limit the run saves, and the job ends and queues itself again. The warning must cover a step
 # and two saves, since one may be under way: for the 397B's 5.6 TB, an hour is enough from 3.2 GB/s up.
+# With a --time of an hour or less, lower --signal too.
 # --mem=0 takes all of a node's memory, through which a save goes. --exclusive alone gives only the default share.
 #SBATCH --job-name=qwen35
 #SBATCH --nodes=32

@@ -41,14 +41,18 @@ def _report(folder: Path | None) -> None:
         f"{COUNTS.bytes_moved.total():,} bytes moved, {COUNTS.host_waits.total():,} host waits"
     )
     if folder:
-        folder.mkdir(parents=True, exist_ok=True)
         counts = {name: dict(counter.most_common()) for name, counter in vars(COUNTS).items()}
         text = json.dumps({"peak_bytes": MEMORY.peak, **counts}, indent=1)
         (folder / f"rank{launch.global_rank()}.json").write_text(text + "\n")
 
 
 def main() -> NoReturn:
-    options = _parser().parse_args()
+    options = (parser := _parser()).parse_args()
+    if options.counts:
+        try:
+            options.counts.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"--counts: can't make the folder {options.counts}: {error.strerror}.")
     words = [options.command, *options.arguments]
     launch.ENTRY_POINT[:] = ["mcore_qwen35.rehearsal", *sys.argv[1 : -len(words)]]
     for name in options.without:

@@ -52,6 +52,7 @@ def inside_the_device() -> Iterator[None]:
 
 def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., list[Tensor]] = tensors_in) -> Any:
     """Returns `function` as one launch: every tensor that it takes must be on the device, and its results are."""
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
 
     @functools.wraps(function)
     def launch(*args: Any, **kwargs: Any) -> Any:
@@ -62,7 +63,9 @@ def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., lis
                 raise VirtualGpuError(f"The kernel {name} was given a tensor on the host, at {source_line()}.")
             result = function(*args, **kwargs)
             put_on_device(made := unpack((result,)))
-            COUNTS.launch(name, given + made)
+            # cuBLAS is lent tens of megabytes as scratch space, which says nothing of what it reads.
+            scratch = set(map(id, tensors_in([dict(zip(names, args, strict=False)).get("workspace")])))
+            COUNTS.launch(name, [tensor for tensor in given + made if id(tensor) not in scratch])
         return result
 
     return launch

@@ -19,7 +19,16 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # Beside the pointwise operators, these take a host tensor of no dimensions as a number.
 _TAKE_HOST_SCALARS = {"fill", "fill_", "masked_fill", "masked_fill_", "floor_divide", "floor_divide_", *_INDEXING}
 # Their result's value or shape is needed on the host.
-_WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"}
+_WAITING = {
+    "_local_scalar_dense",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+}
 _ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _METADATA_ONLY = {"_unsafe_view", "set_", "resize_", "record_stream", "is_pinned", "is_same_size"}
 
@@ -99,7 +108,7 @@ class DeviceDispatch(TorchDispatchMode):
         if not (reads_device or writes_device):
             return func(*args, **kwargs)
         if reads_device and not all(places):
-            _check_mixed(func, operator, operands, places)
+            _check_mixed(func, operator, args, kwargs, operands)
         if kwargs.get("generator") is not None:
             raise VirtualGpuError(f"{func} on the device was given a host generator, at {source_line()}.")
         if operator.may_wait and _makes_host_wait(operator, args, kwargs, places, writes_device):
@@ -128,13 +137,14 @@ class DeviceDispatch(TorchDispatchMode):
         return bool(torch._C._current_graph_task_id() != -1)
 
 
-def _check_mixed(func: Any, operator: _Operator, operands: list[Tensor], places: list[bool]) -> None:
+def _check_mixed(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> None:
     if operator.name in ("copy_", "_foreach_copy_"):
         return
-    on_host = [tensor for tensor, on_device in zip(operands, places, strict=True) if not on_device]
     if operator.name in _INDEXING:
-        on_host = [tensor for tensor in on_host if tensor.is_floating_point()]  # torch moves the indices by itself.
-    writes_to_host = not places[0] and (func._schema.is_mutable or operator.name in _INDEXING)
+        operands = tensors_in((args[0], *args[2:]))  # torch moves the indices by itself.
+    on_host = [tensor for tensor in operands if not is_on_device(tensor)]
+    is_in_place = func._schema.is_mutable or operator.name in _INDEXING
+    writes_to_host = is_in_place and not is_on_device(kwargs.get("out", operands[0]))
     if writes_to_host or not operator.takes_host_scalars or any(tensor.dim() for tensor in on_host):
         raise VirtualGpuError(
             f"Expected all tensors to be on the same device, but {func} got some on the GPU and some on the host, "

@@ -39,7 +39,7 @@ def run_collective(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         COUNTS.host_wait()
     elif not all(on_device):
         raise VirtualGpuError(f"An NCCL group was given a tensor on the host, in {name} at {source_line()}.")
-    elif name != "allgather_" and not all(tensor.is_contiguous() for tensor in tensors):
+    elif not all(tensor.is_contiguous() for tensor in tensors_in(args[1:] if name == "allgather_" else args)):
         raise VirtualGpuError(f"NCCL needs contiguous tensors, in {name} at {source_line()}.")
     else:
         COUNTS.launch(f"nccl {name}", tensors)
@@ -57,6 +57,9 @@ class _Send:
         if self._work is not None:
             if self._memory() is None:
                 raise VirtualGpuError(f"A tensor was freed while it was being sent from {self._line}.")
+            with inside_the_device():
+                if not self._tensor.detach().flatten().view(torch.uint8).equal(self._sent.flatten().view(torch.uint8)):
+                    raise VirtualGpuError(f"A tensor was overwritten while it was being sent from {self._line}.")
             work, self._work = self._work, None
             work.wait()
         return True

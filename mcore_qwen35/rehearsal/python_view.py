@@ -1,6 +1,7 @@
 """Makes Python see `cuda` wherever a tensor is on the virtual GPU, and turns its requests for `cuda` into the CPU."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,7 @@ class PythonView(TorchFunctionMode):
             Tensor.type: self._type,
             Tensor.numpy: _refusing_the_device(Tensor.numpy),
             Tensor.__array__: _refusing_the_device(Tensor.__array__),
+            Tensor.__dlpack__: _refusing_the_device(Tensor.__dlpack__),
             Tensor.pin_memory: _refusing_the_device(Tensor.clone),
             Tensor.tolist: _tolist,
             torch.device: _device,
@@ -155,9 +157,10 @@ def _parse_to(*args: Any, **kwargs: Any) -> Any:
 
 
 def show_the_device_to_python() -> None:
-    """Switches both modes on for the rest of this thread's life."""
+    """Switches both modes on for the rest of this thread's life, and in every thread that starts later."""
     view = PythonView()
     run_backward, make_wrapper = torch.autograd._engine_run_backward, Tensor._make_wrapper_subclass
+    run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def backward_in_view(*args: Any, **kwargs: Any) -> Any:
         with view.restored():
@@ -170,6 +173,12 @@ def show_the_device_to_python() -> None:
         put_on_device([made] if on_device else [])
         return made
 
+    def run_in_view(thread: threading.Thread) -> None:
+        """Modes belong to a thread, and a save or an image's reading runs on another."""
+        with (own := PythonView()), own.dispatch:
+            run_thread(thread)
+
+    threading.Thread._bootstrap_inner = run_in_view  # type: ignore[attr-defined]
     vars(torch.autograd).update(_engine_run_backward=backward_in_view)
     Tensor._make_wrapper_subclass = staticmethod(wrapper_subclass)  # type: ignore[method-assign,assignment]
     view.__enter__()

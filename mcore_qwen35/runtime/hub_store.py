@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 from mcore_qwen35.config import hub
@@ -22,7 +23,7 @@ _STRAGGLER_SECONDS = 600.0
 
 
 def share_hub_calls() -> None:
-    """Makes this rank share its Hub calls with the others. It connects, and imports torch, only at the first call."""
+    """Makes this rank share its Hub calls with the others. It connects at the first call, unless it is the host."""
     if (ranks := launched_ranks()) and ranks > 1:
         hub.share_with(StorePeers(ranks))
 
@@ -37,6 +38,10 @@ class StorePeers:
     def __init__(self, ranks: int) -> None:
         self.node = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}/{node_scratch()}"
         self._ranks, self._started = ranks, time.time()
+        has_host = RENDEZVOUS_VARIABLE in os.environ or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._is_host = not has_host and global_rank() == 0 and "MASTER_PORT" in os.environ
+        if self._is_host:
+            self._store.num_keys()  # It serves from now on, since another rank may ask while this one waits for a lock.
 
     @functools.cached_property
     def _store(self) -> Any:
@@ -45,7 +50,10 @@ class StorePeers:
         if meeting_place := os.environ.get(RENDEZVOUS_VARIABLE):
             # A FileStore counts its users to know when to delete its file, so the process group's is left alone.
             return dist.FileStore(meeting_place.removeprefix("file://") + ".hub", -1)
-        store, _, _ = next(dist.rendezvous("env://", global_rank(), self._ranks))
+        # Not `dist.rendezvous`, whose host waits for all ranks. The process group's store shares this server later.
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        patience = timedelta(seconds=_STRAGGLER_SECONDS)
+        store = dist.TCPStore(*address, None, self._is_host, patience, wait_for_workers=False, multi_tenant=True)
         return dist.PrefixStore("mcore_qwen35/hub", store)
 
     def once(self, question: str, ask: Callable[[], str]) -> str:

@@ -15,6 +15,7 @@ import yaml
 
 from mcore_qwen35.config.model_source import locate_model
 from mcore_qwen35.runtime import hub_store
+from mcore_qwen35.runtime.launch import RENDEZVOUS_VARIABLE
 from tests.cli.test_launching import TORCHRUN, free_port
 from tests.support.commands import command, into, read_metrics, started_command
 from tests.support.ranks import on_ranks, started_ranks
@@ -162,6 +163,27 @@ def test_dataset_is_loaded_once_on_each_node_at_one_commit(tmp_path):
     pytest.importorskip("datasets")
     assert on_ranks(3, _read_dataset, tmp_path) == [[FIRST_COMMIT, "b"]] * 3
     assert sorted(calls(tmp_path)) == [["owner/name", node, FIRST_COMMIT] for node in ("node0", "node1")]
+
+
+def _ask_on_one_rank_alone(folder, model, port, asker):
+    """As when it builds the token cache, whose lock the other waits for."""
+    import torch.distributed as dist
+
+    del os.environ[RENDEZVOUS_VARIABLE]
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    serve(folder, model)
+    hub_store.share_hub_calls()
+    if os.environ["RANK"] == asker:
+        locate_model("Qwen/Tiny")
+    while not (folder / "calls").exists():
+        time.sleep(0.05)
+    dist.init_process_group("gloo")
+
+
+@pytest.mark.parametrize("asker", ["0", "1"])
+def test_without_torchruns_store_a_rank_that_asks_waits_for_no_other(base, tmp_path, asker):
+    on_ranks(2, _ask_on_one_rank_alone, tmp_path, base()["model"]["path"], free_port(), asker, timeout=60)
+    assert len(calls(tmp_path)) == 1
 
 
 # New interpreters import this as `huggingface_hub`. Its first `failures` calls fail.

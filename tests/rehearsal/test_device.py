@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ def evaluate(expression):
 
     join_world(torch.device("cuda"), timeout_minutes=1)
     names = {"torch": torch, "dist": dist, "gpu": torch.ones(2, 2, device="cuda"), "host": torch.ones(2, 2)}
-    return str(eval(expression, names).device)
+    return str(eval(expression, names | {"ThreadPoolExecutor": ThreadPoolExecutor}).device)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,10 @@ def evaluate(expression):
         ("torch.stack([gpu.sum(), host.sum()])", "same device"),
         ("gpu.index_select(0, torch.tensor([1]))", "same device"),
         ("host[gpu.long()]", "same device"),
+        ("gpu.long().index_put_((torch.tensor([1]),), host.long()[:1])", "same device"),
+        ("torch.add(gpu.sum(), 1, out=host.sum())", "same device"),
+        ("ThreadPoolExecutor().submit(gpu.numpy).result()", "Use Tensor.cpu"),
+        ("dist.all_gather([gpu.clone()[0]], gpu[:, 0])", "contiguous"),
         ("gpu.T[0].detach().numpy()", "Use Tensor.cpu"),
         ("__import__('numpy').asarray(gpu)", "Use Tensor.cpu"),
         ("gpu.normal_(generator=torch.Generator())", "host generator"),
@@ -113,17 +118,18 @@ def test_the_device_has_a_random_stream_of_its_own():
     assert first == again and on_host == torch.rand(4, generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def _free_while_sending():
+def _spoil_while_sending(how):
     from mcore_qwen35.runtime.groups import join_world
 
     join_world(torch.device("cuda"), timeout_minutes=1)
     x = torch.ones(4, device="cuda")
     work = dist.irecv(x, 0) if os.environ["RANK"] == "1" else dist.isend(x, 1)
     if os.environ["RANK"] == "0":
-        x.data = x.new_empty(1)
+        x.data = x.new_empty(1) if how == "freed" else x.add_(1)
     work.wait()
 
 
-def test_freeing_a_tensor_before_its_send_is_waited_for_is_an_error():
-    with pytest.raises(RankError, match="freed while it was being sent"):
-        on_ranks(2, _free_while_sending)
+@pytest.mark.parametrize("how", ["freed", "overwritten"])
+def test_changing_a_tensor_before_its_send_is_waited_for_is_an_error(how):
+    with pytest.raises(RankError, match=f"{how} while it was being sent"):
+        on_ranks(2, _spoil_while_sending, how)

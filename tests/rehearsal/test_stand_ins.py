@@ -57,6 +57,21 @@ def test_what_has_no_stand_in_or_would_misread_memory_is_an_error(expression, wo
         on_one_rank(_evaluate, expression)
 
 
+def _count_a_product():
+    from transformer_engine.pytorch.cpp_extensions import general_gemm
+
+    from mcore_qwen35.rehearsal.counts import COUNTS
+
+    weight, x = torch.ones(4, 8, device="cuda"), torch.ones(2, 8, device="cuda")
+    COUNTS.clear()
+    general_gemm(weight, x)
+    return COUNTS.kernels, COUNTS.bytes_moved.total()
+
+
+def test_a_stand_in_is_one_launch_that_moves_its_operands_and_not_its_workspace():
+    assert on_one_rank(_count_a_product) == ({"generic_gemm": 1}, 4 * (4 * 8 + 2 * 8 + 2 * 4))
+
+
 def worst_error(ours, theirs, *inputs):
     """Of the outputs and of the gradients."""
     results = []

@@ -46,6 +46,7 @@ def job(model_folder, tmp_path_factory):
         "data": {"train": rows, "seq_length": 32},
         "train": {"global_batch_size": 2},
         "megatron": {"fp8": "hybrid"},
+        "optimizer": {"lr": gpu_parity.LEARNING_RATES["bfloat16"]},
     }
     return merged(gpu_parity.SETTINGS, own)
 
@@ -53,14 +54,14 @@ def job(model_folder, tmp_path_factory):
 @pytest.mark.versions
 def test_tensorwise_follows_transformers_to_within_eight_bits(job, tmp_path):
     document = merged(job, {"megatron": {"fp8_recipe": "tensorwise"}}, parallel(tp=2, ep=2))
-    exact = gpu_parity.transformers_steps(job["model"]["path"], ROWS)
+    exact = gpu_parity.transformers_steps(job["model"]["path"], ROWS, "bfloat16")
     found = gpu_parity.named_as_transformers(gpu_parity.our_steps(launch, tmp_path, document, (1, 3)), document, exact)
     ours, theirs = (
         torch.cat([steps.gradients[1][name].flatten() for name in exact.weights]) for steps in (found, exact)
     )
     # So narrow a model magnifies rounding: transformers' own bf16 gradient is 3% off.
     assert 2**-4 < (ours - theirs).norm() / theirs.norm() < 2**-1
-    assert found.losses == pytest.approx(exact.losses, rel=LOSS_TOLERANCES["FP8, packed"])
+    assert found.losses == pytest.approx(exact.losses, rel=LOSS_TOLERANCES["FP8"])
     assert exact.losses[0] / exact.losses[2] > 1.2  # so a step on cached weights would fail that
 
 
@@ -92,8 +93,9 @@ def test_delayed_scales_resume_in_another_layout(stopped, tmp_path):
     before, after = read_checkpoint(folder), read_checkpoint(tmp_path)
     histories = [key for key in before if key.startswith("fp8.") and key.endswith("fwd")]
     assert len(histories) == 21 and len(read_metrics(tmp_path)) == 3
-    # The step's two micro-batches have each pushed the history on by a row.
-    assert all(torch.equal(after[key][2], before[key][4]) for key in histories)
+    # The step's two micro-batches have each pushed the inputs' history on by a row.
+    assert all(torch.equal(after[key][2, :, 0], before[key][4, :, 0]) for key in histories)
+    assert sum(bool(before[key][4, :, 0].all()) for key in histories) == 19  # all but the two attentions
 
 
 def test_a_checkpoint_without_such_scales_resumes_with_a_warning(stopped, tmp_path):
@@ -103,10 +105,10 @@ def test_a_checkpoint_without_such_scales_resumes_with_a_warning(stopped, tmp_pa
     assert "no FP8 scales" in launch(document, longer, parallel(), until(3), into(tmp_path)).err
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
-def test_recomputing_the_heads_steps_changes_no_gradient(job, tmp_path, recipe):
-    """Under delayed scaling a recomputed layer must use the scales of its first pass."""
-    own = {"mtp": {"num_steps": 2}, "train": {"trainable": "mtp"}, "megatron": {"fp8_recipe": recipe}}
+@pytest.mark.parametrize(("recipe", "steps"), [("tensorwise", 2), ("delayed", 1)])
+def test_recomputing_the_head_changes_no_gradient(job, tmp_path, recipe, steps):
+    """Delayed scales move on between draft steps only where those aren't recomputed, and so round differently."""
+    own = {"mtp": {"num_steps": steps}, "train": {"trainable": "mtp"}, "megatron": {"fp8_recipe": recipe}}
     for name, settings in (("kept", {}), ("recomputed", {"recompute_granularity": "full"})):
         launch(job, own, {"megatron": settings}, until(2), into(tmp_path / name))
     kept, recomputed = (

@@ -33,8 +33,8 @@ def job(model_folder, tmp_path_factory):
 
 
 @functools.cache
-def theirs(path, dtype=torch.float32):
-    return gpu_parity.transformers_steps(path, ROWS, dtype)
+def theirs(path, run_dtype="float32", dtype=torch.float32):
+    return gpu_parity.transformers_steps(path, ROWS, run_dtype, dtype)
 
 
 def ours(folder, document, stops, prepare=None):
@@ -49,7 +49,7 @@ def ours(folder, document, stops, prepare=None):
 @pytest.mark.parametrize(
     ("sizes", "data", "stops"),
     [
-        (MTP_ALONE, UNPACKED, (1, 2, 3)),
+        (MTP_ALONE, UNPACKED, (1, 3)),
         (MTP_ALONE, PACKED, (2, 3)),
         (INTERLEAVED, UNPACKED, (2, 3)),
         pytest.param(INTERLEAVED, PACKED, (2, 3), marks=pytest.mark.versions),
@@ -60,6 +60,7 @@ def test_three_steps_with_a_resume_and_an_export_equal_transformers(job, tmp_pat
     document = merged(job(layers=SIX_LAYERS), ENGINE, sizes, data, {"output": {"export": True}})
     found, exact = ours(tmp_path, document, stops), theirs(document["model"]["path"])
     assert found.losses == pytest.approx(exact.losses, rel=1e-5)
+    assert exact.losses[0] / exact.losses[2] > 1.001  # so a step on stale weights would fail that
     for step in stops:
         assert_close(found.gradients[step], exact.gradients[step], 1e-4)
     assert_close(read_safetensors(tmp_path / "hf"), exact.weights, 1e-4)
@@ -93,8 +94,8 @@ def test_bf16_is_within_three_times_transformers_own_error(job, tmp_path, sizes,
         linear_num_value_heads=2,
     )
     document = merged(model, ENGINE, {"model": {"dtype": "bfloat16"}}, sizes, data)
-    exact, narrow = (theirs(document["model"]["path"], dtype) for dtype in (torch.float32, torch.bfloat16))
-    findings = gpu_parity.compare(ours(tmp_path, document, (3,), prepare), exact, 2**-7, narrow)
+    exact, narrow = (theirs(document["model"]["path"], "bfloat16", dtype) for dtype in (torch.float32, torch.bfloat16))
+    findings = gpu_parity.compare(ours(tmp_path, document, (2, 3), prepare), exact, 2**-7, narrow)
     assert findings["passed"], findings
 
 

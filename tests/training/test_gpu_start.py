@@ -85,7 +85,7 @@ def started(base, tmp_path_factory):
     """The console's text, and the events of each of two stages that have a GDN layer."""
     folder = tmp_path_factory.mktemp("events")
     model = base(layers=(GDN, GDN), linear_num_key_heads=1, linear_num_value_heads=1)
-    own = {"train": {"global_batch_size": 1}}
+    own = {"train": {"global_batch_size": 1, "train_iters": 2}}  # the second step has another pack
     prepare = functools.partial(record_events, folder)
     result = command("train", model, SHORT, ENGINE, own, parallel("Et|tmL"), into(folder / "run"), prepare=prepare)
     return result.succeeded().err, [list(map(json.loads, (folder / rank).read_text().splitlines())) for rank in "01"]

@@ -92,7 +92,13 @@ def test_losses_and_gradients_are_transformers(seeing, reference, packing):
         pytest.param("moe", TOWER, {"layout": "Etttt|mL", "tp": 2, "cp": 2}, {}, marks=pytest.mark.versions),
         # In some micro-batches one data-parallel rank has images and the other none.
         ("moe", TOWER, {"layout": "Ett|ttmL", "ep": 2}, {"ddp": {"overlap_param_gather": True, "bucket_size": 2000}}),
-        ("dense", ADAPTED, {"tp": 2, "sp": False}, {"train": {"micro_batch_size": 4}}),
+        # An adapter's B is nothing but its updates, so Adam's magnifying of rounding shows in it undiluted.
+        (
+            "dense",
+            ADAPTED | {"optimizer": {"adam_eps": 1e-2}},
+            {"tp": 2, "sp": False},
+            {"train": {"micro_batch_size": 4}},
+        ),
         ("dense", {"train": {"trainable": "mtp"}, "mtp": {"num_steps": 2}}, {"layout": "E|tttt|mL", "cp": 2}, {}),
         (
             "dense",
