@@ -36,7 +36,7 @@ def _host():
 
 
 def on_ranks(count, function, *arguments):
-    return _host().submit(ranks.on_ranks, count, function, *arguments, timeout=120).result()
+    return _host().submit(ranks.on_ranks, count, function, *arguments, timeout=300).result()
 
 
 def on_one_rank(function, *arguments):

@@ -58,6 +58,7 @@ def sft(options):
     base.warmup_jit_function = lambda config, args: None
     torch.cuda.max_memory_reserved = lambda device=None: 0
     os.environ |= {"LOCAL_RANK": os.environ["RANK"], "LOCAL_WORLD_SIZE": os.environ["WORLD_SIZE"]}
+    torch.cuda.device_count = lambda: int(os.environ["WORLD_SIZE"])  # it would spread each rank over the spare GPUs
     torch.cuda.set_device(int(os.environ["RANK"]))
     bridged.join_world()
     MegatronSft([str(word) for pair in options.items() if pair[1] is not None for word in pair]).main()

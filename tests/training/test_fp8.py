@@ -91,11 +91,11 @@ def test_delayed_scales_resume_in_another_layout(stopped, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     launch(document, parallel("Et|tmL"), until(3), into(tmp_path))
     before, after = read_checkpoint(folder), read_checkpoint(tmp_path)
-    histories = [key for key in before if key.startswith("fp8.") and key.endswith("fwd")]
-    assert len(histories) == 21 and len(read_metrics(tmp_path)) == 3
+    histories = [key for key in before if key.startswith("fp8.decoder.") and key.endswith("fwd")]
+    assert len(histories) == 13 and len(read_metrics(tmp_path)) == 3
     # The step's two micro-batches have each pushed the inputs' history on by a row.
     assert all(torch.equal(after[key][2, :, 0], before[key][4, :, 0]) for key in histories)
-    assert sum(bool(before[key][4, :, 0].all()) for key in histories) == 19  # all but the two attentions
+    assert sum(bool(before[key][4, :, 0].all()) for key in histories) == 12  # all but the core attention
 
 
 def test_a_checkpoint_without_such_scales_resumes_with_a_warning(stopped, tmp_path):

@@ -68,7 +68,7 @@ def test_three_steps_with_a_resume_and_an_export_equal_transformers(job, tmp_pat
 
 @pytest.mark.gpu
 def test_the_torch_backend_with_apex_and_overlapped_gathers_equals_transformers(job, tmp_path):
-    own = {"model": {"backend": "torch"}, "ddp": {"overlap_param_gather": True}}
+    own = {"model": {"backend": "torch"}, "ddp": {"overlap_param_gather": True}, "train": {"async_save": True}}
     document = merged(job(layers=(GDN, ATTENTION)), own, parallel("Et|tmL", ep=2), PACKED)
     findings = gpu_parity.compare(ours(tmp_path, document, (2, 3)), theirs(document["model"]["path"]), 1e-5, 1e-4)
     assert findings["passed"], findings

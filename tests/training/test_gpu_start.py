@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from mcore_qwen35 import UserError
 from mcore_qwen35.config.loading import validate_config
 from mcore_qwen35.runtime.cuda_environment import set_cuda_environment
 from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics
 from tests.support.device import hide
-from tests.support.scenarios import merged, parallel, without_times
+from tests.support.ranks import on_one_rank
+from tests.support.scenarios import make_run, merged, parallel, without_times
 from tests.support.tiny import ATTENTION, GDN
 
 SHORT = {"data": {"valid": None, "packing": True}, "train": {"train_iters": 1, "global_batch_size": 2}}
@@ -147,3 +149,37 @@ def test_unfused_attention_is_refused_unless_it_is_asked_for(base, tmp_path):
     assert "Stage" not in refused.out
     asked = command("train", document, {"megatron": {"attention_backend": "unfused"}}).succeeded()
     assert "Attention runs on Transformer Engine's unfused kernel" in asked.err
+
+
+def _settings_or_error(document, prepare):
+    from mcore_qwen35.runtime.device import start_device
+    from mcore_qwen35.training.settings import megatron_settings
+
+    if prepare:
+        prepare()
+    with pytest.raises(UserError) as refusal:
+        megatron_settings(make_run(document), start_device.__wrapped__().type)
+    return str(refusal.value)
+
+
+def crowd_the_node():
+    os.environ["LOCAL_WORLD_SIZE"] = "9"
+
+
+FLEX = {"megatron": {"moe_token_dispatcher_type": "flex"}}
+
+
+@pytest.mark.te
+@pytest.mark.parametrize(
+    ("changes", "prepare", "words"),
+    [
+        ({}, crowd_the_node, "9 ranks run on this node, which has 8 GPUs"),
+        ({}, functools.partial(hide, "fla.ops.gated_delta_rule"), "chunk_gated_delta_rule can't be imported"),
+        (FLEX, None, "flex needs parallel.expert_model_parallel_size above 1"),
+        (FLEX | parallel(ep=2), None, "flex needs DeepEP"),
+        ({"optimizer": {"optimizer_cpu_offload": True}}, None, "needs optimizer.use_precision_aware_optimizer"),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
+)
+def test_what_cannot_work_on_this_gpu_is_named(base, changes, prepare, words):
+    assert words in on_one_rank(_settings_or_error, merged(base(), ENGINE, changes), prepare)
