@@ -35,6 +35,13 @@ SMALL = BENCHMARK | {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+# Tiny but for GDN's heads. With keys of a few channels, normalising them magnifies fp32's rounding past the tolerance.
+_SEEING = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 _GATHER = {"ddp": {"overlap_param_gather": True}}
 ARRANGEMENTS = {
     "one rank": parallel() | _GATHER,
@@ -84,7 +91,7 @@ class Cases:
             "data": {"train": str(write_rows(folder / "rows.jsonl", self.rows))},
         }
         self.images = {
-            "model": {"path": str(write_seeing_model(folder / "seeing"))},
+            "model": {"path": str(write_seeing_model(folder / "seeing", **_SEEING))},
             "data": {"train": str(write_rows(folder / "images.jsonl", pictured_rows(folder)))},
         }
         self._transformers = functools.cache(functools.partial(gpu_parity.transformers_steps, self.model, self.rows))
