@@ -169,7 +169,8 @@ def show_the_device_to_python() -> None:
     def wrapper_subclass(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
         """Transformer Engine's FP8 tensors are made by this call, which no mode sees."""
         on_device = _names_the_gpu(device)
-        made = make_wrapper(*args, **kwargs | {"device": _CPU if on_device else device})
+        kwargs["device"] = _CPU if on_device else device
+        made = make_wrapper(*args, **kwargs)
         put_on_device([made] if on_device else [])
         return made
 
