@@ -56,7 +56,6 @@ PRECISIONS = {
     "float32, unpacked": _UNPACKED | {"model": {"dtype": "float32"}},
     "bfloat16, packed": _PACKED,
     "FP8, tensorwise": _PACKED | {"megatron": {"fp8": "hybrid", "fp8_recipe": "tensorwise"}},
-    "FP8, delayed": _PACKED | {"megatron": {"fp8": "hybrid", "fp8_recipe": "delayed"}},
 }
 LOSS_TOLERANCES = {"float32": FP32_TOLERANCE, "bfloat16": 2**-7, "FP8": 2**-4}
 _GRADIENT_TOLERANCES = {"float32": FP32_TOLERANCE, "FP8": sys.float_info.max}

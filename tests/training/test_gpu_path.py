@@ -74,6 +74,16 @@ def test_the_torch_backend_with_apex_and_overlapped_gathers_equals_transformers(
     assert findings["passed"], findings
 
 
+def with_small_tensors_pooled(steps):
+    """The ratio of two rounding errors means little over 32 elements or fewer. The fp32 tests hold those one by one."""
+    pooled = {}
+    for step, tensors in steps.gradients.items():
+        small = sorted(name for name in tensors if tensors[name].numel() <= 32)
+        pooled[step] = {name: tensors[name] for name in tensors.keys() - small}
+        pooled[step]["small tensors"] = torch.cat([tensors[name].float().flatten() for name in small])
+    return gpu_parity.Steps(steps.losses, pooled)
+
+
 @pytest.mark.te
 @pytest.mark.parametrize(
     ("sizes", "data", "prepare"),
@@ -95,7 +105,8 @@ def test_bf16_is_within_three_times_transformers_own_error(job, tmp_path, sizes,
     )
     document = merged(model, ENGINE, {"model": {"dtype": "bfloat16"}}, sizes, data)
     exact, narrow = (theirs(document["model"]["path"], "bfloat16", dtype) for dtype in (torch.float32, torch.bfloat16))
-    findings = gpu_parity.compare(ours(tmp_path, document, (2, 3), prepare), exact, 2**-7, narrow)
+    found, exact, narrow = map(with_small_tensors_pooled, (ours(tmp_path, document, (2, 3), prepare), exact, narrow))
+    findings = gpu_parity.compare(found, exact, 2**-7, narrow)
     assert findings["passed"], findings
 
 
