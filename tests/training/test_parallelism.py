@@ -148,6 +148,6 @@ def test_every_copy_of_every_weight_stays_equal_to_the_bit_over_20_steps(base, m
 
 @pytest.mark.te
 @pytest.mark.parametrize("sizes", [{"tp": 2, "etp": 2}, {"tp": 4}, {"ep": 2, "cp": 2}], ids=str)
-def test_transformer_engine_wiring_equals_the_torch_backend(base, one_rank, sizes):
+def test_transformer_engine_equals_the_torch_backend(base, one_rank, sizes):
     options = {"model": {"backend": "transformer_engine"}, "megatron": RECOMPUTE["full"]}
     assert_same_training(train(base(), PACKED, options, parallel(**INTERLEAVED, **sizes)), one_rank(base(), PACKED))
