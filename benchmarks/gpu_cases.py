@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +94,8 @@ class Cases:
             "model": {"path": str(write_seeing_model(folder / "seeing", **_SEEING))},
             "data": {"train": str(write_rows(folder / "images.jsonl", pictured_rows(folder)))},
         }
-        self._transformers = functools.cache(functools.partial(gpu_parity.transformers_steps, self.model, self.rows))
+        self._lock = threading.Lock()  # transformers changes global state as it loads a model
+        self._reference = functools.cache(functools.partial(gpu_parity.transformers_steps, self.model, self.rows))
         self._on_cpu = functools.cache(lambda name: self._steps(self._feature_run(name), on_cpu=True))
         self._split = parallel("Ettttm|L" if machine.ranks > 1 else None)
 
@@ -107,8 +109,12 @@ class Cases:
             yield f"{backend}: {name}: float32", functools.partial(self._feature, name, backend)
         yield "torch: greedy decoding with drafts: float32", self._decoding
 
+    def _transformers(self, *arguments: Any) -> Steps:
+        with self._lock:
+            return self._reference(*arguments)
+
     def _launch(self, command: str, document: dict[str, Any], on_cpu: bool = False) -> None:
-        (path := self.folder / "run.yaml").write_text(yaml.safe_dump(document))
+        (path := Path(tempfile.mkdtemp(dir=self.folder)) / "run.yaml").write_text(yaml.safe_dump(document))
         entry_point = ("mcore_qwen35",) if on_cpu else self.machine.entry_point
         # TF32 would keep only 10 bits of an fp32 product.
         environment = {"NVIDIA_TF32_OVERRIDE": "0"} | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
@@ -137,7 +143,8 @@ class Cases:
         settings = {"prompts": self.text["data"]["train"], "max_new_tokens": _NEW_TOKENS, "stop_token_ids": []}
         own = {"model": {"dtype": "float32"}, "generate": settings}
         self._launch("generate", merged(self.text, own, self._split, into(self.folder)))
-        reference = Reference(self.model)
+        with self._lock:
+            reference = Reference(self.model)
         rows = [json.loads(line) for line in (self.folder / "generations.jsonl").read_text().splitlines()]
         wanted = [reference.greedy(row["input_ids"][:-_NEW_TOKENS], _NEW_TOKENS, None) for row in rows]
         return {"passed": bool(rows) and [row["output_ids"] for row in rows] == wanted}

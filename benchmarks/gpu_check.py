@@ -8,7 +8,9 @@ import platform
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,10 @@ def _machine(options: argparse.Namespace) -> tuple[str, Machine]:
     if options.virtual:  # Triton's interpreter would take hours at these sizes.
         return "virtual GPU", Machine(backends, 2, True, ("mcore_qwen35.rehearsal", "--without", "fla"))
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    if options.share:
+        return f"{torch.cuda.get_device_name()}, shared", Machine(
+            backends, options.share, has_fp8, ("benchmarks.one_gpu",)
+        )
     return torch.cuda.get_device_name(), Machine(backends, torch.cuda.device_count(), has_fp8)
 
 
@@ -71,8 +77,9 @@ def _versions() -> dict[str, Any]:
 
 
 def _run_case(name: str, case: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    started = time.monotonic()
     try:
-        findings = case()
+        findings = case() | {"seconds": round(time.monotonic() - started)}
     except RuntimeError as error:
         print(f"FAILED TO RUN  {name}\n{error}", flush=True)
         return {"name": name, "passed": False, "failure": str(error)}
@@ -82,7 +89,7 @@ def _run_case(name: str, case: Callable[[], dict[str, Any]]) -> dict[str, Any]:
             f": losses within {findings['loss_error']:.1e}; gradient {gradient['error']:.1e} of at most "
             f"{gradient['limit']:.1e} ({gradient['tensor']}, step {gradient['step']})"
         )
-    print(f"{'ok' if findings['passed'] else 'FAILED':8}{name}{errors}", flush=True)
+    print(f"{'ok' if findings['passed'] else 'FAILED':8}{name}{errors} [{findings['seconds']} s]", flush=True)
     return {"name": name, **findings}
 
 
@@ -91,6 +98,8 @@ def main() -> int:
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--cpu", action="store_true", help="rehearse on two CPU ranks, with a small model")
     place.add_argument("--virtual", action="store_true", help="rehearse on two ranks of the virtual GPU, untimed")
+    place.add_argument("--share", type=int, metavar="RANKS", help="let up to this many ranks share the first GPU")
+    parser.add_argument("--jobs", type=int, default=1, help="the number of comparisons to run at once; default: 1")
     parser.add_argument("--only", default="", metavar="TEXT", help="run just the cases whose names hold this text")
     parser.add_argument("--report", type=Path, default=Path("gpu-check.json"), help="default: gpu-check.json")
     options = parser.parse_args()
@@ -110,10 +119,13 @@ def main() -> int:
             cases["speed"] = lambda: compare_speed(Path(scratch) / "speed", machine.backends, *sizes)
         if not (names := [name for name in cases if options.only in name]):
             parser.error(f"--only: no case's name holds {options.only!r}. They are:\n" + "\n".join(cases))
-        for name in names:
-            # Should a case hang, the report holds those before it, and its name.
-            write_whole(options.report, json.dumps(report | {"running": name}, indent=1) + "\n")
-            report["cases"].append(_run_case(name, cases[name]))
+        untimed = [name for name in names if not name.startswith("speed")]
+        for chosen, jobs in ((untimed, options.jobs), (names[len(untimed) :], 1)):
+            with ThreadPoolExecutor(jobs) as pool:
+                for name, running in [(name, pool.submit(_run_case, name, cases[name])) for name in chosen]:
+                    # Should a case hang, the report holds those before it, and its name.
+                    write_whole(options.report, json.dumps(report | {"running": name}, indent=1) + "\n")
+                    report["cases"].append(running.result())
     report["passed"] = all(case["passed"] for case in report["cases"])
     write_whole(options.report, json.dumps(report, indent=1) + "\n")
     print(f"\nThe report is in {options.report}. Please send it with any question about a failure.")

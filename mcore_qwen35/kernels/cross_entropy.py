@@ -4,6 +4,7 @@ The loss is a weighted sum, so each block's gradients are known as soon as its l
 three matrix products in all, where recomputing the logits in the backward pass would make four.
 """
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 from mcore_qwen35.kernels.norm import widened
 
 # Each block reads and writes the whole weight gradient, so a GPU needs larger blocks than a CPU to stay compute-bound.
-_BLOCK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
+_BLOCK_LOGITS = {"cpu": 2**22, "cuda": 2**29}
 _MIN_BLOCK_TOKENS = 128
+_HAS_TRITON = find_spec("triton") is not None
 
 
 def linear_cross_entropy(
@@ -23,17 +25,16 @@ def linear_cross_entropy(
     targets: Tensor,
     scales: Tensor,
     group: dist.ProcessGroup | None = None,
-    apex: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns `sum(scales * losses)`, which is differentiable, and the [tokens] losses, which are not.
 
     hidden: [tokens, hidden], supervised tokens only. weight: [vocabulary, hidden], or this rank's equal share of
     its rows in `group`; the gradient of `hidden` is then this rank's part of a sum. targets: [tokens] labels, or a
     teacher's [tokens, hidden] states, and then a loss is the KL divergence from the teacher's distribution, which
-    gets no gradient. `apex` adds up the weight gradient with apex's fused kernel.
+    gets no gradient.
     """
     group = group if group is not None and group.size() > 1 else None
-    return _LinearCrossEntropy.apply(hidden, weight, targets.detach(), scales, group, apex, torch.is_grad_enabled())
+    return _LinearCrossEntropy.apply(hidden, weight, targets.detach(), scales, group, torch.is_grad_enabled())
 
 
 @torch.no_grad()
@@ -51,7 +52,8 @@ def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | Non
 
 
 def _block_tokens(weight: Tensor) -> int:
-    return max(_MIN_BLOCK_TOKENS, _BLOCK_LOGITS.get(weight.device.type, 0) // len(weight))
+    tokens = _BLOCK_LOGITS.get(weight.device.type, 0) // len(weight)
+    return max(1, tokens // _MIN_BLOCK_TOKENS) * _MIN_BLOCK_TOKENS
 
 
 def _below_peak(logits: Tensor, group: dist.ProcessGroup | None) -> Tensor:
@@ -65,9 +67,9 @@ def _below_peak(logits: Tensor, group: dist.ProcessGroup | None) -> Tensor:
 class _Labels:
     """A distribution with all of its mass on one token. Like `_Taught`, it holds this rank's share of a block's."""
 
-    def __init__(self, labels: Tensor, weight: Tensor, group: dist.ProcessGroup | None) -> None:
-        local = (labels - (group.rank() * len(weight) if group else 0))[:, None]
-        self.is_mine, self.index = (local >= 0) & (local < len(weight)), local.clamp(0, len(weight) - 1)
+    def __init__(self, labels: Tensor, columns: int, group: dist.ProcessGroup | None) -> None:
+        local = (labels - (group.rank() * columns if group else 0))[:, None]
+        self.is_mine, self.index = (local >= 0) & (local < columns), local.clamp(0, columns - 1)
 
     def mean_log_ratio(self, logits: Tensor) -> Tensor:
         """The sum of p * (logits - log p)."""
@@ -78,8 +80,8 @@ class _Labels:
 
 
 class _Taught:
-    def __init__(self, teacher: Tensor, weight: Tensor, group: dist.ProcessGroup | None) -> None:
-        self.log = _below_peak(widened(teacher @ weight.T), group)
+    def __init__(self, logits: Tensor, group: dist.ProcessGroup | None) -> None:
+        self.log = _below_peak(widened(logits), group)
         self.probabilities = self.log.exp()
         total = self.probabilities.sum(-1, keepdim=True)
         if group:
@@ -94,15 +96,32 @@ class _Taught:
         return values.addcmul_(self.probabilities, times, value=-1)
 
 
-def _add_weight_gradient(total: Tensor, d_logits: Tensor, hidden: Tensor, apex: bool) -> None:
-    if total.dtype == hidden.dtype:
-        total.addmm_(d_logits.T, hidden)
-    elif apex:
-        import fused_weight_gradient_mlp_cuda
+def _eager_losses(
+    narrow: Tensor, targets: Tensor, group: dist.ProcessGroup | None, differentiates: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns each row's loss and a divisor. If it `differentiates`, `narrow` becomes the gradient times that."""
+    logits = _below_peak(widened(narrow), group)
+    wanted = _Taught(targets, group) if targets.is_floating_point() else _Labels(targets, logits.shape[1], group)
+    picked = wanted.mean_log_ratio(logits)
+    sums = torch.stack([logits.exp_().sum(-1, keepdim=True), picked])
+    if group:
+        dist.all_reduce(sums, group=group)
+    total, picked = sums
+    if differentiates:
+        narrow.copy_(wanted.subtract_from(logits, total))
+    return (total.log() - picked)[:, 0], total
 
-        fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(hidden, d_logits, total)
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """The first product overwrites `total`, which need not be zeroed."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=0 if is_first else 1)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, total.dtype, beta=0 if is_first else 1, out=total)
+    elif is_first:
+        total.copy_(left @ right)
     else:
-        total.add_(d_logits.T @ hidden)
+        total.add_(left @ right)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -114,37 +133,35 @@ class _LinearCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         scales: Tensor,
         group: dist.ProcessGroup | None,
-        apex: bool,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
         tokens, vocabulary = len(hidden), len(weight)
         wide = torch.promote_types(hidden.dtype, torch.float32)
         d_hidden = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
-        d_weight = torch.zeros_like(weight, dtype=wide) if training and ctx.needs_input_grad[1] else None
+        allocate = torch.empty_like if tokens else torch.zeros_like
+        d_weight = allocate(weight, dtype=wide) if training and ctx.needs_input_grad[1] else None
+        differentiates = d_hidden is not None or d_weight is not None
         losses = hidden.new_empty(tokens, dtype=wide)
         size = _block_tokens(weight)
         buffer = hidden.new_empty(min(size, tokens), vocabulary)
 
         for start in range(0, tokens, size):
             rows = slice(start, start + size)
-            narrow = torch.mm(hidden[rows], weight.T, out=buffer[: min(size, tokens - start)])
-            logits = _below_peak(widened(narrow), group)
-            wanted = (_Taught if targets.is_floating_point() else _Labels)(targets[rows], weight, group)
-            picked = wanted.mean_log_ratio(logits)
-            sums = torch.stack([logits.exp_().sum(-1, keepdim=True), picked])
-            if group:
-                dist.all_reduce(sums, group=group)
-            total, picked = sums
-            losses[rows] = (total.log() - picked)[:, 0]
-            if d_hidden is None and d_weight is None:
-                continue
-            # The logits' gradient is scale * (exp - total * wanted) / total. The factor goes on the narrow side.
-            factor = scales[rows, None] / total
-            narrow.copy_(wanted.subtract_from(logits, total))
+            logits = torch.mm(hidden[rows], weight.T, out=buffer[: min(size, tokens - start)])
+            wanted = targets[rows] @ weight.T if targets.is_floating_point() else targets[rows]
+            factor = scales[rows, None]  # It goes on the narrow side of each product.
+            if hidden.is_cuda and _HAS_TRITON:
+                from mcore_qwen35.kernels.triton_loss import losses_and_gradient
+
+                losses[rows] = losses_and_gradient(logits, wanted, group, differentiates)
+            else:
+                losses[rows], divisor = _eager_losses(logits, wanted, group, differentiates)
+                factor = factor / divisor
+            del wanted
             if d_hidden is not None:
-                torch.mm(narrow, weight, out=d_hidden[rows]).mul_(factor)
+                torch.mm(logits, weight, out=d_hidden[rows]).mul_(factor)
             if d_weight is not None:
-                _add_weight_gradient(d_weight, narrow, (hidden[rows] * factor).to(hidden.dtype), apex)
+                _add_product(d_weight, logits.T, (hidden[rows] * factor).to(hidden.dtype), is_first=start == 0)
 
         ctx.gradients, ctx.dtype = (d_hidden, d_weight), weight.dtype
         ctx.mark_non_differentiable(losses)
@@ -156,7 +173,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients = ctx.gradients
         del ctx.gradients
         scaled = (None if gradient is None else _scaled(gradient, d_total, ctx.dtype) for gradient in gradients)
-        return *scaled, None, None, None, None, None
+        return *scaled, None, None, None, None
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

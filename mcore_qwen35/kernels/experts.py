@@ -1,6 +1,7 @@
-"""Experts over tokens that are already sorted by expert: one matrix product an expert."""
+"""Experts over tokens that are already sorted by expert."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,7 +13,17 @@ from mcore_qwen35.kernels.norm import silu_and_slope, widened
 
 def grouped_linear(x: Tensor, counts: Sequence[int], weights: Tensor) -> Tensor:
     """x: [tokens, in], `counts[e]` of them for expert e; weights: [experts, out, in]."""
+    if _has_grouped_kernel(x, weights):
+        ends = torch.tensor(list(accumulate(counts)), dtype=torch.int32).to(x.device, non_blocking=True)
+        return _OneGroupedProduct.apply(x, ends, weights)
     return _GroupedLinear.apply(x, list(counts), weights)
+
+
+def _has_grouped_kernel(x: Tensor, weights: Tensor) -> bool:
+    """torch's is for bf16 on Hopper and Blackwell, with rows of whole 16-byte words and fewer than 1,024 groups."""
+    experts, rows, columns = weights.shape
+    fits = x.dtype == torch.bfloat16 and len(x) > 0 and rows % 8 == columns % 8 == 0 and experts < 1024
+    return fits and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 
 
 def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
@@ -29,6 +40,22 @@ def times_weights(x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
     for expert, rows, out in zip(active, x.split_with_sizes(sizes), output.split_with_sizes(sizes), strict=True):
         torch.mm(rows, weights[expert], out=out)
     return output
+
+
+class _OneGroupedProduct(torch.autograd.Function):
+    """torch's own backward pass can't take a gradient that isn't contiguous."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
+        x = x.contiguous()
+        ctx.save_for_backward(x if weights.requires_grad else None, ends, weights)
+        return torch._grouped_mm(x, weights.mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        (x, ends, weights), grad = ctx.saved_tensors, grad.contiguous()
+        d_weights = torch._grouped_mm(grad.T, x, ends) if ctx.needs_input_grad[2] else None
+        return torch._grouped_mm(grad, weights, ends), None, d_weights
 
 
 class _GroupedLinear(torch.autograd.Function):

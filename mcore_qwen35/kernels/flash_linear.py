@@ -13,6 +13,7 @@ from mcore_qwen35.kernels.documents import Documents
 _HOMES = {
     "chunk_gated_delta_rule": ("fla.ops.gated_delta_rule",),
     "causal_conv1d": ("fla.modules.causal_conv1d.ops", "fla.modules.convolution"),
+    "rms_norm": ("fla.modules.norm.layernorm", "fla.modules.layernorm"),
     "rms_norm_gated": ("fla.modules.norm.fused_norm_gate", "fla.modules.fused_norm_gate"),
 }
 
@@ -56,6 +57,10 @@ def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -
         x=_batch_first(x), weight=weight, activation="silu", cu_seqlens=_bounds(documents)
     )
     return output.transpose(0, 1)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functions()["rms_norm"](x=x, weight=weight, bias=None, eps=eps)
 
 
 def gated_rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor) -> Tensor:

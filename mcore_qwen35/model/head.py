@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from mcore_qwen35.kernels.cross_entropy import linear_argmax, linear_cross_entropy
 from mcore_qwen35.model.torch_modules import new_parameter
-from mcore_qwen35.runtime.packages import has_apex
 
 
 class LossTerm(NamedTuple):
@@ -24,7 +23,6 @@ class OutputLayer(nn.Module):
     def __init__(self, config: TransformerConfig, vocab_size: int, tp_group: Any, has_weight: bool) -> None:
         super().__init__()
         self.sequence_parallel, self.tp_group = config.sequence_parallel, tp_group
-        self.apex = config.gradient_accumulation_fusion and has_apex()
         rows = vocab_size // tp_group.size()
         self.weight = new_parameter(rows, config.hidden_size, dtype=config.params_dtype) if has_weight else None
 
@@ -32,7 +30,7 @@ class OutputLayer(nn.Module):
         """The objective, and each term's unscaled sum of losses."""
         hidden, targets = torch.cat([term.hidden for term in terms]), torch.cat([term.targets for term in terms])
         scales = torch.cat([hidden.new_full((len(term.hidden),), term.scale, dtype=torch.float32) for term in terms])
-        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, self.tp_group, self.apex)
+        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, self.tp_group)
         return objective, torch.stack([part.sum() for part in losses.split([len(term.hidden) for term in terms])])
 
     def likeliest(self, hidden: Tensor, weight: Tensor) -> Tensor:

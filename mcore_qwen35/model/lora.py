@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from mcore_qwen35.config.trainable import LoraSection
 from mcore_qwen35.kernels.experts import grouped_linear
-from mcore_qwen35.kernels.norm import rms_norm
-from mcore_qwen35.model.torch_modules import new_parameter
+from mcore_qwen35.model.torch_modules import new_parameter, zero_centred_norm
 
 
 class Adapter(nn.Module):
@@ -62,7 +61,7 @@ class DenseAdapter(Adapter):
 
     def forward(self, linear: Any, x: Tensor) -> Tensor:
         if hasattr(linear, "layer_norm_weight"):
-            x = rms_norm(x, 1 + linear.layer_norm_weight.float(), self.config.layernorm_epsilon)
+            x = zero_centred_norm(self.config, x, linear.layer_norm_weight, self.config.layernorm_epsilon)
         low = F.linear(x, self.A)
         across_tp = {
             (True, True): tensor_parallel.gather_from_sequence_parallel_region,

@@ -6,12 +6,15 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.kernels.experts import grouped_linear, scaled_swiglu
 from mcore_qwen35.kernels.norm import rms_norm
 from mcore_qwen35.model.inputs import Packing
+from mcore_qwen35.runtime.packages import uses_flash_linear
 
 
 def new_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
@@ -25,16 +28,20 @@ def _norm_weight(config: TransformerConfig, size: int) -> nn.Parameter:
     return weight
 
 
-class RMSNorm(nn.Module):
-    """Zero-centred: it multiplies by 1 + weight."""
+def zero_centred_norm(config: TransformerConfig, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """It multiplies by 1 + weight, which bf16 can't hold. torch's fused kernel takes no fp32 weight with bf16 input."""
+    kernel = flash_linear.rms_norm if uses_flash_linear(config, x.device.type) else rms_norm
+    return kernel(x, 1 + weight.float(), eps)
 
+
+class RMSNorm(nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps = eps
+        self.config, self.eps = config, eps
         self.weight = _norm_weight(config, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, 1 + self.weight.float(), self.eps)
+        return zero_centred_norm(self.config, x, self.weight, self.eps)
 
 
 class NormColumnLinear(tensor_parallel.ColumnParallelLinear):
@@ -43,7 +50,7 @@ class NormColumnLinear(tensor_parallel.ColumnParallelLinear):
         self.layer_norm_weight = _norm_weight(config, input_size)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return super().forward(rms_norm(x, 1 + self.layer_norm_weight.float(), self.config.layernorm_epsilon))
+        return super().forward(zero_centred_norm(self.config, x, self.layer_norm_weight, self.config.layernorm_epsilon))
 
 
 class CoreAttention(nn.Module):
@@ -82,14 +89,17 @@ class StackedExperts(nn.Module):
 
     def __init__(self, num_local_experts: int, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
         super().__init__()
-        self.groups = pg_collection
+        self.groups, self.fuses_activation = pg_collection, config.bias_activation_fusion
         hidden, width = config.hidden_size, config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
         self.linear_fc1 = _GroupedLinear(num_local_experts, 2 * width, hidden, dtype=config.params_dtype)
         self.linear_fc2 = _GroupedLinear(num_local_experts, hidden, width, dtype=config.params_dtype)
 
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         counts = tokens_per_expert.tolist()
-        return self.linear_fc2(scaled_swiglu(self.linear_fc1(tokens, counts)[0], probs), counts)
+        projected, _ = self.linear_fc1(tokens, counts)
+        if self.fuses_activation:
+            return self.linear_fc2(weighted_bias_swiglu_impl(projected, None, probs[:, None]), counts)
+        return self.linear_fc2(scaled_swiglu(projected, probs), counts)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         return {

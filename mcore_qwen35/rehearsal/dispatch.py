@@ -14,6 +14,7 @@ from mcore_qwen35.rehearsal import nccl
 from mcore_qwen35.rehearsal.counts import COUNTS, source_line
 from mcore_qwen35.rehearsal.cuda_runtime import GENERATOR
 from mcore_qwen35.rehearsal.device_tensors import VirtualGpuError, is_on_device, put_on_device, tensors_in
+from mcore_qwen35.rehearsal.stand_ins.aten import GPU_ONLY
 
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # Beside the pointwise operators, these take a host tensor of no dimensions as a number.
@@ -113,7 +114,8 @@ class DeviceDispatch(TorchDispatchMode):
             raise VirtualGpuError(f"{func} on the device was given a host generator, at {source_line()}.")
         if operator.may_wait and _makes_host_wait(operator, args, kwargs, places, writes_device):
             COUNTS.host_wait()
-        result = _with_device_generator(func, args, kwargs) if operator.is_random else func(*args, **kwargs)
+        kernel = GPU_ONLY.get(func, func)
+        result = _with_device_generator(kernel, args, kwargs) if operator.is_random else kernel(*args, **kwargs)
         made = [result] if isinstance(result, Tensor) else tensors_in((result,))
         if writes_device:
             put_on_device(made)

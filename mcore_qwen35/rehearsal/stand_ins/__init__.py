@@ -1,1 +1,1 @@
-"""Plain torch in place of compiled kernels. Each follows the C++ of Transformer Engine 2.20 or of apex."""
+"""Plain torch in place of compiled kernels. Each follows the C++ of Transformer Engine 2.20, apex or torch."""
