@@ -20,10 +20,10 @@ from benchmarks.gpu_cases import SMALL, Cases, Machine
 from benchmarks.shapes import ONE_GPU
 from benchmarks.sides import measure, prepare
 from mcore_qwen35 import __version__
-from mcore_qwen35.config.architecture import read_architecture
-from mcore_qwen35.planning.shapes import flops_per_token
+from mcore_qwen35.architecture.language_model import read_architecture
+from mcore_qwen35.compat.packages import has_apex, is_installed
+from mcore_qwen35.planning.costs.shapes import flops_per_token
 from mcore_qwen35.runtime.files import write_whole
-from mcore_qwen35.runtime.packages import has_apex, is_installed
 from tests.support.scenarios import merged
 
 _PACKAGES = "torch megatron-core transformer-engine flash-linear-attention flash-attn triton transformers"

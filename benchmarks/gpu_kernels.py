@@ -12,12 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.kernels import flash_linear, reference
 from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.kernels.experts import grouped_linear
-from mcore_qwen35.runtime.packages import is_installed
 
 TOLERANCE = 2**-6  # four of bf16's largest rounding errors
 _HIDDEN, _VOCABULARY, _LENGTHS = 2048, 248_320, (1, 700, 63, 64, 2, 193)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from mcore_qwen35.weights.table import Naming, weight_table
+from mcore_qwen35.hf.table import Naming, weight_table
 from tests.support.commands import into, read_checkpoint, read_metrics
 from tests.support.compare import with_hugging_face_names
 from tests.support.reference import Reference

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from benchmarks.shapes import BENCHMARK
 from mcore_qwen35.layout import Layout
 from mcore_qwen35.planning.auto import costs_for_any_sizes
-from mcore_qwen35.planning.measurements import Measurements
+from mcore_qwen35.planning.costs.measurements import Measurements
+from mcore_qwen35.planning.costs.workload import Rows
 from mcore_qwen35.planning.planner import Planner
 from mcore_qwen35.planning.prediction import Prediction
-from mcore_qwen35.planning.workload import Rows
 from mcore_qwen35.runtime.launch import global_rank
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import CPU, make_run, merged, parallel, start_trainer

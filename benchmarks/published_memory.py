@@ -3,9 +3,9 @@
 from mcore_qwen35.config.loading import validate_config
 from mcore_qwen35.config.run import resolve_run
 from mcore_qwen35.planning.auto import costs_for_any_sizes
+from mcore_qwen35.planning.costs.shapes import Widths
+from mcore_qwen35.planning.costs.workload import Rows
 from mcore_qwen35.planning.planner import Planner
-from mcore_qwen35.planning.shapes import Widths
-from mcore_qwen35.planning.workload import Rows
 
 PUBLISHED_GIB, PUBLISHED_SECONDS = 174.12, 1.679
 TOWER_PARAMETERS = 460_730_096

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from benchmarks.peak import peak_bytes, resting_bytes
 from benchmarks.sides import MTP_FACTOR
+from mcore_qwen35.compat.device import start_device
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences, open_datasets
-from mcore_qwen35.runtime.device import start_device
 from tests.support.chat import documents
 from tests.support.scenarios import make_run
 
@@ -32,11 +32,11 @@ def own_documents(run: Run, data: Sequences, first: int, device: torch.device) -
 
 
 def ours(run: Run, device: torch.device) -> Step:
+    from mcore_qwen35.training.checkpoint.start import initial_weights
     from mcore_qwen35.training.settings import megatron_settings
     from mcore_qwen35.training.trainer import Trainer
-    from mcore_qwen35.weights.initial import initial_weights
 
-    trainer = Trainer(run, megatron_settings(run, device.type), device, initial_weights(run, 0.02, 0.02))
+    trainer = Trainer(run, megatron_settings(run, device.type), initial_weights(run, 0.02, 0.02))
     return lambda data, first: trainer.step(data)
 
 
@@ -89,7 +89,7 @@ SIDES = {
 
 def main(side: str, document: dict[str, Any], result: Path) -> None:
     device, run = start_device(), make_run(document)  # every side gets our settings of the allocator
-    from mcore_qwen35.runtime.groups import join_world
+    from mcore_qwen35.training.groups import join_world
 
     join_world(device, timeout_minutes=10)
     data, batch, on_gpu = open_datasets(run).train, run.sizes.global_batch, device.type == "cuda"

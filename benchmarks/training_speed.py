@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.shapes import BENCHMARK, DENSE_TIED, LONG_CHAT
 from benchmarks.sides import Timing, measure, prepare
-from mcore_qwen35.config.architecture import read_architecture
-from mcore_qwen35.planning.shapes import flops_per_token, projection_flops
+from mcore_qwen35.architecture.language_model import read_architecture
+from mcore_qwen35.planning.costs.shapes import flops_per_token, projection_flops
 from mcore_qwen35.runtime.launch import cpu_count
 from tests.support.scenarios import merged
 

@@ -25,27 +25,25 @@ def _measured(work: Callable[[], object]) -> tuple[float, int]:
 
 
 def _import(folder: Path) -> tuple[float, int]:
-    from mcore_qwen35.runtime.device import start_device
+    from mcore_qwen35.compat.device import start_device
 
     device = start_device()
-    from mcore_qwen35.model.build import build_stages
-    from mcore_qwen35.runtime.groups import create_groups, join_world
+    from mcore_qwen35.training.groups import create_groups, join_world
+    from mcore_qwen35.training.megatron_config import make_bridge
     from mcore_qwen35.training.settings import megatron_settings
-    from mcore_qwen35.weights.initial import initial_weights
-    from mcore_qwen35.weights.shards import fill_parameters, sharded_parameters
     from tests.support.scenarios import make_run
 
     run = make_run({"model": {"path": str(folder / "hf")}})
     join_world(device, 1)
-    stages = build_stages(run, megatron_settings(run, "cpu").transformer, "torch", create_groups(run))
-    for parameter in stages[0].parameters():
-        parameter.data.zero_()  # the rank's own shard is resident before the measurement begins
-    return _measured(lambda: fill_parameters(sharded_parameters(stages), initial_weights(run, 0.02, 0.02)))
+    create_groups(run)
+    bridge = make_bridge(run, megatron_settings(run, "cpu").transformer)
+    chunks = bridge.get_model()  # The rank's own shard is resident before the measurement begins.
+    return _measured(lambda: bridge.load_weights(chunks))
 
 
 def _export(folder: Path) -> tuple[float, int]:
-    from mcore_qwen35.config.checkpoint_folder import newest_checkpoint
-    from mcore_qwen35.weights.export import export
+    from mcore_qwen35.sources.checkpoints import newest_checkpoint
+    from mcore_qwen35.training.checkpoint.export import export
 
     checkpoint = newest_checkpoint(folder)
     return _measured(

@@ -2,7 +2,7 @@
 
 import json
 
-from mcore_qwen35.config import reserved
+from mcore_qwen35.architecture.refused import REFUSED
 from mcore_qwen35.config.schema import sections
 
 INTRODUCTION = """\
@@ -58,7 +58,7 @@ def page() -> str:
             lines.append(f"| `{key}` | {default.replace('`null`', '')} | {field.description} |")
         lines.append("")
     lines.append(PASSTHROUGH)
-    for name, reasons in reserved.REFUSED.items():
+    for name, reasons in REFUSED.items():
         for reason, patterns in reasons.items():
             lines.append(f"| `{name}` | {reason} | {' '.join(f'`{pattern}`' for pattern in patterns.split())} |")
     return "\n".join(lines)

@@ -7,12 +7,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from mcore_qwen35.config.checkpoint_folder import newest_checkpoint
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.planning.auto import settle_by_estimates
 from mcore_qwen35.runtime.console import note, say, show_table
+from mcore_qwen35.sources.checkpoints import newest_checkpoint
 from mcore_qwen35.training.display import show_layout
 
 
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _inspect(job: Run) -> dict[str, Any]:
-    from mcore_qwen35.runtime.device import start_meta
+    from mcore_qwen35.compat.device import start_meta
 
     start_meta(with_transformer_engine=job.config.model.backend != "torch")
     from mcore_qwen35.training.inspection import count_stages, count_vision
@@ -50,7 +50,7 @@ def _inspect(job: Run) -> dict[str, Any]:
             "language_model": sum(count.language_model for count in counts.values()),
             "mtp": sum(count.mtp for count in counts.values()),
             "vision": count_vision(job.source.config),
-            **({"dflash": job.dflash.size} if job.dflash else {}),
+            **({job.standalone.name: job.standalone.size} if job.standalone else {}),
         },
         "ranks": [
             {
@@ -70,15 +70,15 @@ def _inspect(job: Run) -> dict[str, Any]:
 def _check_files(job: Run) -> None:
     """The check often runs away from the cluster's files, so an absent one is only a warning."""
     from mcore_qwen35.data.datasets import absent_files
-    from mcore_qwen35.model.vision import tower_shapes
-    from mcore_qwen35.weights.hugging_face import HuggingFaceWeights
-    from mcore_qwen35.weights.whole_tensors import stored_drafter, stored_tower
+    from mcore_qwen35.drafters.files import stored_drafter
+    from mcore_qwen35.hf.folder import HuggingFaceWeights
+    from mcore_qwen35.vision.tower import stored_tower, tower_shapes
 
     model, folder = job.config.model, job.source.folder
     for line in absent_files(job):
         note(f"warning: {line}")
-    if job.dflash and (drafter := job.config.dflash.path) and Path(drafter).expanduser().is_dir():
-        stored_drafter(drafter, "dflash.path", job.dflash)
+    if (drafter := job.standalone) and drafter.settings.path and Path(drafter.settings.path).expanduser().is_dir():
+        stored_drafter(drafter)
     if model.init == "pretrained" and job.source.kind not in ("hub", "checkpoint"):
         if folder and any(folder.glob("*.safetensors")):
             found = HuggingFaceWeights(
@@ -108,8 +108,8 @@ def _show(job: Run, report: dict[str, Any]) -> None:
         tower = "trained" if job.config.train.trainable.vision == "full" else "not trained"
     vision = f", {counts['vision']:,} vision ({tower})" * (counts["vision"] > 0)
     say(f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP{vision}")
-    if job.dflash:
-        say(f"The DFlash drafter takes the MTP head's place. It has {job.dflash}")
+    if job.standalone:
+        say(f"The {job.standalone.title} drafter takes the MTP head's place. It has {job.standalone}")
     say(f"Every stage builds with the {report['backend']} backend. Activations need more memory: see `plan`.")
 
 

@@ -3,12 +3,12 @@
 from argparse import Namespace
 from pathlib import Path
 
-from mcore_qwen35.config.checkpoint_folder import Checkpoint, find_checkpoint
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.console import note, progress_bar, say
 from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.training.output_folder import ADAPTER, DFLASH, EXPORT
+from mcore_qwen35.sources.checkpoints import Checkpoint, find_checkpoint
+from mcore_qwen35.training.output_folder import ADAPTER, EXPORT
 
 
 def run(arguments: Namespace) -> int:
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
 
 
 def export_finished(output_dir: Path) -> None:
-    from mcore_qwen35.weights.export_adapter import why_no_adapter
+    from mcore_qwen35.lora.export import why_no_adapter
 
     checkpoint = _find(output_dir)
     if not (reason := why_no_adapter(checkpoint)):
@@ -33,7 +33,7 @@ def export_finished(output_dir: Path) -> None:
 
 
 def _usual_folder(checkpoint: Checkpoint) -> str:
-    return DFLASH if checkpoint.manifest.dflash else EXPORT
+    return checkpoint.trainable.drafter or EXPORT
 
 
 def _find(place: Path) -> Checkpoint:
@@ -47,14 +47,14 @@ def _find(place: Path) -> Checkpoint:
 
 
 def _export(checkpoint: Checkpoint, destination: Path, as_adapter: bool, source: Path | None = None) -> None:
-    from mcore_qwen35.weights.export import export
-    from mcore_qwen35.weights.export_adapter import export_adapter
-    from mcore_qwen35.weights.export_dflash import export_dflash
+    from mcore_qwen35.drafters.files import export_drafter
+    from mcore_qwen35.lora.export import export_adapter
+    from mcore_qwen35.training.checkpoint.export import export
 
     if as_adapter:
         export_adapter(checkpoint, destination)
-    elif checkpoint.manifest.dflash:
-        export_dflash(checkpoint, destination)
+    elif name := checkpoint.trainable.drafter:
+        export_drafter(checkpoint, name, destination)
     else:
         export(checkpoint, destination, progress_bar, source)
     say(f"Exported {checkpoint.folder} to {destination}")

@@ -4,17 +4,17 @@ import contextlib
 import json
 from argparse import Namespace
 
+from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.decoding import Decoding, resolve_decoding
-from mcore_qwen35.config.hub import pass_answers_to_ranks
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.decoding import report
 from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.results import claimed
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.runtime.console import note, say
-from mcore_qwen35.runtime.cuda_environment import set_cuda_environment
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
+from mcore_qwen35.sources.hub import pass_answers_to_ranks
 
 
 def run(arguments: Namespace, scored: bool = False) -> int:
@@ -49,7 +49,7 @@ def _check_evaluation(job: Decoding, prompts: Prompts, notes: list[str]) -> None
 
 
 def _on_this_rank(job: Decoding, prompts: Prompts, scored: bool, as_json: bool) -> None:
-    from mcore_qwen35.runtime.device import start_device
+    from mcore_qwen35.compat.device import start_device
 
     device = start_device()
     from mcore_qwen35.decoding.passes import decode_prompts

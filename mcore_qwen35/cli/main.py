@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from mcore_qwen35 import __version__
 from mcore_qwen35.cli import plan, prepare
+from mcore_qwen35.runtime.console import show_notes
 from mcore_qwen35.runtime.failure import report_failure
 
 
@@ -58,6 +59,7 @@ def run_command(words: Sequence[str]) -> int:
     arguments.words = words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    show_notes()
     try:
         status: int = importlib.import_module(f"mcore_qwen35.cli.{arguments.command}").run(arguments)
     except (Exception, KeyboardInterrupt) as error:

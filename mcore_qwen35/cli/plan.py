@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from mcore_qwen35.config.hub import pass_answers_to_ranks
+from mcore_qwen35.architecture.values import problem_of
+from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.config.schema import RunConfig
-from mcore_qwen35.config.values import problem_of
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.cuda_environment import set_cuda_environment
 from mcore_qwen35.runtime.files import write_whole
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_command_on_ranks
+from mcore_qwen35.sources.hub import pass_answers_to_ranks
 
 if TYPE_CHECKING:
-    from mcore_qwen35.planning.measurements import Measurements
-    from mcore_qwen35.planning.workload import Rows
+    from mcore_qwen35.planning.costs.measurements import Measurements
+    from mcore_qwen35.planning.costs.workload import Rows
 
 _SEQUENCES_A_RANK = 4
 
@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> int:
         share_hub_calls()
     else:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its matrices are small, and threads only slow them
-    from mcore_qwen35.planning.measurements import read_measurements
+    from mcore_qwen35.planning.costs.measurements import read_measurements
 
     _check_options(arguments)
     config = load_config(arguments.config, arguments.overrides)
@@ -101,7 +101,7 @@ def _check_options(arguments: Namespace) -> None:
 
 
 def _rows(arguments: Namespace, measured: "Measurements | None") -> "Rows":
-    from mcore_qwen35.planning.workload import Rows
+    from mcore_qwen35.planning.costs.workload import Rows
 
     default = measured.work.rows if measured else Rows()
     given = {name: value for name in Rows.model_fields if (value := getattr(arguments, name)) is not None}
@@ -123,7 +123,7 @@ def _write(option: str, path: Path, text: str) -> None:
 def _profile(job: Run, rows: "Rows", destination: Path | None) -> "Measurements":
     import torch.distributed as dist
 
-    from mcore_qwen35.runtime.device import start_device
+    from mcore_qwen35.compat.device import start_device
 
     with contextlib.redirect_stdout(sys.stderr):
         device = start_device()
@@ -140,7 +140,7 @@ def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: "R
     """With `world`, the sizes for that many ranks are ranked first."""
     from mcore_qwen35.planning import auto, report
     from mcore_qwen35.planning.caveats import caveats, link_caveats
-    from mcore_qwen35.planning.measurements import measured_costs
+    from mcore_qwen35.planning.costs.measurements import measured_costs
     from mcore_qwen35.planning.plan import describe, make_plan
     from mcore_qwen35.planning.planner import Planner
     from mcore_qwen35.planning.ranking import rank_sizes

@@ -5,17 +5,17 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from mcore_qwen35.cli.export import export_finished
-from mcore_qwen35.config.checkpoint_folder import Checkpoint, checkpoint_to_resume
-from mcore_qwen35.config.hub import pass_answers_to_ranks
+from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.resuming import check_resume
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.data.datasets import Datasets, open_datasets
 from mcore_qwen35.planning.auto import settle_without_costs
 from mcore_qwen35.runtime.console import note
-from mcore_qwen35.runtime.cuda_environment import set_cuda_environment
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
+from mcore_qwen35.sources.checkpoints import Checkpoint, checkpoint_to_resume
+from mcore_qwen35.sources.hub import pass_answers_to_ranks
 from mcore_qwen35.training.metrics import check_loggers
 from mcore_qwen35.training.output_folder import claimed, set_status
 from mcore_qwen35.training.stopping import StopRequests
@@ -42,7 +42,8 @@ def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Chec
     data = open_datasets(job)
     resumed = checkpoint_to_resume(job.output_dir, tell)
     done = (resumed.manifest.iteration, resumed.manifest.consumed_samples) if resumed else (0, 0)
-    job = job.over(len(data.train or ()), *done).fed(data.has_images, data.trains_on_images, resumed)
+    job = job.with_length(len(data.train or ()), *done)
+    job = job.with_images(has_images=data.has_images, trains_on_images=data.trains_on_images, resumed=resumed)
     job = settle_without_costs(job, resumed, tell)
     for line in check_resume(job, resumed, data.digest) if resumed else ():
         tell(line)
@@ -52,7 +53,7 @@ def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Chec
 def _train_on_this_rank(job: Run) -> int:
     stop = StopRequests(job.config.train.exit_duration_in_mins)
     job, data, resumed = _prepare(job, note)
-    from mcore_qwen35.runtime.device import start_device
+    from mcore_qwen35.compat.device import start_device
 
     device = start_device()
     from mcore_qwen35.profiling.choice import settle_by_measuring

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError, field_serializer
 
-from mcore_qwen35.config.values import Positive, Ranks, Real, Section, key, problem_of
+from mcore_qwen35.architecture.values import Positive, Ranks, Real, Section, key, problem_of
 
 Figure = Annotated[Real, Field(ge=1e-6, le=1e9)]
 

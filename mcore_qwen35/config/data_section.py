@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from mcore_qwen35.config.values import MAX_SEQ_LENGTH, Positive, Real, Section, UserPath, key, one_of
+from mcore_qwen35.architecture.values import MAX_SEQ_LENGTH, Positive, Real, Section, UserPath, key, one_of
 
 TooLong = Literal["truncate", "drop", "error"]
 Turns = Literal["all", "last", "each"]

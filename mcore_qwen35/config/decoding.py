@@ -8,21 +8,23 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mcore_qwen35.config.architecture import Architecture, read_architecture, text_config
-from mcore_qwen35.config.checkpoint_folder import newest_checkpoint
-from mcore_qwen35.config.dflash import last_layer_warning
-from mcore_qwen35.config.dflash_section import DflashSection
-from mcore_qwen35.config.drafting import Drafting, resolve_drafting, wants_mtp
+from mcore_qwen35.architecture.language_model import Architecture, read_architecture, text_config
+from mcore_qwen35.architecture.parallel_sizes import check_parallel_sizes
+from mcore_qwen35.architecture.values import MAX_SEQ_LENGTH, problem_of
+from mcore_qwen35.architecture.vision import Vision
 from mcore_qwen35.config.generate_section import GenerateSection
-from mcore_qwen35.config.model_source import ModelSource, locate_model
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_world
-from mcore_qwen35.config.text_files import read_json_object
-from mcore_qwen35.config.values import MAX_SEQ_LENGTH, problem_of
-from mcore_qwen35.config.vision import Vision
+from mcore_qwen35.drafters.mtp.drafter import MtpDrafter
+from mcore_qwen35.drafters.mtp.settings import MtpSection
+from mcore_qwen35.drafters.protocol import StandaloneDrafter
+from mcore_qwen35.drafters.registry import STANDALONE, open_drafter, saved_drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
+from mcore_qwen35.sources.checkpoints import newest_checkpoint
+from mcore_qwen35.sources.models import ModelSource, locate_model
+from mcore_qwen35.sources.text_files import read_json_object
 
 Note = Callable[[str], None]
 _DEFAULTS = {"max_new_tokens": 256, "temperature": 0.0, "top_k": 0, "top_p": 1.0, "presence_penalty": 0.0}
@@ -71,38 +73,42 @@ class Decoding:
         """Whole copies of the model, which share out the prompts."""
         return self.run.sizes.world // (self.run.sizes.pp * self.stage_ranks)
 
-    def seeing(self, vision: Vision) -> "Decoding":
-        """With the vision tower on the first stage."""
+    def with_vision(self, vision: Vision) -> "Decoding":
+        """Returns the job with the vision tower on its first stage."""
         return replace(self, run=replace(self.run, vision=vision, placement=replace(self.run.placement, vision=True)))
 
 
 def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) -> Decoding:
     source, is_random = _source(config, note)
     architecture = read_architecture(source.config, f"The model {source.name}")
-    drafting = resolve_drafting(config, source, architecture)
-    drafts, dflash = drafting.drafts, drafting.dflash
-    if dflash and (warning := last_layer_warning(dflash, architecture)):
+    drafts, standalone = _drafting(config, source, architecture)
+    for warning in standalone.warnings(architecture) if standalone else ():
         note(warning)
-    layout = _layout(config, architecture, source, drafting, note)
+    layout = _layout(config, architecture, source, drafts > 0, standalone, note)
     parallel, pp = config.parallel, layout.pp_size
-    world = resolve_world(config, architecture, pp, launched_ranks)
-    if parallel.context_parallel_size > 1:
+    tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
+    ep, etp = parallel.expert_model_parallel_size, parallel.expert_tensor_parallel_size
+    check_parallel_sizes(architecture, tp, True, cp, ep, etp)
+    world = resolve_world(config, pp, launched_ranks)
+    if cp > 1:
         note("Decoding doesn't split a sequence, so the ranks of parallel.context_parallel_size are data-parallel.")
-    tp, ep = parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size
-    sizes = Sizes(world, pp, tp, 1, ep, parallel.expert_tensor_parallel_size, False, 1, global_batch=world)
+    sizes = Sizes(world, pp, tp, 1, ep, etp, False, 1, global_batch=world)
     placement = Placement(
         layout,
         architecture.tie_word_embeddings,
         mtp_loss_stage="mtp",
-        dflash_layers=dflash.target_layer_ids if dflash else (),
+        standalone_drafter=standalone.title if standalone else "",
+        target_layers=standalone.target_layers if standalone else (),
     )
     # Only these describe the model as it is served. LoRA adapters are merged as the weights load.
     model = config.model.model_dump(include={"dtype", "tokenizer"}) | {"path": source.name, "backend": "torch"}
     served = RunConfig.model_validate({"model": model | {"init": "random" if is_random else "pretrained"}})
     kept = {name: getattr(config, name) for name in ("cluster", "data", "generate", "eval", "output")}
     seeded = served.train.model_copy(update={"seed": config.train.seed})
-    kept |= {"train": seeded, "dflash": DflashSection(path=drafting.folder)}
-    run = Run(served.model_copy(update=kept), source, architecture, placement, sizes, 0, dflash=dflash)
+    drafter = MtpDrafter(MtpSection()) if placement.has_mtp else standalone
+    run = Run(
+        served.model_copy(update=kept | {"train": seeded}), source, architecture, placement, sizes, 0, (), drafter
+    )
 
     file = source.folder / "generation_config.json" if source.folder else None
     published = read_json_object(file, "The model") if file and file.is_file() else {}
@@ -128,8 +134,8 @@ def _source(config: RunConfig, note: Note) -> tuple[ModelSource, bool]:
     if name := config.generate.model:
         return locate_model(name, key="generate.model"), False
     checkpoint = newest_checkpoint(config.output.dir, note) if config.output.dir else None
-    # A DFlash run's checkpoint has no MTP head, and its model is the one that it began from.
-    if checkpoint and not (checkpoint.manifest.dflash and wants_mtp(config)):
+    # A standalone drafter's checkpoint has no MTP head, and its model is the one that it began from.
+    if checkpoint and not (checkpoint.trainable.drafter and _wants_mtp(config)):
         return locate_model(str(checkpoint.folder)), False
     if config.model.init == "random":
         held = "no checkpoint with an MTP head" if checkpoint else "no checkpoint"
@@ -137,8 +143,14 @@ def _source(config: RunConfig, note: Note) -> tuple[ModelSource, bool]:
     return locate_model(config.model.path), config.model.init == "random"
 
 
-def _layout(config: RunConfig, model: Architecture, source: ModelSource, drafting: Drafting, note: Note) -> Layout:
-    drafts = drafting.drafts > 0
+def _layout(
+    config: RunConfig,
+    model: Architecture,
+    source: ModelSource,
+    drafts: bool,
+    standalone: StandaloneDrafter | None,
+    note: Note,
+) -> Layout:
     written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
     if written == "auto":
         trained = source.checkpoint.manifest.config["parallel"] if source.checkpoint else {}
@@ -148,10 +160,10 @@ def _layout(config: RunConfig, model: Architecture, source: ModelSource, draftin
         note(f"The layout `auto` decodes on {'the layout of the checkpoint' if written else 'an even split'}.")
     if written is None:
         return Layout.even(model.num_layers, pp_size or 1, drafts)
-    needs_head = True if drafts and not drafting.dflash else None
+    needs_head = True if drafts and not standalone else None
     layout = Layout.parse(written if isinstance(written, list) else str(written), pp_size, model.num_layers, needs_head)
-    if drafting.dflash and not layout.has_mtp:
-        note("The layout has no m, so the DFlash drafter joins its last stage.")
+    if standalone and not layout.has_mtp:
+        note(f"The layout has no m, so the {standalone.title} drafter joins its last stage.")
         return layout.with_mtp()
     return layout if drafts else layout.without_mtp()
 
@@ -170,3 +182,40 @@ def _published(values: dict[str, Any], file: Path | None, note: Note) -> Generat
         first = error.errors()[0]
         name = str(first["loc"][0]).replace("stop_token_ids", "eos_token_id")
         raise UserError(f"{file or 'The config'}: {name} is {first['input']!r}: {problem_of(first)}.") from None
+
+
+def _wants_mtp(config: RunConfig) -> bool:
+    name = config.generate.drafter
+    return name.lower() == "mtp" if name else not config.train.trainable.drafter
+
+
+def _drafting(config: RunConfig, source: ModelSource, model: Architecture) -> tuple[int, StandaloneDrafter | None]:
+    """Returns the number of drafts in a round, and the drafter if it is not the MTP head."""
+    name, count, key = config.generate.drafter, config.generate.num_speculative_tokens, "generate.drafter"
+    if name and name.lower() == "none":
+        return 0, None
+    if _wants_mtp(config):
+        if not config.mtp.num_steps and (name or count):
+            raise UserError(
+                f"Drafts need the MTP head, which mtp.num_steps: 0 leaves out. Set that to 1, or {key}: none."
+            )
+        return (3 if count is None else count) if config.mtp.num_steps else 0, None
+    name = name or config.train.trainable.drafter or ""
+    if name in STANDALONE:
+        if not (drafter := saved_drafter(source.checkpoint, name, model)):
+            raise UserError(
+                f"{source.name} is no checkpoint with a {STANDALONE[name].title} drafter. Train one first, or set "
+                f"{key} to a drafter's folder, mtp or none."
+            )
+    else:
+        try:
+            drafter = open_drafter(name, key, model)
+        except UserError as error:
+            not_a_name = f"is not mtp, {', '.join(STANDALONE)} or none, and no folder"
+            raise UserError(str(error).replace("is no folder", not_a_name)) from None
+    if count and count > drafter.num_steps:
+        raise UserError(
+            f"generate.num_speculative_tokens is {count}, and this drafter drafts up to {drafter.num_steps}. "
+            "Lower it, or leave it out."
+        )
+    return (0, None) if count == 0 else (count or drafter.num_steps, drafter)

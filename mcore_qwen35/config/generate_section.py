@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from mcore_qwen35.architecture.values import MAX_SEQ_LENGTH, Count, Positive, Real, Section, UserPath, key, listed
 from mcore_qwen35.config.data_section import Sources
-from mcore_qwen35.config.values import MAX_SEQ_LENGTH, Count, Positive, Real, Section, UserPath, key, listed
 
 MAX_DRAFTS = 64
 MAX_REPEATS = 1000

@@ -8,26 +8,24 @@ from typing import Any, ClassVar
 import yaml
 from pydantic import ValidationError
 
+from mcore_qwen35.architecture.values import problem_of
 from mcore_qwen35.config.data_section import Columns, Source
 from mcore_qwen35.config.reserved import check_reserved
-from mcore_qwen35.config.schema import RunConfig, sections
-from mcore_qwen35.config.text_files import read_text
-from mcore_qwen35.config.values import problem_of
+from mcore_qwen35.config.schema import RunConfig, run_config_type, sections
 from mcore_qwen35.errors import UserError, did_you_mean
+from mcore_qwen35.sources.text_files import read_text
 
 MAX_YAML_BYTES = 2**20
 MAX_YAML_VALUES = 100_000
 _SOURCE_KEYS = ("data.train", "data.valid", "generate.prompts")
 # An override of these is taken as typed: YAML would make something else of `runs/a: b`, `007` or `*`.
 _TEXT_KEYS = (
-    "model.path",
     "model.tokenizer",
     "data.train",
     "data.valid",
     "data.chat_template",
     "data.cache_dir",
     "data.image_dir",
-    "dflash.path",
     "generate.prompts",
     "generate.prompt_suffix",
     "generate.model",
@@ -84,7 +82,7 @@ def validate_config(document: dict[str, Any]) -> RunConfig:
         for name, section in {"model": {}, **document}.items()
     }
     try:
-        config = RunConfig.model_validate(document)
+        config = run_config_type().model_validate(document)
     except ValidationError as error:
         # An unknown key comes first: it is often the misspelling of the key that is missing.
         raise _explain(min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")) from None
@@ -92,8 +90,12 @@ def validate_config(document: dict[str, Any]) -> RunConfig:
     return config
 
 
+def _is_text(key: str) -> bool:
+    return key in _TEXT_KEYS or key.endswith(".path")
+
+
 def _as_text(key: str, value: Any) -> Any:
-    return str(value) if key in _TEXT_KEYS and type(value) is int else value
+    return str(value) if _is_text(key) and type(value) is int else value
 
 
 def _parse(text: str, where: str) -> Any:
@@ -131,7 +133,7 @@ def _apply(document: dict[str, Any], override: str) -> None:
     for sources in _SOURCE_KEYS:
         if name.startswith((f"{sources}.", f"{sources}[")):
             raise UserError(f"{name}: sources are replaced whole, as in '{sources}=[{{path: a.jsonl, name: a}}]'.")
-    as_typed = name in _TEXT_KEYS and text not in ("", "null") and text[0] not in "[{\"'"
+    as_typed = _is_text(name) and text not in ("", "null") and text[0] not in "[{\"'"
     value = text if as_typed else _parse(text, f"the override {name}")
     if isinstance(document.setdefault(section, {}), dict):
         if name.startswith("generate.chat_template_kwargs."):

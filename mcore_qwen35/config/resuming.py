@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from mcore_qwen35.config.architecture import Architecture, read_architecture
-from mcore_qwen35.config.checkpoint_folder import Checkpoint
+from mcore_qwen35.architecture.language_model import Architecture, read_architecture
 from mcore_qwen35.config.data_section import ORDER_KEYS
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.config.schema import RunConfig
+from mcore_qwen35.config.schema import run_config_type
+from mcore_qwen35.drafters.registry import STANDALONE
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.sources.checkpoints import Checkpoint
 
 # They decide which tensors the optimizer holds, and in what form.
 OPTIMIZER_STATE_KEYS = (
@@ -19,12 +20,12 @@ OPTIMIZER_STATE_KEYS = (
     "lora.targets",
 )
 # They would be ignored, since the weights come from the checkpoint.
-START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.seed", "dflash.path")
+START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.seed")
 
 
 def changed_keys(run: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
     """A key that is newer than the checkpoint counts as having had its default."""
-    defaults = RunConfig.model_validate({"model": {"path": ""}}).model_dump(mode="json")
+    defaults = run_config_type().model_validate({"model": {"path": ""}}).model_dump(mode="json")
     then, now = (
         {
             f"{section}.{key}": value
@@ -52,14 +53,15 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
         if (was := getattr(saved, field)) != (now := getattr(run.architecture, field)):
             raise refusal(checkpoint, f"model.path is another model, whose {field} is {now} and not {was}")
     changes = changed_keys(run, checkpoint)
-    for key in OPTIMIZER_STATE_KEYS + START_KEYS + (ORDER_KEYS if manifest.consumed_samples else ()):
+    start_keys = (*START_KEYS, *(f"{name}.path" for name in STANDALONE))
+    for key in OPTIMIZER_STATE_KEYS + start_keys + (ORDER_KEYS if manifest.consumed_samples else ()):
         if key in changes:
             raise refusal(checkpoint, f"{key} was {changes[key][0]} and is now {changes[key][1]}")
     if manifest.has_vision and not run.vision:
         raise refusal(checkpoint, "it holds the vision tower, and data.images is now false")
-    if run.dflash and run.dflash.config != manifest.dflash:
-        keys = [key for key in changes if key.startswith("dflash.")] or ["its config"]
-        raise refusal(checkpoint, f"the DFlash drafter is another, as {' and '.join(keys)} changed")
+    if (drafter := run.standalone) and drafter.config != checkpoint.drafter_config(drafter.name):
+        keys = [key for key in changes if key.startswith(f"{drafter.name}.")] or ["its config"]
+        raise refusal(checkpoint, f"the {drafter.title} drafter is another, as {' and '.join(keys)} changed")
     if manifest.consumed_samples and data_digest != manifest.data_digest:
         raise refusal(
             checkpoint,

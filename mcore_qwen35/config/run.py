@@ -6,19 +6,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mcore_qwen35.config.architecture import Architecture, read_architecture
-from mcore_qwen35.config.checkpoint_folder import Checkpoint
-from mcore_qwen35.config.dflash import Drafter, drafter_to_train
-from mcore_qwen35.config.model_source import ModelSource, locate_model, locate_tokenizer
-from mcore_qwen35.config.mtp_section import MtpSection
-from mcore_qwen35.config.presets import config_with_tower
+from mcore_qwen35.architecture.language_model import Architecture, read_architecture
+from mcore_qwen35.architecture.presets import config_with_tower
+from mcore_qwen35.architecture.trainable import LoraSection
+from mcore_qwen35.architecture.vision import Vision, read_vision
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_sizes
-from mcore_qwen35.config.vision import Vision, read_vision
-from mcore_qwen35.config.what_trains import check_trainable, has_frozen_trunk, why_vision
+from mcore_qwen35.drafters.mtp.drafter import MtpDrafter
+from mcore_qwen35.drafters.mtp.settings import MtpSection
+from mcore_qwen35.drafters.protocol import Drafter, StandaloneDrafter
+from mcore_qwen35.drafters.registry import STANDALONE, drafter_to_train
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.placement import LossStage
+from mcore_qwen35.sources.checkpoints import Checkpoint
+from mcore_qwen35.sources.models import ModelSource, locate_model, locate_tokenizer
 
 LAYOUT_KEY = "parallel.pipeline_model_parallel_layout"
 LOSS_STAGE_KEY = "mtp.loss_stage"
@@ -33,8 +35,13 @@ class Run:
     sizes: Sizes
     train_iters: int
     chosen: tuple[str, ...] = ()  # the keys that were `auto`, and now hold the planner's choice
-    dflash: Drafter | None = None  # what `m` holds in place of the MTP head
+    drafter: Drafter | None = None  # what `m` holds
     vision: Vision | None = None  # the tower, if the first stage holds it
+
+    @property
+    def standalone(self) -> StandaloneDrafter | None:
+        """The drafter, if it is one that takes the MTP head's place."""
+        return self.drafter if isinstance(self.drafter, StandaloneDrafter) else None
 
     @property
     def open_keys(self) -> tuple[str, ...]:
@@ -46,7 +53,7 @@ class Run:
         return tuple(key for key, auto in is_auto.items() if auto)
 
     def varied(self, changes: Mapping[str, Any]) -> "Run":
-        """On as many ranks and of the same length, but with other values for some `section.key`s."""
+        """Returns a run on as many ranks and of the same length, but with other values for some `section.key`s."""
         sections = dict(self.config)
         for name, value in {"cluster.world_size": self.sizes.world, **changes}.items():
             section, _, key = name.partition(".")
@@ -55,20 +62,16 @@ class Run:
         run = resolve_run(self.config.model_copy(update=sections), source=self.source)
         return replace(run, train_iters=self.train_iters, chosen=self.chosen)
 
-    def fed(self, has_images: bool, trains_on_images: bool, resumed: Checkpoint | None = None) -> "Run":
-        """With the vision tower, if the data or the checkpoint calls for it and `data.images` leaves that open."""
+    def with_images(self, *, has_images: bool, trains_on_images: bool, resumed: Checkpoint | None = None) -> "Run":
+        """Returns the run with the vision tower, if `data.images` is open and the data or checkpoint calls for it."""
         if self.config.train.trainable.vision == "full" and self.train_iters and not trains_on_images:
             raise UserError("train.trainable has vision: full, but no row of data.train has an image. Remove it.")
         if self.config.data.images is None and (has_images or (resumed and resumed.manifest.has_vision)):
             return self.varied({"data.images": True})
         return self
 
-    def draft_shares(self, targets: Sequence[int]) -> list[float]:
-        """Of each MTP step's mean, or each DFlash slot's, in the drafter's loss. `targets` are their counts."""
-        return self.config.dflash.shares(targets) if self.dflash else self.config.mtp.shares
-
-    def over(self, sequences: int, iteration: int = 0, consumed: int = 0) -> "Run":
-        """With `train.epochs` turned into iterations. Those already made may have had another batch size."""
+    def with_length(self, sequences: int, iteration: int = 0, consumed: int = 0) -> "Run":
+        """Returns the run with `train.epochs` turned into iterations. Earlier ones may have had another batch size."""
         if not (epochs := self.config.train.epochs):
             return self
         left = math.ceil(round((epochs * sequences - consumed) / self.sizes.global_batch, 6))
@@ -112,9 +115,9 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: Mo
             "model.load_optimizer needs model.path to name one of our checkpoints, with model.init: pretrained."
         )
     architecture = read_architecture(source.config, f"model.path ({source.name})")
-    dflash = None
-    if config.train.trainable.dflash:
-        dflash = drafter_to_train(config.dflash, architecture, source.config, config.output.dir)
+    standalone = None
+    if name := config.train.trainable.drafter:
+        standalone = drafter_to_train(name, getattr(config, name), architecture, source.config, config.output.dir)
         config = config.model_copy(update={"mtp": MtpSection(num_steps=0)})
     layout = _layout(config, architecture)
     sizes = resolve_sizes(config, architecture, layout, launched_ranks)
@@ -130,10 +133,12 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: Mo
         has_frozen_trunk(config, architecture),
         loss_stage,
         config.mtp.num_steps,
-        dflash.target_layer_ids if dflash else (),
-        bool(vision),
+        vision=bool(vision),
+        standalone_drafter=standalone.title if standalone else "",
+        target_layers=standalone.target_layers if standalone else (),
     )
-    run = Run(config, source, architecture, placement, sizes, config.train.train_iters, dflash=dflash, vision=vision)
+    drafter = MtpDrafter(config.mtp) if config.mtp.num_steps else standalone
+    run = Run(config, source, architecture, placement, sizes, config.train.train_iters, drafter=drafter, vision=vision)
     if not config.train.epochs:
         _check_final_decay(run)
     return run
@@ -151,7 +156,8 @@ def _check_final_decay(run: Run) -> None:
 
 def _layout(config: RunConfig, architecture: Architecture) -> Layout:
     written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
-    mtp = config.mtp.num_steps > 0 or bool(config.train.trainable.dflash)
+    standalone = STANDALONE.get(config.train.trainable.drafter or "")
+    mtp = config.mtp.num_steps > 0 or bool(standalone)
     if written in (None, "auto"):
         # Megatron overlaps transfers only in an interleaved layout, so the planner will choose one.
         interleaved = written and (pp_size or 1) > 1 and config.megatron.get("overlap_p2p_comm") is True
@@ -161,8 +167,8 @@ def _layout(config: RunConfig, architecture: Architecture) -> Layout:
             f"parallel.pipeline_model_parallel_layout: {written!r} is not supported. "
             'Write a layout such as "Ett|tt|mL" or auto, or leave the key out for an even split.'
         )
-    if config.train.trainable.dflash and not Layout.parse(written, pp_size).has_mtp:
-        raise UserError(f"{LAYOUT_KEY} has no m, which is where the DFlash drafter goes. Add one before L.")
+    if standalone and not Layout.parse(written, pp_size).has_mtp:
+        raise UserError(f"{LAYOUT_KEY} has no m, which is where the {standalone.title} drafter goes. Add one before L.")
     return Layout.parse(written, pp_size, architecture.num_layers, mtp)
 
 
@@ -178,3 +184,61 @@ def _check_schedule(config: RunConfig) -> None:
         )
     if optimizer.lr_decay_style == "WSD" and optimizer.lr_wsd_decay_iters is None:
         raise UserError("optimizer.lr_decay_style WSD needs optimizer.lr_wsd_decay_iters, the length of its decay.")
+
+
+def has_frozen_trunk(config: RunConfig, model: Architecture) -> bool:
+    """Whether nothing before the drafter learns."""
+    trainable = config.train.trainable
+    trains_routers = model.experts and trainable.router == "full"
+    return trainable.language_model == trainable.vision == "frozen" and not trains_routers
+
+
+def why_vision(config: RunConfig, source: ModelSource) -> str | None:
+    """What makes the run hold the vision tower, if anything does."""
+    images, trains = config.data.images, config.train.trainable.vision == "full"
+    if trains and images is False:
+        raise UserError("train.trainable has vision: full, and data.images is false. Remove one of the two.")
+    if images and config.model.init == "random" and not trains:
+        raise UserError(
+            "With images, model.init: random makes a vision tower whose weights would stay random. "
+            "Set train.trainable: {vision: full}."
+        )
+    if images or trains:
+        return "train.trainable has vision: full" if trains else "data.images is true"
+    # It may have been trained, and an export would otherwise take the first source's.
+    inherited = source.checkpoint and source.checkpoint.manifest.has_vision and config.model.init == "pretrained"
+    return "The checkpoint holds a vision tower" if inherited else None
+
+
+def check_trainable(config: RunConfig, model: Architecture) -> None:
+    trainable, mtp = config.train.trainable, config.mtp
+    for name, kind in STANDALONE.items():
+        if getattr(config, name) != kind.settings_type() and trainable.drafter != name:
+            raise UserError(
+                f"The `{name}:` settings would have no effect. Set train.trainable: {name}, or remove them."
+            )
+    frozen_trunk = has_frozen_trunk(config, model) and not trainable.drafter
+    if frozen_trunk and (not mtp.num_steps or trainable.mtp == "frozen"):
+        raise UserError(f"Nothing would train: train.trainable is {trainable} and mtp.num_steps is {mtp.num_steps}.")
+    if frozen_trunk and not mtp.loss_scaling_factor:
+        raise UserError("Nothing would train: the language model is frozen and mtp.loss_scaling_factor is 0.")
+    if (
+        mtp.num_steps
+        and trainable.mtp != "full"
+        and (config.model.init, config.model.init_mtp) == ("pretrained", "random")
+    ):
+        raise UserError(
+            f"model.init_mtp: random makes a head whose weights would stay random, as train.trainable is {trainable}. "
+            f"Set that to {{language_model: {trainable.language_model}, mtp: full}}."
+        )
+    parts: dict[str, Sequence[str]] = {"language_model": model.layer_types, "mtp": ["full_attention"] * mtp.num_steps}
+    for part, kinds in parts.items():
+        present = {
+            "mlp",
+            *(["experts"] if model.experts else []),
+            *("gdn" if "linear" in kind else "attention" for kind in kinds),
+        }
+        if kinds and getattr(trainable, part) == "lora" and not present.intersection(config.lora.targets):
+            raise UserError(f"lora.targets {config.lora.targets} names nothing that train.trainable's {part} has.")
+    if config.lora != LoraSection() and not trainable.has_adapters:
+        raise UserError("The `lora:` settings would have no effect. Set train.trainable: lora, or remove them.")

@@ -1,16 +1,19 @@
 """A run's YAML, section by section. docs/configuration.md is generated from it."""
 
+from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, create_model
 
+from mcore_qwen35.architecture.trainable import LoraSection, Trainable
+from mcore_qwen35.architecture.values import BatchSize, Count, Positive, Ranks, Real, Section, UserPath, key, one_of
 from mcore_qwen35.config.cluster_section import ClusterSection
 from mcore_qwen35.config.data_section import DataSection
-from mcore_qwen35.config.dflash_section import DflashSection
 from mcore_qwen35.config.generate_section import EvalSection, GenerateSection
-from mcore_qwen35.config.mtp_section import MtpSection
-from mcore_qwen35.config.trainable import LoraSection, Trainable
-from mcore_qwen35.config.values import BatchSize, Count, Positive, Ranks, Real, Section, UserPath, key, one_of
+from mcore_qwen35.drafters.dflash.settings import DflashSection
+from mcore_qwen35.drafters.mtp.settings import MtpSection
+from mcore_qwen35.drafters.protocol import StandaloneDrafter
+from mcore_qwen35.drafters.registry import STANDALONE
 
 Init = Literal["pretrained", "random"]
 Dtype = Literal["bfloat16", "float32"]
@@ -51,6 +54,29 @@ class ParallelSection(Section):
     expert_tensor_parallel_size: Ranks = key(1, "TP inside each routed expert.")
 
 
+_SHORT_FOR = {"all": {}, "mtp": {"language_model": "frozen"}, "lora": {"language_model": "lora"}}
+
+
+def _expand_trainable(value: Any) -> Any:
+    if isinstance(value, str):
+        short_for = _SHORT_FOR | {name: {name: "full"} for name in STANDALONE}
+        if value.lower() not in short_for:
+            raise ValueError(f"the supported values are {', '.join(map(repr, short_for))}, or a mapping of parts")
+        value = short_for[value.lower()]
+    if not isinstance(value, dict):
+        return value
+    known = [*(part for part in Trainable.model_fields if part != "drafter"), *STANDALONE]
+    if unknown := [part for part in value if part not in known]:
+        raise ValueError(f"{unknown[0]} is none of its parts: {', '.join(known)}")
+    value = {part: mode for part, mode in value.items() if mode or part not in STANDALONE}
+    for name in STANDALONE.keys() & value.keys():
+        if value[name] != "full" or any(mode not in ("frozen", None) for part, mode in value.items() if part != name):
+            title = STANDALONE[name].title
+            raise ValueError(f"a {title} drafter trains in full on a frozen model, so no other part can train with it")
+        return {"language_model": "frozen", "mtp": "frozen", **value}
+    return {"mtp": "lora", **value} if value.get("language_model") == "lora" else value
+
+
 class TrainSection(Section):
     train_iters: Count = key(1000, "Optimizer steps in all.")
     epochs: Annotated[Real, Field(gt=0, le=10**6)] | None = key(
@@ -59,7 +85,7 @@ class TrainSection(Section):
     micro_batch_size: BatchSize = key(1, "Sequences in a forward pass.")
     global_batch_size: BatchSize = key(16, "Sequences in a step. A pack is one.")
     seed: Annotated[Count, Field(lt=2**31)] = key(1234, "For random weights, data order and dropout.")
-    trainable: Trainable = key(
+    trainable: Annotated[Trainable, BeforeValidator(_expand_trainable)] = key(
         Trainable(), "`all`, `mtp`, `lora`, `dflash`, or [a mode for each part](training.md#what-trains)."
     )
     eval_interval: Count = key(100, "Iterations between validations. The last iteration always has one.")
@@ -126,7 +152,18 @@ class RunConfig(Section):
     megatron: dict[str, Any] = key({}, "Any field of Megatron's `TransformerConfig` that no other key decides.")
 
 
+def run_config_type() -> type[RunConfig]:
+    """Returns `RunConfig`, with a section for each drafter that was registered from outside the package."""
+    return _with_sections(tuple(kind for name, kind in STANDALONE.items() if name not in RunConfig.model_fields))
+
+
+@cache
+def _with_sections(drafters: tuple[type[StandaloneDrafter], ...]) -> type[RunConfig]:
+    added: dict[str, Any] = {kind.name: (kind.settings_type, kind.settings_type()) for kind in drafters}
+    return create_model("RunConfig", __base__=RunConfig, **added) if added else RunConfig
+
+
 def sections() -> dict[str, type[Section]]:
     """The sections whose keys are ours."""
-    kinds = {name: field.annotation for name, field in RunConfig.model_fields.items()}
+    kinds = {name: field.annotation for name, field in run_config_type().model_fields.items()}
     return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}

@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from mcore_qwen35.architecture.vision import image_token_id
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.config.vision import image_token_id, processor_files
 from mcore_qwen35.data.cache import cache_root, cached
-from mcore_qwen35.data.conversations import Conversation
+from mcore_qwen35.data.chat.conversations import Conversation
+from mcore_qwen35.data.chat.tokenizer import chat_template, tokenizer_digest
 from mcore_qwen35.data.encoding import Piece, encode_conversations, encode_text, fit
-from mcore_qwen35.data.image_rows import counted
-from mcore_qwen35.data.image_table import PLACES, RECORDS, ImageTable, write_image
-from mcore_qwen35.data.images import Processor, place_images
-from mcore_qwen35.data.locations import Location
-from mcore_qwen35.data.notes import Notes
+from mcore_qwen35.data.images.patches import Processor, place_images
+from mcore_qwen35.data.images.rows import counted
+from mcore_qwen35.data.images.table import PLACES, RECORDS, ImageTable, write_image
+from mcore_qwen35.data.readers.locations import Location
+from mcore_qwen35.data.readers.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Row, Text, Tokens, read_rows
-from mcore_qwen35.data.tokenizer import chat_template, tokenizer_digest
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.sources.image_processor import processor_files
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from mcore_qwen35.data.cache import cache_root, digest_of
 from mcore_qwen35.data.corpus import Corpus, open_corpus
 from mcore_qwen35.data.gpt_samples import GPTSamples
 from mcore_qwen35.data.indexed import open_indexed
-from mcore_qwen35.data.locations import AbsentError, Location, locate
+from mcore_qwen35.data.readers.locations import AbsentError, Location, locate
 from mcore_qwen35.data.samples import Batch, Samples
 from mcore_qwen35.data.splitting import split_corpus
 from mcore_qwen35.errors import UserError

@@ -7,11 +7,11 @@ import numpy as np
 
 from mcore_qwen35.config.data_section import DataSection
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.data.chat import Rendered, Renderer
-from mcore_qwen35.data.conversations import Conversation
-from mcore_qwen35.data.notes import Notes
+from mcore_qwen35.data.chat.conversations import Conversation
+from mcore_qwen35.data.chat.template import Rendered, Renderer
+from mcore_qwen35.data.chat.tokenizer import chat_template, end_of_document, load_tokenizer
+from mcore_qwen35.data.readers.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Text, Tokens, check_vocabulary
-from mcore_qwen35.data.tokenizer import chat_template, end_of_document, load_tokenizer
 from mcore_qwen35.errors import UserError
 
 _BATCH_CHARACTERS = 2**19

@@ -51,7 +51,7 @@ class GPTSamples:
         return self._held[1]
 
     def _build(self, seed: int) -> Any:
-        from mcore_qwen35.runtime.device import start_device
+        from mcore_qwen35.compat.device import start_device
 
         start_device()
         from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig

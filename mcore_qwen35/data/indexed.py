@@ -11,7 +11,7 @@ import numpy as np
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.cache import cache_root, cached
 from mcore_qwen35.data.corpus import Corpus
-from mcore_qwen35.data.locations import Location
+from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.rows import check_vocabulary
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.files import private_partial
@@ -90,7 +90,7 @@ def check_writable(corpus: Corpus, prefix: str) -> None:
 
 
 def write_indexed(corpus: Corpus, prefix: str, vocab_size: int) -> None:
-    from mcore_qwen35.runtime.device import start_device
+    from mcore_qwen35.compat.device import start_device
 
     start_device()
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from itertools import groupby, pairwise
 
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.data.chat.tokenizer import has_tokenizer, load_tokenizer
 from mcore_qwen35.data.corpus import Corpus
-from mcore_qwen35.data.image_rows import IMAGE_TOKEN
+from mcore_qwen35.data.images.rows import IMAGE_TOKEN
 from mcore_qwen35.data.rows import IGNORE
-from mcore_qwen35.data.tokenizer import has_tokenizer, load_tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
 _IMAGE = re.compile(f"(?:{re.escape(IMAGE_TOKEN)}){{2,}}")

@@ -7,17 +7,17 @@ from typing import Any, TextIO, TypeVar
 
 import numpy as np
 
-from mcore_qwen35.data.arrow_records import dataset_records, parquet_records
-from mcore_qwen35.data.columns import LOSS_MASKS, Table, fitting_shapes, fold, structured
-from mcore_qwen35.data.conversations import Conversation, read_conversation
-from mcore_qwen35.data.csv_records import csv_records
-from mcore_qwen35.data.image_files import ImageFile
-from mcore_qwen35.data.image_rows import column_images
-from mcore_qwen35.data.images import Image
-from mcore_qwen35.data.json_records import json_records
-from mcore_qwen35.data.locations import Location
-from mcore_qwen35.data.notes import Notes
-from mcore_qwen35.data.streams import Record, check_size, holds_nul, text_stream
+from mcore_qwen35.data.chat.conversations import Conversation, read_conversation
+from mcore_qwen35.data.images.files import ImageFile
+from mcore_qwen35.data.images.patches import Image
+from mcore_qwen35.data.images.rows import column_images
+from mcore_qwen35.data.readers.arrow_records import dataset_records, parquet_records
+from mcore_qwen35.data.readers.columns import LOSS_MASKS, Table, fitting_shapes, fold, structured
+from mcore_qwen35.data.readers.csv_records import csv_records
+from mcore_qwen35.data.readers.json_records import json_records
+from mcore_qwen35.data.readers.locations import Location
+from mcore_qwen35.data.readers.notes import Notes
+from mcore_qwen35.data.readers.streams import Record, checked_text, holds_nul, text_stream
 from mcore_qwen35.errors import UserError
 
 IGNORE = -100
@@ -132,17 +132,6 @@ def _row(parts: dict[str, Any], where: str, vocab_size: int) -> Row:
     if "text" in parts:
         return Text(where, checked_text(parts["text"], where, "`text`"))
     return token_row(parts, where, vocab_size) if "input_ids" in parts else read_conversation(parts, where)
-
-
-def checked_text(text: Any, where: str, what: str) -> str:
-    if not isinstance(text, str):
-        raise UserError(f"{where}: {what} must be a string; it is {repr(text)[:40]}.")
-    check_size(len(text), where)
-    try:
-        text.encode()
-    except UnicodeError:
-        raise UserError(f"{where}: {what} holds half of a surrogate pair, which is no character.") from None
-    return text
 
 
 def token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:

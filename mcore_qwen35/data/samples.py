@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mcore_qwen35.data.corpus import Corpus
-from mcore_qwen35.data.images import Image
+from mcore_qwen35.data.images.patches import Image
 from mcore_qwen35.data.rows import IGNORE
 
 _OPEN_PACKS = 16

@@ -12,41 +12,34 @@ from typing import Any
 
 import torch
 
+from mcore_qwen35.bridge.initial import InitialWeights
 from mcore_qwen35.config.decoding import Decoding
-from mcore_qwen35.decoding.drafters import make_drafter
-from mcore_qwen35.decoding.lean import make_lean
-from mcore_qwen35.decoding.mail import Mail
-from mcore_qwen35.decoding.rounds import Outcome, Round
+from mcore_qwen35.decoding.messenger import StageMessenger
 from mcore_qwen35.decoding.scheduler import Generation, Request, Scheduler
 from mcore_qwen35.decoding.target import TargetStage
 from mcore_qwen35.layout.placement import HIDDEN
-from mcore_qwen35.model.build import build_stages
-from mcore_qwen35.model.megatron_config import transformer_config
-from mcore_qwen35.runtime.console import progress_bar
-from mcore_qwen35.runtime.groups import create_groups
-from mcore_qwen35.weights.initial import InitialWeights
-from mcore_qwen35.weights.shards import fill_parameters, sharded_parameters
+from mcore_qwen35.model.cached.layers import bypass_autograd
+from mcore_qwen35.model.cached.rounds import Outcome, Round
+from mcore_qwen35.training.groups import create_groups
+from mcore_qwen35.training.megatron_config import make_bridge, transformer_config
 
 
 class Engine:
     def __init__(self, job: Decoding, weights: InitialWeights, device: torch.device) -> None:
-        self.job, self.device, self.mail = job, device, Mail(job)
-        built = build_stages(
-            job.run, transformer_config(job.run, "torch", device.type), "torch", create_groups(job.run)
-        )
-        self.stages = [stage.to(device).eval().requires_grad_(False) for stage in built]
-        parameters = sharded_parameters(self.stages)
-        size = sum(held.parameter.numel() for held in parameters)
-        with contextlib.closing(weights), progress_bar("Loading weights", size) as advance:
-            fill_parameters(parameters, weights, advance)
+        self.job, self.device, self.messenger = job, device, StageMessenger(job)
+        create_groups(job.run)
+        bridge = make_bridge(job.run, transformer_config(job.run, "torch", device.type))
+        self.stages = [chunk.eval().requires_grad_(False) for chunk in bridge.get_model()]
+        with contextlib.closing(weights):
+            bridge.load_weights(self.stages, weights)
         for stage in self.stages:
-            make_lean(stage, job.run.architecture.rms_norm_eps)
+            bypass_autograd(stage, job.run.architecture.rms_norm_eps)
         torch.cuda.empty_cache()
 
     @property
     def leads(self) -> bool:
         """Whether this is the rank that reports for its copy of the model."""
-        return self.mail.stage_rank == 0 and any(stage.plan.embeds_input for stage in self.stages)
+        return self.messenger.stage_rank == 0 and any(stage.plan.embeds_input for stage in self.stages)
 
     @torch.inference_mode()
     def decode(
@@ -57,13 +50,13 @@ class Engine:
         finished: Callable[[Generation], None] = lambda generation: None,
     ) -> list[Generation]:
         """Every rank is given all the requests. One that leads reports and returns those of its copy of the model."""
-        own = requests[self.mail.replica :: self.job.replicas]
-        flight = _Flight(self, own, drafts, stop_tokens, finished if self.leads else lambda generation: None)
+        own = requests[self.messenger.replica :: self.job.replicas]
+        flight = _PipelinedPass(self, own, drafts, stop_tokens, finished if self.leads else lambda generation: None)
         flight.run()
         return flight.scheduler.generations if self.leads else []
 
 
-class _Flight:
+class _PipelinedPass:
     """A phase receives on the channel of its own number. Where its group has no more work, it passes None on."""
 
     def __init__(
@@ -74,9 +67,9 @@ class _Flight:
         stop_tokens: Collection[int],
         finished: Callable[[Generation], None],
     ) -> None:
-        job, self.mail = engine.job, engine.mail
+        job, self.messenger = engine.job, engine.messenger
         self.plans, self.sampling = job.run.placement.stages, job.sampling
-        drafting = [plan for plan in self.plans if (plan.has_mtp or plan.has_dflash) and drafts]
+        drafting = [plan for plan in self.plans if plan.has_drafter and drafts]
         self.ranks = [plan.pp_rank for plan in (*self.plans, *drafting)]  # of each phase
         # A drafter on the rank that verifies follows it within the tick.
         own_tick = bool(drafting) and self.ranks[-1] != self.ranks[-2]
@@ -85,11 +78,12 @@ class _Flight:
         self.scheduler = Scheduler(job, requests, self.groups, drafts, stop_tokens, finished)
         where = self.scheduler.slots, engine.device
         self.targets = {stage.plan.index: TargetStage(stage, *where, requests) for stage in engine.stages}
-        self.drafter = next((make_drafter(stage, *where) for stage in engine.stages if stage.plan in drafting), None)
+        holders = (stage for stage in engine.stages if stage.plan in drafting)
+        self.drafter = next((stage.drafter.proposer(stage, *where) for stage in holders if stage.drafter), None)
         self.seen: dict[int, Any] = {}  # by group: the round and states that reached the drafter's stage
 
     def run(self) -> None:
-        own = [phase for phase, rank in enumerate(self.ranks) if rank == self.mail.pp_rank]
+        own = [phase for phase, rank in enumerate(self.ranks) if rank == self.messenger.pp_rank]
         live = dict.fromkeys((phase, group) for phase in own for group in range(self.groups))
         for tick in count():
             for phase in own:
@@ -97,15 +91,15 @@ class _Flight:
                 if number >= 0 and (phase, group) in live:
                     is_first = phase == number == 0
                     message = self._work(
-                        phase, group, None if is_first else self.mail.receive(self.ranks[phase - 1], phase)
+                        phase, group, None if is_first else self.messenger.receive(self.ranks[phase - 1], phase)
                     )
                     following = (phase + 1) % len(self.ranks)
                     if message is not None or following:
-                        self.mail.send(message, self.ranks[following], following, group)
+                        self.messenger.send(message, self.ranks[following], following, group)
                     if message is None:
                         del live[phase, group]
             if not live:
-                return self.mail.flush()
+                return self.messenger.flush()
 
     def _work(self, phase: int, group: int, message: Any) -> Any:
         if phase == 0:
@@ -116,14 +110,14 @@ class _Flight:
 
     def _stage(self, index: int, work: Round, received: dict[str, torch.Tensor]) -> Any:
         plan, states = self.plans[index], self.targets[index](work, received)
-        if (plan.has_mtp or plan.has_dflash) and self.drafter:
+        if plan.has_drafter and self.drafter:
             self.seen[work.group] = work, states
         if not plan.has_loss:
             return work, {name: states[name] for name in (plan.sends if work.drafts else [HIDDEN])}
-        verdicts = self.mail.agreed(self.targets[index].verify(work, states[HIDDEN], self.sampling))
+        verdicts = self.messenger.agreed(self.targets[index].verify(work, states[HIDDEN], self.sampling))
         return verdicts if work.drafts else Outcome(verdicts, [[] for _ in verdicts])
 
     def _draft(self, group: int, verdicts: Any) -> Outcome:
         assert self.drafter
         work, states = self.seen.pop(group)
-        return Outcome(verdicts, self.mail.agreed(self.drafter.propose(work, states, verdicts)))
+        return Outcome(verdicts, self.messenger.agreed(self.drafter.propose(work, states, verdicts)))

@@ -15,11 +15,11 @@ from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.results import Pass
 from mcore_qwen35.decoding.scheduler import Generation, Request
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.folder import NO_HEAD_ADVICE
 from mcore_qwen35.runtime.console import note, progress_bar
-from mcore_qwen35.runtime.groups import first_to_differ, join_world
 from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.weights.hugging_face import NO_HEAD_ADVICE
-from mcore_qwen35.weights.initial import initial_weights
+from mcore_qwen35.training.checkpoint.start import initial_weights
+from mcore_qwen35.training.groups import first_to_differ, join_world
 
 
 def start_engine(job: Decoding, device: torch.device) -> Engine:
@@ -29,9 +29,9 @@ def start_engine(job: Decoding, device: torch.device) -> Engine:
             job.run, deviation, deviation, (lambda line: None) if job.run.source.checkpoint else note
         )
     except UserError as error:
-        raise UserError(
-            str(error).replace(NO_HEAD_ADVICE, "Set generate.drafter: none.").replace("dflash.path", "generate.drafter")
-        ) from None
+        text = str(error).replace(NO_HEAD_ADVICE, "Set generate.drafter: none.")
+        key = f"{job.run.standalone.name}.path" if job.run.standalone else "generate.drafter"
+        raise UserError(text.replace(key, "generate.drafter")) from None
     join_world(device, job.run.config.cluster.distributed_timeout_minutes)
     return Engine(job, weights, device)
 
@@ -40,7 +40,7 @@ def decode_prompts(
     job: Decoding, prompts: Prompts, device: torch.device, scored: bool
 ) -> tuple[list[Pass], Pass | None]:
     """The passes that were asked for, and for `eval` one with no drafts. Only the first rank's hold generations."""
-    job = job.seeing(prompts.vision) if prompts.vision else job
+    job = job.with_vision(prompts.vision) if prompts.vision else job
     engine, section = start_engine(job, device), job.run.config.eval
     _require_same_view(engine, prompts)
     if global_rank() == 0:
@@ -56,7 +56,7 @@ def decode_prompts(
         timed_pass(engine, prompts, job.drafts, repeat, record) for repeat in range(section.repeats if scored else 1)
     ]
     plain = timed_pass(engine, prompts, 0, 0) if scored and job.drafts and section.compare_plain else None
-    dist.barrier(engine.mail.world)
+    dist.barrier(engine.messenger.world)
     dist.destroy_process_group()
     return passes, plain
 
@@ -65,7 +65,7 @@ def timed_pass(
     engine: Engine, prompts: Prompts, drafts: int, repeat: int, record: Callable[[Generation], None] = lambda done: None
 ) -> Pass:
     requests = [Request(index, repeat, prompt.ids, prompt.images) for index, prompt in enumerate(prompts.rows)]
-    dist.barrier(engine.mail.world)
+    dist.barrier(engine.messenger.world)
     started = time.perf_counter()
     title = (
         "Decoding with no drafts"
@@ -79,8 +79,8 @@ def timed_pass(
             advance(1)
 
         own = engine.decode(requests, drafts, prompts.stop_tokens, finished)
-    by_rank: list[Any] = [[]] * engine.mail.world.size()
-    dist.gather_object(own, by_rank if global_rank() == 0 else None, group=engine.mail.world, group_dst=0)
+    by_rank: list[Any] = [[]] * engine.messenger.world.size()
+    dist.gather_object(own, by_rank if global_rank() == 0 else None, group=engine.messenger.world, group_dst=0)
     generations = sorted((done for held in by_rank for done in held), key=lambda done: done.request.index)
     return Pass(generations, time.perf_counter() - started)
 
@@ -96,7 +96,7 @@ def _warm_up(engine: Engine, prompts: Prompts) -> None:
 
 def _require_same_view(engine: Engine, prompts: Prompts) -> None:
     checkpoint = engine.job.run.source.checkpoint
-    if first_to_differ((checkpoint and checkpoint.manifest.id, prompts.digest), engine.mail.world):
+    if first_to_differ((checkpoint and checkpoint.manifest.id, prompts.digest), engine.messenger.world):
         raise UserError(
             "The ranks found different checkpoints or prompts. They must be on a file system that all nodes share; "
             "and beside a run that is still saving, name one checkpoint in generate.model."

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from mcore_qwen35.config.data_section import Source
-from mcore_qwen35.data.columns import IMAGES, fold, is_blank
-from mcore_qwen35.data.conversations import Conversation, read_conversation
-from mcore_qwen35.data.image_rows import count_placeholders
-from mcore_qwen35.data.locations import Location
-from mcore_qwen35.data.notes import Notes
-from mcore_qwen35.data.rows import Text, Tokens, beside, checked_text, read_parts, token_row
-from mcore_qwen35.data.streams import Record
+from mcore_qwen35.data.chat.conversations import Conversation, read_conversation
+from mcore_qwen35.data.images.rows import count_placeholders
+from mcore_qwen35.data.readers.columns import IMAGES, fold, is_blank
+from mcore_qwen35.data.readers.locations import Location
+from mcore_qwen35.data.readers.notes import Notes
+from mcore_qwen35.data.readers.streams import Record, checked_text
+from mcore_qwen35.data.rows import Text, Tokens, beside, read_parts, token_row
 from mcore_qwen35.decoding.answers import LETTERS, reference
 from mcore_qwen35.decoding.choices import Choices
 from mcore_qwen35.errors import UserError

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from mcore_qwen35.config.decoding import Decoding, Note
-from mcore_qwen35.data.chat import Renderer
-from mcore_qwen35.data.images import Image, place_images
-from mcore_qwen35.data.locations import Location, locate
-from mcore_qwen35.data.notes import Notes
+from mcore_qwen35.data.chat.template import Renderer
+from mcore_qwen35.data.chat.tokenizer import NoTemplateError, chat_template, has_tokenizer, load_tokenizer
+from mcore_qwen35.data.images.patches import Image, place_images
+from mcore_qwen35.data.readers.locations import Location, locate
+from mcore_qwen35.data.readers.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Tokens, check_vocabulary
-from mcore_qwen35.data.tokenizer import NoTemplateError, chat_template, has_tokenizer, load_tokenizer
 from mcore_qwen35.decoding.prompt_rows import PromptRow, read_prompt_rows
 from mcore_qwen35.errors import UserError
 

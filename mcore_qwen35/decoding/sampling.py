@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mcore_qwen35.config.decoding import Sampling
-from mcore_qwen35.decoding.rounds import Draw
+from mcore_qwen35.model.cached.rounds import Draw
 
 
 def draw_tokens(logits: Tensor, draws: Sequence[Draw], sampling: Sampling) -> Tensor:

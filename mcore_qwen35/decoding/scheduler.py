@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mcore_qwen35.config.decoding import Decoding
-from mcore_qwen35.data.images import Image
+from mcore_qwen35.data.images.patches import Image
 from mcore_qwen35.decoding.prefill import Piece, pieces
-from mcore_qwen35.decoding.rounds import Block, Draw, ImageSpan, Move, Outcome, Round
+from mcore_qwen35.model.cached.rounds import Block, Draw, ImageSpan, Move, Outcome, Round
 
 
 @dataclass(frozen=True)

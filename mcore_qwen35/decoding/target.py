@@ -9,20 +9,20 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from mcore_qwen35.config.decoding import Sampling
-from mcore_qwen35.decoding.batch import Batch
-from mcore_qwen35.decoding.images import Tower
-from mcore_qwen35.decoding.layers import CachedLayer
-from mcore_qwen35.decoding.rounds import Round, Verdict
 from mcore_qwen35.decoding.sampling import draw_tokens
 from mcore_qwen35.decoding.scheduler import Request
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.layout.placement import HIDDEN, layer_output
-from mcore_qwen35.model.stage import Stage
+from mcore_qwen35.model.cached.batch import Batch
+from mcore_qwen35.model.cached.layers import CachedLayer
+from mcore_qwen35.model.cached.rounds import Round, Verdict
+from mcore_qwen35.pipeline.chunk import ModelChunk
+from mcore_qwen35.vision.decoding import Tower
 
 
 class TargetStage:
-    def __init__(self, stage: Stage, slots: int, device: torch.device, requests: Sequence[Request]) -> None:
-        self._tower = Tower(stage.vision, requests) if stage.plan.has_vision else None
+    def __init__(self, stage: ModelChunk, slots: int, device: torch.device, requests: Sequence[Request]) -> None:
+        self._tower = Tower(stage.vision, [request.images for request in requests]) if stage.plan.has_vision else None
         self._stage, self._device = stage, device
         self._layers = [CachedLayer(layer, slots) for layer in stage.decoder.layers]
 

@@ -9,10 +9,10 @@ from typing import Any
 from mcore_bridge.model import GPTModel, MultimodalGPTModel
 from mcore_bridge.model.register import ModelLoader
 
+from mcore_qwen35.compat.groups import keep_embedding_group, replace_embedding_group
 from mcore_qwen35.integrations.model import SplitGPTModel, SplitMultimodalGPTModel
 from mcore_qwen35.integrations.placement import check_supported, refusal, split_placement
 from mcore_qwen35.layout.placement import EMBEDDING
-from mcore_qwen35.runtime.embedding_group import keep_embedding_group, replace_embedding_group
 
 _SPLIT_MODELS = {GPTModel: SplitGPTModel, MultimodalGPTModel: SplitMultimodalGPTModel}
 _NO_PIPELINE = {

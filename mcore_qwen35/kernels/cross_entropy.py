@@ -37,6 +37,28 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(hidden, weight, targets.detach(), scales, group, torch.is_grad_enabled())
 
 
+def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Returns the [tokens] losses, which are differentiable. The backward pass computes the logits again."""
+    return _TokenLosses.apply(hidden, weight, labels, group)
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+        ctx.group = group
+        ctx.save_for_backward(hidden, weight, labels)
+        return linear_cross_entropy(hidden, weight, labels, hidden.new_ones(len(hidden)), group)[1]
+
+    @staticmethod
+    def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, labels = ctx.saved_tensors
+        hidden, weight = (x.detach().requires_grad_(x.requires_grad) for x in saved)
+        with torch.enable_grad():
+            total, _ = linear_cross_entropy(hidden, weight, labels, d_losses, ctx.group)
+        total.backward()
+        return hidden.grad, weight.grad, None, None
+
+
 @torch.no_grad()
 def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     """Each row's likeliest token; of equals, the first."""
@@ -65,7 +87,7 @@ def _below_peak(logits: Tensor, group: dist.ProcessGroup | None) -> Tensor:
 
 
 class _Labels:
-    """A distribution with all of its mass on one token. Like `_Taught`, it holds this rank's share of a block's."""
+    """A distribution with all of its mass on one token. Like `_Teacher`, it holds this rank's share of a block's."""
 
     def __init__(self, labels: Tensor, columns: int, group: dist.ProcessGroup | None) -> None:
         local = (labels - (group.rank() * columns if group else 0))[:, None]
@@ -79,7 +101,7 @@ class _Labels:
         return values.scatter_add_(1, self.index, -times * self.is_mine)
 
 
-class _Taught:
+class _Teacher:
     def __init__(self, logits: Tensor, group: dist.ProcessGroup | None) -> None:
         self.log = _below_peak(widened(logits), group)
         self.probabilities = self.log.exp()
@@ -101,7 +123,7 @@ def _eager_losses(
 ) -> tuple[Tensor, Tensor]:
     """Returns each row's loss and a divisor. If it `differentiates`, `narrow` becomes the gradient times that."""
     logits = _below_peak(widened(narrow), group)
-    wanted = _Taught(targets, group) if targets.is_floating_point() else _Labels(targets, logits.shape[1], group)
+    wanted = _Teacher(targets, group) if targets.is_floating_point() else _Labels(targets, logits.shape[1], group)
     picked = wanted.mean_log_ratio(logits)
     sums = torch.stack([logits.exp_().sum(-1, keepdim=True), picked])
     if group:

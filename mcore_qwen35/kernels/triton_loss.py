@@ -39,17 +39,17 @@ def losses_and_gradient(
 
 
 @triton.jit(do_not_specialize=["tokens", "first_label"])
-def _row_totals(  # type: ignore[no-untyped-def]
-    logits,
-    targets,
-    totals,
-    tokens,
-    first_label,
+def _row_totals(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    totals: tl.tensor,
+    tokens: tl.tensor,
+    first_label: tl.tensor,
     vocabulary: tl.constexpr,
     rows: tl.constexpr,
     columns: tl.constexpr,
     has_teacher: tl.constexpr,
-):
+) -> None:
     """Writes each row's log-sum-exp, that of its target's logits, and the target's mean of their difference.
 
     A label counts as a teacher whose logit is 0 for that token, and minus infinity for all others.
@@ -85,17 +85,17 @@ def _row_totals(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["tokens", "first_label"])
-def _write_gradient(  # type: ignore[no-untyped-def]
-    logits,
-    targets,
-    totals,
-    tokens,
-    first_label,
+def _write_gradient(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    totals: tl.tensor,
+    tokens: tl.tensor,
+    first_label: tl.tensor,
     vocabulary: tl.constexpr,
     rows: tl.constexpr,
     columns: tl.constexpr,
     has_teacher: tl.constexpr,
-):
+) -> None:
     """Replaces the logits with their probabilities less the target's."""
     row = (tl.program_id(0) * rows + tl.arange(0, rows))[:, None]
     column = (tl.program_id(1) * columns + tl.arange(0, columns))[None, :]

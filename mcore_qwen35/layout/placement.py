@@ -47,19 +47,31 @@ class StagePlan:
     returns_gradient: bool  # whether an earlier stage learns from a loss on this one or a later one
     runs_backward: bool  # whether this stage or an earlier one does
     has_mtp_loss: bool = False
-    has_dflash: bool = False  # and its loss
+    standalone_drafter: str = ""  # the title of a drafter that it holds in the MTP head's place, with its loss
     has_vision: bool = False
     taps: tuple[int, ...] = ()  # its layers whose outputs the drafter reads
 
     @property
+    def has_drafter(self) -> bool:
+        return self.has_mtp or bool(self.standalone_drafter)
+
+    @property
+    def has_draft_loss(self) -> bool:
+        return self.has_mtp_loss or bool(self.standalone_drafter)
+
+    @property
+    def has_dflash(self) -> bool:
+        return self.standalone_drafter == "DFlash"
+
+    @property
     def projects(self) -> bool:
         """Whether it runs the vocabulary projection."""
-        return self.has_loss or self.has_mtp_loss or self.has_dflash
+        return self.has_loss or self.has_draft_loss
 
     @property
     def has_embedding(self) -> bool:
         """A drafter embeds tokens, so its stage holds the table too."""
-        return self.embeds_input or self.has_mtp or self.has_dflash
+        return self.embeds_input or self.has_drafter
 
     @property
     def needs_tokens(self) -> bool:
@@ -78,7 +90,7 @@ class StagePlan:
             layers: bool(self.layers),
             "final norm": self.has_final_norm,
             "MTP": self.has_mtp,
-            "DFlash drafter and its loss": self.has_dflash,
+            f"{self.standalone_drafter} drafter and its loss": bool(self.standalone_drafter),
             "embedding copy": self.has_embedding and not self.embeds_input,
             "output projection copy": self.has_output_weight and not self.has_loss,
             "MTP loss": self.has_mtp_loss and not self.has_loss,
@@ -104,8 +116,14 @@ class Placement:
     frozen_trunk: bool = False  # only the drafter trains
     mtp_loss_stage: LossStage = "last"
     mtp_steps: int = 1
-    dflash_layers: tuple[int, ...] = ()  # with any, `m` holds a DFlash drafter that reads them, and no MTP head
+    dflash_layers: tuple[int, ...] = ()  # short for a standalone drafter, DFlash, with these `target_layers`
     vision: bool = False
+    standalone_drafter: str = ""  # the title of the drafter that `m` holds in the MTP head's place
+    target_layers: tuple[int, ...] = ()  # the decoder layers whose outputs that drafter reads
+
+    def __post_init__(self) -> None:
+        if self.dflash_layers:
+            vars(self).update(standalone_drafter="DFlash", target_layers=self.dflash_layers)
 
     @cached_property
     def has_drafter(self) -> bool:
@@ -113,7 +131,7 @@ class Placement:
 
     @property
     def has_mtp(self) -> bool:
-        return self.has_drafter and not self.dflash_layers
+        return self.has_drafter and not self.standalone_drafter
 
     @cached_property
     def stages(self) -> tuple[StagePlan, ...]:
@@ -150,9 +168,9 @@ class Placement:
                     returns_gradient=teaches and earlier_trains,
                     runs_backward=teaches and (earlier_trains or drafter or not self.frozen_trunk),
                     has_mtp_loss=draft_loss and self.has_mtp,
-                    has_dflash=drafter and not self.has_mtp,
+                    standalone_drafter=self.standalone_drafter if drafter else "",
                     has_vision=embeds and self.vision,
-                    taps=tuple(layer for layer in layers if layer in self.dflash_layers),
+                    taps=tuple(layer for layer in layers if layer in self.target_layers),
                 )
             )
             first_layer, receives, earlier_trains = layers.stop, sends, plans[-1].runs_backward
@@ -161,7 +179,7 @@ class Placement:
 
     def _for_the_drafter(self, layers_run: int) -> tuple[str, ...]:
         """What the model has made so far that `m` reads, besides the hidden state."""
-        outputs = tuple(layer_output(layer) for layer in range(layers_run) if layer in self.dflash_layers)
+        outputs = tuple(layer_output(layer) for layer in range(layers_run) if layer in self.target_layers)
         return outputs + (IMAGE_EMBEDDINGS,) * (self.vision and self.has_mtp)
 
     def stages_of(self, pp_rank: int) -> tuple[StagePlan, ...]:

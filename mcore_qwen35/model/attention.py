@@ -1,41 +1,24 @@
 """Gated attention: Megatron's parameters, with our split of the heads over TP and CP."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from torch import Tensor
 
-from mcore_qwen35.config.architecture import Architecture
+from mcore_qwen35.compat.versions import core_attention_of, gate_output
 from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.model.context_parallel import to_all_heads, to_whole_sequence
-from mcore_qwen35.model.inputs import Packing
-
-Chain = list[tuple[Tensor, Tensor]]  # the keys and values of each draft step so far
+from mcore_qwen35.model.microbatch import Packing
 
 
-def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
-    """[seq, 1, 1, rotary dim], from each token's own position, so packing and CP need no case of their own.
-
-    M-RoPE's [3, seq, batch] positions give [seq, batch, 1, rotary dim]. Its frequencies follow time, height and width
-    in turn, and time alone once height's or width's section is used up.
-    """
-    steps = torch.arange(0, model.rotary_dim, 2, dtype=torch.float32, device=positions.device)
-    angles = positions.float()[..., None] * (1.0 / model.rope_theta ** (steps / model.rotary_dim))
-    if positions.dim() == 1:
-        return torch.cat([angles, angles], dim=-1)[:, None, None]
-    for axis in (1, 2):
-        followed = slice(axis, 3 * model.mrope_section[axis], 3)
-        angles[0, ..., followed] = angles[axis, ..., followed]
-    return torch.cat([angles[0], angles[0]], dim=-1)[:, :, None]
-
-
-def _as_core_attention_sees_it(config: TransformerConfig) -> TransformerConfig:
+def core_attention_config(config: TransformerConfig) -> TransformerConfig:
     """The whole sequence, and a CP-th of the heads."""
     tp, cp = config.tensor_model_parallel_size, config.context_parallel_size
     seen = copy.copy(config)
@@ -48,20 +31,28 @@ def _as_core_attention_sees_it(config: TransformerConfig) -> TransformerConfig:
 class GatedAttention(SelfAttention):
     def __init__(self, config: TransformerConfig, submodules: SelfAttentionSubmodules, **kwargs: Any) -> None:
         def core_attention(config: TransformerConfig, **arguments: Any) -> Any:
-            return submodules.core_attention(config=_as_core_attention_sees_it(config), **arguments)
+            return submodules.core_attention(config=core_attention_config(config), **arguments)
 
         super().__init__(config, replace(submodules, core_attention=core_attention), **kwargs)
+        self._draft_steps: list[tuple[Tensor, Tensor]] | None = None  # the keys and values of each step so far
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[None]:
+        """Inside the block each call is one more draft step, which also attends to the steps before it."""
+        self._draft_steps = []
+        try:
+            yield
+        finally:
+            self._draft_steps = None
 
     def forward(
         self,
         hidden: Tensor,
         rotary_pos_emb: Tensor,
         packed_seq_params: Packing | None = None,
-        attention_bias: Chain | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        """Megatron's layer hands `attention_bias` on unread, so the MTP head's chain of steps travels in it."""
-        cp_group, chain = self.pg_collection.cp, attention_bias
+        cp_group, chain = self.pg_collection.cp, self._draft_steps
         query, gate, key, value = self.project(hidden, rotary_pos_emb)
         if cp_group.size() > 1:
             query, key, value = self._trade_tokens_for_heads(query, key, value)
@@ -82,12 +73,11 @@ class GatedAttention(SelfAttention):
         return query, gate, key, value
 
     def project_back(self, attended: Tensor, gate: Tensor) -> tuple[Tensor, None]:
-        return self.linear_proj(self._apply_output_gate(attended, gate))
+        return self.linear_proj(gate_output(self, attended, gate))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None) -> Tensor:
         query, key, value = (x.squeeze(1) if packing else x for x in (query, key, value.contiguous()))
-        recompute = self.checkpoint_core_attention and self.training
-        attend = self._checkpointed_attention_forward if recompute else self.core_attention
+        attend = core_attention_of(self)
         return attend(query, key, value, None, attn_mask_type=self.attn_mask_type, packed_seq_params=packing)
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -5,9 +5,9 @@ import os
 import torch
 from megatron.core.transformer import TransformerConfig
 
-from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.model.attention import core_attention_config
 
 _SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
 _UNFUSED = "unfused kernel, whose memory grows with the square of the sequence length"
@@ -21,21 +21,25 @@ def allow_attention_kernels(config: TransformerConfig) -> None:
         os.environ[_SWITCHES["unfused"]] = str(int(config.params_dtype == torch.float32))
 
 
-def find_attention_kernel(run: Run, config: TransformerConfig, device: torch.device) -> str:
-    """Runs one attention of the run's sizes, and returns which kernel that took."""
+def find_attention_kernel(config: TransformerConfig, seq: int, batch: int, packed: bool, device: torch.device) -> str:
+    """Runs one attention of these sizes, and returns which kernel that took. It can refuse before a model loads."""
+    if config.transformer_impl == "local":
+        return "torch's scaled_dot_product_attention"
+    allow_attention_kernels(config)
     asked, is_fp32 = config.attention_backend.name, config.params_dtype == torch.float32
     if asked == "unfused" or (is_fp32 and asked not in _SWITCHES):
         return f"Transformer Engine's {_UNFUSED}" + " (no fused one takes float32)" * (asked != "unfused")
     from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends
 
     try:
-        _attend_once(run, config, device)
+        _attend_once(config, seq, batch, packed, device)
     except ValueError as error:
         if "attention backend" not in str(error):
             raise
+        dtype = str(config.params_dtype).removeprefix("torch.")
         kind = asked if asked in _SWITCHES else "fused or flash"
         raise UserError(
-            f"Transformer Engine has no {kind} attention kernel for {run.config.model.dtype} heads of size "
+            f"Transformer Engine has no {kind} attention kernel for {dtype} heads of size "
             f"{config.kv_channels} on the {torch.cuda.get_device_name(device)} (NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 prints "
             "why). Install flash-attn or a later cuDNN, or set model.backend: torch. "
             f"megatron.attention_backend: unfused asks for its {_UNFUSED}."
@@ -45,12 +49,11 @@ def find_attention_kernel(run: Run, config: TransformerConfig, device: torch.dev
     return "cuDNN's fused kernel"
 
 
-def _attend_once(run: Run, config: TransformerConfig, device: torch.device) -> None:
+def _attend_once(config: TransformerConfig, seq: int, batch: int, packed: bool, device: torch.device) -> None:
     from transformer_engine.pytorch import DotProductAttention
 
-    seq, batch, packed = run.config.data.seq_length, run.sizes.micro_batch, run.config.data.packing
-    ways = run.sizes.tp * run.sizes.cp
-    heads, kv_heads = config.num_attention_heads // ways, max(1, config.num_query_groups // ways)
+    seen, tp = core_attention_config(config), config.tensor_model_parallel_size
+    heads, kv_heads = seen.num_attention_heads // tp, seen.num_query_groups // tp
     attention = DotProductAttention(
         heads,
         config.kv_channels,

@@ -16,15 +16,15 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
+from mcore_qwen35.compat.packages import uses_flash_linear
 from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.kernels.causal_conv import causal_conv
 from mcore_qwen35.kernels.delta_rule import delta_rule
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.norm import rms_norm
+from mcore_qwen35.model.backends import new_parameter
 from mcore_qwen35.model.context_parallel import share_of_heads, to_all_heads, to_whole_sequence
-from mcore_qwen35.model.inputs import Packing
-from mcore_qwen35.model.torch_modules import new_parameter
-from mcore_qwen35.runtime.packages import uses_flash_linear
+from mcore_qwen35.model.microbatch import Packing
 
 IN_PROJ_PARTS = ("query", "key", "value", "z", "beta", "alpha")
 

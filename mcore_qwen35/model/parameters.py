@@ -1,9 +1,13 @@
 """Tells Megatron's DDP and optimizer how each parameter is spread over ranks. They read it from attributes."""
 
+import contextlib
+from collections.abc import Iterator
+
+import torch
 from megatron.core.transformer import TransformerConfig
 from torch import nn
 
-from mcore_qwen35.config.trainable import DFLASH_PREFIX, VISION_PREFIX
+from mcore_qwen35.architecture.trainable import TRUNK_PREFIXES
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
 
 _WHOLE_ON_EACH_TP_RANK = ("norm.weight", "layer_norm_weight", "router.weight", "gate_weight")
@@ -23,9 +27,8 @@ def mark_parameters(stage: nn.Module, config: TransformerConfig, copies: dict[st
         vars(parameter).update(
             allreduce=not (experts_have_own_group and is_routed_expert(name)),
             # The gradient norm counts these on every TP rank. Megatron sets it only as it initialises a weight.
-            tensor_model_parallel=not (
-                name.endswith(_WHOLE_ON_EACH_TP_RANK) or name.startswith((VISION_PREFIX, DFLASH_PREFIX))
-            ),
+            tensor_model_parallel=name.startswith((*TRUNK_PREFIXES, "mtp."))
+            and not name.endswith(_WHOLE_ON_EACH_TP_RANK),
             is_embedding_or_output_parameter=name in (EMBEDDING, OUTPUT),
         )
         if name in copies:
@@ -35,3 +38,27 @@ def mark_parameters(stage: nn.Module, config: TransformerConfig, copies: dict[st
                 # Left out of the gradient norm.
                 shared=copies[name][1] > 0,
             )
+
+
+@contextlib.contextmanager
+def uninitialised() -> Iterator[None]:
+    """Modules that are made in the block are on this rank's device, and only their buffers are filled."""
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights(), torch.device(torch.cuda.current_device()):
+        yield
+
+
+def adopt(module: nn.Module, config: TransformerConfig) -> None:
+    """Takes in a plain torch module, such as the vision tower, which each TP rank holds whole.
+
+    Its parameters get the model's dtype, which would be too coarse for its buffers' rotary frequencies.
+    With sequence parallelism each TP rank does a share of the work, and the gradients are summed. Without it each does
+    all, and they are averaged, since a GPU's backward pass need not give them the same bits.
+    """
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(config.params_dtype)
+        vars(parameter).update(
+            sequence_parallel=config.sequence_parallel,
+            average_gradients_across_tp_domain=not config.sequence_parallel,
+        )

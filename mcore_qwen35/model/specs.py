@@ -4,21 +4,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec_for_backend, get_mlp_module_spec_for_backend
-from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.multi_token_prediction import (
+    MultiTokenPredictionBlockSubmodules,
+    get_mtp_layer_spec_for_backend,
+)
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-from mcore_qwen35.config.architecture import Architecture, LayerType
+from mcore_qwen35.architecture.language_model import Architecture, LayerType
+from mcore_qwen35.compat.packages import Backend
+from mcore_qwen35.compat.versions import dense_mlp_spec, moe_spec
 from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.model.attention import GatedAttention
 from mcore_qwen35.model.backends import spec_provider
 from mcore_qwen35.model.gdn import GatedDeltaNet, GatedDeltaNetSubmodules
-from mcore_qwen35.runtime.packages import Backend
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,11 @@ class ModelSpec:
         norm = self.provider.layer_norm(rms_norm=True) if stage.has_final_norm else None
         return TransformerBlockSubmodules([self.layers[index] for index in stage.layers], layer_norm=norm)
 
-    def mtp_block(self, stage: StagePlan, config: TransformerConfig) -> MultiTokenPredictionBlockSubmodules | None:
-        """Megatron's builder copies the last layer of the block that it is given, so it gets a block of just that."""
+    def mtp_block(self, stage: StagePlan) -> MultiTokenPredictionBlockSubmodules | None:
+        """Megatron's own builder would copy the stage's last layer, which may be GDN or absent."""
         if not stage.has_mtp:
             return None
-        block = TransformerBlockSubmodules([self.mtp_layer])
-        return get_gpt_mtp_block_spec_for_backend(config, block, self.provider, stage.vp_stage, stage.pp_rank)
+        return MultiTokenPredictionBlockSubmodules([get_mtp_layer_spec_for_backend(self.mtp_layer, self.provider)])
 
 
 def describe_model(model: Architecture, backend: Backend) -> ModelSpec:
@@ -52,17 +55,18 @@ def describe_model(model: Architecture, backend: Backend) -> ModelSpec:
 
 def _layer(kind: LayerType, model: Architecture, provider: Any) -> ModuleSpec:
     """The token mixer's first projection holds the input norm, and a dense MLP's holds the norm before it."""
-    num_experts = model.experts.num_experts if model.experts else None
+    first = provider.column_parallel_linear() if model.experts else provider.column_parallel_layer_norm_linear()
+    # The backend's activation is only offered here. Megatron takes it if `use_te_activation_func` is set.
+    mlp = MLPSubmodules(
+        linear_fc1=first, linear_fc2=provider.row_parallel_linear(), activation_func=provider.activation_func()
+    )
     return ModuleSpec(
         TransformerLayer,
         submodules=TransformerLayerSubmodules(
             self_attention=_attention(provider) if kind == "full_attention" else _gated_delta_net(provider),
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=provider.layer_norm(rms_norm=True) if model.experts else IdentityOp,
-            # The last argument only offers the backend's activation, which the config's field of that name then takes.
-            mlp=get_mlp_module_spec_for_backend(
-                provider, num_experts=num_experts, moe_grouped_gemm=True, use_te_activation_func=True
-            ),
+            mlp=moe_spec(provider, mlp) if model.experts else dense_mlp_spec(mlp),
             mlp_bda=get_bias_dropout_add,
         ),
     )

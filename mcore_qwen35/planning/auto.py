@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from mcore_qwen35.config.checkpoint_folder import Checkpoint
 from mcore_qwen35.config.cluster_section import DEVICES, Device
 from mcore_qwen35.config.resuming import changed_keys
 from mcore_qwen35.config.run import LAYOUT_KEY, LOSS_STAGE_KEY, Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.planning.caveats import caveats
-from mcore_qwen35.planning.estimates import estimate
-from mcore_qwen35.planning.measurements import Measurements, measured_costs
+from mcore_qwen35.planning.costs.estimates import estimate
+from mcore_qwen35.planning.costs.measurements import Measurements, measured_costs
+from mcore_qwen35.planning.costs.workload import Rows, Workload
 from mcore_qwen35.planning.plan import at_its_best
 from mcore_qwen35.planning.planner import Planner, loss_stages
 from mcore_qwen35.planning.remedies import CostsOf, in_units, nothing_fits
-from mcore_qwen35.planning.workload import Rows, Workload
+from mcore_qwen35.sources.checkpoints import Checkpoint
 
 DEFAULT_DEVICE = DEVICES["h100"]
 Tell = Callable[[str], None]

@@ -10,8 +10,8 @@ import numpy as np
 
 from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.placement import LossStage
+from mcore_qwen35.planning.costs.stages import Pricing, StageCost
 from mcore_qwen35.planning.prediction import schedule_of
-from mcore_qwen35.planning.stages import Pricing, StageCost
 
 _FEW = 100_000  # layouts times layers
 _MOST_MOVES = 128

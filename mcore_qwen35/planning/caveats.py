@@ -1,9 +1,9 @@
 """What a run asks for that a plan leaves out or only approximates."""
 
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.planning.costs import Costs
-from mcore_qwen35.planning.measurements import Measurements, has_own_links
-from mcore_qwen35.planning.options import other_settings, read_options
+from mcore_qwen35.planning.costs.measurements import Measurements, has_own_links
+from mcore_qwen35.planning.costs.options import other_settings, read_options
+from mcore_qwen35.planning.costs.parts import Costs
 
 
 def caveats(run: Run, costs: Costs) -> list[str]:
@@ -27,10 +27,10 @@ def caveats(run: Run, costs: Costs) -> list[str]:
             "the plan counts the vision tower's weights, gradients and optimizer state, but neither its time nor its "
             "activations, which depend on the images. The first stage may need fewer layers."
         )
-    if run.dflash:
+    if run.standalone:
         lines.append(
-            "the DFlash drafter's time and activations are rough: they are worked out from the sizes of its weights, "
-            "never measured, and leave out its attention and any recomputation."
+            f"the {run.standalone.title} drafter's time and activations are rough: they are worked out from the sizes "
+            "of its weights, never measured, and leave out its attention and any recomputation."
         )
     return [f"warning: {line}" for line in lines]
 

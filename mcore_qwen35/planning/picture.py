@@ -111,6 +111,4 @@ def _panel(
 
 
 def _colours(stage: StagePlan) -> tuple[str, str]:
-    return _COLOURS[
-        "with the loss" if stage.has_loss else "with MTP" if stage.has_mtp or stage.has_dflash else "decoder layers"
-    ]
+    return _COLOURS["with the loss" if stage.has_loss else "with MTP" if stage.has_drafter else "decoder layers"]

@@ -9,10 +9,10 @@ from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.placement import LossStage
 from mcore_qwen35.layout.schedule import is_valid_group_size
 from mcore_qwen35.planning.candidates import Candidates, are_few
-from mcore_qwen35.planning.costs import Costs
+from mcore_qwen35.planning.costs.parts import Costs
+from mcore_qwen35.planning.costs.stages import Pricing
 from mcore_qwen35.planning.prediction import MAX_STAGES, Prediction, predict
 from mcore_qwen35.planning.search import Chains, Found, Kind, Search
-from mcore_qwen35.planning.stages import Pricing
 
 MOST_VP = 4
 _THINNEST = 1.5  # decoder layers in the mean chunk
@@ -36,7 +36,7 @@ def loss_stages(run: Run) -> tuple[LossStage, ...]:
 
 def is_bare(placement: Placement) -> bool:
     """Whether the stage of `m`, or with none that of `L`, holds no decoder layer."""
-    return not next(plan for plan in placement.stages if plan.has_mtp or plan.has_dflash or plan.has_loss).layers
+    return not next(plan for plan in placement.stages if plan.has_drafter or plan.has_loss).layers
 
 
 @dataclass(frozen=True)

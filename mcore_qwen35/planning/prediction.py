@@ -8,9 +8,9 @@ import numpy as np
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement, StagePlan
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
+from mcore_qwen35.planning.costs.stages import Pricing, StageCost
 from mcore_qwen35.planning.programs import Schedule
 from mcore_qwen35.planning.simulation import DURATIONS, Span, simulation_of
-from mcore_qwen35.planning.stages import Pricing, StageCost
 
 MAX_STAGES = 256
 MAX_PASSES = 2**19

@@ -6,7 +6,7 @@ from typing import Any
 from mcore_qwen35.config.cluster_section import DEVICES
 from mcore_qwen35.config.run import LAYOUT_KEY, Run
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.planning.costs import Costs
+from mcore_qwen35.planning.costs.parts import Costs
 from mcore_qwen35.planning.planner import USABLE, Planner
 from mcore_qwen35.planning.prediction import Prediction
 

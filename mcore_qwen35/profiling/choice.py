@@ -10,7 +10,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.data.rows import IGNORE
 from mcore_qwen35.planning import auto
-from mcore_qwen35.planning.workload import Rows
+from mcore_qwen35.planning.costs.workload import Rows
 from mcore_qwen35.profiling.profile import profile
 from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.files import write_whole

@@ -13,7 +13,7 @@ import torch
 
 from mcore_qwen35.config.run import LAYOUT_KEY, LOSS_STAGE_KEY, Run
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.planning.options import is_measured
+from mcore_qwen35.planning.costs.options import is_measured
 from mcore_qwen35.runtime.launch import cpu_count
 
 

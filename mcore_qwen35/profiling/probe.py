@@ -8,21 +8,18 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from torch import Tensor
 
+from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.layout import Layout, Placement, StagePlan
-from mcore_qwen35.model.build import carry_out_settings
-from mcore_qwen35.model.inputs import IGNORE, Inputs, make_inputs
-from mcore_qwen35.model.objective import Tally
+from mcore_qwen35.model.microbatch import IGNORE, MicroBatch
 from mcore_qwen35.model.specs import ModelSpec, describe_model
-from mcore_qwen35.model.stage import Stage
-from mcore_qwen35.planning.costs import Part
-from mcore_qwen35.planning.workload import Workload
+from mcore_qwen35.pipeline.objective import LossAccumulator
+from mcore_qwen35.planning.costs.parts import Part
+from mcore_qwen35.planning.costs.workload import Workload
 from mcore_qwen35.profiling.memory import counting_bytes
 from mcore_qwen35.runtime.clock import Clock
-from mcore_qwen35.runtime.device import quietly
-from mcore_qwen35.runtime.groups import Groups
+from mcore_qwen35.training.megatron_config import make_bridge
 from mcore_qwen35.training.settings import megatron_settings
-from mcore_qwen35.weights.adapters import with_adapters
 
 _NO_MLP = {"pre_mlp_layernorm": IdentityOp, "mlp": IdentityOp, "mlp_bda": IdentityFuncOp}
 _NO_MIXER = {"self_attention": IdentityOp, "self_attn_bda": IdentityFuncOp}
@@ -32,7 +29,9 @@ def _with_one_layer(run: Run, work: Workload, part: Part) -> Run:
     kind = "linear_attention" if part == "gdn" else "full_attention"
     model = run.architecture.model_copy(update={"layer_types": (kind,), "tie_word_embeddings": False})
     placement = Placement(Layout.even(1, 1, work.mtp_steps > 0), False, work.frozen_trunk, "last", work.mtp_steps)
-    return replace(run, architecture=model, placement=placement, dflash=None, vision=None)
+    return replace(
+        run, architecture=model, placement=placement, drafter=run.drafter if placement.has_mtp else None, vision=None
+    )
 
 
 def _plan(run: Run, part: Part) -> StagePlan:
@@ -52,31 +51,32 @@ def _half_a_layer(spec: ModelSpec, part: Part) -> ModelSpec:
     return replace(spec, layers=(replace(layer, submodules=submodules),))
 
 
-def random_inputs(run: Run, work: Workload, groups: Groups, device: torch.device) -> Inputs:
+def random_inputs(bridge: Bridge, work: Workload) -> MicroBatch:
     generator, shape = torch.Generator().manual_seed(0), (work.micro_batch, work.seq_length)
     tokens = torch.randint(work.model.vocab_size, shape, generator=generator)
     labels = tokens.where(torch.rand(shape, generator=generator) < work.rows.supervised, IGNORE)
     count, rest = divmod(work.seq_length, work.context)
     lengths = [[(work.seq_length - rest) // count] * count + [rest] * (rest > 0)] * work.micro_batch
-    return make_inputs(tokens, labels, lengths, work.packing, run.sizes, groups.megatron, device, work.mtp_steps)
+    return bridge.make_microbatch(tokens, labels, lengths, packed=work.packing)
 
 
 class Probe:
-    def __init__(self, run: Run, work: Workload, part: Part, groups: Groups, inputs: Inputs) -> None:
-        run, self.device = _with_one_layer(run, work, part), inputs.tokens.device
-        self.settings, self.inputs, self.work = megatron_settings(run, self.device.type), inputs, work
+    def __init__(self, run: Run, work: Workload, part: Part, device: torch.device) -> None:
+        run, self.device = _with_one_layer(run, work, part), device
+        self.settings, self.work = megatron_settings(run, device.type), work
         config, spec = self.settings.transformer, describe_model(run.architecture, self.settings.backend)
-        carry_out_settings(config)
-        with quietly():
-            self.stage = Stage(config, run, _half_a_layer(spec, part), _plan(run, part), groups.megatron).to(
-                self.device
-            )
-        with_adapters([self.stage], run)
+        bridge = make_bridge(run, config)
+        self.stage, self.inputs = (
+            bridge.build_chunk(_plan(run, part), _half_a_layer(spec, part)),
+            random_inputs(bridge, work),
+        )
         for parameter in self.stage.parameters():
             parameter.data.normal_(std=config.init_method_std)
         self.trained = sum(parameter.numel() for parameter in self.stage.parameters() if parameter.requires_grad)
         self.chunk: Any = DistributedDataParallel(config, self.settings.ddp, self.stage)
-        self._tally = Tally([1.0] * (1 + work.mtp_steps), torch.zeros(1 + work.mtp_steps, device=self.device), None)
+        self._accumulator = LossAccumulator(
+            [1.0] * (1 + work.mtp_steps), torch.zeros(1 + work.mtp_steps, device=self.device), None
+        )
 
     def _states(self, names: tuple[str, ...]) -> Tensor | None:
         seq, work = self.inputs.tokens.shape[1] * self.work.own_tokens // self.work.tokens, self.work
@@ -85,7 +85,7 @@ class Probe:
 
     def _forward(self, received: Tensor | None) -> Tensor:
         self.stage.set_input_tensor([None if received is None else received.requires_grad_()])
-        return self.chunk(self.inputs, self._tally)
+        return self.chunk(microbatch=self.inputs, accumulator=self._accumulator)
 
     def seconds(self) -> tuple[float, float]:
         """Forward and backward."""

@@ -8,28 +8,26 @@ from itertools import pairwise
 
 import torch
 import torch.distributed as dist
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
+from mcore_qwen35.compat.versions import reset_router_loss_scale, take_router_losses
 from mcore_qwen35.config.cluster_section import DEVICES
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.model.build import check_attention
-from mcore_qwen35.model.inputs import Inputs
-from mcore_qwen35.planning.costs import Cost, Part, all_reduce_traffic, parts_of
-from mcore_qwen35.planning.estimates import Estimator
-from mcore_qwen35.planning.measurements import Links, Measurements
+from mcore_qwen35.planning.costs.estimates import Estimator
+from mcore_qwen35.planning.costs.measurements import Links, Measurements
+from mcore_qwen35.planning.costs.parts import Cost, Part, all_reduce_traffic, parts_of
+from mcore_qwen35.planning.costs.shapes import MTP_BLOCKS, flops_per_token
+from mcore_qwen35.planning.costs.state import block_parameters
+from mcore_qwen35.planning.costs.workload import Rows, Workload
 from mcore_qwen35.planning.remedies import in_units
-from mcore_qwen35.planning.shapes import MTP_BLOCKS, flops_per_token
-from mcore_qwen35.planning.state import block_parameters
-from mcore_qwen35.planning.workload import Rows, Workload
 from mcore_qwen35.profiling.place import device_memory, device_name, run_to_measure
-from mcore_qwen35.profiling.probe import Probe, random_inputs
+from mcore_qwen35.profiling.probe import Probe
 from mcore_qwen35.runtime.clock import Clock
 from mcore_qwen35.runtime.console import note
-from mcore_qwen35.runtime.groups import Groups, join_world, temporary_groups
-from mcore_qwen35.runtime.versions import take_router_losses
-from mcore_qwen35.training.optimizer import build_optimizer
+from mcore_qwen35.training.groups import join_world, temporary_groups
+from mcore_qwen35.training.megatron_config import attention_kernel_of
 from mcore_qwen35.training.settings import megatron_settings
+from mcore_qwen35.training.trainer import build_optimizer
 
 MAX_ROUND_SECONDS = 120
 _ROUNDS = (3, 15)  # the fewest and the most
@@ -44,19 +42,17 @@ def profile(run: Run, rows: Rows, device: torch.device) -> Measurements:
     ranks, pp = dist.get_world_size(), run.sizes.pp
     run = run_to_measure(run, ranks)
     settings = megatron_settings(run, device.type)
-    check_attention(run, settings.transformer, settings.backend, device)
+    attention_kernel_of(run, settings.transformer, device)
     work = Workload.of(run, rows).model_copy(update={"backend": settings.backend})
     memory = int(_over_ranks([device_memory(device)], device, dist.ReduceOp.MIN)[0])
     batches = _batches(work, device, memory)
     note(f"Measuring one layer of each kind on {device_name(device)}")
     parts: dict[Part, Cost] = {}
     updates: list[tuple[int, float]] = []
-    # Megatron's schedules set this, and a backward pass outside them would leave it with another shape.
-    MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1, device=device))
-    with temporary_groups(run) as groups:
-        inputs = random_inputs(run, work, groups, device)
+    reset_router_loss_scale(device)
+    with temporary_groups(run):
         for batch in batches:
-            costs, update = _measure(run, work, batch, groups, inputs)
+            costs, update = _measure(run, work, batch, device)
             parts, updates = parts | costs, updates + update
             gc.collect()  # DDP's hooks and its parameters refer to each other
     take_router_losses()
@@ -97,10 +93,10 @@ def _batches(work: Workload, device: torch.device, memory: int) -> list[list[Par
 
 
 def _measure(
-    run: Run, work: Workload, parts: Sequence[Part], groups: Groups, inputs: Inputs
+    run: Run, work: Workload, parts: Sequence[Part], device: torch.device
 ) -> tuple[dict[Part, Cost], list[tuple[int, float]]]:
     """Also the size of a part whose optimizer step was timed, and its seconds for each parameter."""
-    probes, device = [Probe(run, work, part, groups, inputs) for part in parts], inputs.tokens.device
+    probes = [Probe(run, work, part, device) for part in parts]
     for probe in probes:
         probe.seconds()  # kernels are compiled and buffers made
     sizes, started = [probe.bytes() for probe in probes], time.perf_counter()

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
+from mcore_qwen35.compat.gloo import allow_uneven_all_gather
 from mcore_qwen35.rehearsal.counts import COUNTS, source_line
 from mcore_qwen35.rehearsal.device_tensors import (
     VirtualGpuError,
@@ -17,7 +18,6 @@ from mcore_qwen35.rehearsal.device_tensors import (
     put_on_device,
     tensors_in,
 )
-from mcore_qwen35.runtime.gloo import allow_uneven_all_gather
 
 _VERSION = (2, 30, 7)
 _NCCL_GROUPS: set[str] = set()

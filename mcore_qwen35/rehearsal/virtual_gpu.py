@@ -2,13 +2,13 @@
 
 import sys
 
+from mcore_qwen35.compat.device import quietly, tune_cpu
+from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.rehearsal.cuda_runtime import H100, replace_cuda_runtime
 from mcore_qwen35.rehearsal.nccl import replace_nccl
 from mcore_qwen35.rehearsal.python_view import show_the_device_to_python
 from mcore_qwen35.rehearsal.stand_ins import apex
 from mcore_qwen35.rehearsal.triton_kernels import interpret_kernels
-from mcore_qwen35.runtime.device import quietly, tune_cpu
-from mcore_qwen35.runtime.packages import is_installed
 
 
 def plug_in() -> None:

@@ -1,1 +1,1 @@
-"""Ranks and their groups, Megatron on a CPU, and every difference between Megatron's versions."""
+"""The process that a rank runs in: its launch, console, files, environment and failures."""

@@ -1,6 +1,7 @@
 """What the first rank shows: live bars on a terminal, and plain lines anywhere else."""
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from rich.table import Table
 
 from mcore_qwen35.runtime.launch import global_rank
 
+_LOG = logging.getLogger("mcore_qwen35")
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 
 
@@ -27,9 +29,15 @@ def say(line: str) -> None:
 
 
 def note(line: str) -> None:
-    """For what the run chose or passed over by itself."""
+    """Logs what the run chose or passed over by itself. A host sets the level and the handlers of its own loop."""
     if global_rank() == 0:
-        print(line, file=sys.stderr, flush=True)
+        _LOG.log(logging.WARNING if line.startswith("warning:") else logging.INFO, line)
+
+
+def show_notes() -> None:
+    """Sends all notes to standard error, as the commands do."""
+    _LOG.handlers, _LOG.propagate = [logging.StreamHandler()], False
+    _LOG.setLevel(logging.INFO)
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
-from mcore_qwen35.config import hub
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.runtime.launch import RENDEZVOUS_VARIABLE, global_rank, launched_ranks, node_scratch
+from mcore_qwen35.sources import hub
 
 # A download may take any time. The rank that makes it shows that it lives, and only silence ends a wait.
 _BEAT_SECONDS = 2.0

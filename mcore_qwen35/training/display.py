@@ -11,6 +11,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.runtime.console import plain_console, say, show_table
 from mcore_qwen35.runtime.launch import global_rank
 
@@ -24,18 +25,19 @@ def show_layout(run: Run) -> None:
     show_table(("Stage", "PP rank", "Chunk", "Holds", "Sends"), rows)
 
 
-def _losses(metrics: Mapping[str, Any], prefix: str = "", suffix: str = "") -> str:
-    values = {name: metrics.get(prefix + name + suffix) for name in ("lm_loss", "mtp_loss", "dflash_loss")}
-    losses = "  ".join(f"{name} {value:.4f}" for name, value in values.items() if value is not None)
-    kind = "mtp_step" if values["dflash_loss"] is None else "dflash_slot"
+def _losses(metrics: Mapping[str, Any], drafter: Drafter | None, prefix: str = "", suffix: str = "") -> str:
+    names = ["lm_loss", f"{drafter.name}_loss"] if drafter else ["lm_loss"]
+    losses = "  ".join(f"{name} {metrics[prefix + name + suffix]:.4f}" for name in names)
+    kind = drafter and f"{drafter.name}_{drafter.step_name}"
     by_step = (metrics.get(f"{prefix}{kind}{step}_agreement{suffix}") for step in count(1))
     agreement = ", ".join(f"{share:.1%}" for share in takewhile(lambda share: share is not None, by_step))
     return f"{losses}  agreement {agreement}" if agreement else losses
 
 
 @contextlib.contextmanager
-def training_progress(first: int, last: int, log_interval: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def training_progress(run: Run, first: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Yields the function that shows an iteration's metrics."""
+    last, log_interval = run.train_iters, run.config.train.log_interval
     recent: deque[Mapping[str, Any]] = deque(maxlen=20)
     live = global_rank() == 0 and sys.stdout.isatty()
     columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
@@ -47,12 +49,13 @@ def training_progress(first: int, last: int, log_interval: int) -> Iterator[Call
             iteration, seconds = metrics["iteration"], sum(row["step_seconds"] for row in recent)
             speed = sum(row["tokens"] for row in recent) / seconds
             left = timedelta(seconds=min(10**9, round((last - iteration) * seconds / len(recent))))
-            line = f"{iteration}/{last}  {_losses(metrics)}  {speed:,.0f} tokens/s  {left} left"
+            line = f"{iteration}/{last}  {_losses(metrics, run.drafter)}  {speed:,.0f} tokens/s  {left} left"
             if bar and task is not None:
                 bar.update(task, completed=iteration, description=line)
             elif iteration % log_interval == 0 or iteration in (first + 1, last):
                 say(f"iteration {line}  grad_norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}")
             for suffix in (key.removeprefix("valid_lm_loss") for key in metrics if key.startswith("valid_lm_loss")):
-                say(f"validation at {iteration}{suffix.replace('/', ' of ', 1)}  {_losses(metrics, 'valid_', suffix)}")
+                losses = _losses(metrics, run.drafter, "valid_", suffix)
+                say(f"validation at {iteration}{suffix.replace('/', ' of ', 1)}  {losses}")
 
         yield show

@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 
+from mcore_qwen35.architecture.trainable import TRUNK_PREFIXES, A, B
+from mcore_qwen35.compat.device import quietly
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.config.trainable import DFLASH_PREFIX, VISION_PREFIX
+from mcore_qwen35.hf.table import MTP_PREFIX
 from mcore_qwen35.layout import StagePlan
-from mcore_qwen35.model.specs import describe_model
-from mcore_qwen35.model.stage import Stage
-from mcore_qwen35.model.vision import tower_shapes
-from mcore_qwen35.planning.options import read_options
-from mcore_qwen35.planning.state import Parameters, state_bytes
-from mcore_qwen35.runtime.device import quietly
-from mcore_qwen35.runtime.groups import pretend_to_be
+from mcore_qwen35.pipeline.chunk import ModelChunk
+from mcore_qwen35.planning.costs.options import read_options
+from mcore_qwen35.planning.costs.state import Parameters, state_bytes
+from mcore_qwen35.training.groups import pretend_to_be
+from mcore_qwen35.training.megatron_config import make_bridge
 from mcore_qwen35.training.settings import Settings
-from mcore_qwen35.weights.adapter_table import A, B
-from mcore_qwen35.weights.adapters import with_adapters
-from mcore_qwen35.weights.table import MTP_PREFIX
+from mcore_qwen35.vision.tower import tower_shapes
 
 
 @dataclass(frozen=True)
@@ -30,10 +28,9 @@ class StageCount:
     state_bytes: int  # on one rank: weights, gradients and the optimizer's state
 
 
-def build_on_meta(run: Run, settings: Settings, plan: StagePlan, groups: Any) -> Stage:
-    with torch.device("meta"), quietly():
-        spec = describe_model(run.architecture, settings.backend)
-        return Stage(settings.transformer, run, spec, plan, groups.megatron)
+def build_on_meta(run: Run, settings: Settings, plan: StagePlan) -> ModelChunk:
+    with torch.device("meta"):
+        return make_bridge(run, settings.transformer).build_chunk(plan)
 
 
 def count_stages(run: Run, settings: Settings) -> dict[StagePlan, StageCount]:
@@ -44,19 +41,19 @@ def count_stages(run: Run, settings: Settings) -> dict[StagePlan, StageCount]:
     counts: dict[object, StageCount] = {}
     for plan in run.placement.stages:
         if kind(plan) not in counts:
-            with pretend_to_be(run, plan.pp_rank) as groups:
-                counts[kind(plan)] = _count(build_on_meta(run, settings, plan, groups), run)
+            with pretend_to_be(run, plan.pp_rank):
+                counts[kind(plan)] = _count(build_on_meta(run, settings, plan), run)
     return {plan: counts[kind(plan)] for plan in run.placement.stages}
 
 
-def _count(stage: Stage, run: Run) -> StageCount:
+def _count(stage: ModelChunk, run: Run) -> StageCount:
     copies = {key for key, number in stage.copies.values() if number}
-    shapes = {shard.key: shard.global_shape for held in with_adapters([stage], run) for shard in held.shards}
+    shapes = {shard.key: shard.global_shape for held in stage.sharded_parameters for shard in held.shards}
     sizes = {key: math.prod(shape) for key, shape in shapes.items() if key not in copies and not key.endswith((A, B))}
     mtp = sum(size for key, size in sizes.items() if key.startswith(MTP_PREFIX))
     options = read_options(run.config)
     state = sum(sum(state_bytes(_as_planned(parameter), run.sizes, options)) for parameter in stage.parameters())
-    own = sum(size for key, size in sizes.items() if not key.startswith((MTP_PREFIX, VISION_PREFIX, DFLASH_PREFIX)))
+    own = sum(size for key, size in sizes.items() if key.startswith(TRUNK_PREFIXES))
     return StageCount(own, mtp, sum(parameter.numel() for parameter in stage.parameters()), round(state))
 
 

@@ -8,30 +8,29 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from mcore_qwen35.config.checkpoint_folder import Checkpoint
-from mcore_qwen35.config.dflash import last_layer_warning
+from mcore_qwen35.compat.packages import uses_flash_linear
+from mcore_qwen35.config.cuda_environment import describe_cuda_environment
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Datasets, Sequences
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.model.build import check_attention
+from mcore_qwen35.hf.export_folder import check_destination
 from mcore_qwen35.runtime.console import note, say
-from mcore_qwen35.runtime.cuda_environment import describe_cuda_environment
-from mcore_qwen35.runtime.groups import first_to_differ, host_group, join_world
 from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.runtime.packages import uses_flash_linear
+from mcore_qwen35.sources.checkpoints import Checkpoint
 from mcore_qwen35.training import output_folder
+from mcore_qwen35.training.checkpoint.fp8_state import load_fp8_state
+from mcore_qwen35.training.checkpoint.saving import Saver
+from mcore_qwen35.training.checkpoint.start import Start, find_start
+from mcore_qwen35.training.checkpoint.state import load_optimizer
 from mcore_qwen35.training.display import show_layout, training_progress
-from mcore_qwen35.training.fp8_state import load_fp8_state
+from mcore_qwen35.training.groups import first_to_differ, host_group, join_world
+from mcore_qwen35.training.megatron_config import attention_kernel_of
 from mcore_qwen35.training.metrics import MetricsLog
-from mcore_qwen35.training.saving import Saver
 from mcore_qwen35.training.settings import Settings, megatron_settings
-from mcore_qwen35.training.start import Start, find_start
-from mcore_qwen35.training.state import load_optimizer
 from mcore_qwen35.training.stopping import RESUMABLE, StopRequests
 from mcore_qwen35.training.timeline import iteration_to_measure, measured
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.training.warm_up import warm_up
-from mcore_qwen35.weights.export_folder import check_destination
 
 
 def train(
@@ -44,11 +43,12 @@ def train(
 ) -> int:
     """Returns the exit status. `settle` chooses for the keys that are still `auto`, once the ranks have met."""
     settings = megatron_settings(run, device.type)
-    start = find_start(run, settings, resumed)
+    start = find_start(run, settings.transformer, resumed)
     if run.config.output.export:
-        for name in (output_folder.DFLASH,) if run.dflash else (output_folder.EXPORT, output_folder.ADAPTER):
-            drafter = Path(run.config.dflash.path).expanduser() if run.config.dflash.path else None
-            check_destination(run.output_dir / name, (start.weights.origin.folder, run.source.folder, drafter))
+        drafter = run.standalone
+        read = Path(drafter.settings.path).expanduser() if drafter and drafter.settings.path else None
+        for name in (drafter.name,) if drafter else (output_folder.EXPORT, output_folder.ADAPTER):
+            check_destination(run.output_dir / name, (start.weights.origin.folder, run.source.folder, read))
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     group = host_group(run)
     _require_same_view(start, data, group)
@@ -82,7 +82,7 @@ def _iterate(
     timed = iteration_to_measure(run, trainer.iteration)
     with (
         contextlib.closing(MetricsLog(run, trainer.iteration)) as log,
-        training_progress(trainer.iteration, run.train_iters, section.log_interval) as show,
+        training_progress(run, trainer.iteration) as show,
     ):
         while data.train and trainer.iteration < run.train_iters and not stopped_by:
             with measured(trainer, group) if trainer.iteration + 1 == timed else contextlib.nullcontext():
@@ -111,7 +111,7 @@ def _start_trainer(
     run: Run, settings: Settings, start: Start, data: Datasets, device: torch.device, group: dist.ProcessGroup
 ) -> Trainer:
     with contextlib.closing(start.weights):
-        trainer = Trainer(run, settings, device, start.weights)
+        trainer = Trainer(run, settings, start.weights)
         load_optimizer(trainer, start.weights, start.optimizer_steps)
         if start.resumed:
             manifest = start.resumed.manifest
@@ -148,7 +148,7 @@ def _require_same_view(start: Start, data: Datasets, group: dist.ProcessGroup) -
 
 def _introduce_gpu(run: Run, settings: Settings, device: torch.device) -> None:
     note(f"{torch.cuda.get_device_name(device)}, with {describe_cuda_environment()}")
-    note(f"Attention runs on {check_attention(run, settings.transformer, settings.backend, device)}")
+    note(f"Attention runs on {attention_kernel_of(run, settings.transformer, device)}")
     if not uses_flash_linear(settings.transformer, device.type):
         note(
             "warning: GDN runs on slower torch kernels. "
@@ -170,10 +170,10 @@ def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.devic
         )
     show_layout(run)
     say(f"train.trainable is {run.config.train.trainable}")
-    if run.dflash:
-        note("m holds the DFlash drafter, so the MTP head and the `mtp:` keys are unused.")
-        if warning := last_layer_warning(run.dflash, run.architecture):
+    if drafter := run.standalone:
+        note(f"m holds the {drafter.title} drafter, so the MTP head and the `mtp:` keys are unused.")
+        for warning in drafter.warnings(run.architecture):
             note(warning)
-        say(f"The drafter has {run.dflash}")
+        say(f"The drafter has {drafter}")
     for line in data.summary:
         say(line)

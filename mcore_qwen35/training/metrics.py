@@ -6,10 +6,10 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.runtime.packages import is_installed
 
 
 def check_loggers(run: Run) -> None:

@@ -6,14 +6,13 @@ from typing import Literal
 
 import yaml
 
-from mcore_qwen35.config.checkpoint_folder import CHECKPOINTS, PARTIAL
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.files import remove, sole_writer, write_whole
+from mcore_qwen35.sources.checkpoints import CHECKPOINTS, PARTIAL
 
 EXPORT = "hf"
 ADAPTER = "adapter"
-DFLASH = "dflash"
 _HEADING = "# Resolved by mcore-qwen35, and written again at each start.\n"
 
 

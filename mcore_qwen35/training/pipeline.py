@@ -8,21 +8,19 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from mcore_qwen35.bridge.bridge import Bridge
+from mcore_qwen35.compat.communicator import PlannedCommunicator
+from mcore_qwen35.compat.versions import take_router_losses
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
-from mcore_qwen35.model.inputs import Inputs
-from mcore_qwen35.model.objective import Tally
-from mcore_qwen35.model.relay import packed_shape
-from mcore_qwen35.model.replicas import sum_replica_gradients
-from mcore_qwen35.model.stage import Stage
-from mcore_qwen35.runtime.groups import Groups
-from mcore_qwen35.runtime.p2p import PlannedCommunicator
-from mcore_qwen35.runtime.versions import take_router_losses
-from mcore_qwen35.training.microbatches import microbatches_of
+from mcore_qwen35.model.microbatch import MicroBatch
+from mcore_qwen35.pipeline.chunk import ModelChunk
+from mcore_qwen35.pipeline.objective import LossAccumulator
+from mcore_qwen35.pipeline.relay import packed_shape
 from mcore_qwen35.training.settings import Settings
 
 
@@ -44,12 +42,10 @@ class Totals:
 
 
 class Pipeline:
-    def __init__(
-        self, run: Run, settings: Settings, stages: Sequence[Stage], groups: Groups, device: torch.device
-    ) -> None:
-        self.run, self.config, self.stages, self.groups, self.device = run, settings.transformer, stages, groups, device
+    def __init__(self, run: Run, settings: Settings, bridge: Bridge, stages: Sequence[ModelChunk]) -> None:
+        self.run, self.bridge, self.stages = run, bridge, stages
+        self.config, self.groups, self.device = bridge.config, bridge.groups, bridge.device
         self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
-        self.config.finalize_model_grads_func = self._finalize_gradients
         if settings.ddp.overlap_grad_reduce:
             self.config.no_sync_func = self._one_for_each_chunk([chunk.no_sync for chunk in self.chunks])
         if settings.ddp.overlap_param_gather and settings.ddp.align_param_gather and len(stages) > 1:
@@ -76,28 +72,45 @@ class Pipeline:
             if chunk.ddp_config.overlap_param_gather:
                 chunk.start_param_sync(force_sync=True)
 
-    def inputs(self, samples: Sequences, first: int, repeat: bool) -> list[Inputs]:
-        return microbatches_of(self.run, samples, first, repeat, self.groups, self.device)
+    def inputs(self, samples: Sequences, first: int, repeat: bool) -> list[MicroBatch]:
+        """Consecutive samples share a micro-batch at any DP, so the router loss doesn't depend on DP."""
+        sizes, config, microbatches = self.run.sizes, self.run.config, []
+        for start in range(first, first + sizes.global_batch, sizes.micro_batch)[self.groups.dp.rank() :: sizes.dp]:
+            batch = samples.batch(range(start, start + sizes.micro_batch), repeat)
+            rows = torch.from_numpy(batch.tokens), torch.from_numpy(batch.labels), batch.lengths
+            microbatches.append(
+                self.bridge.make_microbatch(
+                    *rows, packed=config.data.packing, images=batch.images, first_sample=start, seed=config.train.seed
+                )
+            )
+        return microbatches
 
-    def _run(self, microbatches: list[Inputs], forward_only: bool) -> Totals:
-        sizes, factor = self.run.sizes, 1.0 if self.run.dflash else self.run.config.mtp.loss_scaling_factor
+    def _run(self, microbatches: list[MicroBatch], forward_only: bool) -> Totals:
+        sizes, drafter = self.run.sizes, self.run.drafter
         counts = [
             (inputs.real_tokens, len(inputs.lm_targets.rows), *(len(step.targets.rows) for step in inputs.drafts))
             for inputs in microbatches
         ]
         totals = torch.tensor(counts, device=self.device).sum(0)
-        dist.all_reduce(totals, group=self.groups.megatron.dp_cp)
+        dist.all_reduce(totals, group=self.groups.dp_cp)
         tokens, *targets = totals.tolist()
 
         # Each loss is a mean over the global batch's targets. Megatron goes on to average over micro-batches and DP.
         averaged_over = sizes.microbatches * sizes.dp
-        weights = [1.0, *(share * factor for share in self.run.draft_shares(targets[1:]))]
+        weights = (
+            [1.0, *(share * drafter.loss_scaling_factor for share in drafter.shares(targets[1:]))] if drafter else [1.0]
+        )
         scales = [averaged_over / max(1, count) * weight for count, weight in zip(targets, weights, strict=True)]
         sums = torch.zeros(2, len(targets), dtype=torch.float64, device=self.device)
-        tally = Tally(scales, sums[0], sums[1] if forward_only else None)
+        accumulator = LossAccumulator(
+            scales, sums[0], sums[1] if forward_only else None, lambda: sizes.cp / sizes.microbatches
+        )
 
-        def forward_step(remaining: Iterator[Inputs], chunk: DistributedDataParallel) -> tuple[Tensor, Any]:
-            return chunk(next(remaining), tally), lambda objective: (objective.clone(), None)
+        def forward_step(remaining: Iterator[MicroBatch], chunk: DistributedDataParallel) -> tuple[Tensor, Any]:
+            return chunk(microbatch=next(remaining), accumulator=accumulator), lambda objective: (
+                objective.clone(),
+                None,
+            )
 
         (batch, seq), communicator = microbatches[0].tokens.shape, self._communicator(microbatches)
         get_forward_backward_func()(
@@ -109,21 +122,21 @@ class Pipeline:
             micro_batch_size=batch,
             forward_only=forward_only,
             p2p_communicator=communicator,
-            pg_collection=self.groups.megatron,
+            pg_collection=self.groups,
         )
         communicator.wait_for_sends()
         (losses, agreements), router_sum = self._sum_over_ranks(sums)
         return Totals(losses, np.array(targets), agreements, router_sum / averaged_over, tokens)
 
-    def boundary_shape(self, names: tuple[str, ...], inputs: Inputs) -> tuple[int, int, int]:
+    def boundary_shape(self, names: tuple[str, ...], inputs: MicroBatch) -> tuple[int, int, int]:
         """Returns the shape of the pipeline tensor that carries these tensors of a micro-batch."""
         sizes, (batch, seq) = self.run.sizes, inputs.tokens.shape
         hidden_shape = (seq // (sizes.tp if sizes.sequence_parallel else 1), batch, self.config.hidden_size)
         return packed_shape(names, hidden_shape, inputs.image_length)
 
-    def _communicator(self, microbatches: list[Inputs]) -> PlannedCommunicator:
+    def _communicator(self, microbatches: list[MicroBatch]) -> PlannedCommunicator:
         return PlannedCommunicator(
-            self.groups.megatron.pp,
+            self.groups.pp,
             self.config,
             self.run.placement,
             self.run.sizes.microbatches,
@@ -132,17 +145,13 @@ class Pipeline:
 
     def _sum_over_ranks(self, sums: Tensor) -> tuple[np.ndarray, float]:
         """With the router loss, in one collective that every rank joins, whatever its stages hold."""
-        all_sums = F.pad(sums.flatten() * (self.groups.megatron.tp.rank() == 0), (0, 1))
+        all_sums = F.pad(sums.flatten() * (self.groups.tp.rank() == 0), (0, 1))
         for name, value in take_router_losses().items():
             if name.endswith("load_balancing_loss"):
                 all_sums[-1] += value
         dist.all_reduce(all_sums)
         on_host = all_sums.cpu().numpy()
         return on_host[:-1].reshape(sums.shape), float(on_host[-1])
-
-    def _finalize_gradients(self, *args: Any, **kwargs: Any) -> None:
-        finalize_model_grads(*args, **kwargs)
-        sum_replica_gradients(self.stages, self.groups.replicas)
 
     @staticmethod
     def _one_for_each_chunk(functions: list[Any]) -> Any:

@@ -7,13 +7,14 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
+from mcore_qwen35.compat.packages import INSTALL_GPU_EXTRA, Backend, choose_backend, is_installed, uses_flash_linear
 from mcore_qwen35.config.reserved import passthrough
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.kernels import flash_linear
-from mcore_qwen35.model.megatron_config import transformer_config
-from mcore_qwen35.runtime.fields import construct, typed_fields
-from mcore_qwen35.runtime.packages import INSTALL_GPU_EXTRA, Backend, choose_backend, is_installed, uses_flash_linear
+from mcore_qwen35.model.config import construct
+from mcore_qwen35.training.fields import typed_fields
+from mcore_qwen35.training.megatron_config import transformer_config
 
 _OUR_OPTIMIZER_FIELDS = ("lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad")
 _NEED_DISTRIBUTED_OPTIMIZER = ("use_precision_aware_optimizer", "optimizer_cpu_offload", "overlap_param_gather")

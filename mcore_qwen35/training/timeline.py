@@ -77,7 +77,7 @@ def measured(trainer: Trainer, group: dist.ProcessGroup) -> Iterator[None]:
 
 
 def _events(trainer: Trainer, timers: _Timers) -> Iterator[Event]:
-    rank, stages = trainer.groups.pp_rank, [stage.plan.index for stage in trainer.stages]
+    rank, stages = trainer.groups.pp.rank(), [stage.plan.index for stage in trainer.stages]
     order = (
         len(stages),
         trainer.run.sizes.microbatches,

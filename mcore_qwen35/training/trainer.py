@@ -5,41 +5,37 @@ import time
 from collections.abc import Mapping
 from functools import reduce
 from operator import add
+from typing import Any
 
 import torch
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
+from mcore_qwen35.compat.device import quietly
+from mcore_qwen35.compat.versions import detached_fp32_shards, update_fp32_shards_under_offload
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.errors import RunError
-from mcore_qwen35.model.build import build_stages
-from mcore_qwen35.runtime.console import progress_bar
-from mcore_qwen35.runtime.groups import create_groups, seed_generators
-from mcore_qwen35.training.optimizer import build_optimizer, build_schedule
+from mcore_qwen35.hf.boxes import Source
+from mcore_qwen35.training.groups import create_groups, seed_generators
+from mcore_qwen35.training.megatron_config import make_bridge
 from mcore_qwen35.training.pipeline import Pipeline, Totals
 from mcore_qwen35.training.settings import Settings
-from mcore_qwen35.weights.adapters import with_adapters
-from mcore_qwen35.weights.boxes import Source
-from mcore_qwen35.weights.shards import fill_parameters
 
 Metrics = dict[str, float | int | None]
 
 
 class Trainer:
-    def __init__(self, run: Run, settings: Settings, device: torch.device, weights: Source) -> None:
+    def __init__(self, run: Run, settings: Settings, weights: Source) -> None:
         self.run, self.settings = run, settings
         self.iteration = self.consumed_samples = self.optimizer_steps = 0
-        self.groups = create_groups(
-            run,
-            settings.ddp.num_distributed_optimizer_instances,
-            settings.transformer.pipeline_model_parallel_comm_backend,
-        )
-        self.stages = [
-            stage.to(device) for stage in build_stages(run, settings.transformer, settings.backend, self.groups)
-        ]
-        self.parameters = with_adapters(self.stages, run)
-        with progress_bar("Loading weights", sum(held.parameter.numel() for held in self.parameters)) as advance:
-            fill_parameters(self.parameters, weights, advance)
-        self.pipeline = Pipeline(run, settings, self.stages, self.groups, device)
+        instances = settings.ddp.num_distributed_optimizer_instances
+        self.groups = create_groups(run, instances, settings.transformer.pipeline_model_parallel_comm_backend)
+        bridge = make_bridge(run, settings.transformer)
+        self.stages = bridge.get_model()
+        bridge.load_weights(self.stages, weights)
+        self.parameters = [held for stage in self.stages for held in stage.sharded_parameters]
+        self.pipeline = Pipeline(run, settings, bridge, self.stages)
         self.optimizer = build_optimizer(settings.optimizer, self.pipeline.chunks)
         self.schedule = build_schedule(run, self.optimizer)
 
@@ -89,15 +85,14 @@ class Trainer:
 
     def _losses(self, totals: Totals) -> Metrics:
         lm_loss, *steps = totals.means(totals.losses)
-        shares = self.run.draft_shares(totals.targets[1:].tolist())
-        drafted = sum(share * loss for share, loss in zip(shares, steps, strict=True))
-        if self.run.dflash:
-            return {"lm_loss": lm_loss, "mtp_loss": None, "dflash_loss": drafted}
-        each = self._by_step("loss", steps) if len(steps) > 1 else {}
-        return {"lm_loss": lm_loss, "mtp_loss": drafted if steps else None, **each}
+        losses: Metrics = {"lm_loss": lm_loss, "mtp_loss": None}
+        if drafter := self.run.drafter:
+            shares = drafter.shares(totals.targets[1:].tolist())
+            losses[f"{drafter.name}_loss"] = sum(share * loss for share, loss in zip(shares, steps, strict=True))
+        return losses | (self._by_step("loss", steps) if len(steps) > 1 and not self.run.standalone else {})
 
     def _by_step(self, name: str, values: list[float]) -> Metrics:
-        kind = "dflash_slot" if self.run.dflash else "mtp_step"
+        kind = f"{drafter.name}_{drafter.step_name}" if (drafter := self.run.drafter) else ""
         return {f"{kind}{step}_{name}": value for step, value in enumerate(values, start=1)}
 
     def _require_finite(self, iteration: int | None = None, **values: float | None) -> None:
@@ -107,3 +102,35 @@ class Trainer:
                     f"{name} is {value} at iteration {iteration or self.iteration + 1}, so the run stops and saves "
                     "nothing of it. Look for a learning rate that is too high, or weights that are not finite."
                 )
+
+
+def build_optimizer(config: OptimizerConfig, chunks: list[Any]) -> MegatronOptimizer:
+    with quietly(), detached_fp32_shards(parameter for chunk in chunks for parameter in chunk.parameters()):
+        optimizer = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
+    for part in optimizer.chained_optimizers:
+        update_fp32_shards_under_offload(part.optimizer)
+        # Without Transformer Engine or apex, Megatron takes torch's AdamW in its slowest form.
+        if isinstance(part.optimizer, torch.optim.Adam):
+            for group in part.optimizer.param_groups:
+                group["fused"] = True
+    return optimizer
+
+
+def build_schedule(run: Run, optimizer: MegatronOptimizer) -> OptimizerParamScheduler:
+    """It counts iterations, where Megatron-LM has it count samples."""
+    section = run.config.optimizer
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=section.lr_warmup_init,
+        max_lr=section.lr,
+        min_lr=section.min_lr,
+        lr_warmup_steps=section.lr_warmup_iters,
+        lr_decay_steps=run.lr_decay_iters,
+        lr_decay_style=section.lr_decay_style,
+        start_wd=section.weight_decay,
+        end_wd=section.weight_decay,
+        wd_incr_steps=1,
+        wd_incr_style="constant",
+        wsd_decay_steps=section.lr_wsd_decay_iters,
+        lr_wsd_decay_style=section.lr_wsd_decay_style,
+    )

@@ -7,13 +7,12 @@ once the stage before had finished, and the last ones would wait for longer than
 from itertools import cycle, islice
 
 import torch
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 
+from mcore_qwen35.compat.versions import reset_router_loss_scale, take_router_losses
 from mcore_qwen35.data.datasets import Sequences
-from mcore_qwen35.model.objective import Tally
-from mcore_qwen35.runtime.versions import take_router_losses
-from mcore_qwen35.training.fp8_state import reset_fp8_state
+from mcore_qwen35.pipeline.objective import LossAccumulator
+from mcore_qwen35.training.checkpoint.fp8_state import reset_fp8_state
 from mcore_qwen35.training.trainer import Trainer
 
 # torch.compile compiles a function again, for any size, when it meets a second one, as the experts' inputs have.
@@ -23,8 +22,7 @@ _MICROBATCHES = 2
 def warm_up(trainer: Trainer, samples: Sequences) -> None:
     """Runs this rank's chunks forward and backward on noise, with no transfer between stages. It leaves no trace."""
     pipeline = trainer.pipeline
-    # Megatron's schedules copy into this, and a backward pass outside them would leave it with another shape.
-    MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1, device=pipeline.device))
+    reset_router_loss_scale(pipeline.device)
     for inputs in islice(cycle(pipeline.inputs(samples, trainer.consumed_samples, repeat=True)), _MICROBATCHES):
         losses = torch.zeros(1 + len(inputs.drafts), dtype=torch.float64, device=pipeline.device)
         for stage, chunk in zip(trainer.stages, pipeline.chunks, strict=True):
@@ -34,7 +32,7 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
                 received = torch.randn(shape, dtype=stage.config.pipeline_dtype, device=losses.device).requires_grad_()
             stage.set_input_tensor([received])
             with chunk.no_sync():
-                output = chunk(inputs, Tally([1.0] * len(losses), losses, None))
+                output = chunk(microbatch=inputs, accumulator=LossAccumulator([1.0] * len(losses), losses))
                 if output.requires_grad:
                     output.backward(torch.randn_like(output))
     for chunk in pipeline.chunks:

@@ -1,1 +1,1 @@
-"""Weights in and out. Everything here moves boxes of the global tensors that Megatron's checkpoint keys name."""
+"""A rank's parameters as boxes of global tensors, and the sources that they are filled from."""

@@ -18,11 +18,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mcore_qwen35.config.checkpoint_folder import MANIFEST
-from mcore_qwen35.config.text_files import read_json_object
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.runtime.files import lock
-from mcore_qwen35.weights.boxes import Box
+from mcore_qwen35.sources.checkpoints import MANIFEST
+from mcore_qwen35.sources.text_files import read_json_object
 
 INDEX = "tensors.json"
 _ADVICE = "Restore it, or move that checkpoint away to use an earlier one."

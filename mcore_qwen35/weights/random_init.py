@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mcore_qwen35.config.trainable import DFLASH_PREFIX, VISION_PREFIX
+from mcore_qwen35.architecture.trainable import TRUNK_PREFIXES, A, B
+from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.hf.table import MTP_PREFIX
 from mcore_qwen35.layout.placement import EMBEDDING
-from mcore_qwen35.weights.adapter_table import A, B
-from mcore_qwen35.weights.boxes import Box
 
 # Each block of a global tensor has a generator of its own, so a rank draws little more than it holds.
 # Changing this changes every run's initial weights.
@@ -43,7 +43,7 @@ class RandomWeights:
         def uniform(low: float, high: float) -> Tensor:
             return torch.from_numpy(generator.uniform(low, high, shape))
 
-        if key.startswith((VISION_PREFIX, DFLASH_PREFIX)) and len(self.shapes[key]) == 1:
+        if not key.startswith((*TRUNK_PREFIXES, MTP_PREFIX)) and len(self.shapes[key]) == 1:
             return torch.zeros(shape) if key.endswith(".bias") else torch.ones(shape)  # their norms are plain ones
         if key.endswith("out_norm.weight"):
             return torch.ones(shape)

@@ -1,15 +1,15 @@
 """Which boxes of which global tensors a rank's parameters hold, as Megatron's sharded state dicts tell it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
 from torch import Tensor, nn
 
-from mcore_qwen35.model.stage import Stage
-from mcore_qwen35.weights.boxes import Box, Source
+from mcore_qwen35.hf.boxes import Box
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,14 @@ class ShardedParameter:
                 position += box.size
 
 
-def sharded_parameters(stages: Sequence[Stage]) -> list[ShardedParameter]:
-    found = []
-    for stage in stages:
-        entries = nested_values(stage.sharded_state_dict())
-        by_parameter = {
-            id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)
-        }
-        for parameter in stage.parameters():
-            entry = by_parameter[id(parameter)]
-            original = not any(entry.replica_id[:2])
-            found.append(ShardedParameter(parameter, _shards(entry), original, is_main_replica(entry.replica_id)))
-    return found
+def sharded_parameters(chunk: Any) -> list[ShardedParameter]:
+    entries = nested_values(chunk.sharded_state_dict())
+    by_id = {id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)}
+    return [
+        ShardedParameter(parameter, _shards(entry), not any(entry.replica_id[:2]), is_main_replica(entry.replica_id))
+        for parameter in chunk.parameters()
+        for entry in [by_id[id(parameter)]]
+    ]
 
 
 def _shards(entry: ShardedTensor | ShardedTensorFactory) -> tuple[Shard, ...]:
@@ -68,12 +64,3 @@ def _shards(entry: ShardedTensor | ShardedTensorFactory) -> tuple[Shard, ...]:
         )
         for part, start in zip(parts, starts, strict=True)
     )
-
-
-def fill_parameters(
-    parameters: Iterable[ShardedParameter], source: Source, advance: Callable[[int], None] = lambda elements: None
-) -> None:
-    for held in parameters:
-        for shard, box, view in held.views(held.parameter):
-            source.read_into(shard.key, box, view)
-        advance(held.parameter.numel())

@@ -89,8 +89,8 @@ def test_weights_that_are_at_hand_are_checked_too(tmp_path):
 
 def built_on_meta(document):
     """Every stage's checkpoint keys with their global shapes, and the classes of the head's modules."""
-    from mcore_qwen35.runtime.device import start_meta
-    from mcore_qwen35.runtime.groups import pretend_to_be
+    from mcore_qwen35.compat.device import start_meta
+    from mcore_qwen35.training.groups import pretend_to_be
     from mcore_qwen35.training.inspection import build_on_meta
     from mcore_qwen35.training.settings import megatron_settings
     from mcore_qwen35.weights.shards import sharded_parameters
@@ -99,9 +99,9 @@ def built_on_meta(document):
     run, shapes, classes = make_run(document), [], set()
     settings = megatron_settings(run, "meta")
     for pp_rank in range(run.sizes.pp):
-        with pretend_to_be(run, pp_rank) as groups:
+        with pretend_to_be(run, pp_rank):
             for plan in run.placement.stages_of(pp_rank):
-                stage = build_on_meta(run, settings, plan, groups)
+                stage = build_on_meta(run, settings, plan)
                 shapes.append(
                     {
                         (shard.key, shard.global_shape, shard.box)

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mcore_qwen35.config.model_source import locate_model
 from mcore_qwen35.runtime import hub_store
 from mcore_qwen35.runtime.launch import RENDEZVOUS_VARIABLE
+from mcore_qwen35.sources.models import locate_model
 from tests.cli.test_launching import TORCHRUN, free_port
 from tests.support.commands import command, into, read_metrics, started_command
 from tests.support.ranks import on_ranks, started_ranks
@@ -142,8 +142,8 @@ def _read_dataset(folder):
     import datasets
 
     from mcore_qwen35.config.data_section import Source
-    from mcore_qwen35.data.arrow_records import dataset_records
-    from mcore_qwen35.data.locations import locate
+    from mcore_qwen35.data.readers.arrow_records import dataset_records
+    from mcore_qwen35.data.readers.locations import locate
 
     def load_dataset(name, subset, revision):
         commit = record(folder, name, revision)

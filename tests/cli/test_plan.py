@@ -11,10 +11,9 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
+from mcore_qwen35.architecture.language_model import read_architecture
+from mcore_qwen35.architecture.vision import read_vision, tower_size
 from mcore_qwen35.cli.main import run_command
-from mcore_qwen35.config.architecture import read_architecture
-from mcore_qwen35.config.vision import read_vision
-from mcore_qwen35.planning.add_ons import tower_size
 from tests.support.commands import Result, command
 from tests.support.plans import weightless
 from tests.support.ranks import on_one_rank

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from mcore_qwen35 import UserError
-from mcore_qwen35.config.architecture import read_architecture
+from mcore_qwen35.architecture.language_model import read_architecture
+from mcore_qwen35.architecture.presets import RELEASES
 from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.config.presets import RELEASES
 from mcore_qwen35.config.run import resolve_run
 from tests.support.tiny import text_config
 
@@ -78,7 +78,7 @@ def test_resolved_config_gives_the_same_run_again(resolve):
 @pytest.mark.parametrize(("batch", "iterations"), [(2, 50), (30, 13), (1, 90)])
 def test_epochs_count_what_was_read_at_another_batch_size(resolve, batch, iterations):
     run = resolve(overrides=f"train.train_iters=null train.epochs=2 train.global_batch_size={batch}")
-    assert run.over(50, iteration=10, consumed=20).train_iters == iterations
+    assert run.with_length(50, iteration=10, consumed=20).train_iters == iterations
 
 
 MOE = "model.path=qwen3.5-35b-a3b parallel.pipeline_model_parallel_layout=null "

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mcore_qwen35.data import image_files
+from mcore_qwen35.data.images import files as image_files
 from mcore_qwen35.errors import UserError
 from tests.support.chat import CHATML, documents, opened, write_tokenizer
 from tests.support.pictures import picture, write_seeing_model

@@ -8,7 +8,7 @@ import pytest
 
 from mcore_qwen35 import UserError
 from mcore_qwen35.config.loading import load_config, validate_config
-from mcore_qwen35.data import json_records, streams
+from mcore_qwen35.data.readers import json_records, streams
 from tests.support.tiny import write_rows
 
 ROWS = [

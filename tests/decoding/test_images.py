@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from mcore_qwen35.runtime.device import start_device
+from mcore_qwen35.compat.device import start_device
 from tests.support.commands import command, into, read_metrics
 from tests.support.compare import relative_error
 from tests.support.decoding import make_job
@@ -81,17 +81,17 @@ def test_generations_with_images_are_training_data(run, tmp_path):
 
 def first_drafts(document):
     """The logits of the first round's two draft steps."""
-    from mcore_qwen35.decoding.drafters import MtpDrafter
     from mcore_qwen35.decoding.passes import decode_prompts
     from mcore_qwen35.decoding.prompts import Prompts
+    from mcore_qwen35.drafters.mtp.decoding import MtpProposer
 
-    logits, likeliest, job = [], MtpDrafter._likeliest, make_job(document)
+    logits, likeliest, job = [], MtpProposer._likeliest, make_job(document)
 
     def recording(drafter, hidden):
         logits.append(hidden[0, 0] @ drafter._stage.output_weight.T)
         return likeliest(drafter, hidden)
 
-    MtpDrafter._likeliest = recording
+    MtpProposer._likeliest = recording
     decode_prompts(job, Prompts(job, print), start_device(), scored=False)
     return torch.stack(logits[:2]).clone()
 

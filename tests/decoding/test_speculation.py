@@ -102,15 +102,15 @@ def test_in_bfloat16_each_token_is_one_that_transformers_finds_all_but_the_likel
 
 
 def _recorded_drafts(document, prompt):
-    from mcore_qwen35.decoding.drafters import MtpDrafter
+    from mcore_qwen35.drafters.mtp.decoding import MtpProposer
 
-    logits, likeliest = [], MtpDrafter._likeliest
+    logits, likeliest = [], MtpProposer._likeliest
 
     def recording(drafter, hidden):
         logits.append(hidden[0, 0] @ drafter._stage.output_weight.T)
         return likeliest(drafter, hidden)
 
-    MtpDrafter._likeliest = recording
+    MtpProposer._likeliest = recording
     ((generation,),) = decode_here(document, [prompt], [{}])
     return generation, torch.stack(logits).clone().unflatten(0, (-1, 3))
 

@@ -52,7 +52,7 @@ class Case:
 
 
 def join_world():
-    from mcore_qwen35.runtime import groups
+    from mcore_qwen35.training import groups
 
     groups.join_world(torch.device("cuda"), timeout_minutes=1)
 

@@ -80,7 +80,7 @@ def parameters_on_meta(case, rank):
     from mcore_bridge.model.mm_gpts.qwen3_5 import Qwen3_5Vit
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-    from mcore_qwen35.runtime.device import stand_in_for_gpu
+    from mcore_qwen35.compat.device import stand_in_for_gpu
 
     stand_in_for_gpu(torch.device("meta"))
     bridged.start(case, pretended_rank=rank)
@@ -223,7 +223,7 @@ def test_other_model_code_is_refused(owner, name):
 def build_on_megatron(version, case):
     from packaging.version import Version
 
-    from mcore_qwen35.runtime import versions
+    from mcore_qwen35.compat import versions
 
     versions.VERSION = Version(version)
     bridged.start(case, pretended_rank=0)

@@ -201,7 +201,7 @@ def test_loss_never_makes_a_tensor_near_the_size_of_the_logits():
 
 
 def loss_of_vocabulary_shard(hidden, weight, targets, scales):
-    from mcore_qwen35.runtime.groups import join_world
+    from mcore_qwen35.training.groups import join_world
 
     join_world(torch.device("cpu"), 1)
     hidden, shard = hidden.clone().requires_grad_(), weight.chunk(3)[global_rank()].clone().requires_grad_()

@@ -31,13 +31,14 @@ def test_image_embeddings_go_only_as_far_as_an_mtp_head():
 
 def read_by_the_drafter(document):
     """On the drafter's ranks: their share of the sequence, and what `fc` read of each micro-batch."""
-    from mcore_qwen35.model.inputs import sequence_share
-
     (trainer, data), read = start_trainer(document), []
     for stage in (stage for stage in trainer.stages if stage.plan.has_dflash):
         stage.dflash.fc.register_forward_pre_hook(lambda module, arguments: read.append(arguments[0].clone()))
     trainer.step(data.train)
-    return read and (sequence_share(trainer.run.sizes, trainer.groups.megatron)[0], torch.cat(read, dim=1))
+    return read and (
+        trainer.groups.cp.rank() * trainer.groups.tp.size() + trainer.groups.tp.rank(),
+        torch.cat(read, dim=1),
+    )
 
 
 @pytest.mark.parametrize(

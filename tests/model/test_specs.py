@@ -29,9 +29,9 @@ def describe(document, backend):
     """The whole model's specs, each stage's, and what Megatron's builder makes for the head."""
     from megatron.core import parallel_state
 
-    from mcore_qwen35.model.megatron_config import transformer_config
+    from mcore_qwen35.compat.versions import layer_inside_mtp
     from mcore_qwen35.model.specs import describe_model
-    from mcore_qwen35.runtime.versions import layer_inside_mtp
+    from mcore_qwen35.training.megatron_config import transformer_config
 
     run = make_run(document)
     config, spec = transformer_config(run, backend, "cpu"), describe_model(run.architecture, backend)
@@ -42,7 +42,7 @@ def describe(document, backend):
         block = spec.decoder_block(stage)
         assert config.pipeline_model_parallel_layout.get_layer_id_list(vp_stage=stage.vp_stage) == list(stage.layers)
         sliced, norms = sliced + block.layer_specs, norms + (block.layer_norm is not None)
-        if head := spec.mtp_block(stage, config):
+        if head := spec.mtp_block(stage):
             heads += [layer_inside_mtp(layer) for layer in head.layer_specs]
     assert norms == 1
     assert len({id(layer) for layer in sliced}) == len(sliced)
@@ -83,9 +83,9 @@ def ask_upstream_and_us(document):
     from megatron.core import parallel_state
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec_for_backend
 
-    from mcore_qwen35.model.megatron_config import transformer_config
+    from mcore_qwen35.compat.versions import layer_inside_mtp
     from mcore_qwen35.model.specs import describe_model
-    from mcore_qwen35.runtime.versions import layer_inside_mtp
+    from mcore_qwen35.training.megatron_config import transformer_config
 
     def mixer(block):
         return layer_inside_mtp(block.layer_specs[0]).submodules.self_attention.module.__name__
@@ -98,7 +98,7 @@ def ask_upstream_and_us(document):
         upstream = mixer(get_gpt_mtp_block_spec_for_backend(config, spec.decoder_block(stage), spec.provider))
     except IndexError:
         upstream = "IndexError"
-    return upstream, mixer(spec.mtp_block(stage, config))
+    return upstream, mixer(spec.mtp_block(stage))
 
 
 @pytest.mark.versions

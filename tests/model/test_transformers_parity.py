@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mcore_qwen35.weights.table import Naming, weight_table
+from mcore_qwen35.hf.table import Naming, weight_table
 from tests.support.compare import assemble, assert_close, relative_error, with_hugging_face_names
 from tests.support.ranks import on_one_rank
 from tests.support.reference import Reference

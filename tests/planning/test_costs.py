@@ -7,11 +7,11 @@ import torch
 
 from mcore_qwen35 import Layout
 from mcore_qwen35.config.cluster_section import Device
-from mcore_qwen35.planning.costs import Cost, Rates
-from mcore_qwen35.planning.estimates import estimate
+from mcore_qwen35.planning.costs.estimates import estimate
+from mcore_qwen35.planning.costs.parts import Cost, Rates
+from mcore_qwen35.planning.costs.shapes import MIXERS, mixing_flops, projection_flops, weight_flops
+from mcore_qwen35.planning.costs.workload import Rows, Workload
 from mcore_qwen35.planning.planner import Planner
-from mcore_qwen35.planning.shapes import MIXERS, mixing_flops, projection_flops, weight_flops
-from mcore_qwen35.planning.workload import Rows, Workload
 from tests.support.plans import ON_H100, weightless
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import make_run, merged, parallel, start_trainer

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from mcore_qwen35 import Layout, UserError
-from mcore_qwen35.planning.costs import Cost, Rates
+from mcore_qwen35.planning.costs.parts import Cost, Rates
 from mcore_qwen35.planning.plan import make_plan
 from mcore_qwen35.planning.planner import Planner, is_bare
 from mcore_qwen35.planning.simulation import Simulation

@@ -114,13 +114,13 @@ def test_auto_is_refused_before_measuring_where_megatron_might_refuse_its_choice
 def with_a_slow_second_stage():
     import time
 
-    from mcore_qwen35.model.stage import Stage
+    from mcore_qwen35.pipeline.chunk import ModelChunk
 
     def forward(stage, *arguments):
         time.sleep(0.25 * (stage.plan.index == 1))
         return usual(stage, *arguments)
 
-    usual, Stage.forward = Stage.forward, forward
+    usual, ModelChunk.forward = ModelChunk.forward, forward
 
 
 @pytest.mark.versions

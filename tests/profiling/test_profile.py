@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from mcore_qwen35.config.cluster_section import DEVICES
-from mcore_qwen35.planning.estimates import Estimator
-from mcore_qwen35.planning.measurements import measured_costs
+from mcore_qwen35.planning.costs.estimates import Estimator
+from mcore_qwen35.planning.costs.measurements import measured_costs
+from mcore_qwen35.planning.costs.workload import Rows
 from mcore_qwen35.planning.planner import Planner
-from mcore_qwen35.planning.workload import Rows
 from mcore_qwen35.profiling.memory import counting_bytes
 from tests.profiling.test_auto import measure_briefly
 from tests.support.commands import command

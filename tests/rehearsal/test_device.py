@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.versions]
 
 
 def evaluate(expression):
-    from mcore_qwen35.runtime.groups import join_world
+    from mcore_qwen35.training.groups import join_world
 
     join_world(torch.device("cuda"), timeout_minutes=1)
     names = {"torch": torch, "dist": dist, "gpu": torch.ones(2, 2, device="cuda"), "host": torch.ones(2, 2)}
@@ -119,7 +119,7 @@ def test_the_device_has_a_random_stream_of_its_own():
 
 
 def _spoil_while_sending(how):
-    from mcore_qwen35.runtime.groups import join_world
+    from mcore_qwen35.training.groups import join_world
 
     join_world(torch.device("cuda"), timeout_minutes=1)
     x = torch.ones(4, device="cuda")

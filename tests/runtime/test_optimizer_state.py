@@ -11,7 +11,7 @@ pytestmark = pytest.mark.te
 def write_and_read(options, master):
     from transformer_engine.pytorch.optimizers import FusedAdam
 
-    from mcore_qwen35.runtime.optimizer_state import OwnedState
+    from mcore_qwen35.compat.optimizer_state import OwnedState
 
     weight = torch.nn.Parameter(master.bfloat16())
     updated = weight if options.get("master_weights") else torch.nn.Parameter(torch.zeros_like(master))

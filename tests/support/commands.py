@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import yaml
 
-from mcore_qwen35.config.checkpoint_folder import newest_checkpoint
-from mcore_qwen35.weights.boxes import Box
+from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.sources.checkpoints import newest_checkpoint
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 from tests.support.ranks import started_ranks, wait_for
 from tests.support.scenarios import make_run, merged

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mcore_qwen35.weights.boxes import Box
-from mcore_qwen35.weights.table import hugging_face_shapes
+from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.hf.table import hugging_face_shapes
 
 
 def assemble(parts):

@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from mcore_qwen35.config.presets import RELEASES
+from mcore_qwen35.architecture.presets import RELEASES
 from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.rehearsal import cuda_runtime, python_view, triton_kernels

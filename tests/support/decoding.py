@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from mcore_qwen35.compat.device import start_device
 from mcore_qwen35.config.decoding import resolve_decoding
 from mcore_qwen35.config.loading import validate_config
-from mcore_qwen35.runtime.device import start_device
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import merged
 

@@ -11,7 +11,7 @@ ON_VIRTUAL_GPU = HAS_TE or os.environ.get("VIRTUAL_GPU") == "1"
 
 
 def start_test_device():
-    from mcore_qwen35.runtime.device import start_device
+    from mcore_qwen35.compat.device import start_device
 
     if ON_VIRTUAL_GPU:
         from mcore_qwen35.rehearsal.virtual_gpu import plug_in

@@ -4,7 +4,7 @@ import json
 
 from mcore_qwen35.config.cluster_section import DEVICES
 from mcore_qwen35.planning.auto import costs_for_any_sizes
-from mcore_qwen35.planning.workload import Rows
+from mcore_qwen35.planning.costs.workload import Rows
 from tests.support.tiny import text_config
 
 ON_H100 = costs_for_any_sizes(None, DEVICES["h100"], Rows())

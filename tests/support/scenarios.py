@@ -36,20 +36,20 @@ def make_run(*documents):
 
 def start_trainer(document):
     """On a rank: the trainer and its data."""
+    from mcore_qwen35.compat.device import start_device
     from mcore_qwen35.data.datasets import open_datasets
-    from mcore_qwen35.runtime.device import start_device
-    from mcore_qwen35.runtime.groups import join_world
+    from mcore_qwen35.training.checkpoint.start import initial_weights
+    from mcore_qwen35.training.groups import join_world
     from mcore_qwen35.training.settings import megatron_settings
     from mcore_qwen35.training.trainer import Trainer
-    from mcore_qwen35.weights.initial import initial_weights
 
     run, device = make_run(document), start_device()
     data = open_datasets(run)
-    run = run.fed(data.has_images, data.trains_on_images)
+    run = run.with_images(has_images=data.has_images, trains_on_images=data.trains_on_images)
     settings = megatron_settings(run, device.type)
     join_world(device, timeout_minutes=2)
     weights = initial_weights(run, settings.transformer.init_method_std, settings.transformer.embedding_init_method_std)
-    return Trainer(run, settings, device, weights), data
+    return Trainer(run, settings, weights), data
 
 
 def our_logits(document):
@@ -78,7 +78,7 @@ def held_weights(trainer):
 
 
 def _held_gradients(trainer):
-    from mcore_qwen35.runtime.optimizer_state import owned_states
+    from mcore_qwen35.compat.optimizer_state import owned_states
 
     by_parameter = {held.parameter: held for held in trainer.parameters}
     return [

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from mcore_qwen35.config.checkpoint_folder import checkpoint_folders, newest_checkpoint
+from mcore_qwen35.sources.checkpoints import checkpoint_folders, newest_checkpoint
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics, started_command
 from tests.support.compare import assemble, assert_close
@@ -121,7 +121,8 @@ def test_resumes_in_the_other_backend(short, finished, tmp_path):
 
 def count_moments(kill_at, victim):
     """Counts this rank's moments, in and between steps and saves, and has the kernel end it at one of them."""
-    from mcore_qwen35.training import metrics, pipeline, saving
+    from mcore_qwen35.training import metrics, pipeline
+    from mcore_qwen35.training.checkpoint import saving
     from mcore_qwen35.weights import checkpoint_files
 
     passed = 0
@@ -311,7 +312,7 @@ def test_linked_checkpoint_and_a_config_of_the_users_own_are_left_whole(short, s
 
 
 def see_only_the_first_checkpoint_on_rank_1(parent):
-    from mcore_qwen35.config import checkpoint_folder
+    from mcore_qwen35.sources import checkpoints as checkpoint_folder
 
     listed = checkpoint_folder.checkpoint_folders
     if os.environ["RANK"] == "1":
@@ -361,7 +362,7 @@ def test_megatrons_own_loader_reads_our_checkpoint(short, stopped):
 
 def forbid_new_processes():
     """Before 0.21, Megatron's first save spawns one that imports the main module again, and outlives a hard exit."""
-    from mcore_qwen35.training import saving
+    from mcore_qwen35.training.checkpoint import saving
 
     publish = saving.publish
 

@@ -18,7 +18,7 @@ SMALL = merged(DFLASH, {"dflash": {"block_size": 4, "num_hidden_layers": 2, "num
 
 
 def a_few_blocks_at_once():
-    from mcore_qwen35.model import dflash_blocks
+    from mcore_qwen35.drafters.dflash import blocks as dflash_blocks
 
     dflash_blocks._ROWS_AT_ONCE = 12
 

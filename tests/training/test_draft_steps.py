@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mcore_qwen35.weights.table import Naming, weight_table
+from mcore_qwen35.hf.table import Naming, weight_table
 from tests.support.commands import command, into, read_safetensors
 from tests.support.compare import assemble, assert_close, assert_same_training, with_hugging_face_names
 from tests.support.reference import Reference

@@ -41,7 +41,7 @@ def test_layout_trains_the_head_like_one_rank(base, one_rank, sizes, options):
 
 
 def what_is_kept(document):
-    from mcore_qwen35.runtime.optimizer_state import owned_states
+    from mcore_qwen35.compat.optimizer_state import owned_states
 
     (trainer, data), saved = start_trainer(document), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

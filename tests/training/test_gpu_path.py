@@ -111,7 +111,7 @@ def test_bf16_is_within_three_times_transformers_own_error(job, tmp_path, sizes,
 
 
 def leave_positions_on_the_host():
-    from mcore_qwen35.model import stage
+    from mcore_qwen35.pipeline import chunk as stage
 
     angles = stage.rotary_angles
     stage.rotary_angles = lambda model, positions: angles(model, positions.cpu())

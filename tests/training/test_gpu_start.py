@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from mcore_qwen35 import UserError
+from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.loading import validate_config
-from mcore_qwen35.runtime.cuda_environment import set_cuda_environment
 from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics
 from tests.support.device import hide
 from tests.support.ranks import on_one_rank
@@ -54,7 +54,8 @@ def record_events(folder):
     import torch.distributed as dist
     from triton.runtime.interpreter import GridExecutor
 
-    from mcore_qwen35.training import loop, saving, trainer
+    from mcore_qwen35.training import loop, trainer
+    from mcore_qwen35.training.checkpoint import saving
 
     seen = set()
 
@@ -152,7 +153,7 @@ def test_unfused_attention_is_refused_unless_it_is_asked_for(base, tmp_path):
 
 
 def _settings_or_error(document, prepare):
-    from mcore_qwen35.runtime.device import start_device
+    from mcore_qwen35.compat.device import start_device
     from mcore_qwen35.training.settings import megatron_settings
 
     if prepare:

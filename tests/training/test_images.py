@@ -6,9 +6,8 @@ import shutil
 import pytest
 import torch
 
-from mcore_qwen35.model.vision import tower_shapes
-from mcore_qwen35.weights.table import Naming, weight_table
-from mcore_qwen35.weights.whole_tensors import whole_entries
+from mcore_qwen35.hf.table import Naming, weight_table, whole_entries
+from mcore_qwen35.vision.tower import tower_shapes
 from tests.support.commands import assert_identical, command, into, read_safetensors
 from tests.support.compare import assemble, assert_close, assert_same_training, relative_error, with_hugging_face_names
 from tests.support.drafters import DFLASH

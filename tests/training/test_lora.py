@@ -100,7 +100,7 @@ def test_live_model_merged_export_and_peft_give_the_same_logits(base, rows, tmp_
 def test_adapters_get_the_gradients_that_peft_computes(base, rows, tmp_path):
     from peft import PeftModel
 
-    from mcore_qwen35.weights.adapter_table import A, B
+    from mcore_qwen35.architecture.trainable import A, B
 
     options = {
         "mtp": {"num_steps": 0},

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.layout.placement import EMBEDDING
-from mcore_qwen35.weights.boxes import Box
 from tests.support.compare import assemble, assert_same_training, relative_error
 from tests.support.ranks import RankError, on_one_rank
 from tests.support.scenarios import parallel, train
@@ -20,9 +20,9 @@ def wrong_gradients(outcome, expected):
 
 
 def without_replica_sums():
-    from mcore_qwen35.training import pipeline
+    from mcore_qwen35.pipeline import replicas
 
-    pipeline.sum_replica_gradients = lambda *arguments: None
+    replicas.sum_replica_gradients = lambda *arguments: None
 
 
 @pytest.mark.parametrize("pp", [4, 2], ids=["head-on-its-own-rank", "head-in-a-later-chunk-of-rank-0"])
@@ -42,13 +42,13 @@ def test_megatrons_embedding_group_leaves_the_head_out_and_takes_an_untied_loss_
 
 
 def allow_batched_transfers():
-    from mcore_qwen35.model import megatron_checks
+    from mcore_qwen35.model import config_checks as megatron_checks
 
     megatron_checks.check_p2p = lambda config: None
 
 
 def version():
-    from mcore_qwen35.runtime.versions import VERSION
+    from mcore_qwen35.compat.versions import VERSION
 
     return VERSION.release
 
@@ -93,10 +93,10 @@ def test_experts_that_tp_does_not_split_need_their_own_reduction_without_ep(base
 
 
 def with_megatrons_group_size():
-    from mcore_qwen35.model import megatron_checks, megatron_config
+    from mcore_qwen35.training import megatron_config
 
     megatron_config.choose_group_size = lambda microbatches, pp: pp
-    megatron_checks.is_valid_group_size = lambda *arguments: True
+    megatron_config.is_valid_group_size = lambda *arguments: True
 
 
 def test_megatrons_default_group_size_refuses_five_micro_batches_on_three_ranks(base):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from mcore_qwen35 import UserError
-from mcore_qwen35.config.architecture import read_architecture
-from mcore_qwen35.weights.hugging_face import HuggingFaceWeights
+from mcore_qwen35.architecture.language_model import read_architecture
+from mcore_qwen35.hf.folder import HuggingFaceWeights
 from tests.support.tiny import random_tensors, text_config, write_checkpoint
 
 CONFIG = text_config()

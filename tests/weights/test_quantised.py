@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from mcore_qwen35.weights.boxes import Box
-from mcore_qwen35.weights.export_config import exclude_head
-from mcore_qwen35.weights.quantised import open_weights
-from mcore_qwen35.weights.tensor_files import list_tensors
+from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.hf.export_config import exclude_head
+from mcore_qwen35.hf.quantised import open_weights
+from mcore_qwen35.hf.tensor_files import list_tensors
 from tests.support.commands import assert_identical, command, into, read_safetensors
 from tests.support.releases import release, write_release
 from tests.support.scenarios import merged, parallel

@@ -9,11 +9,11 @@ import shutil
 import pytest
 import torch
 
-from mcore_qwen35.config.architecture import read_architecture
-from mcore_qwen35.weights.export import ExportPlan
-from mcore_qwen35.weights.hugging_face import HuggingFaceWeights
-from mcore_qwen35.weights.origin import pretrained_origin, random_origin
-from mcore_qwen35.weights.tensor_files import DTYPES
+from mcore_qwen35.architecture.language_model import read_architecture
+from mcore_qwen35.hf.export import ExportPlan
+from mcore_qwen35.hf.folder import HuggingFaceWeights
+from mcore_qwen35.hf.origin import pretrained_origin, random_origin
+from mcore_qwen35.hf.tensor_files import DTYPES
 from tests.support.commands import assert_identical, command, into, read_metrics, read_safetensors
 from tests.support.compare import relative_error
 from tests.support.ranks import on_one_rank
@@ -47,7 +47,7 @@ def test_import_then_export_is_bit_exact(tmp_path, family, spread):
 
 
 def in_small_pieces():
-    from mcore_qwen35.weights import boxes, tensor_writer
+    from mcore_qwen35.hf import boxes, tensor_writer
 
     boxes.Box.blocks.__defaults__ = (100,)
     tensor_writer.SHARD_BYTES = 20_000

@@ -1,0 +1,144 @@
+"""Checks the arguments of `Bridge.from_pretrained` against Megatron's state, and makes the config from them."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, get_args
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
+from pydantic import ValidationError
+
+from mcore_qwen35.architecture.language_model import Architecture
+from mcore_qwen35.architecture.parallel_sizes import check_parallel_sizes
+from mcore_qwen35.architecture.refused import why_refused
+from mcore_qwen35.architecture.values import problem_of
+from mcore_qwen35.compat.packages import Backend, choose_backend
+from mcore_qwen35.compat.versions import check_recompute, check_stock_transfers, swaps_shapes
+from mcore_qwen35.drafters.mtp.settings import MtpSection
+from mcore_qwen35.errors import UserError, did_you_mean
+from mcore_qwen35.hf.folder import NO_HEAD_ADVICE
+from mcore_qwen35.hf.table import MTP_PREFIX
+from mcore_qwen35.hf.tensor_files import list_tensors
+from mcore_qwen35.layout import Layout, Placement
+from mcore_qwen35.layout.syntax import from_lists
+from mcore_qwen35.model.config import decided_fields, make_config
+from mcore_qwen35.sources.models import ModelSource
+
+# Our trainer sets these by itself, and a host may.
+_THE_HOSTS_OWN = ("calculate_per_token_loss", "variable_seq_lengths", "timers", "*_func")
+# The settings that the checks name are a YAML file's.
+_IN_THE_LIBRARYS_WORDS = {
+    NO_HEAD_ADVICE: "Pass mtp_num_layers=0, or load `bridge.random_weights()` into the head.",
+    "To start from random weights, set model.init: random.": "For random ones, load `bridge.random_weights()`.",
+    "set model.init: random": "load `bridge.random_weights()`",
+    "set mtp.num_steps: 0": "pass mtp_num_layers=0",
+    "mtp.num_steps": "mtp_num_layers",
+    "the `megatron:` settings": "the settings",
+    "model.path": "the model's path",
+    "model.backend: ": "backend=",
+    "megatron.": "",
+    "parallel.": "",
+}
+
+
+@contextlib.contextmanager
+def in_the_librarys_words() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        text = str(error)
+        for theirs, ours in _IN_THE_LIBRARYS_WORDS.items():
+            text = re.sub(rf"(?<![\w/.-]){re.escape(theirs)}", ours, text)
+        raise UserError(text) from None
+
+
+def take_mtp_settings(source: ModelSource, fields: dict[str, Any]) -> MtpSection:
+    """Removes the head's settings from `fields`."""
+    names = {"mtp_num_layers": "num_steps"} | {
+        f"mtp_{name}": name for name in ("loss_scaling_factor", "loss", "detach", "step_weights")
+    }
+    given = {name: fields.pop(argument) for argument, name in names.items() if argument in fields}
+    try:
+        return MtpSection(
+            **given | {"num_steps": given["num_steps"] or 0 if "num_steps" in given else int(_has_head(source))}
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        argument = next(argument for argument, name in names.items() if name == first["loc"][0])
+        raise UserError(f"{argument} is {first['input']!r}: {problem_of(first)}.") from None
+
+
+def _has_head(source: ModelSource) -> bool:
+    """Qwen3-Next ships a head that its config doesn't mention, so the weights decide where there are any."""
+    if source.checkpoint:
+        return source.checkpoint.has_mtp
+    return not source.has_weights or any(name.startswith(MTP_PREFIX) for name in list_tensors(source.weights_folder()))
+
+
+def read_layout(written: Any, model: Architecture, mtp: bool) -> Layout:
+    pp = parallel_state.get_pipeline_model_parallel_world_size()
+    vp = parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
+    if written is None:
+        return Layout.even(model.num_layers, pp, mtp, vp)
+    # Megatron writes an m for each MTP layer, and keeps them all on one stage.
+    text = re.sub("m+", "m", written if isinstance(written, str) else from_lists(written))
+    layout = Layout.parse(text, pp, model.num_layers, mtp)
+    if layout.vp_size != vp:
+        wanted = layout.vp_size if layout.vp_size > 1 else None
+        raise UserError(
+            f'The layout "{layout}" gives each of {pp} pipeline ranks {layout.vp_size} of its stages, and Megatron was '
+            f"started for {vp}. Pass virtual_pipeline_model_parallel_size={wanted} to initialize_model_parallel."
+        )
+    return layout
+
+
+def config_for_host(
+    model: Architecture, placement: Placement, dtype: torch.dtype, backend: str, fields: dict[str, Any]
+) -> TransformerConfig:
+    """Returns a config that is right under Megatron's own schedules and transfers."""
+    if dtype not in (torch.bfloat16, torch.float32):
+        raise UserError(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float32.")
+    if backend not in ("auto", *get_args(Backend)):
+        raise UserError(f"backend is {backend!r}; it must be auto, transformer_engine or torch.")
+    device_type, layout = torch.device(torch.cuda.current_device()).type, placement.layout
+    chosen, tp = choose_backend(backend, device_type), parallel_state.get_tensor_model_parallel_world_size()
+    sizes = {
+        "tensor_model_parallel_size": tp,
+        "sequence_parallel": bool(fields.pop("sequence_parallel", True)) and tp > 1,
+        "context_parallel_size": parallel_state.get_context_parallel_world_size(),
+        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
+        "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
+    }
+    check_parallel_sizes(model, *sizes.values())
+    asked = _not_decided(fields, decided_fields(model, placement, dtype, chosen) | sizes)
+    defaults = {}
+    if swaps_shapes(layout.pp_size, layout.vp_size) and not asked.get("batch_p2p_comm"):
+        defaults["overlap_p2p_comm"] = True
+    config = make_config(model, placement, sizes, dtype, chosen, device_type, asked, defaults)
+    check_stock_transfers(config)
+    check_recompute(config, [len(stage.layers) for stage in placement.stages])
+    return config
+
+
+def _not_decided(fields: Mapping[str, Any], decided: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fields that are the host's to set. It may repeat what is decided, or a default that stays."""
+    defaults = {field.name: field.default for field in dataclasses.fields(TransformerConfig) if field.init}
+    asked = {}
+    for name, value in fields.items():
+        if name not in defaults:
+            raise UserError(f"TransformerConfig has no field {name}.{did_you_mean(name, defaults)}")
+        if name in decided:
+            if value != decided[name]:
+                raise UserError(
+                    f"{name} is {value!r}, but the model, the dtype and Megatron's parallel state make it "
+                    f"{decided[name]!r}. Remove it."
+                )
+        elif not (reason := why_refused("megatron", name)) or any(fnmatchcase(name, each) for each in _THE_HOSTS_OWN):
+            asked[name] = value
+        elif value != defaults[name]:
+            raise UserError(f"{name} {reason}. Remove it.")
+    return asked

@@ -1,0 +1,285 @@
+"""The library's face."""
+
+import contextlib
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from mcore_qwen35.architecture.language_model import Architecture, read_architecture
+from mcore_qwen35.architecture.trainable import VISION_PREFIX, LoraSection, Trainable
+from mcore_qwen35.architecture.vision import Vision
+from mcore_qwen35.bridge.arguments import config_for_host, in_the_librarys_words, read_layout, take_mtp_settings
+from mcore_qwen35.bridge.initial import InitialWeights, pretrained_weights, random_weights
+from mcore_qwen35.compat.device import quietly, setup
+from mcore_qwen35.compat.versions import gather_parameters
+from mcore_qwen35.drafters.mtp.drafter import MtpDrafter
+from mcore_qwen35.drafters.protocol import Drafter
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.boxes import Box, Source
+from mcore_qwen35.hf.export import ExportPlan, trained_entries, write_model
+from mcore_qwen35.hf.export_folder import check_destination, replacing
+from mcore_qwen35.hf.origin import random_origin
+from mcore_qwen35.hf.table import Shapes, hugging_face_shapes
+from mcore_qwen35.layout import Placement, StagePlan
+from mcore_qwen35.lora.attach import attach_adapters
+from mcore_qwen35.lora.table import Merged, adapted_layers
+from mcore_qwen35.model.config import apply_process_settings, backend_of
+from mcore_qwen35.model.microbatch import IGNORE, HostBatch, MicroBatch
+from mcore_qwen35.model.specs import ModelSpec, describe_model
+from mcore_qwen35.pipeline.chunk import ModelChunk
+from mcore_qwen35.pipeline.replicas import finalize_model_grads, replica_groups, unwrapped
+from mcore_qwen35.runtime.console import progress_bar
+from mcore_qwen35.sources.models import ModelSource, locate_model
+from mcore_qwen35.vision.inputs import Image, with_images
+from mcore_qwen35.vision.tower import tower_shapes
+from mcore_qwen35.weights.live import LiveWeights
+from mcore_qwen35.weights.shards import ShardedParameter, sharded_parameters
+
+
+class Bridge:
+    """Builds one rank's chunks of Qwen3.5 under any pipeline layout, and moves Hugging Face weights in and out.
+
+    Make it with `from_pretrained`, once Megatron's process groups exist. All ranks make the same calls, in one order.
+    """
+
+    finalize_model_grads = staticmethod(finalize_model_grads)
+
+    def __init__(
+        self,
+        source: ModelSource,
+        architecture: Architecture,
+        config: TransformerConfig,
+        placement: Placement,
+        *,
+        drafter: Drafter | None = None,
+        vision: Vision | None = None,
+        trainable: Trainable | None = None,
+        lora: LoraSection | None = None,
+    ) -> None:
+        self.source, self.architecture, self.config, self.placement = source, architecture, config, placement
+        self.drafter, self.vision = drafter, vision
+        self.trainable, self.lora = trainable or Trainable(), lora or LoraSection()
+        self.groups = ProcessGroupCollection.use_mpu_process_groups()
+        self.device = torch.device(torch.cuda.current_device())
+        self._adapted = adapted_layers(source.config, architecture, placement.has_mtp, self.trainable, self.lora)
+        config.finalize_model_grads_func = config.finalize_model_grads_func or finalize_model_grads
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        pipeline_model_parallel_layout: str | Sequence[Sequence[str]] | None = None,
+        backend: str = "auto",
+        **fields: Any,
+    ) -> "Bridge":
+        """Describes a Hub id, a Hugging Face folder, one of our checkpoints, a config.json or a preset.
+
+        `fields` are those of Megatron's `TransformerConfig`. The parallel sizes come from Megatron's state, and the
+        default layout is an even split. `mtp_num_layers` is the number of draft steps: 1 if the source has a head.
+        """
+        setup()
+        if not parallel_state.model_parallel_is_initialized():
+            raise UserError("Call Megatron's parallel_state.initialize_model_parallel before Bridge.from_pretrained.")
+        with in_the_librarys_words():
+            source = locate_model(os.fspath(path))
+            model, mtp = read_architecture(source.config, source.name), take_mtp_settings(source, fields)
+            layout = read_layout(pipeline_model_parallel_layout, model, mtp.num_steps > 0)
+            placement = Placement(layout, model.tie_word_embeddings, mtp_steps=mtp.num_steps)
+            config = config_for_host(model, placement, dtype, backend, fields)
+        config.mtp_loss_scaling_factor = mtp.loss_scaling_factor
+        return cls(source, model, config, placement, drafter=MtpDrafter(mtp) if mtp.num_steps else None)
+
+    def get_model(self) -> list[ModelChunk]:
+        """Returns this rank's chunks, not yet wrapped in DDP. Their weights are NaN until they are loaded."""
+        return [self.provider(vp_stage=plan.vp_stage) for plan in self.placement.stages_of(self.groups.pp.rank())]
+
+    def provider(
+        self, pre_process: bool | None = None, post_process: bool | None = None, vp_stage: int | None = None, **_: Any
+    ) -> ModelChunk:
+        """Returns one chunk, for a host that calls a model provider. The layout says what the chunk holds."""
+        plans = {plan.vp_stage or 0: plan for plan in self.placement.stages_of(self.groups.pp.rank())}
+        plan = plans.get(vp_stage or 0) if vp_stage is not None or len(plans) == 1 else None
+        if not plan or pre_process not in (None, plan.embeds_input) or post_process not in (None, plan.has_loss):
+            raise UserError(
+                f'On pipeline rank {self.groups.pp.rank()}, the layout "{self.placement.layout}" has no chunk with '
+                f"{pre_process=}, {post_process=} and {vp_stage=}."
+            )
+        chunk = self.build_chunk(plan)
+        chunk.replica_groups = self._replica_groups
+        for parameter in chunk.parameters():
+            parameter.data.fill_(torch.nan)
+        return chunk
+
+    @cached_property
+    def _replica_groups(self) -> dict[str, dist.ProcessGroup]:
+        return replica_groups(self.placement)
+
+    def build_chunk(self, plan: StagePlan, spec: ModelSpec | None = None) -> ModelChunk:
+        """Builds any one stage, uninitialised and with no collective, for measuring or inspecting it."""
+        apply_process_settings(self.config)
+        spec = spec or describe_model(self.architecture, backend_of(self.config))
+        with quietly():
+            parts = self.architecture, self.placement, plan, spec, self.groups, self.drafter, self.vision
+            chunk = ModelChunk(self.config, *parts).to(self.device)
+        for name, parameter in chunk.named_parameters():
+            parameter.requires_grad_(self.trainable.mode_of(name) == "full")
+        own = sharded_parameters(chunk)
+        chunk.sharded_parameters = own + attach_adapters(chunk, own, self._adapted, self.lora)
+        return chunk
+
+    def make_microbatch(
+        self,
+        tokens: Tensor,
+        labels: Tensor,
+        lengths: Sequence[Sequence[int]],
+        *,
+        packed: bool,
+        images: Sequence[Sequence[Image]] | None = None,
+        first_sample: int = 0,
+        seed: int = 0,
+    ) -> MicroBatch:
+        """Returns this rank's share of a micro-batch, for a chunk's `microbatch` argument.
+
+        `tokens` and the unshifted `labels` are the whole [batch, seq] on the host. `lengths` are those of each row's
+        documents, which padding follows. A drafter that samples does so by `seed` and the first row's number.
+        """
+        rows, seq = tokens.shape
+        spans = [length for row in lengths for length in (*row, seq - sum(row)) if length]
+        real = torch.arange(seq) < torch.tensor([sum(row) for row in lengths])[:, None]
+        tokens, labels, real = (x.reshape(1 if packed else rows, -1) for x in (tokens, labels, real))
+        samples, where = (
+            range(first_sample, first_sample + rows),
+            (self.config.sequence_parallel, self.groups, self.device),
+        )
+        host = HostBatch(tokens, labels, real, spans, packed, *where, samples=samples, seed=seed)
+        host = replace(host, labels=labels.roll(-1, 1).where(host.has_ahead(1), IGNORE))
+        inputs = host.microbatch(*self.drafter.prepare(host) if self.drafter else ())
+        if not self.vision:
+            assert not any(images or ()), "the model was made without its vision tower"
+            return inputs
+        dtype = self.config.params_dtype if self.groups.pp.rank() == 0 else None
+        return with_images(inputs, host, images or [()] * rows, self.placement.has_mtp, dtype)
+
+    def take_mtp_losses(self, chunks: Sequence[nn.Module]) -> list[float]:
+        """Returns each draft step's mean loss over all ranks' backward passes since the last call."""
+        totals = torch.zeros(2, 1 + self.placement.mtp_steps, dtype=torch.float64, device=self.device)
+        for chunk in unwrapped(chunks):
+            if chunk.draft_totals is not None:
+                totals, chunk.draft_totals = totals + chunk.draft_totals, None
+        dist.all_reduce(totals)
+        return (totals[0] / totals[1]).nan_to_num().tolist()[1:]
+
+    def random_weights(self, seed: int = 1234) -> Source:
+        """Returns new weights for `load_weights`. They depend on the seed, and on no layout or parallel size."""
+        deviations = self.config.init_method_std, self.config.embedding_init_method_std
+        return random_weights(
+            self.source, self.architecture, self._adapted, self.vision, self.drafter, seed, *deviations
+        )
+
+    def load_weights(self, chunks: Sequence[nn.Module], weights: Source | None = None) -> None:
+        """Fills the chunks with the source's weights, or with others. Call it before the optimizer is made."""
+        parameters = _parameters_of(chunks)
+        if any(hasattr(held.parameter, "main_param") for held in parameters):
+            warnings.warn("The optimizer has its own copy of the weights: call its reload_model_params.", stacklevel=2)
+        with contextlib.ExitStack() as opened:
+            source = weights or opened.enter_context(contextlib.closing(self._pretrained(self.placement.has_mtp)))
+            advance = opened.enter_context(
+                progress_bar("Loading weights", sum(each.parameter.numel() for each in parameters))
+            )
+            for held in parameters:
+                for shard, box, view in held.views(held.parameter):
+                    source.read_into(shard.key, box, view)
+                advance(held.parameter.numel())
+
+    def export_weights(
+        self, chunks: Sequence[nn.Module], *, split_experts: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yields the live weights under the source's Hugging Face names, each whole on every rank, one at a time.
+
+        With `split_experts` each expert has tensors of its own, where the source may stack all of a layer's.
+        """
+        live = self._live(chunks)
+        with contextlib.closing(self._first_weights()) as first:
+            origin = first.origin.model_copy(update={"fused_experts": []} if split_experts else {})
+        table = trained_entries(self.architecture, origin, self.placement.has_mtp, self._tower_shapes)
+        merged, parts = Merged(live, self._adapted, self.lora.scale), defaultdict(list)
+        for entry in table.values():
+            for box, name, theirs in entry.links(Box.whole(entry.shape)):
+                parts[name].append((entry.key, box, theirs))
+        for name, shape in hugging_face_shapes(table).items():
+            tensor = torch.empty(shape, dtype=live.dtypes[parts[name][0][0]], device=self.device)
+            for key, box, theirs in parts[name]:
+                merged.read_into(key, box, tensor[theirs.inside(Box.whole(shape))].view(box.shape))
+            yield name, tensor
+
+    def save_weights(self, chunks: Sequence[nn.Module], path: str | os.PathLike[str]) -> None:
+        """Writes the live weights as a Hugging Face folder that is spelt like the source. Only rank 0 writes."""
+        live = self._live(chunks)
+
+        def write(weights: Source) -> None:
+            merged: Source = Merged(weights, self._adapted, self.lora.scale)
+            tower, dtypes = self._tower_shapes, live.dtypes
+            if first.checkpoint and not tower:  # A tower that the checkpoint trained goes with the model.
+                tower = first.checkpoint.shapes_under(VISION_PREFIX)
+                dtypes = dtypes | {
+                    VISION_PREFIX + name: first.checkpoint.dtype_of(VISION_PREFIX + name) for name in tower
+                }
+                merged = replace(first, trunk=merged, head=merged, others={VISION_PREFIX: first.checkpoint})
+            check_destination(
+                Path(path), (self.source.folder if self.source.has_weights else None, first.origin.folder)
+            )
+            plan = ExportPlan(self.source.config, first.origin, self.placement.has_mtp, False, tower)
+            with replacing(Path(path), iteration=0) as folder:
+                write_model(plan, merged, dtypes.__getitem__, self.source.folder, folder, progress_bar)
+
+        with contextlib.closing(self._first_weights()) as first:
+            live.on_first_rank(write)
+
+    @property
+    def _tower_shapes(self) -> Shapes:
+        return tower_shapes(self.vision.config) if self.vision else {}
+
+    def _live(self, chunks: Sequence[nn.Module]) -> LiveWeights:
+        if sorted(chunk.plan.index for chunk in unwrapped(chunks)) != [
+            plan.index for plan in self.placement.stages_of(self.groups.pp.rank())
+        ]:
+            raise UserError("Pass all of this rank's chunks, since their weights are gathered together.")
+        for chunk in unwrapped(chunks):
+            gather_parameters(chunk)
+        return LiveWeights(_parameters_of(chunks), self.device)
+
+    def _pretrained(self, loads_head: bool) -> InitialWeights:
+        with in_the_librarys_words():
+            model, mtp = self.architecture, self.placement.has_mtp
+            return pretrained_weights(self.source, model, mtp, self.vision, self.random_weights(), not loads_head)
+
+    def _first_weights(self) -> InitialWeights:
+        """Opens the source for its spelling of names and dtypes, and for the tensors that the model doesn't hold."""
+        if self.source.has_weights:
+            return self._pretrained(loads_head=False)
+        dtype, random = str(self.config.params_dtype).removeprefix("torch."), self.random_weights()
+        return InitialWeights(
+            random,
+            random,
+            random,
+            random_origin(self.source.config, self.architecture, dtype, bool(self.vision)),
+            False,
+        )
+
+
+def _parameters_of(chunks: Sequence[nn.Module]) -> list[ShardedParameter]:
+    return [held for chunk in unwrapped(chunks) for held in chunk.sharded_parameters]

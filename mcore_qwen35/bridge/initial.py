@@ -1,0 +1,108 @@
+"""The weights that a model starts from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from mcore_qwen35.architecture.language_model import Architecture
+from mcore_qwen35.architecture.trainable import VISION_PREFIX, A, B
+from mcore_qwen35.architecture.vision import Vision
+from mcore_qwen35.drafters.protocol import Drafter, StandaloneDrafter
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.boxes import Box, Source
+from mcore_qwen35.hf.folder import NO_HEAD_ADVICE, HuggingFaceWeights
+from mcore_qwen35.hf.origin import origin_tensors, part_of, pretrained_origin
+from mcore_qwen35.hf.quantised import open_weights
+from mcore_qwen35.hf.table import MTP_PREFIX, Naming, weight_table
+from mcore_qwen35.lora.table import Adapted, Merged
+from mcore_qwen35.sources.checkpoints import Origin
+from mcore_qwen35.sources.models import ModelSource
+from mcore_qwen35.vision.tower import stored_tower, tower_shapes
+from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+from mcore_qwen35.weights.random_init import RandomWeights
+
+
+@dataclass(frozen=True)
+class InitialWeights:
+    trunk: Source
+    head: Source
+    adapters: Source
+    origin: Origin
+    trunk_is_the_origins: bool
+    checkpoint: CheckpointTensors | None = None  # that they are read from
+    others: Mapping[str, Source] = field(default_factory=dict)  # by prefix: parts that don't come with the trunk
+
+    def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        source = self.adapters if key.endswith((A, B)) else self.head if key.startswith(MTP_PREFIX) else self.trunk
+        self.others.get(key.partition(".")[0] + ".", source).read_into(key, box, out)
+
+    def close(self) -> None:
+        if self.checkpoint:
+            self.checkpoint.close()
+
+
+def pretrained_weights(
+    source: ModelSource,
+    model: Architecture,
+    mtp: bool,
+    vision: Vision | None,
+    random: Source,
+    random_head: bool = False,
+) -> InitialWeights:
+    """Opens a Hugging Face folder or one of our checkpoints. New adapters, and a `random_head`, come from `random`."""
+    loads_head = mtp and not random_head
+    if not (checkpoint := source.checkpoint):
+        found = HuggingFaceWeights(source.weights_folder(), source.config, model, loads_head)
+        origin = pretrained_origin(found, model).model_copy(update={"name": source.name})
+        tower = (
+            {VISION_PREFIX: stored_tower(found.folder, found.weights, tower_shapes(vision.config))} if vision else {}
+        )
+        return InitialWeights(found, found if loads_head else random, random, origin, True, others=tower)
+    origin = checkpoint.manifest.origin
+    if loads_head and not checkpoint.has_mtp:
+        raise UserError(f"The checkpoint {checkpoint.folder} has no MTP head. {NO_HEAD_ADVICE}")
+    if checkpoint.has_mtp and not mtp:
+        # The first source's head is not the one that the checkpoint trained, so it must not be carried over.
+        origin = origin.model_copy(update={"others": [name for name in origin.others if part_of(name) != "mtp"]})
+    tensors = CheckpointTensors(checkpoint.folder)
+    merged, untouched = Merged.of(tensors, checkpoint, model), checkpoint.trunk_is_untouched
+    weights = InitialWeights(merged, merged if loads_head else random, random, origin, untouched, tensors)
+    return with_tower(weights, source, vision)
+
+
+def with_tower(weights: InitialWeights, source: ModelSource, vision: Vision | None) -> InitialWeights:
+    """A checkpoint of a run on text holds no vision tower, so that comes from the run's first source."""
+    if not vision or not weights.checkpoint or weights.checkpoint.shapes_under(VISION_PREFIX):
+        return weights
+    origin = weights.origin
+    if not (origin.folder and "vision" in origin.fingerprints):
+        raise UserError(
+            f"Images need a vision tower, and neither {weights.checkpoint.folder} nor the weights that it began from "
+            "have one. Start from a model that has, or set data.images: false."
+        )
+    stored = origin_tensors(origin, {"vision"}, "A run with images", "Put that model back.")
+    found = open_weights(stored, source.config.get("quantization_config") or {})
+    return replace(weights, others={VISION_PREFIX: stored_tower(origin.folder, found, tower_shapes(vision.config))})
+
+
+def random_weights(
+    source: ModelSource,
+    model: Architecture,
+    adapted: Mapping[str, Adapted],
+    vision: Vision | None,
+    drafter: Drafter | None,
+    seed: int,
+    std: float,
+    embedding_std: float,
+) -> RandomWeights:
+    """Returns new weights for every part of the model, which are the same under any layout."""
+    table = weight_table(model, Naming.of_config(source.config, model.num_layers), mtp=True)
+    shapes = {key: entry.shape for key, entry in table.items()}
+    for layer in adapted.values():
+        shapes |= layer.shapes
+    if vision:
+        shapes |= {VISION_PREFIX + name: shape for name, shape in tower_shapes(vision.config).items()}
+    if isinstance(drafter, StandaloneDrafter):
+        shapes |= {f"{drafter.name}.{name}": shape for name, shape in drafter.shapes.items()}
+    return RandomWeights(shapes, seed, std, embedding_std, model.num_layers)

@@ -1,0 +1,1 @@
+"""Megatron without a GPU, the differences between its versions, and each use of its private names."""

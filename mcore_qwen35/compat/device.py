@@ -1,0 +1,126 @@
+"""Imports Megatron and prepares this process for the device that it runs on."""
+
+import contextlib
+import ctypes
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import torch
+
+from mcore_qwen35.compat.packages import is_installed
+from mcore_qwen35.errors import UserError
+
+# Megatron imports these where they are installed, and then uses their CUDA kernels on any device.
+_GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C", "fla", "causal_conv1d")
+
+
+@cache
+def setup() -> None:
+    """Prepares this process for Megatron, and imports it. Without a GPU, this is what lets Megatron run on the CPU.
+
+    Call it before anything imports Megatron. It chooses no GPU and joins no process group.
+    """
+    if torch.cuda.is_available():
+        keep_triton_cache_on_the_node()
+        import_megatron()
+        return
+    if "megatron.core" in sys.modules and sys.modules.get("transformer_engine"):
+        raise UserError(
+            "Megatron has already imported Transformer Engine, which needs a GPU, and this process sees none. "
+            "Call mcore_qwen35.setup() before Megatron or mcore_qwen35.Bridge is imported."
+        )
+    _hide(_GPU_ONLY_PACKAGES)
+    stand_in_for_gpu(torch.device("cpu"))
+    tune_cpu()
+
+
+@cache
+def start_device() -> torch.device:
+    """Calls `setup`, and returns this rank's GPU, else the CPU."""
+    if not torch.cuda.is_available():
+        setup()
+        return torch.device("cpu")
+    local_rank, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if local_ranks > count:
+        raise UserError(
+            f"{local_ranks} ranks run on this node, which has {count} GPUs. Lower the parallel sizes, "
+            "or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    torch.cuda.set_device(local_rank)
+    setup()
+    return torch.device("cuda", local_rank)
+
+
+def start_meta(with_transformer_engine: bool) -> None:
+    """For building without memory, on any machine. Call it before anything imports Megatron."""
+    _hide([package for package in _GPU_ONLY_PACKAGES if package != "transformer_engine" or not with_transformer_engine])
+    stand_in_for_gpu(torch.device("meta"))
+    if is_installed("transformer_engine"):
+        from mcore_qwen35.compat.no_gpu import pretend_to_transformer_engine
+
+        pretend_to_transformer_engine()
+
+
+def _hide(packages: Sequence[str]) -> None:
+    for package in packages:
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+
+
+def stand_in_for_gpu(device: torch.device) -> None:
+    """Makes Megatron build and run on `device`, the CPU or meta, wherever it asks for a GPU."""
+    import_megatron()
+    from mcore_qwen35.compat.no_gpu import patch_megatron, patch_torch
+
+    patch_torch(device)
+    patch_megatron()
+    warnings.filterwarnings("ignore", message=".*CUDA_DEVICE_MAX_CONNECTIONS")
+
+
+def tune_cpu() -> None:
+    # GDN's decays underflow all the time, and arithmetic on subnormal numbers is many times slower.
+    torch.set_flush_denormal(True)
+    # gloo's socket thread spins on a lock that the thread it has just preempted holds. Batch threads never preempt.
+    with contextlib.suppress(OSError, AttributeError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # glibc hands every large block back to the kernel, and the next tensor faults its pages in again.
+    with contextlib.suppress(OSError, AttributeError):
+        trim_threshold, most_mapped_blocks = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(most_mapped_blocks, 0)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Megatron warns about each optional GPU package that is absent, as it is imported and as it builds."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def import_megatron() -> None:
+    # transformers imports torchao where it is installed, and that warns as it loads.
+    for name in ("megatron", "torch.utils.cpp_extension", "torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with quietly():
+        for module in ("core", "core.optimizer", "core.models.backends", "core.transformer.multi_token_prediction"):
+            importlib.import_module(f"megatron.{module}")
+    from mcore_qwen35.compat.versions import mend_missing_transformer_engine
+
+    mend_missing_transformer_engine()
+    # Megatron calls collectives by names that torch has deprecated, which would warn on every rank.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"(megatron|torch\.distributed)\.")
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"megatron\.")
+
+
+def keep_triton_cache_on_the_node() -> None:
+    """Triton's default is in the home folder, where the ranks of all nodes would write the same files at once."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    if "TRITON_HOME" not in os.environ:
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{cache_dir()}/triton")

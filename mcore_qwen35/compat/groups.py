@@ -1,0 +1,72 @@
+"""Makes process groups inside each pipeline, and corrects the embedding group of another trainer's Megatron."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from mcore_qwen35.compat import versions
+from mcore_qwen35.errors import UserError
+
+# The pipeline ranks that the models built so far rely on. Starting Megatron again makes a new pipeline group.
+_CLAIMED: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
+
+
+def pipeline_subgroup(pp_ranks: Sequence[int], name: str) -> dist.ProcessGroup | None:
+    """Makes a group of these ranks of each pipeline, and returns this rank's, if it is in one. Every rank calls it."""
+    own = dist.get_process_group_ranks(parallel_state.get_pipeline_model_parallel_group())
+    # In any of Megatron's rank orders, all pipelines have the same stride.
+    stride, found = own[1] - own[0], None
+    timeout = _timeout_of(parallel_state.get_pipeline_model_parallel_group())
+    for first in range(dist.get_world_size()):
+        if first // stride % len(own) == 0:
+            ranks = [first + stride * pp_rank for pp_rank in pp_ranks]
+            group = parallel_state.create_group(ranks, timeout=timeout, group_desc=name)
+            found = group if dist.get_rank() in ranks else found
+    return found
+
+
+def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+    """torch has no public way to ask, and a new group would otherwise wait for torch's default and not the job's."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
+
+
+def _claim(pp_ranks: list[int]) -> bool:
+    """Whether this is the first model to need the group. Megatron looks the group up anew at every step."""
+    pipeline = parallel_state.get_pipeline_model_parallel_group()
+    if pipeline not in _CLAIMED:
+        _CLAIMED[pipeline] = pp_ranks
+        return True
+    if _CLAIMED[pipeline] != pp_ranks:
+        raise UserError(
+            "Megatron has one embedding group for all the models of a process. This model needs pipeline ranks "
+            f"{pp_ranks} in it, and an earlier one needs {_CLAIMED[pipeline]}. End each model's "
+            "pipeline_model_parallel_layout with |mL or tmL, so that m and L share a stage."
+        )
+    return False
+
+
+def keep_embedding_group() -> None:
+    """Notes that a model relies on Megatron's own group: the first pipeline rank and the last."""
+    _claim([0, parallel_state.get_pipeline_model_parallel_world_size() - 1])
+
+
+def replace_embedding_group(pp_ranks: Sequence[int]) -> None:
+    """Makes these ranks of each pipeline its embedding group. Every rank calls it, before it builds a model.
+
+    Megatron sums the embedding's gradient over this group, which by default is the first rank and the last. With the
+    MTP head between them, that leaves the head's copy out, and takes in an untied output projection.
+    """
+    # The last line writes globals that are private to Megatron.
+    if versions.VERSION.release[:2] != (0, 19):
+        raise UserError(
+            f"This pipeline_model_parallel_layout needs megatron-core 0.19.x, and this is {versions.VERSION}. "
+            "Install megatron-core==0.19.2, or keep the final decoder layer, m and L on one stage, as in ...tmL."
+        )
+    if not _claim(list(pp_ranks)):
+        return
+    group = parallel_state._EMBEDDING_GROUP = pipeline_subgroup(pp_ranks, "EMBEDDING_GROUP")
+    parallel_state._EMBEDDING_GLOBAL_RANKS = None if group is None else dist.get_process_group_ranks(group)

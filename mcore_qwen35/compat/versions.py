@@ -1,0 +1,205 @@
+"""What differs between megatron-core 0.16, 0.19 and 0.21. Only `compat` looks at the version."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import megatron.core
+import torch
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.transformer import multi_token_prediction
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe import moe_utils, shared_experts
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.spec_utils import ModuleSpec
+from packaging.version import Version
+
+from mcore_qwen35.errors import UserError
+
+VERSION = Version(megatron.core.__version__.split("+")[0])
+_BEFORE_19 = VERSION.release < (0, 17)
+_BEFORE_21 = VERSION.release < (0, 21)
+
+
+def mend_missing_transformer_engine() -> None:
+    """Megatron's fallbacks for an absent Transformer Engine are incomplete, on a GPU as on a CPU."""
+    # 0.16 defines this name only if the import succeeds, and reads it either way.
+    if not hasattr(moe_utils, "te_general_gemm"):
+        moe_utils.te_general_gemm = None
+    # 0.21 calls isinstance with a mock. We never build the inference layers that it looks for.
+    if hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
+        multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+
+
+def experts_slot(module: type) -> Any:
+    """What a spec provider's `grouped_mlp_modules` returns for an experts class that needs no submodules."""
+    return (module, None) if _BEFORE_19 else module
+
+
+def _mtp_layer_field(holder: Any) -> str:
+    return "mtp_model_layer" if hasattr(holder, "mtp_model_layer") else "transformer_layer"
+
+
+def layer_inside_mtp(mtp_layer: Any) -> Any:
+    """The decoder layer of a built MTP layer, or the decoder layer's spec of an MTP layer's spec."""
+    holder = mtp_layer.submodules if isinstance(mtp_layer, ModuleSpec) else mtp_layer
+    return getattr(holder, _mtp_layer_field(holder))
+
+
+@contextlib.contextmanager
+def passing_padding_mask(layers: Iterable[torch.nn.Module], mask: torch.Tensor | None) -> Iterator[None]:
+    """0.16's `recompute_method: block` drops `padding_mask` for the layers that it doesn't recompute."""
+
+    def restore(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, {**kwargs, "padding_mask": mask}
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers if _BEFORE_19 and mask is not None else ():
+            hooks.enter_context(layer.register_forward_pre_hook(restore, with_kwargs=True))
+        yield
+
+
+def dense_mlp_spec(submodules: MLPSubmodules) -> Any:
+    """Returns what fills a layer's `mlp` slot: a spec in 0.16, and a function that builds the module later."""
+    return (
+        ModuleSpec(MLP, submodules=submodules) if _BEFORE_19 else partial(MLP.as_mlp_submodule, submodules=submodules)
+    )
+
+
+def moe_spec(provider: Any, shared: MLPSubmodules) -> Any:
+    """Returns what fills the `mlp` slot of a layer with grouped experts and a shared one."""
+    if not _BEFORE_19:
+        build_shared = partial(_shared_expert, submodules=shared)
+        return partial(MoELayer, submodules=MoESubmodules(provider.grouped_mlp_modules(True), build_shared))
+    module, submodules = provider.grouped_mlp_modules(True, False)
+    if submodules is not None:
+        submodules.activation_func = shared.activation_func
+    experts = MoESubmodules(ModuleSpec(module, submodules=submodules), ModuleSpec(SharedExpertMLP, submodules=shared))
+    return ModuleSpec(MoELayer, submodules=experts, metainfo={"fuse_pre_mlp_layernorm": False})
+
+
+def _shared_expert(*, config: Any, **arguments: Any) -> torch.nn.Module:
+    fused = config.use_grouped_gemm_for_shared_expert
+    return (shared_experts.FusedSharedExpertMLP if fused else SharedExpertMLP)(config=config, **arguments)
+
+
+def gate_output(attention: Any, attended: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    """Multiplies by the gate's sigmoid, in Megatron's compiled kernel."""
+    return attention._apply_output_gate(attended, gate)
+
+
+def core_attention_of(attention: Any) -> Callable[..., torch.Tensor]:
+    """Returns the layer's attention kernel, under a checkpoint if the config recomputes it."""
+    recomputes = attention.checkpoint_core_attention and attention.training
+    return attention._checkpointed_attention_forward if recomputes else attention.core_attention
+
+
+def gather_parameters(chunk: torch.nn.Module) -> None:
+    """With `overlap_param_gather`, a rank has only its own share of a step's update until the next forward pass.
+
+    The chunk's DDP is found through the hook that it leaves on the chunk, so that a host need not pass it.
+    """
+    for hook in filter(inspect.isfunction, chunk._forward_pre_hooks.values()):
+        if isinstance(ddp := inspect.getclosurevars(hook).nonlocals.get("self"), DistributedDataParallel):
+            ddp.start_param_sync(force_sync=True)
+
+
+def reset_router_loss_scale(device: torch.device) -> None:
+    """Megatron's schedules copy into this scale, and a backward pass outside them would give it another shape."""
+    moe_utils.MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1, device=device))
+
+
+def average_router_losses(router: Any, calls: int) -> None:
+    """For a router that runs several times in a micro-batch. Only later versions can, and only for their own loop."""
+    attach = router.attach_and_log_load_balancing_loss
+
+    def attach_a_share(activation: Any, coefficient: float, loss: Any, *others: Any, **named: Any) -> Any:
+        return attach(activation, coefficient, loss / calls, *others, **named)
+
+    router.attach_and_log_load_balancing_loss = attach_a_share
+    if router.config.moe_z_loss_coeff:
+        router.config = copy.copy(router.config)
+        router.config.moe_z_loss_coeff /= calls
+
+
+@contextlib.contextmanager
+def detached_fp32_shards(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Before 0.21 the distributed optimizer takes attached views of fp32 parameters, which CPU offload refuses."""
+    wide = [parameter for parameter in parameters if _BEFORE_21 and parameter.dtype == torch.float32]
+    for parameter in wide:
+        vars(parameter).update(view=parameter.detach().view)
+    try:
+        yield
+    finally:
+        for parameter in wide:
+            del parameter.view
+
+
+def update_fp32_shards_under_offload(optimizer: Any) -> None:
+    """Before 0.21 the offloading optimizer gives no gradient to an fp32 parameter that it keeps on the GPU."""
+
+    def hand_over_gradients(*_: Any) -> None:
+        for shard, updated in optimizer.param_to_inner_param.items():
+            if updated is shard:
+                shard.grad = shard.decoupled_grad
+
+    if _BEFORE_21 and getattr(optimizer, "gpu_optimizer", None):
+        optimizer.gpu_optimizer.register_step_pre_hook(hand_over_gradients)
+
+
+def check_p2p(config: Any) -> None:
+    interleaved_pair = config.pipeline_model_parallel_size == 2 and config.virtual_pipeline_model_parallel_size
+    if _BEFORE_21 and interleaved_pair and config.batch_p2p_comm:
+        raise UserError(
+            f"megatron.batch_p2p_comm: with an interleaved layout on 2 pipeline ranks, megatron-core {VERSION} "
+            "swaps activations with gradients. Remove the key, or use 0.21 or later."
+        )
+
+
+def swaps_shapes(pp_size: int, vp_size: int) -> bool:
+    """Returns whether Megatron's own transfers confuse the two directions' shapes, unless they are overlapped."""
+    return _BEFORE_21 and pp_size == 2 and vp_size > 1
+
+
+def check_stock_transfers(config: Any) -> None:
+    """Refuses what goes wrong in Megatron's own communicator, and not in `PlannedCommunicator`."""
+    swaps = swaps_shapes(config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size or 1)
+    if swaps and (config.mtp_standalone or config.variable_seq_lengths) and not config.overlap_p2p_comm:
+        raise UserError(
+            f"On 2 interleaved pipeline ranks, megatron-core {VERSION} swaps the shapes of activations and gradients "
+            "unless their transfers overlap. Pass overlap_p2p_comm=True, or use 0.21 or later."
+        )
+    if _BEFORE_19 and config.overlap_p2p_comm and config.deallocate_pipeline_outputs:
+        raise UserError(
+            f"megatron-core {VERSION} frees a stage's output while an overlapped send still reads it. "
+            "Pass deallocate_pipeline_outputs=False, or use 0.19 or later."
+        )
+
+
+def check_recompute(config: Any, layers_of_stages: list[int] | None) -> None:
+    """With None, the layout is still `auto`, and a stage may get any number of layers."""
+    uniform = config.recompute_granularity == "full" and config.recompute_method == "uniform"
+    if _BEFORE_19 and uniform and any(layers % config.recompute_num_layers for layers in layers_of_stages or [1]):
+        held = ", ".join(map(str, sorted(set(layers_of_stages or ())))) or "any number, with the layout auto"
+        raise UserError(
+            f"megatron.recompute_num_layers {config.recompute_num_layers}: megatron-core {VERSION} needs it to divide "
+            f"every stage's layers ({held}). Use 1, or 0.19 or later."
+        )
+
+
+def take_router_losses() -> dict[str, torch.Tensor]:
+    """This rank's router losses since the last call, each summed over layers and micro-batches, by name."""
+    if _BEFORE_19:
+        tracker = moe_utils.get_moe_layer_wise_logging_tracker()
+        losses = {name: entry["values"].sum() for name, entry in tracker.items()}
+    else:
+        from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+
+        tracker = get_moe_metrics_tracker().metrics
+        losses = {name: entry.values.sum() for name, entry in tracker.items()}
+    tracker.clear()
+    return losses

@@ -1,0 +1,1 @@
+"""A row's images: their files, their places among its tokens, and their patches."""

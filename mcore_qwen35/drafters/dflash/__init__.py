@@ -1,0 +1,1 @@
+"""DFlash, which drafts a whole block of tokens in one pass."""

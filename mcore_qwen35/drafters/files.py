@@ -1,0 +1,50 @@
+"""Reads and writes a standalone drafter's own folder."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import torch
+
+from mcore_qwen35.drafters.protocol import StandaloneDrafter
+from mcore_qwen35.drafters.registry import drafter_folder
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.export import write_entries
+from mcore_qwen35.hf.export_folder import check_destination, replacing
+from mcore_qwen35.hf.folder import Renamed, require_tensors
+from mcore_qwen35.hf.quantised import open_weights
+from mcore_qwen35.hf.table import whole_entries
+from mcore_qwen35.hf.tensor_files import list_tensors
+from mcore_qwen35.hf.tensor_writer import Planned, create_shard
+from mcore_qwen35.sources.checkpoints import Checkpoint
+from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+
+# Of a drafter that the run began from: they speak of its code and its files, which the export doesn't have.
+_LEFT_OUT = ("auto_map", "quantization_config", "torch_dtype")
+
+
+def stored_drafter(drafter: StandaloneDrafter) -> Renamed:
+    """Opens the weights in the folder or Hub id that its settings name."""
+    key = f"{drafter.name}.path"
+    folder = drafter_folder(drafter.settings.path, key, weights=True)
+    if not any(folder.glob("*.safetensors")):
+        raise UserError(f"{key}: {folder} holds no model.safetensors. No other kind of file is read as weights.")
+    found = open_weights(list_tensors(folder), drafter.config.get("quantization_config") or {})
+    require_tensors(folder, found, drafter.shapes)
+    return Renamed({f"{drafter.name}.{tensor}": weight for tensor, weight in found.items()})
+
+
+def export_drafter(checkpoint: Checkpoint, name: str, destination: Path) -> None:
+    manifest, prefix = checkpoint.manifest, f"{name}."
+    start, dtype = manifest.config[name]["path"], manifest.config["model"]["dtype"]
+    check_destination(destination, (checkpoint.folder, manifest.origin.folder, start and Path(start).expanduser()))
+    with (
+        contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors,
+        replacing(destination, manifest.iteration) as folder,
+    ):
+        shapes = tensors.shapes_under(prefix)
+        planned = {tensor: Planned(getattr(torch, dtype), shape) for tensor, shape in shapes.items()}
+        targets = create_shard(folder / "model.safetensors", planned)
+        sum(write_entries(whole_entries(shapes, prefix, "").values(), tensors, tensors.dtype_of, targets))
+        config = {key: value for key, value in (checkpoint.drafter_config(name) or {}).items() if key not in _LEFT_OUT}
+        (folder / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""Qwen3.5's own multi-token-prediction head."""

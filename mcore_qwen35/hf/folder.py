@@ -1,0 +1,88 @@
+"""A Hugging Face folder as a source of weights."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.architecture.language_model import Architecture
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.hf.quantised import Weight, open_weights
+from mcore_qwen35.hf.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
+from mcore_qwen35.hf.tensor_files import list_tensors
+
+VISION_PREFIXES = ("model.visual.", "visual.")
+HEAD = "lm_head.weight"
+NO_HEAD_ADVICE = "Set model.init_mtp: random to start one, or mtp.num_steps: 0 to train without."
+
+
+def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping[str, tuple[int, ...]]) -> None:
+    """Just these names, in these shapes."""
+    for problem, names in (
+        ("lacks", [name for name in expected if name not in found]),
+        ("has more than its config describes:", [name for name in found if name not in expected]),
+    ):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise UserError(f"{folder} {problem} the tensor {', '.join(names[:3])}{more}.")
+    for name, shape in expected.items():
+        if found[name].shape != shape:
+            raise UserError(
+                f"The tensor {name} in {folder} is {list(found[name].shape)}, but its config makes it {list(shape)}."
+            )
+
+
+class HuggingFaceWeights:
+    """Opening it checks every name and shape against the architecture, from the files' headers."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], model: Architecture, mtp: bool) -> None:
+        self.folder = folder
+        self.stored = list_tensors(folder)
+        self.weights = open_weights(self.stored, config.get("quantization_config") or {})
+        self.naming = Naming.of_tensors(self.weights)
+        self.table = weight_table(model, self.naming, mtp)
+        self._check(model, mtp)
+
+    def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        for block in box.blocks():
+            for part, name, theirs in self.table[key].links(block):
+                out[part.inside(box)] = self.weights[name].read(theirs)
+
+    def _check(self, model: Architecture, mtp: bool) -> None:
+        if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
+            raise UserError(f"{self.folder} has no MTP head (no {MTP_PREFIX}* tensors). {NO_HEAD_ADVICE}")
+        expected = hugging_face_shapes(self.table)
+        if model.tie_word_embeddings and HEAD in self.weights:
+            expected[HEAD] = (model.vocab_size, model.hidden_size)
+        unused = VISION_PREFIXES + (() if mtp else (MTP_PREFIX,))
+        used = {name: weight for name, weight in self.weights.items() if not name.startswith(unused)}
+        require_tensors(self.folder, used, expected)
+        if model.tie_word_embeddings and HEAD in self.weights:
+            self._check_tied(Box.whole(expected[HEAD]))
+
+    def _check_tied(self, whole: Box) -> None:
+        head, embedding = self.weights[HEAD], self.weights[f"{self.naming.prefix}embed_tokens.weight"]
+        if not all(torch.equal(head.read(block).float(), embedding.read(block).float()) for block in whole.blocks()):
+            raise UserError(
+                f"The config in {self.folder} ties the embeddings, but its {HEAD} differs from them. "
+                "Set tie_word_embeddings to false there, or remove that tensor."
+            )
+
+
+@dataclass(frozen=True)
+class Renamed:
+    weights: Mapping[str, Weight]  # by checkpoint key
+
+    def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        for block in box.blocks():
+            out[block.inside(box)] = self.weights[key].read(block)
+
+
+def tower_prefix(names: Collection[str]) -> str:
+    """Of the tower's tensors among Hugging Face's `names`."""
+    used = (prefix for prefix in VISION_PREFIXES if any(name.startswith(prefix) for name in names))
+    return next(used, VISION_PREFIXES[0])

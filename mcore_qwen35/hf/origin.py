@@ -1,0 +1,82 @@
+"""Records how a model's first weights were spelt, so that an export can follow it."""
+
+import hashlib
+import re
+from collections import Counter, defaultdict
+from typing import Any
+
+from mcore_qwen35.architecture.language_model import Architecture
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.folder import HEAD, VISION_PREFIXES, HuggingFaceWeights
+from mcore_qwen35.hf.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
+from mcore_qwen35.hf.tensor_files import StoredTensor, list_tensors
+from mcore_qwen35.sources.checkpoints import Origin
+
+_FP32_IN_RELEASES = ("linear_attn.A_log", "linear_attn.norm.weight")  # but not in Qwen3-Next's
+_SAMPLED_BYTES = 1024
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+
+
+def naming_of(origin: Origin) -> Naming:
+    return Naming(origin.prefix, frozenset(origin.fused_experts), origin.interleaved_gdn)
+
+
+def _naming_fields(naming: Naming) -> dict[str, Any]:
+    return {**vars(naming), "fused_experts": sorted(naming.fused_experts)}
+
+
+def random_origin(config: dict[str, Any], model: Architecture, dtype: str, vision: bool = False) -> Origin:
+    naming = Naming.of_config(config, model.num_layers, vision)
+    names = hugging_face_shapes(weight_table(model, naming, mtp=False))
+    wide = {name: "float32" for name in names if name.endswith(_FP32_IN_RELEASES) and not naming.interleaved_gdn}
+    return Origin(**_naming_fields(naming), dtype=dtype, other_dtypes=wide)
+
+
+def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin:
+    """A quantised tensor counts as bf16, which is what it is exported as."""
+    plain = {name: weight for name, weight in source.weights.items() if isinstance(weight, StoredTensor)}
+    dtypes = {
+        name: str(plain[name].dtype).removeprefix("torch.") if name in plain else "bfloat16" for name in source.weights
+    }
+    usual = Counter(dtypes.values()).most_common(1)[0][0]
+    return Origin(
+        folder=source.folder.resolve(),
+        fingerprints=fingerprints(source.stored),
+        **_naming_fields(source.naming),
+        dtype=usual,
+        other_dtypes={name: dtype for name, dtype in dtypes.items() if dtype != usual},
+        others=[name for name in source.weights if name.startswith((*VISION_PREFIXES, MTP_PREFIX))],
+        head_is_stored=model.tie_word_embeddings and HEAD in source.weights,
+        quantised=len(plain) < len(source.weights),
+    )
+
+
+def part_of(name: str) -> str:
+    return "mtp" if name.startswith(MTP_PREFIX) else "vision" if name.startswith(VISION_PREFIXES) else "trunk"
+
+
+def origin_tensors(origin: Origin, parts: set[str], taker: str, remedy: str) -> dict[str, StoredTensor]:
+    """Any model that has the same `parts` will do, as the release does for a fine-tune's vision tower."""
+    assert origin.folder
+    advice = f"{taker} takes the {' and '.join(sorted(parts))} tensors from the run's first source, {origin.folder}"
+    if not any(origin.folder.glob("*.safetensors")):
+        raise UserError(f"{advice}, which is gone. {remedy}")
+    stored = list_tensors(origin.folder)
+    found = fingerprints({name: tensor for name, tensor in stored.items() if part_of(name) in parts})
+    if any(found.get(part) != origin.fingerprints.get(part) for part in parts):
+        raise UserError(f"{advice}, which now holds others. {remedy}")
+    return stored
+
+
+def fingerprints(stored: dict[str, StoredTensor]) -> dict[str, str]:
+    """For each part: of every name, dtype and shape, and each tensor's first bytes (of separate experts, the first's).
+
+    They tell models apart however they are sharded. Checkpoints hold them, so the recipe is part of the format.
+    """
+    digests: dict[str, Any] = defaultdict(hashlib.sha256)
+    for name, tensor in sorted(stored.items()):
+        digest = digests[part_of(name)]
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        if not _LATER_EXPERT.search(name):
+            digest.update(tensor.read_bytes(0, min(_SAMPLED_BYTES, tensor.num_bytes)).numpy().tobytes())
+    return {part: digest.hexdigest() for part, digest in digests.items()}

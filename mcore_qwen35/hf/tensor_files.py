@@ -1,0 +1,129 @@
+"""Reads boxes out of a folder of safetensors files.
+
+With plain reads: the safetensors library maps a file, which leaves every page that was touched resident.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.sources.text_files import read_json_object
+
+INDEX = "model.safetensors.index.json"
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    start: int  # in bytes
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def position(self, offset: tuple[int, ...]) -> int:
+        """Where in the file an element lies."""
+        index = sum(at * math.prod(self.shape[axis + 1 :]) for axis, at in enumerate(offset))
+        return self.start + index * self.dtype.itemsize
+
+    def read(self, box: Box | None = None) -> Tensor:
+        """Reads from the box's first element to its last: whole rows, where the box holds some columns of them."""
+        box = box or Box.whole(self.shape)
+        first = self.position(box.offset)
+        last = self.position(tuple(at + length - 1 for at, length in zip(box.offset, box.shape, strict=True)))
+        raw = self.read_bytes(first - self.start, last - first + self.dtype.itemsize)
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        return raw.view(self.dtype).as_strided(box.shape, strides)
+
+    def read_bytes(self, start: int, count: int) -> Tensor:
+        raw = torch.empty(count, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.start + start)
+            if file.readinto(raw.numpy().data) != count:
+                raise UserError(f"{self.path} became shorter while it was being read.")
+        return raw
+
+
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """From the headers alone, each checked against its file's size and against the index."""
+    if not (folder / INDEX).exists():
+        if (folder / "model.safetensors").exists():
+            return read_header(folder / "model.safetensors")
+        if any(folder.glob("*.safetensors")):
+            raise UserError(f"{folder} has safetensors shards but no {INDEX}. Fetch the index too.")
+        pickles = (
+            " Its PyTorch pickles are never opened: convert them to safetensors." if any(folder.glob("*.bin")) else ""
+        )
+        raise UserError(
+            f"{folder} holds no model.safetensors.{pickles} To start from random weights, set model.init: random."
+        )
+    index = read_json_object(folder / INDEX, "model.path").get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+        raise UserError(f"{folder / INDEX} has no weight_map from tensors to files.")
+    tensors: dict[str, StoredTensor] = {}
+    for file in sorted(set(index.values())):
+        # By its spelling, not its target: the Hub's cache makes every file a link to somewhere else.
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise UserError(f"{folder / INDEX} names {file}, which is outside its folder.")
+        # As in transformers, a tensor that the index leaves out is loaded all the same.
+        tensors |= {
+            name: tensor for name, tensor in read_header(folder / file).items() if index.get(name, file) == file
+        }
+    for name in index.keys() - tensors.keys():
+        raise UserError(f"The tensor {name} is missing from {folder / index[name]}, where {INDEX} puts it.")
+    return tensors
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            size, length = path.stat().st_size, int.from_bytes(file.read(8), "little")
+            if not 0 < length <= min(MAX_HEADER_BYTES, size - 8):
+                raise ValueError
+            header = json.loads(file.read(length))
+        tensors = {
+            name: _describe(path, 8 + length, name, entry) for name, entry in header.items() if name != "__metadata__"
+        }
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise UserError(f"{path} is truncated or no safetensors file (a Git LFS pointer?). Fetch it again.") from None
+    needed = max((tensor.start + tensor.num_bytes for tensor in tensors.values()), default=0)
+    if size < needed:
+        raise UserError(f"{path} is truncated: it has {size:,} bytes and needs {needed:,}. Fetch it again.")
+    return tensors
+
+
+def _describe(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> StoredTensor:
+    if entry["dtype"] not in DTYPES:
+        raise UserError(f"The tensor {name} in {path} has the dtype {entry['dtype']}, which is not supported.")
+    begin, end = entry["data_offsets"]
+    tensor = StoredTensor(path, data_start + begin, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+    if any(type(size) is not int or size < 0 for size in (begin, *tensor.shape)) or tensor.num_bytes != end - begin:
+        raise ValueError(name)
+    return tensor

@@ -1,0 +1,74 @@
+"""Writes sharded safetensors files a box at a time. The safetensors library needs a whole shard in memory."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.hf.tensor_files import DTYPES, INDEX, StoredTensor
+
+SHARD_BYTES = 5 * 10**9
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Planned(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def split_into_shards(tensors: Mapping[str, Planned]) -> list[dict[str, Planned]]:
+    """In order. A tensor past the size of a shard has one to itself."""
+    shards: list[dict[str, Planned]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if not shards or tensor.num_bytes > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.num_bytes
+    return shards
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number + 1:05}-of-{count:05}.safetensors"
+
+
+def create_shard(path: Path, tensors: Mapping[str, Planned]) -> dict[str, StoredTensor]:
+    """Writes the header, and says where each tensor's values go."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    # Widest dtype first, so that every tensor is aligned with no gap before it.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        starts[name], end = end, end + tensor.num_bytes
+        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(path, 8 + len(text) + end)
+    return {name: StoredTensor(path, 8 + len(text) + starts[name], *tensor) for name, tensor in tensors.items()}
+
+
+def write_box(target: StoredTensor, box: Box, values: Tensor) -> int:
+    """`box` is a run of whole rows. Returns the bytes written."""
+    raw = values.to(target.dtype).contiguous().view(-1).view(torch.uint8)
+    with target.path.open("r+b") as file:
+        file.seek(target.position(box.offset))
+        return file.write(raw.numpy().data)
+
+
+def write_index(folder: Path, tensors: Mapping[str, StoredTensor]) -> None:
+    index = {
+        "metadata": {"total_size": sum(tensor.num_bytes for tensor in tensors.values())},
+        "weight_map": {name: tensors[name].path.name for name in sorted(tensors)},
+    }
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

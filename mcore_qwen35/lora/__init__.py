@@ -1,0 +1,1 @@
+"""LoRA: which layers get adapters, their modules, merging, and the PEFT export."""

@@ -1,0 +1,152 @@
+"""Makes Megatron's TransformerConfig for the model."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+
+from mcore_qwen35.architecture.language_model import Architecture
+from mcore_qwen35.compat.device import quietly
+from mcore_qwen35.compat.packages import Backend, has_apex
+from mcore_qwen35.compat.versions import VERSION
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.layout import Placement
+from mcore_qwen35.model.attention_kernel import allow_attention_kernels
+from mcore_qwen35.model.config_checks import check_settings, check_transfers, expert_ranks
+
+
+def make_config(
+    model: Architecture,
+    placement: Placement,
+    sizes: Mapping[str, Any],
+    dtype: torch.dtype,
+    backend: Backend,
+    device_type: str,
+    asked: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+) -> TransformerConfig:
+    """`sizes`, `asked` and the caller's own `defaults` are fields of the config. What is asked replaces a default."""
+    check_settings(asked, sizes, backend, device_type)
+    decided = decided_fields(model, placement, dtype, backend) | dict(sizes)
+    values = _defaults(model, placement, sizes, backend, device_type, asked) | dict(defaults) | dict(asked) | decided
+    config = construct(TransformerConfig, "megatron", values | {"init_model_with_meta_device": device_type == "meta"})
+    check_transfers(config)
+    return config
+
+
+def construct(kind: type, section: str, values: Mapping[str, Any]) -> Any:
+    """Megatron checks a config as it is made, and with exceptions of every kind."""
+    try:
+        with quietly():
+            return kind(**values)
+    except (AssertionError, ValueError, TypeError, RuntimeError, ImportError) as error:
+        reason = " ".join(str(error).split()) or "it gives no reason"
+        raise UserError(f"megatron-core {VERSION} refuses the `{section}:` settings: {reason}") from None
+
+
+def backend_of(config: TransformerConfig) -> Backend:
+    return "torch" if config.transformer_impl == "local" else "transformer_engine"
+
+
+def apply_process_settings(config: TransformerConfig) -> None:
+    """Megatron-Core only records these three. Megatron-LM's own script carries them out, and so do we."""
+    allow_attention_kernels(config)
+    if config.deterministic_mode:
+        os.environ.update(NVTE_ALLOW_NONDETERMINISTIC_ALGO="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if config.disable_bf16_reduced_precision_matmul:
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+
+def decided_fields(model: Architecture, placement: Placement, dtype: torch.dtype, backend: Backend) -> dict[str, Any]:
+    """Returns the fields that follow from the arguments, and so can't be asked for."""
+    return _architecture_fields(model) | {
+        "pipeline_model_parallel_size": placement.layout.pp_size,
+        "pipeline_model_parallel_layout": [
+            # Megatron knows nothing of a standalone drafter.
+            [name for name in stage if name != "mtp" or placement.has_mtp]
+            for stage in placement.layout.as_lists()
+        ],
+        "mtp_num_layers": 1 if placement.has_mtp else None,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": False,
+        "transformer_impl": "local" if backend == "torch" else "transformer_engine",
+        "perform_initialization": False,
+        "hetereogenous_dist_checkpoint": True,
+    }
+
+
+def _architecture_fields(model: Architecture) -> dict[str, Any]:
+    values = {
+        "num_layers": model.num_layers,
+        "hidden_size": model.hidden_size,
+        "num_attention_heads": model.num_attention_heads,
+        "num_query_groups": model.num_key_value_heads,
+        "kv_channels": model.head_dim,
+        "ffn_hidden_size": model.intermediate_size,
+        "linear_num_key_heads": model.linear_num_key_heads,
+        "linear_num_value_heads": model.linear_num_value_heads,
+        "linear_key_head_dim": model.linear_key_head_dim,
+        "linear_value_head_dim": model.linear_value_head_dim,
+        "linear_conv_kernel_dim": model.linear_conv_kernel_dim,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": model.rms_norm_eps,
+        "layernorm_zero_centered_gamma": True,
+        "qk_layernorm": True,
+        "attention_output_gate": True,
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+    }
+    if experts := model.experts:
+        values |= {
+            "num_moe_experts": experts.num_experts,
+            "moe_router_topk": experts.num_experts_per_tok,
+            "ffn_hidden_size": experts.moe_intermediate_size,
+            "moe_ffn_hidden_size": experts.moe_intermediate_size,
+            "moe_shared_expert_intermediate_size": experts.shared_expert_intermediate_size,
+            "moe_shared_expert_gate": True,
+        }
+    return values
+
+
+def _defaults(
+    model: Architecture,
+    placement: Placement,
+    sizes: Mapping[str, Any],
+    backend: Backend,
+    device_type: str,
+    asked: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Returns the fast choices that are safe on this backend and device."""
+    # What is built on the meta device stands for a GPU run.
+    on_gpu, interleaved = device_type != "cpu", placement.layout.vp_size > 1
+    fused = backend == "transformer_engine" and on_gpu
+    values: dict[str, Any] = {
+        "hidden_dropout": 0.0,
+        "attention_dropout": model.attention_dropout,
+        "init_method_std": model.initializer_range,
+        "bias_activation_fusion": on_gpu and not asked.get("use_te_activation_func"),
+        "apply_rope_fusion": fused,
+        "gradient_accumulation_fusion": fused or (on_gpu and has_apex()),
+        "batch_p2p_comm": not interleaved,
+        "overlap_p2p_comm": interleaved and on_gpu and not asked.get("batch_p2p_comm"),
+    }
+    if asked.get("recompute_granularity") == "full":
+        values |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+    if model.experts:
+        # With no ranks to exchange with, all-to-all still sorts every token twice more.
+        all_to_all = expert_ranks(sizes) > 1 or on_gpu or asked.get("variable_seq_lengths")
+        values |= {
+            "moe_aux_loss_coeff": model.experts.router_aux_loss_coef,
+            "moe_router_dtype": "fp32",
+            "moe_grouped_gemm": True,
+            "moe_permute_fusion": fused,
+            "moe_token_dispatcher_type": "alltoall" if all_to_all else "allgather",
+        }
+    return values

@@ -1,0 +1,115 @@
+"""Refuses the `megatron:` settings that Megatron would pass over, or fail on only once the run is under way."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+
+from mcore_qwen35.compat.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
+from mcore_qwen35.compat.versions import check_p2p
+from mcore_qwen35.errors import UserError
+
+# Settings that only Transformer Engine's modules or kernels carry out.
+_NEED_TRANSFORMER_ENGINE = (
+    "fp8",
+    "fp4",
+    "fp8_dot_product_attention",
+    "fp8_multi_head_attention",
+    "cpu_offloading",
+    "apply_rope_fusion",
+    "moe_permute_fusion",
+    "moe_router_fusion",
+    "use_te_activation_func",
+    "use_grouped_gemm_for_shared_expert",
+    "symmetric_ar_type",
+    "attention_backend",
+)
+_NEED_A_GPU = (
+    "moe_shared_expert_overlap",
+    "moe_enable_deepep",
+    "use_ring_exchange_p2p",
+    "pipeline_model_parallel_comm_backend",
+)
+_RECOMPUTABLE = {"core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act"}
+_ROUTER_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
+# Settings that Megatron passes over unless another is on.
+_SWITCHES = {
+    "fp8_*": "fp8",
+    "fp4_*": "fp4",
+    "recompute_[mn]*": "recompute_granularity",
+    "cpu_offloading_*": "cpu_offloading",
+}
+
+
+def check_settings(asked: Mapping[str, Any], sizes: Mapping[str, Any], backend: Backend, device_type: str) -> None:
+    _check_support(asked, sizes, backend, device_type)
+    _check_values(asked)
+
+
+def check_transfers(config: TransformerConfig) -> None:
+    if config.overlap_p2p_comm and not config.virtual_pipeline_model_parallel_size:
+        raise UserError("megatron.overlap_p2p_comm needs an interleaved layout. Remove it.")
+    check_p2p(config)
+    if config.overlap_p2p_comm and config.batch_p2p_comm:
+        raise UserError("megatron.overlap_p2p_comm and megatron.batch_p2p_comm exclude each other. Remove one.")
+
+
+def expert_ranks(sizes: Mapping[str, Any]) -> int:
+    return int(sizes["expert_model_parallel_size"] * sizes["expert_tensor_parallel_size"])
+
+
+def _check_values(asked: Mapping[str, Any]) -> None:
+    for key, value in asked.items():
+        for pattern, switch in _SWITCHES.items():
+            if fnmatchcase(key, pattern) and not asked.get(switch):
+                raise UserError(f"megatron.{key} has no effect without megatron.{switch}. Set that too, or remove it.")
+        numbers = [number for number in _as_list(value) if type(number) in (int, float)]
+        if numbers and (min(numbers) < 0 or (key.endswith("_dropout") and max(numbers) >= 1)) and key != "fp8_margin":
+            raise UserError(f"megatron.{key} is {value}, which is out of range.")
+    if asked.get("recompute_num_layers") == 0:
+        raise UserError("megatron.recompute_num_layers must be at least 1.")
+    kinds = asked.get("moe_router_load_balancing_type", "aux_loss")
+    if unknown := [kind for kind in _as_list(kinds) if kind not in _ROUTER_LOSSES]:
+        raise UserError(
+            f"megatron.moe_router_load_balancing_type is {unknown[0]!r}; it takes {', '.join(_ROUTER_LOSSES)}."
+        )
+    if isinstance(asked.get("moe_aux_loss_coeff"), list) and not isinstance(kinds, list):
+        raise UserError("megatron.moe_aux_loss_coeff is a list only beside a list of moe_router_load_balancing_type.")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _check_support(asked: Mapping[str, Any], sizes: Mapping[str, Any], backend: Backend, device_type: str) -> None:
+    recomputed = set(asked.get("recompute_modules", ()))
+    if unknown := sorted(recomputed - _RECOMPUTABLE):
+        raise UserError(f"megatron.recompute_modules holds {unknown[0]}; it takes {', '.join(sorted(_RECOMPUTABLE))}.")
+    if asked.get("moe_grouped_gemm") is False:
+        raise UserError("megatron.moe_grouped_gemm can't be false: the experts are always grouped. Remove it.")
+    if backend == "torch":
+        wanted = [key for key in _NEED_TRANSFORMER_ENGINE if asked.get(key)]
+        if wanted := wanted + [
+            f"recompute_modules: [{name}]" for name in ("layernorm", "moe_act") if name in recomputed
+        ]:
+            raise UserError(
+                f"megatron.{wanted[0]} needs model.backend: transformer_engine, and this run's backend is torch. "
+                f"Remove it, or on a GPU machine {INSTALL_GPU_EXTRA}."
+            )
+        if asked.get("gradient_accumulation_fusion") and not has_apex():
+            raise UserError(f"megatron.gradient_accumulation_fusion on the torch backend needs apex: {INSTALL_APEX}.")
+    flex = asked.get("moe_token_dispatcher_type") == "flex"
+    if device_type == "cpu" and (
+        wanted := [key for key in _NEED_A_GPU if asked.get(key)] + ["moe_token_dispatcher_type: flex"] * flex
+    ):
+        raise UserError(f"megatron.{wanted[0]} needs a GPU, and this process sees none. Remove it.")
+    if flex and expert_ranks(sizes) == 1:
+        raise UserError("megatron.moe_token_dispatcher_type: flex needs parallel.expert_model_parallel_size above 1.")
+    if flex and not is_installed("deep_ep"):
+        raise UserError(
+            "megatron.moe_token_dispatcher_type: flex needs DeepEP, which is absent. "
+            "Build it from its source (see docs/install.md), or use alltoall."
+        )
+    if asked.get("tp_comm_overlap"):
+        raise UserError("megatron.tp_comm_overlap is not supported: the trainer sets up no buffers for it. Remove it.")

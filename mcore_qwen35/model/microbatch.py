@@ -1,0 +1,159 @@
+"""One micro-batch, as the stages of one rank need it."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from mcore_qwen35.kernels.documents import Documents
+
+IGNORE = -100
+
+
+class Packing(PackedSeqParams):
+    """Megatron hands this object to every layer. Ours also read the documents from it."""
+
+    def __init__(self, documents: Documents) -> None:
+        bounds, longest = documents.bounds, max(documents.lengths)
+        super().__init__("thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
+        self.documents = documents
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The supervised tokens of one loss."""
+
+    rows: Tensor  # [n]: indices into this CP rank's flattened [seq, batch] hidden states
+    labels: Tensor  # [n]
+    weights: Tensor | None = None  # [n], where the tokens don't all weigh 1
+
+
+@dataclass(frozen=True)
+class DraftStep:
+    """The k-th of the tokens that a drafter predicts in a row, for all of its rows."""
+
+    padding: Tensor | None
+    targets: Targets
+    teacher_rows: Tensor  # [n]: in the whole sequence, the rows from which the model predicts the same tokens
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """The embeddings of a rank's share of the sequence that come from the vision tower."""
+
+    at: Tensor  # [2, n]: places in [seq, batch]
+    sources: Tensor  # [n], then padding: rows of the tower's output
+
+    def put(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+        return embeddings.index_put(tuple(self.at), rows[: self.at.shape[1]])
+
+
+@dataclass(frozen=True)
+class Images:
+    patches: Sequence[Future[Tensor]]  # only where the tower is
+    grids: Sequence[tuple[int, int]]
+    own: ImageRows
+    ahead: ImageRows  # of the next tokens, for the MTP head
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Tensors hold this CP rank's run of the sequence; masks only its SP rank's part of that. `packing` is whole."""
+
+    tokens: Tensor  # [batch, seq]
+    positions: Tensor  # [seq]; with images M-RoPE's [3, seq, batch]
+    padding: Tensor | None  # [batch, seq], true where the router's statistics skip a token
+    packing: Packing | None
+    lm_targets: Targets
+    real_tokens: int
+    drafts: tuple[DraftStep, ...] = ()
+    drafter_inputs: Any = None  # whatever else the drafter's `prepare` returned
+    images: Images | None = None
+
+    @property
+    def image_length(self) -> int:
+        """Of the image embeddings in the relay."""
+        return len(self.images.ahead.sources) // len(self.tokens) if self.images else 0
+
+
+@dataclass(frozen=True)
+class HostBatch:
+    """A whole micro-batch on the host, from which a rank cuts its share.
+
+    All shifting happens here, before the sequence is split, so no rank needs a token from its neighbour.
+    """
+
+    tokens: Tensor  # [batch, seq]; packed rows lie end to end in a batch of one
+    labels: Tensor  # [batch, seq]: the token that each position predicts, or IGNORE
+    real: Tensor  # [batch, seq], false for padding
+    spans: Sequence[int]  # the lengths of all documents and runs of padding, in order
+    packed: bool
+    sequence_parallel: bool
+    groups: Any
+    device: torch.device
+    weights: Tensor | None = None  # [batch, seq]: of each label's loss
+    samples: range = range(1)  # each row's number in the run, before packing
+    seed: int = 0
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Each token's position in its document, as [batch, seq]."""
+        return Documents.of(self.spans).positions.view(self.tokens.shape)
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """Which of how many equal runs of the sequence this rank's hidden states hold."""
+        ways = self.groups.tp.size() if self.sequence_parallel else 1
+        return self.groups.cp.rank() * ways + self.groups.tp.rank() % ways, self.groups.cp.size() * ways
+
+    def has_ahead(self, steps: int) -> Tensor:
+        """Returns where the token `steps` on is in the same document."""
+        return self.real & self.real.roll(-steps, 1) & (self.positions.roll(-steps, 1) == self.positions + steps)
+
+    def on_cp_rank(self, x: Tensor) -> Tensor:
+        return x.chunk(self.groups.cp.size(), dim=-1)[self.groups.cp.rank()]
+
+    def to_device(self, x: Tensor) -> Tensor:
+        return x.contiguous().to(self.device, non_blocking=True)
+
+    def labels_ahead(self, steps: int) -> Tensor:
+        """Returns the label of the position `steps` on, where that is in the same document."""
+        return self.labels.roll(-steps, 1).where(self.has_ahead(steps), IGNORE)
+
+    def targets(self, steps: int) -> Targets:
+        """Returns this CP rank's rows that have a label `steps` on."""
+        labels = self.on_cp_rank(self.labels_ahead(steps)).T.flatten()
+        rows = (labels != IGNORE).nonzero()[:, 0]
+        weights = () if self.weights is None else (self.on_cp_rank(self.weights.roll(-steps, 1)).T.flatten()[rows],)
+        return Targets(*map(self.to_device, (rows, labels[rows], *weights)))
+
+    def padding(self, counted: Tensor) -> Tensor | None:
+        # The router divides by its number of tokens, so a micro-batch with none is left unmasked.
+        if counted.all() or not counted.any():
+            return None
+        share, shares = self.share
+        return self.to_device((~counted).chunk(shares, dim=-1)[share])
+
+    def draft_step(self, step: int) -> DraftStep:
+        """Returns the step of a drafter whose output has a row t for each token, which predicts token t + step + 1."""
+        targets, (batch, seq) = self.targets(step), self.tokens.shape
+        ahead = (self.groups.cp.rank() * (seq // self.groups.cp.size()) + step) * batch
+        return DraftStep(self.padding(self.has_ahead(step)), targets, targets.rows + ahead)
+
+    def microbatch(self, drafts: tuple[DraftStep, ...] = (), drafter_inputs: Any = None) -> MicroBatch:
+        positions = self.positions[0] if self.packed else torch.arange(self.tokens.shape[1])
+        return MicroBatch(
+            tokens=self.to_device(self.on_cp_rank(self.tokens)),
+            positions=self.to_device(self.on_cp_rank(positions)),
+            padding=self.padding(self.real),
+            packing=Packing(Documents.of(self.spans, self.device)) if self.packed else None,
+            lm_targets=self.targets(0),
+            real_tokens=int(self.on_cp_rank(self.real).sum()),
+            drafts=drafts,
+            drafter_inputs=drafter_inputs,
+        )

@@ -1,0 +1,56 @@
+"""The output projection, with the LM and MTP losses in one pass over it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+
+from mcore_qwen35.kernels.cross_entropy import linear_argmax, linear_cross_entropy
+from mcore_qwen35.model.backends import new_parameter
+
+
+class LossTerm(NamedTuple):
+    hidden: Tensor  # [n, hidden]
+    targets: Tensor  # [n] labels, or a teacher's [n, hidden] states
+    scale: float  # of each token's loss in the objective
+    weights: Tensor | None = None  # [n]: a further factor of each token's own
+
+
+class OutputLayer(nn.Module):
+    def __init__(self, config: TransformerConfig, vocab_size: int, tp_group: Any, has_weight: bool) -> None:
+        super().__init__()
+        self.sequence_parallel, self.tp_group = config.sequence_parallel, tp_group
+        rows = vocab_size // tp_group.size()
+        self.weight = new_parameter(rows, config.hidden_size, dtype=config.params_dtype) if has_weight else None
+
+    def forward(self, tied: Tensor | None) -> Tensor:
+        """Returns the matrix to project with. Calling the module is what makes DDP wait for its overlapped gather."""
+        return cast(Tensor, tied) if self.weight is None else self.weight
+
+    def fused_loss(self, terms: Sequence[LossTerm], weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the objective, and each term's unscaled sum of losses."""
+        hidden, targets = torch.cat([term.hidden for term in terms]), torch.cat([term.targets for term in terms])
+        scales = torch.cat([hidden.new_full((len(term.hidden),), term.scale, dtype=torch.float32) for term in terms])
+        weights = None if terms[0].weights is None else torch.cat([cast(Tensor, term.weights) for term in terms])
+        scales = scales if weights is None else scales * weights
+        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, self.tp_group)
+        losses = losses if weights is None else losses * weights
+        return objective, torch.stack([part.sum() for part in losses.split([len(term.hidden) for term in terms])])
+
+    def likeliest(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return linear_argmax(hidden, weight, self.tp_group)
+
+    def flattened(self, hidden: Tensor) -> Tensor:
+        """[seq * batch, hidden] on each TP rank. The backward pass sums the vocabulary shards' gradients."""
+        if self.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group).flatten(0, 1)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group).flatten(0, 1)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets, **groups)

@@ -1,0 +1,37 @@
+"""Rotary position embeddings, for text and for M-RoPE's images."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.architecture.language_model import Architecture
+
+
+def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
+    """[seq, 1, 1, rotary dim], from each token's own position, so packing and CP need no case of their own.
+
+    M-RoPE's [3, seq, batch] positions give [seq, batch, 1, rotary dim]. Its frequencies follow time, height and width
+    in turn, and time alone once height's or width's section is used up.
+    """
+    steps = torch.arange(0, model.rotary_dim, 2, dtype=torch.float32, device=positions.device)
+    angles = positions.float()[..., None] * (1.0 / model.rope_theta ** (steps / model.rotary_dim))
+    if positions.dim() == 1:
+        return torch.cat([angles, angles], dim=-1)[:, None, None]
+    for axis in (1, 2):
+        followed = slice(axis, 3 * model.mrope_section[axis], 3)
+        angles[0, ..., followed] = angles[axis, ..., followed]
+    return torch.cat([angles[0], angles[0]], dim=-1)[:, :, None]
+
+
+def mrope_positions(length: int, images: Sequence[tuple[int, tuple[int, int]]]) -> Tensor:
+    """[3, length]: time, height and width in one document, given each image's start and grid.
+
+    An image's tokens count rows and columns on from its first position, and the text after it goes on from the largest.
+    """
+    positions = torch.arange(length).repeat(3, 1)
+    for start, (height, width) in images:
+        tokens, first = torch.arange(height * width), int(positions[0, start])
+        positions[:, start : start + len(tokens)] = first + torch.stack([0 * tokens, tokens // width, tokens % width])
+        positions[:, start + len(tokens) :] -= len(tokens) - max(height, width)
+    return positions

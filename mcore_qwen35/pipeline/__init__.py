@@ -1,0 +1,1 @@
+"""A model chunk, the relay between chunks, the losses on them, and the sums that keep replicas equal."""

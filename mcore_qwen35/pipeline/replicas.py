@@ -1,0 +1,88 @@
+"""Keeps the copies of a replicated tensor equal, by giving each the sum of all their gradients."""
+
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import distributed
+from torch import Tensor
+
+from mcore_qwen35.compat.groups import pipeline_subgroup
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.layout import Placement
+from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
+
+# While it is set, our own sum follows, and chunks show Megatron no embedding to sum.
+_OUR_SUM_FOLLOWS = ContextVar("our_sum_follows", default=False)
+
+
+def replica_groups(placement: Placement) -> dict[str, dist.ProcessGroup]:
+    """Returns a group for each tensor that this rank shares with other pipeline ranks. Every rank calls it."""
+    holders = {key: ranks for key in placement.replicas if len(ranks := placement.ranks_holding(key)) > 1}
+    return {key: group for key, ranks in holders.items() if (group := pipeline_subgroup(ranks, key)) is not None}
+
+
+def unwrapped(chunks: Iterable[Any]) -> list[Any]:
+    """Returns the chunks without DDP, or whatever else holds them as its `module`."""
+    return [unwrapped([chunk.module])[0] if hasattr(chunk, "module") else chunk for chunk in chunks]
+
+
+def finalize_model_grads(model: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+    """Runs Megatron's function of this name, and then sums the gradients of all copies of each replicated tensor."""
+    token = _OUR_SUM_FOLLOWS.set(True)
+    try:
+        distributed.finalize_model_grads(model, *args, **kwargs)
+    finally:
+        _OUR_SUM_FOLLOWS.reset(token)
+    sum_replica_gradients(unwrapped(model))
+
+
+def sum_replica_gradients(chunks: Sequence[Any]) -> None:
+    """A rank can hold several copies, in different chunks, where Megatron would sum only one."""
+    gradients: dict[str, list[Tensor]] = {}
+    for chunk in chunks:
+        for name, (key, _) in chunk.copies.items():
+            if (parameter := chunk.get_parameter(name)).requires_grad:
+                gradients.setdefault(key, []).append(parameter.main_grad)
+    for key, (total, *others) in sorted(gradients.items()):
+        for gradient in others:
+            total.add_(gradient)
+        if key in chunks[0].replica_groups:
+            dist.all_reduce(total, group=chunks[0].replica_groups[key])
+        for gradient in others:
+            gradient.copy_(total)
+
+
+def weight_for_stock_sum(chunk: Any) -> Tensor | None:
+    """Returns the parameter that Megatron's own `finalize_model_grads` is to sum over its embedding group, if any."""
+    if _OUR_SUM_FOLLOWS.get():
+        return None
+    _require_right_stock_sum(chunk)
+    return next(map(chunk.get_parameter, chunk.copies), None)
+
+
+def check_finalize_function(chunk: Any) -> None:
+    """Refuses at the first forward pass what `weight_for_stock_sum` would refuse at the end of the step."""
+    function = chunk.config.finalize_model_grads_func
+    if getattr(function, "func", function) is distributed.finalize_model_grads:
+        _require_right_stock_sum(chunk)
+
+
+def _require_right_stock_sum(chunk: Any) -> None:
+    """Megatron sums one parameter of each rank in its embedding group. Only that group's members know who they are."""
+    placement, groups = chunk.placement, chunk.pg_collection
+    if not placement.replicas or any(not chunk.get_parameter(name).requires_grad for name in chunk.copies):
+        return
+    pipeline = dist.get_process_group_ranks(groups.pp)
+    holders = [pipeline[copy.stage.pp_rank] for copy in placement.replicas[EMBEDDING]]
+    if groups.embd is None:
+        is_right = dist.get_rank() not in holders
+    else:
+        is_right = sorted(holders) == dist.get_process_group_ranks(groups.embd)
+    if not is_right or OUTPUT in placement.replicas:
+        raise UserError(
+            f'With the layout "{placement.layout}", Megatron\'s own finalize_model_grads would not sum the gradients '
+            "of every copy of the embedding. Use ours, which calls it: "
+            "`bridge.config.finalize_model_grads_func = bridge.finalize_model_grads`."
+        )

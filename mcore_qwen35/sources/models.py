@@ -1,0 +1,115 @@
+"""Finds what `model.path` names."""
+
+import copy
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from mcore_qwen35.architecture.presets import PRESETS, RELEASES
+from mcore_qwen35.errors import UserError, did_you_mean
+from mcore_qwen35.sources.checkpoints import Checkpoint, find_checkpoint, newest_checkpoint
+from mcore_qwen35.sources.hub import download_once
+from mcore_qwen35.sources.text_files import read_json_object
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+# What goes with a model besides its config and weights. Code and pickles are never fetched, run or copied.
+SIDE_FILES = (
+    *TOKENIZER_FILES,
+    "generation_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+_WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json", "hf_quant_config.json")
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    kind: Literal["preset", "config", "folder", "hub", "checkpoint"]
+    name: str  # as the user wrote it
+    config: dict[str, Any]
+    folder: Path | None  # holds the side files, and a Hub model's weights once they are fetched
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def has_weights(self) -> bool:
+        return self.kind in ("hub", "checkpoint") or bool(self.folder and any(self.folder.glob("*.safetensors")))
+
+    def weights_folder(self) -> Path:
+        """The folder with the safetensors files, fetched first if they are on the Hub."""
+        if self.kind == "hub":
+            return fetch(self.name, "model.path", _WEIGHT_FILES, collective=True)
+        if self.folder is None:
+            release = f"Qwen/{PRESETS[self.name.lower()]}"
+            raise UserError(
+                f"model.path: the preset {self.name} has no weights. Name {release}, or set model.init: random."
+            )
+        return self.folder
+
+
+def locate_model(name: str, output_dir: Path | None = None, key: str = "model.path") -> ModelSource:
+    """A folder or file wins over a preset or Hub id of the same name."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return ModelSource("config", name, read_json_object(path, key), path.parent)
+    if (path / "config.json").is_file():
+        return ModelSource("folder", name, read_json_object(path / "config.json", key), path)
+    if not path.is_dir() and name.lower() in PRESETS:
+        return ModelSource("preset", name, copy.deepcopy(RELEASES[PRESETS[name.lower()]]), None)
+    # A run that has a checkpoint resumes without its source, which may be gone, or changed on the Hub.
+    checkpoint = newest_checkpoint(output_dir) if output_dir else None
+    if not checkpoint or checkpoint.manifest.config["model"]["path"] != name:
+        checkpoint = find_checkpoint(path, key) if path.is_dir() else None
+    if checkpoint:
+        return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint)
+    if path.is_dir():
+        raise UserError(f"{key}: the folder {path} holds no config.json, and no checkpoint of ours.")
+    if not could_be_hub_id(name):
+        raise UserError(
+            f"{key}: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)})."
+            + did_you_mean(name.lower(), PRESETS)
+        )
+    folder = fetch(name, key, ("config.json", *SIDE_FILES))
+    return ModelSource("hub", name, read_json_object(folder / "config.json", key), folder)
+
+
+def locate_tokenizer(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.exists():
+        return path if path.is_dir() else path.parent
+    if not could_be_hub_id(name):
+        raise UserError(f"model.tokenizer: {name} is no folder or Hub id.")
+    return fetch(name, "model.tokenizer", ("config.json", *SIDE_FILES))
+
+
+def could_be_hub_id(name: str) -> bool:
+    """`runs/typo` is a mistyped path, not a Hub id, where the folder `runs` exists."""
+    return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".json") and not Path(name).parent.is_dir()
+
+
+def fetch(repository: str, key: str, patterns: tuple[str, ...], collective: bool = False) -> Path:
+    """Returns the folder of a Hub repository's matching files. With `collective`, every rank must call it."""
+
+    def download(commit: str | None) -> tuple[Path, list[Path]]:
+        from huggingface_hub import snapshot_download
+
+        pinned: dict[str, Any] = {"revision": commit} if commit else {}
+        try:
+            folder = Path(snapshot_download(repository, allow_patterns=list(patterns), **pinned))
+        except Exception as error:  # the Hub client raises its HTTP library's errors as well as its own
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise UserError(f"{key}: {repository} is no local folder, and the Hub didn't give it: {reason}") from None
+        return folder, [file for pattern in patterns for file in folder.glob(pattern)]
+
+    return download_once(repository, ",".join(patterns), download, collective)[0]

@@ -1,0 +1,1 @@
+"""Where a run starts from, and how it is saved, resumed and exported."""

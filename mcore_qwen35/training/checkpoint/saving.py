@@ -1,0 +1,154 @@
+"""Writes checkpoints, now or behind training, and deletes those that are no longer wanted."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.api import CheckpointException
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import RunError, UserError
+from mcore_qwen35.runtime.console import note, say
+from mcore_qwen35.runtime.files import lock, publish, remove
+from mcore_qwen35.sources.checkpoints import (
+    CHECKPOINTS,
+    MANIFEST,
+    MODEL_FILES,
+    PARTIAL,
+    Manifest,
+    checkpoint_folders,
+    checkpoint_name,
+    newest_checkpoint,
+    open_checkpoint,
+)
+from mcore_qwen35.training.checkpoint.start import Start
+from mcore_qwen35.training.checkpoint.state import pieces_to_save
+from mcore_qwen35.training.groups import host_group
+from mcore_qwen35.training.trainer import Trainer
+from mcore_qwen35.weights.checkpoint_files import INDEX, Piece, sha256_of, write_pieces
+
+
+class Saver:
+    def __init__(self, run: Run, start: Start, data_digest: str | None) -> None:
+        self.run, self.start, self.data_digest = run, start, data_digest
+        self.saved_iteration = start.resumed.manifest.iteration if start.resumed else None
+        self._group = host_group(run)  # its own, since a save's collectives run beside training's
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def save(self, trainer: Trainer) -> None:
+        """Collective. With `async_save` it returns once the state is copied."""
+        self.wait()
+        if trainer.iteration == self.saved_iteration:
+            return
+        self.saved_iteration, behind = trainer.iteration, self.run.config.train.async_save
+        # Gathering the weights and reading Adam's state allocate, and so may NCCL, outside torch's cache.
+        torch.cuda.empty_cache()
+        pieces = [piece._replace(values=piece.values.to("cpu", copy=behind)) for piece in pieces_to_save(trainer)]
+        manifest = Manifest(
+            parent_id=self.start.parent_id,
+            iteration=trainer.iteration,
+            consumed_samples=trainer.consumed_samples,
+            optimizer_steps=trainer.optimizer_steps,
+            data_digest=self.data_digest,
+            config=self.run.resolved(),
+            chosen=list(self.run.chosen),
+            origin=self.start.weights.origin,
+            has_vision=bool(self.run.vision),
+            trunk_is_the_origins=self.start.weights.trunk_is_the_origins
+            and not (self.run.config.train.trainable.changes_trunk_weights and trainer.iteration),
+            **({drafter.name: drafter.config} if (drafter := self.run.standalone) else {}),
+        )
+        if behind:
+            self._thread = threading.Thread(target=self._write_behind, args=(pieces, manifest), daemon=True)
+            self._thread.start()
+        else:
+            self._write(pieces, manifest)
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _write_behind(self, pieces: list[Piece], manifest: Manifest) -> None:
+        """`dcp.async_save` would cover only the tensors, and the manifest and the rename must follow them."""
+        try:
+            self._write(pieces, manifest)
+        except BaseException as error:
+            self._failure = error
+
+    def _write(self, pieces: list[Piece], manifest: Manifest) -> None:
+        """Only the last rename makes a checkpoint of it, and nothing is deleted before that."""
+        final = self.run.output_dir / CHECKPOINTS / checkpoint_name(manifest.iteration)
+        partial = final.with_suffix(PARTIAL)
+        failure: list[str | None] = [None]
+        try:
+            write_pieces(pieces, partial, self._group)
+            if self._group.rank() == 0:
+                self._finish(partial, final, manifest)
+        except (CheckpointException, OSError) as error:
+            if self._group.rank() == 0:
+                failure = [self._give_up(partial, error)]
+        dist.broadcast_object_list(failure, group=self._group, group_src=0)
+        if failure[0]:
+            raise RunError(failure[0])
+
+    def _finish(self, partial: Path, final: Path, manifest: Manifest) -> None:
+        (partial / MODEL_FILES).mkdir()
+        for name, content in self.start.model_files.items():
+            (partial / MODEL_FILES / name).write_bytes(content)
+        manifest.files = {
+            str(path.relative_to(partial)): path.stat().st_size for path in partial.rglob("*") if path.is_file()
+        }
+        small = [name for name in manifest.files if name == INDEX or name.startswith(MODEL_FILES)]
+        manifest.sha256 = {name: sha256_of(partial / name) for name in small}
+        (partial / MANIFEST).write_text(json.dumps(manifest.model_dump(mode="json"), indent=1))
+        if final.exists():  # it was passed over as damaged, and may still be of use to someone
+            names = (final.with_suffix(f".damaged{number or ''}") for number in range(1000))
+            final.rename(next(name for name in names if not name.exists()))
+        publish(partial, final)
+        say(f"Saved {final}")
+        self._delete_old(manifest.iteration)
+
+    def _give_up(self, partial: Path, error: BaseException) -> str:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        # torch.save hides a failed write behind an error about its archive.
+        cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
+        shutil.rmtree(partial, ignore_errors=True)
+        last = newest_checkpoint(self.run.output_dir)
+        kept = f"{last.folder} is whole, and the run resumes from it" if last else "The run has no earlier one"
+        reason = getattr(cause, "strerror", None) or cause
+        return f"Can't write the checkpoint {partial.with_suffix('')}: {reason}. {kept}."
+
+    def _delete_old(self, newest: int) -> None:
+        train, kept = self.run.config.train, 0
+        for iteration, folder in reversed(checkpoint_folders(self.run.output_dir).items()):
+            if iteration > newest or not _is_whole(folder):
+                continue
+            kept += 1
+            if kept <= train.keep_checkpoints or (
+                train.save_retain_interval and iteration % train.save_retain_interval == 0
+            ):
+                continue
+            try:
+                with (folder / MANIFEST).open("r+b") as guard:
+                    # One that is being exported or branched from goes at a later save.
+                    if lock(guard):
+                        remove(folder.rename(folder.with_suffix(".deleting")))
+            except OSError as error:
+                note(f"warning: {folder} stays, since it can't be deleted: {error.strerror}.")
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        open_checkpoint(folder)
+    except UserError:
+        return False
+    return True

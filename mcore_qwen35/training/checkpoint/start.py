@@ -1,0 +1,148 @@
+"""Where a run starts: its own newest checkpoint, else `model.path`. All of it is checked before a model is built."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megatron.core.transformer import TransformerConfig
+
+from mcore_qwen35.bridge.initial import InitialWeights, pretrained_weights, random_weights, with_tower
+from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, refusal
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.drafters.files import stored_drafter
+from mcore_qwen35.drafters.protocol import StandaloneDrafter
+from mcore_qwen35.drafters.registry import saved_drafter
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.boxes import Source
+from mcore_qwen35.hf.origin import fingerprints, random_origin
+from mcore_qwen35.hf.tensor_files import list_tensors
+from mcore_qwen35.lora.table import adapted_layers
+from mcore_qwen35.runtime.console import note
+from mcore_qwen35.sources.checkpoints import Checkpoint, Origin, find_checkpoint
+from mcore_qwen35.sources.image_processor import PROCESSOR_FILE, processor_config
+from mcore_qwen35.sources.models import SIDE_FILES, TOKENIZER_FILES
+from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: InitialWeights
+    model_files: dict[str, bytes]  # the config, tokenizer and the like, which every checkpoint holds
+    optimizer_steps: int = 0  # above 0, `weights` has the optimizer's state too
+    resumed: Checkpoint | None = None
+    parent_id: str | None = None
+
+    @property
+    def identity(self) -> object:
+        """Each rank finds its start by itself, and they must all find the same."""
+        return self.resumed and self.resumed.manifest.id, self.parent_id, self.weights.origin.fingerprints
+
+
+def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None) -> Start:
+    if resumed:
+        files = _model_files(resumed.model_config(), resumed.model_folder, run)
+        weights = saved_weights(run, resumed, _same_origin(run, resumed))
+        return Start(weights, files, resumed.manifest.optimizer_steps, resumed, resumed.manifest.parent_id)
+    steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
+    parent = run.source.checkpoint
+    if parent:
+        find_checkpoint(Path(run.source.name).expanduser(), "model.path", note)  # for its warnings
+    weights = initial_weights(run, config.init_method_std, config.embedding_init_method_std, note)
+    files = _model_files(run.source.config, run.source.folder, run)
+    return Start(weights, files, steps, parent_id=parent.manifest.id if parent else None)
+
+
+def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> dict[str, bytes]:
+    places = dict.fromkeys(SIDE_FILES, folder)
+    if run.config.model.tokenizer:
+        places |= dict.fromkeys(TOKENIZER_FILES, run.tokenizer_folder())
+    files = {name: (place / name).read_bytes() for name, place in places.items() if place and (place / name).is_file()}
+    if run.vision and PROCESSOR_FILE not in files:
+        files[PROCESSOR_FILE] = json.dumps(processor_config(run.vision, folder, run.tokenizer_folder())).encode()
+    return files | {"config.json": json.dumps(config, indent=2).encode()}
+
+
+def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
+    """A new `model.path` must be the model that the run began from. The weights come from the checkpoint either way."""
+    origin, source = resumed.manifest.origin, run.source
+    if run.config.model.init == "random" or source.checkpoint:
+        return origin
+    moved, folder = "model.path" in changed_keys(run, resumed), source.weights_folder()
+    try:
+        if fingerprints(list_tensors(folder)) == origin.fingerprints:
+            return origin.model_copy(update={"folder": folder.resolve()})
+    except UserError:
+        if moved:
+            raise
+    if moved:
+        raise refusal(resumed, f"model.path ({source.name}) holds other weights than the run began from")
+    note(f"warning: {source.name} no longer holds the weights that the run began from. Resuming doesn't need them.")
+    return origin
+
+
+def _branched_optimizer_steps(run: Run) -> int:
+    checkpoint = run.source.checkpoint
+    assert checkpoint
+    changes = changed_keys(run, checkpoint)
+    for key in changes.keys() & set(OPTIMIZER_STATE_KEYS):
+        raise UserError(f"model.load_optimizer needs {key} as the checkpoint has it ({changes[key][0]}). Change one.")
+    if run.config.model.init_mtp == "random" and run.placement.has_mtp:
+        raise UserError(
+            "model.load_optimizer and model.init_mtp: random exclude each other: the state is the old head's."
+        )
+    return checkpoint.manifest.optimizer_steps
+
+
+def saved_weights(run: Run, checkpoint: Checkpoint, origin: Origin) -> InitialWeights:
+    """Returns the weights just as the checkpoint holds them, with its optimizer's state."""
+    tensors = CheckpointTensors(checkpoint.folder)
+    weights = InitialWeights(tensors, tensors, tensors, origin, checkpoint.manifest.trunk_is_the_origins, tensors)
+    return with_tower(weights, run.source, run.vision)
+
+
+def initial_weights(run: Run, std: float, embedding_std: float, note: Callable[[str], None] = print) -> InitialWeights:
+    model, config = run.architecture, run.config
+    adapted = adapted_layers(run.source.config, model, run.placement.has_mtp, config.train.trainable, config.lora)
+    random = random_weights(run.source, model, adapted, run.vision, run.drafter, config.train.seed, std, embedding_std)
+    weights = _model_weights(run, random, note)
+    if run.standalone and (drafter := _drafter_weights(run, run.standalone, random, note)):
+        return replace(weights, others={**weights.others, f"{run.standalone.name}.": drafter})
+    return weights
+
+
+def _drafter_weights(
+    run: Run, drafter: StandaloneDrafter, random: Source, note: Callable[[str], None]
+) -> Source | None:
+    """Returns None where the drafter is the one in the checkpoint that the run branches from."""
+    parent = run.source.checkpoint if run.config.model.init == "pretrained" else None
+    if drafter.settings.path and not run.config.model.load_optimizer:
+        return stored_drafter(drafter)
+    if not (parent and (saved := saved_drafter(parent, drafter.name, run.architecture))):
+        return random
+    if (saved.shapes, saved.target_layers) != (drafter.shapes, drafter.target_layers):
+        raise UserError(
+            f"The drafter in {parent.folder} has other sizes or target layers than `{drafter.name}:` gives. Copy that "
+            f"run's `{drafter.name}:` section, or for a new drafter name the model itself as model.path."
+        )
+    note(f"The {drafter.title} drafter starts from that checkpoint's too.")
+    return None
+
+
+def _model_weights(run: Run, random: Source, note: Callable[[str], None]) -> InitialWeights:
+    source, section, mtp = run.source, run.config.model, run.placement.has_mtp
+    if section.init == "random":
+        origin = random_origin(source.config, run.architecture, section.dtype, bool(run.vision))
+        return InitialWeights(random, random, random, origin, False)
+    if checkpoint := source.checkpoint:
+        note(f"Starting from the weights of {checkpoint.folder}")
+        if section.load_optimizer:
+            return saved_weights(run, checkpoint, checkpoint.manifest.origin)
+        if checkpoint.has_mtp and not run.drafter:
+            note("warning: with mtp.num_steps: 0 the checkpoint's MTP head is left behind, and exports will have none.")
+    weights = pretrained_weights(source, run.architecture, mtp, run.vision, random, section.init_mtp == "random")
+    if not checkpoint and weights.origin.quantised:
+        note(f"{source.name} is quantised; it is dequantised to {section.dtype} as it loads.")
+    elif not checkpoint and section.dtype == "bfloat16" != (stored := weights.origin.dtype):
+        note(f"{source.name} is {stored} and is rounded to bfloat16. model.dtype: float32 keeps it exact.")
+    return weights

@@ -1,0 +1,58 @@
+"""A trainer's weights and optimizer state as boxes of global tensors, which is what lets any layout load them.
+
+Megatron's own optimizer checkpoints differ between its optimizers, and the one form that can be resharded gathers
+all of the state on every rank.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from mcore_qwen35.compat.optimizer_state import allocate_state, owned_states
+from mcore_qwen35.hf.boxes import Source
+from mcore_qwen35.runtime.console import progress_bar
+from mcore_qwen35.training.checkpoint.fp8_state import fp8_pieces
+from mcore_qwen35.training.trainer import Trainer
+from mcore_qwen35.weights.checkpoint_files import Piece
+
+
+def _state_key(name: str, key: str) -> str:
+    return f"optimizer.state.{name}.{key}"
+
+
+def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
+    """This rank's share of the state, with each element on exactly one rank. They are views of the live tensors."""
+    trainer.pipeline.gather_parameters()
+    for held in trainer.parameters:
+        if held.is_first_replica:
+            yield from (
+                Piece(shard.key, shard.global_shape, box, view) for shard, box, view in held.views(held.parameter)
+            )
+    if not trainer.optimizer_steps:
+        return
+    yield from fp8_pieces(trainer)
+    by_parameter = {held.parameter: held for held in trainer.parameters}
+    for state in owned_states(trainer.optimizer):
+        held = by_parameter[state.parameter]
+        if held.is_first_replica if state.instance is None else held.is_original and state.instance == 0:
+            for name, values in state.read().items():
+                for shard, box, view in held.views(values, state.start):
+                    yield Piece(_state_key(name, shard.key), shard.global_shape, box, view)
+
+
+@torch.no_grad()
+def load_optimizer(trainer: Trainer, source: Source, steps_taken: int) -> None:
+    if not steps_taken:
+        return
+    allocate_state(trainer.optimizer, steps_taken)
+    trainer.optimizer_steps = steps_taken
+    by_parameter = {held.parameter: held for held in trainer.parameters}
+    states = list(owned_states(trainer.optimizer))
+    with progress_bar("Loading the optimizer", sum(state.updated.numel() for state in states)) as advance:
+        for state in states:
+            tensors = state.read()
+            for name, values in tensors.items():
+                for shard, box, view in by_parameter[state.parameter].views(values, state.start):
+                    source.read_into(_state_key(name, shard.key), box, view)
+            state.commit(tensors)
+            advance(state.updated.numel())

@@ -1,0 +1,1 @@
+"""The vision tower, and the places of its embeddings in training and decoding."""

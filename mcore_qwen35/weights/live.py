@@ -1,0 +1,65 @@
+"""The weights that a running job's ranks hold between them, as a source that any of them can read."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mcore_qwen35.errors import RunError
+from mcore_qwen35.hf.boxes import Box, Source
+from mcore_qwen35.weights.shards import ShardedParameter
+
+
+class LiveWeights:
+    """Making it and each read are collectives of all ranks."""
+
+    def __init__(self, parameters: Sequence[ShardedParameter], device: torch.device) -> None:
+        self._device = device
+        self._held: dict[str, list[tuple[Box, Tensor]]] = defaultdict(list)
+        for held in parameters:
+            for shard, box, view in held.views(held.parameter) if held.is_first_replica else ():
+                self._held[shard.key].append((box, view))
+        by_rank: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(by_rank, {key: parts[0][1].dtype for key, parts in self._held.items()})
+        self.dtypes: dict[str, torch.dtype] = {key: dtype for dtypes in by_rank for key, dtype in dtypes.items()}
+
+    def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        out.copy_(self._read(key, box))
+
+    def _read(self, key: str, box: Box) -> Tensor:
+        values = torch.zeros(box.shape, dtype=self.dtypes[key], device=self._device)
+        for held, view in self._held.get(key, ()):
+            if part := held.intersection(box):
+                values[part.inside(box)] = view[part.inside(held)]
+        # Just one rank holds each element, so a sum of bytes keeps every bit, even those of -0.0.
+        dist.all_reduce(values.view(torch.uint8))
+        return values
+
+    def on_first_rank(self, work: Callable[[Source], None]) -> None:
+        """Runs `work` on rank 0, while the others join each read that it makes. If it fails, all ranks raise."""
+        if dist.get_rank() > 0:
+            while isinstance(request := self._announce(None), tuple):
+                self._read(*request)
+            if request:
+                raise request
+            return
+
+        def read_into(key: str, box: Box, out: Tensor) -> None:
+            self.read_into(*self._announce((key, box)), out)  # type: ignore[call-arg]
+
+        try:
+            work(SimpleNamespace(read_into=read_into))
+        except Exception as error:
+            self._announce(error if isinstance(error, RunError) else RunError(f"Rank 0 failed: {error}"))
+            raise
+        self._announce(None)
+
+    @staticmethod
+    def _announce(message: Any) -> Any:
+        held = [message]
+        dist.broadcast_object_list(held, src=0)
+        return held[0]

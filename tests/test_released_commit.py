@@ -1,0 +1,88 @@
+"""The released commit's own code stores runs, and today's goes on from them."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from mcore_qwen35 import Layout, Placement, UserError, integrations
+from mcore_qwen35.config.loading import load_config
+from mcore_qwen35.config.run import resolve_run
+from tests.support.commands import command, into, read_metrics
+from tests.support.drafters import DFLASH
+from tests.support.scenarios import merged, parallel
+
+RELEASE, ROOT = "5831950", Path(__file__).parents[1]
+KINDS = {
+    "full": {},
+    "lora": {"train": {"trainable": "lora"}},
+    "head": {"train": {"trainable": "mtp"}, "mtp": {"num_steps": 2}},
+    "dflash": DFLASH,
+}
+# Each run is a fork of one process, which pays for the imports once.
+_TRAIN_EACH = """
+import os, sys
+import mcore_qwen35
+from mcore_qwen35.cli.main import run_command
+from mcore_qwen35.runtime.device import start_device
+assert mcore_qwen35.__file__.startswith(os.getcwd())
+start_device()
+for path in sys.argv[1:]:
+    if not os.fork():
+        os._exit(run_command(["train", path]))
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs a clone with the project's history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder := tmp_path_factory.mktemp("release"), filter="data")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stored(release, base):
+    """Each kind's document, after the release has trained it for four iterations and saved at the second."""
+    common = {"train": {"train_iters": 4, "save_interval": 2}, "data": {"cache_dir": str(release / "cache")}}
+    common["optimizer"] = {"lr": 1e-3}
+    documents = {kind: merged(base(), common, own, into(release / kind)) for kind, own in KINDS.items()}
+    for kind, document in documents.items():
+        (release / f"{kind}.yaml").write_text(yaml.safe_dump(document))
+    words = [sys.executable, "-c", _TRAIN_EACH, *(f"{kind}.yaml" for kind in KINDS)]
+    result = subprocess.run(
+        words, cwd=release, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
+    assert result.returncode == 0, result.stderr
+    return documents
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_its_checkpoint_and_token_cache_resume_to_the_same_losses(release, stored, kind):
+    expected, cached = read_metrics(release / kind), sorted((release / "cache").rglob("*"))
+    shutil.rmtree(release / kind / "checkpoints" / "iter_0000004")
+    result = command("train", stored[kind], parallel("Etttt|mL"), into(release / kind, export=True)).succeeded()
+    assert "at iteration 2 of 4" in result.out
+    assert cached and sorted((release / "cache").rglob("*")) == cached
+    for ours, theirs in zip(read_metrics(release / kind), expected, strict=True):
+        theirs = {name: value for name, value in theirs.items() if name != "step_seconds"}
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-4)
+
+
+def test_its_yaml_files_and_public_names_still_work(release):
+    assert len([resolve_run(load_config(path)) for path in (release / "configs").glob("*.yaml")]) > 5
+    stages = Placement(Layout.parse("Et|t|m|L"), False, True, "last", 0, (0,), False).stages
+    assert [stage.has_dflash for stage in stages] == [False, False, True, False]
+    with pytest.raises(UserError):
+        Layout.parse("tL")
+    plugin = integrations.MS_SWIFT_PLUGIN.relative_to(ROOT)
+    assert callable(integrations.register) and (ROOT / plugin).read_bytes() == (release / plugin).read_bytes()
