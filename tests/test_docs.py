@@ -11,8 +11,8 @@ import yaml
 
 from tests.support import tiny
 from tests.support.chat import CHATML, write_tokenizer
-from tests.support.commands import command
-from tests.support.ranks import on_one_rank
+from tests.support.commands import command, read_safetensors
+from tests.support.ranks import on_one_rank, on_ranks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,6 +33,21 @@ def test_readmes_run_passes_check():
     document = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
     preset = document["model"]["path"].removeprefix("Qwen/")
     assert "on 32 ranks" in command("check", document, {"model": {"path": preset}}).succeeded().out
+
+
+def _run_code(folder, code):
+    from tests.support.host import join
+
+    join()
+    os.chdir(folder)
+    exec(code.replace("torch.distributed.init_process_group()", ""), {})
+
+
+def test_the_library_pages_code_runs(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text(), re.DOTALL)[1]
+    model = tiny.write_model(tmp_path / "Qwen" / "Qwen3.5-0.8B", moe=False, layers=(tiny.GDN, tiny.ATTENTION) * 12)
+    on_ranks(3, _run_code, tmp_path, code)
+    assert read_safetensors(tmp_path / "out" / "hf").keys() == read_safetensors(model).keys()
 
 
 def shown_commands(page):

@@ -215,7 +215,6 @@ def _drafting(config: RunConfig, source: ModelSource, model: Architecture) -> tu
             raise UserError(str(error).replace("is no folder", not_a_name)) from None
     if count and count > drafter.num_steps:
         raise UserError(
-            f"generate.num_speculative_tokens is {count}, and this drafter drafts up to {drafter.num_steps}. "
-            "Lower it, or leave it out."
+            f"generate.num_speculative_tokens is {count}, and {drafter.describe_limit()}. Lower it, or leave it out."
         )
     return (0, None) if count == 0 else (count or drafter.num_steps, drafter)

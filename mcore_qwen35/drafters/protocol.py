@@ -112,5 +112,8 @@ class StandaloneDrafter(Drafter):
     def work(self, sequences: float, tokens: float, supervised: float) -> DraftWork:
         """Returns its work for a micro-batch of so many sequences, tokens and supervised tokens."""
 
+    def describe_limit(self) -> str:
+        return f"this drafter drafts up to {self.num_steps}"
+
     def warnings(self, model: Architecture) -> list[str]:
         return []

@@ -6,15 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
-from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 
@@ -23,18 +19,18 @@ from mcore_qwen35.architecture.vision import Vision
 from mcore_qwen35.compat.versions import passing_padding_mask
 from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.kernels.cross_entropy import token_losses
 from mcore_qwen35.layout import Placement, StagePlan
 from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, mtp_hiddens
-from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
+from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.model.output_layer import OutputLayer
 from mcore_qwen35.model.parameters import adopt, mark_parameters
 from mcore_qwen35.model.rope import rotary_angles
 from mcore_qwen35.model.specs import ModelSpec
 from mcore_qwen35.pipeline import relay
-from mcore_qwen35.pipeline.gpt_arguments import Gathered, GptArguments, require_causal
+from mcore_qwen35.pipeline.gpt_arguments import GptArguments, require_causal
+from mcore_qwen35.pipeline.gpt_forward import forward_as_gpt
 from mcore_qwen35.pipeline.objective import LossAccumulator, Objective
-from mcore_qwen35.pipeline.replicas import check_finalize_function, weight_for_stock_sum
+from mcore_qwen35.pipeline.replicas import weight_for_stock_sum
 from mcore_qwen35.vision.inputs import put_images
 from mcore_qwen35.vision.tower import build_tower
 from mcore_qwen35.weights.shards import ShardedParameter
@@ -75,7 +71,7 @@ class ModelChunk(MegatronModule):
         self.sharded_parameters: list[ShardedParameter] = []
         # The loss sums and token counts behind `Bridge.take_mtp_losses`. The LM loss's entry comes first, and stays 0.
         self.draft_totals: Tensor | None = None
-        self._received: Tensor | None = None
+        self.received: Tensor | None = None
         if plan.has_vision and vision:
             self.vision = build_tower(vision, config)
         if plan.has_embedding:
@@ -118,11 +114,11 @@ class ModelChunk(MegatronModule):
         if packed_seq_params is None:
             require_causal(attention_mask, position_ids, self.pg_collection.cp.rank())
         arguments = GptArguments(input_ids, labels, loss_mask, padding_mask, packed_seq_params)
-        return self._forward_as_gpt(arguments, bool(runtime_gather_output))
+        return forward_as_gpt(self, arguments, bool(runtime_gather_output))
 
     def _forward_microbatch(self, inputs: MicroBatch, accumulator: LossAccumulator) -> Tensor:
         states = self.hidden_states(inputs)
-        drafted = self._drafts_with_loss_here(states)
+        drafted = self.drafts_with_loss_here(states)
         if self.plan.has_loss:
             return self.objective.on_last_stage(states[HIDDEN], drafted, self.output_weight, inputs, accumulator)
         sent = relay.pack(self.plan.sends, states)
@@ -132,28 +128,9 @@ class ModelChunk(MegatronModule):
             sent, states[HIDDEN], drafted, self.output_weight, inputs, accumulator
         )
 
-    def _forward_as_gpt(self, arguments: GptArguments, gathers_logits: bool) -> Tensor:
-        """The host's loss is unknown here, so the MTP loss is hung on the backward pass. Without one the head rests."""
-        plan, drafter = self.plan, self.drafter if torch.is_grad_enabled() else None
-        self._check_arguments(arguments, trains_drafter=drafter is not None)
-        gathered = arguments.on_host(self._shape_of(arguments), self.config, self.pg_collection, self._device)
-        host = gathered.batch
-        inputs = host.microbatch(*drafter.prepare(host) if drafter and (plan.has_drafter or plan.projects) else ())
-        states = self.run_layers(self.preprocess(inputs), inputs)
-        if plan.has_drafter:
-            resting = dict.fromkeys(mtp_hiddens(self.placement.mtp_steps), states[HIDDEN])
-            states = self.run_drafter(states, inputs) if drafter else states | resting
-        output = states[HIDDEN] if plan.has_loss else relay.pack(plan.sends, states)
-        if drafter and (drafted := self._drafts_with_loss_here(states)):
-            losses = self._gpt_accumulator(host, drafter)
-            output = self.objective.attach_draft_losses(
-                output, states[HIDDEN], drafted, self.output_weight, inputs, losses
-            )
-        return self._losses_or_logits(output, gathered, gathers_logits) if plan.has_loss else output
-
     def preprocess(self, inputs: MicroBatch) -> dict[str, Tensor]:
         """Returns the named tensors that the stage received, or on the first stage the embeddings."""
-        received, self._received = self._received, None
+        received, self.received = self.received, None
         if not self.plan.embeds_input:
             return relay.unpack(self.plan.receives, received, inputs.image_length)
         with self._trunk_mode():
@@ -191,74 +168,12 @@ class ModelChunk(MegatronModule):
     def _trunk_mode(self) -> AbstractContextManager[Any]:
         return torch.no_grad() if self.placement.frozen_trunk else nullcontext()
 
-    def _drafts_with_loss_here(self, states: Mapping[str, Tensor]) -> list[Tensor]:
+    def drafts_with_loss_here(self, states: Mapping[str, Tensor]) -> list[Tensor]:
         steps = self.drafter.num_steps if self.drafter and self.plan.has_draft_loss else 0
         return [states[name] for name in mtp_hiddens(steps) if name in states]
 
-    def _check_arguments(self, arguments: GptArguments, trains_drafter: bool) -> None:
-        plan = self.plan
-        if self.placement.standalone_drafter or self.placement.frozen_trunk or self.placement.vision:
-            raise UserError("This model needs micro-batches from Bridge.make_microbatch.")
-        if torch.is_grad_enabled():
-            check_finalize_function(self)
-        needs_ids = plan.has_mtp or (plan.has_mtp_loss and arguments.labels is None)
-        if arguments.input_ids is None and (plan.embeds_input or (trains_drafter and needs_ids)):
-            raise UserError(f"The stage with the {plan.describe()} needs input_ids. Pass them on every stage.")
-        if not plan.embeds_input and self._received is None:
-            raise UserError("This stage received nothing. Run it with Megatron's schedule, or call set_input_tensor.")
-
-    def _shape_of(self, arguments: GptArguments) -> tuple[int, int]:
-        """Returns the [batch, seq] of this CP rank's tokens, which a later stage may not have been given."""
-        ways = self.tp_group.size() if self.config.sequence_parallel else 1
-        if self._received is not None:
-            return self._received.shape[1], len(self._received) // len(self.plan.receives) * ways
-        assert arguments.input_ids is not None
-        batch, seq = arguments.input_ids.shape
-        if seq % ways:
-            raise UserError(f"Sequence parallelism needs a multiple of {ways} tokens in a row; input_ids has {seq}.")
-        return batch, seq
-
-    def _gpt_accumulator(self, host: HostBatch, drafter: Drafter) -> LossAccumulator:
-        """Scales the MTP loss as `GPTModel` does.
-
-        With `calculate_per_token_loss` it is a sum, which Megatron goes on to divide by the host's count of tokens.
-        Without, it is a mean over the micro-batch, and Megatron averages the gradients of the CP ranks' parts.
-        """
-        assert host.weights is not None
-        steps, cp = range(1, drafter.num_steps + 1), self.pg_collection.cp.size()
-        counts = [float((host.weights.roll(-step, 1) * host.has_ahead(step)).sum()) for step in steps]
-        divisors = [1.0 if self.config.calculate_per_token_loss else (count or 1.0) / cp for count in counts]
-        shares = zip(drafter.shares([round(count) for count in counts]), divisors, strict=True)
-        scales = [0.0, *(self.config.mtp_loss_scaling_factor * share / divisor for share, divisor in shares)]
-        if self.draft_totals is None:
-            self.draft_totals = torch.zeros(2, len(scales), dtype=torch.float64, device=self._device)
-        self.draft_totals[1, 1:] += host.to_device(torch.tensor(counts, dtype=torch.float64) / cp)
-        return LossAccumulator(scales, self.draft_totals[0], None, lambda: MTPLossAutoScaler.main_loss_backward_scale)
-
-    def _losses_or_logits(self, hidden: Tensor, gathered: Gathered, gathers_logits: bool) -> Tensor:
-        """Both are for the tokens that the host gave this CP rank, in its order."""
-        host, own_places, labels = gathered
-        batch, weight = len(host.tokens), self.output_weight
-        whole = gather_from_sequence_parallel_region(self.output_layer.flattened(hidden), group=self.pg_collection.cp)
-        rows = (own_places * batch + torch.arange(batch)[:, None]).flatten()
-        if labels is None:
-            logits = F.linear(whole.index_select(0, host.to_device(rows)), weight).unflatten(0, (batch, -1))
-            return (
-                tensor_parallel.gather_from_tensor_model_parallel_region(logits, self.tp_group)
-                if gathers_logits
-                else logits
-            )
-        if labels.max() >= self.architecture.vocab_size:
-            raise UserError(
-                f"The label {int(labels.max())} is outside the vocabulary of {self.architecture.vocab_size}."
-            )
-        supervised = (labels.flatten() >= 0).nonzero()[:, 0]
-        at, rows, wanted = map(host.to_device, (supervised, rows[supervised], labels.flatten()[supervised]))
-        losses = token_losses(whole.index_select(0, rows), weight, wanted, self.tp_group)
-        return losses.new_zeros(labels.numel()).index_copy(0, at, losses).view(labels.shape)
-
     @property
-    def _device(self) -> torch.device:
+    def device(self) -> torch.device:
         return torch.device(torch.cuda.current_device())
 
     @property
@@ -266,11 +181,11 @@ class ModelChunk(MegatronModule):
         return self.output_layer(None if self.plan.has_output_weight else self.get_parameter(EMBEDDING))
 
     def set_input_tensor(self, received: Tensor | list[Tensor | None] | None) -> None:
-        (self._received,) = received if isinstance(received, list) else [received]
-        if self._received is not None and not self.plan.returns_gradient:
+        (self.received,) = received if isinstance(received, list) else [received]
+        if self.received is not None and not self.plan.returns_gradient:
             # The schedule sends back whatever is here, and the stage before waits for something.
-            self._received.grad = self._received.new_zeros(()).expand_as(self._received)
-            self._received = self._received.detach()
+            self.received.grad = self.received.new_zeros(()).expand_as(self.received)
+            self.received = self.received.detach()
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
         return weight_for_stock_sum(self)

@@ -38,6 +38,8 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
     transformer = transformer_config(run, backend, device_type)
     if uses_flash_linear(transformer, device_type):
         flash_linear.functions()
+        if not run.placement.frozen_trunk:
+            flash_linear.check_backward_pass()
     optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
     ddp = typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp)
     _check_support(optimizer, ddp, device_type)

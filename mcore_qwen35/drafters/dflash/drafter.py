@@ -75,6 +75,9 @@ class DFlashDrafter(StandaloneDrafter):
         widths = sizes.num_hidden_layers * (4 * sizes.intermediate_size + 16 * sizes.hidden_size)
         return DraftWork(2 * (reading * tokens + (self.size - reading) * rows), rows, rows * widths + 2 * read * tokens)
 
+    def describe_limit(self) -> str:
+        return f"a drafter of block_size {self.sizes.block_size} drafts up to {self.num_steps}"
+
     def warnings(self, model: Architecture) -> list[str]:
         if model.num_layers - 1 not in self.target_layers:
             return []

@@ -10,7 +10,7 @@ from mcore_qwen35.planning.costs.shapes import Block, Widths
 from mcore_qwen35.planning.costs.workload import Workload
 
 _CHUNK = 64  # of the delta rule, in either implementation
-_BLOCK_LOGITS = {False: 2**22, True: 2**27}  # that the fused loss holds at a time, on a CPU and on a GPU
+_BLOCK_LOGITS = {False: 2**22, True: 2**29}  # that the fused loss holds at a time, on a CPU and on a GPU
 
 
 class Bytes(NamedTuple):
@@ -77,8 +77,9 @@ def loss_bytes(work: Workload, terms: int, taught: bool, table_gradients: int, o
     size, columns = work.itemsize, work.model.vocab_size // work.tp
     rows = terms * work.tokens * work.rows.supervised
     states = rows * work.model.hidden_size * size
-    block = min(rows, max(128, _BLOCK_LOGITS[on_gpu] // columns)) * columns
-    logits = block * (size + (4 if size < 4 else 0) + 8 * taught)
+    block = min(rows, max(1, _BLOCK_LOGITS[on_gpu] // columns // 128) * 128) * columns
+    # The GPU's kernel works in place, and the CPU's on copies in fp32.
+    logits = block * (size * (1 + taught) if on_gpu else size + (4 if size < 4 else 0) + 8 * taught)
     narrowed = work.table_size * size if table_gradients and size < 4 else 0
     return Bytes(
         terms * work.state_bytes + states + 4 * work.table_size * table_gradients, 2 * states + logits + narrowed

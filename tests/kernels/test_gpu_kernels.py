@@ -1,0 +1,80 @@
+"""The kernels that only a GPU takes, on the virtual one, against their references."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mcore_qwen35 import UserError
+from mcore_qwen35.kernels import cross_entropy, flash_linear, reference
+from mcore_qwen35.kernels.experts import grouped_linear
+from mcore_qwen35.rehearsal.counts import COUNTS
+from tests.support import host
+from tests.support.compare import relative_error
+from tests.support.ranks import on_one_rank, on_ranks
+
+
+def loss_of_a_shard(hidden, weight, targets, scales):
+    from mcore_qwen35.kernels import triton_loss
+
+    host.join()
+    cross_entropy._BLOCK_LOGITS["cuda"], triton_loss._TILE = 1, 2048
+    hidden = hidden.cuda().requires_grad_()
+    shard = weight.chunk(dist.get_world_size())[dist.get_rank()].cuda().requires_grad_()
+    total, losses = cross_entropy.linear_cross_entropy(hidden, shard, targets.cuda(), scales.cuda(), dist.group.WORLD)
+    total.backward()
+    assert COUNTS.kernels["_row_totals"] == COUNTS.kernels["_write_gradient"] == -(-len(hidden) // 128)
+    return [x.cpu() for x in (losses, hidden.grad.float(), shard.grad)]
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("has_teacher", [False, True])
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "vocabulary", "dtype", "tolerance"),
+    [(1, 150, 75, torch.bfloat16, 2e-2), (3, 150, 75, torch.float32, 2e-5), (2, 5, 9002, torch.float32, 2e-5)],
+    ids=["two blocks", "three ranks", "several tiles a row"],
+)
+def test_the_triton_loss(ranks, tokens, vocabulary, dtype, tolerance, has_teacher):
+    torch.manual_seed(0)
+    hidden, weight, teacher = (torch.randn(rows, 9).div(1.5).to(dtype) for rows in (tokens, vocabulary, tokens))
+    targets, scales = teacher if has_teacher else torch.randint(vocabulary, (tokens,)), torch.rand(tokens)
+    losses, d_hidden, d_weight = zip(*on_ranks(ranks, loss_of_a_shard, hidden, weight, targets, scales), strict=True)
+    leaves = [x.double().requires_grad_() for x in (hidden, weight)]
+    plain = reference.linear_kl if has_teacher else reference.linear_cross_entropy
+    total, expected = plain(*leaves, targets.double() if has_teacher else targets, scales)
+    wanted = expected.detach(), *torch.autograd.grad(total, leaves)
+    assert max(map(relative_error, (losses[-1], sum(d_hidden), torch.cat(d_weight)), wanted)) < tolerance
+
+
+def grouped(x, counts, weights):
+    leaves = [each.cuda().requires_grad_() for each in (x, weights)]
+    output = grouped_linear(leaves[0], counts, leaves[1])
+    return COUNTS.kernels["_grouped_mm"], [
+        y.detach().cpu() for y in (output, *torch.autograd.grad(output.sum(), leaves))
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "launches"), [(24, 1), (12, 0)], ids=["one product", "rows that it can't take"])
+def test_experts_are_one_grouped_product_where_torch_has_one(rows, launches):
+    counts, x, weights = [0, 5, 0, 17, 1], torch.randn(23, 16).bfloat16(), torch.randn(5, rows, 16).bfloat16()
+    leaves = [each.double().requires_grad_() for each in (x, weights)]
+    output = reference.grouped_linear(leaves[0], counts, leaves[1])
+    launched, found = on_one_rank(grouped, x, counts, weights)
+    assert launched == launches
+    assert max(map(relative_error, found, (output.detach(), *torch.autograd.grad(output.sum(), leaves)))) < 2e-2
+
+
+def with_triton(version):
+    import triton
+
+    triton.__version__ = version
+    try:
+        flash_linear.check_backward_pass()
+    except UserError as error:
+        return str(error)
+
+
+@pytest.mark.te
+def test_a_triton_that_miscompiles_the_delta_rule_on_hopper_is_refused_at_start_up():
+    assert "Install Triton 3.7.1" in on_one_rank(with_triton, "3.6.0")
+    assert on_one_rank(with_triton, "3.7.1") is None
