@@ -17,6 +17,6 @@ class UserError(RunError):
 
 
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
-    """A sentence naming the choice nearest to `word`, with a leading space; empty if none is near."""
+    """Returns a sentence naming the choice nearest to `word`, with a leading space; empty if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {prefix}{near[0]}?" if near else ""

@@ -83,13 +83,13 @@ class Architecture(BaseModel):
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The language model's part of a wrapped config, or all of a flat one."""
+    """Returns the language model's part of a wrapped config, or all of a flat one."""
     inner = config.get("text_config")
     return inner if isinstance(inner, dict) else config
 
 
 def read_architecture(config: dict[str, Any], where: str) -> Architecture:
-    """From a wrapped or flat config of Qwen3.5, 3.6, 3.8 or Qwen3-Next."""
+    """Reads a wrapped or flat config of Qwen3.5, 3.6, 3.8 or Qwen3-Next."""
     model_type = config.get("model_type")
     if model_type not in _MODEL_TYPES:
         raise UserError(f"{where}: model_type is {model_type!r}; the supported ones are {', '.join(_MODEL_TYPES)}.")

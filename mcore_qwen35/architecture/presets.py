@@ -57,7 +57,7 @@ _TOWERS = {name: _LARGE_TOWER for name in RELEASES if name.startswith("Qwen3.5")
 
 
 def config_with_tower(preset: str) -> dict[str, Any]:
-    """For a run with images: the whole release's config, if it has a vision tower."""
+    """Returns the whole release's config, if it has a vision tower, for a run with images."""
     release = PRESETS[preset.lower()]
     text = copy.deepcopy(RELEASES[release])
     if release not in _TOWERS:

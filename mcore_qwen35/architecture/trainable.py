@@ -52,7 +52,7 @@ class Trainable(Section):
 
     @property
     def changes_trunk_weights(self) -> bool:
-        """The trunk's own or the vision tower's, as opposed to adapters'."""
+        """Returns whether the trunk's or the vision tower's own weights train, as opposed to adapters."""
         return "full" in (self.language_model, self.router, self.vision)
 
 

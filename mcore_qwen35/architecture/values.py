@@ -47,7 +47,7 @@ UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 def problem_of(error: Any) -> str:
-    """One of a ValidationError's errors, in the words that follow a key and its value."""
+    """Returns one of a ValidationError's errors, in the words that follow a key and its value."""
     return str(error["msg"]).removeprefix("Value error, ").replace("Input should", "it must")
 
 

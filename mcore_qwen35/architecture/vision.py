@@ -24,7 +24,7 @@ class Vision(BaseModel):
 
 
 def image_token_id(config: dict[str, Any]) -> int | None:
-    """The placeholder that stands where an image's embeddings go, if the model has a tower."""
+    """Returns the placeholder that stands where an image's embeddings go, if the model has a tower."""
     return config.get("image_token_id", _IMAGE_TOKEN_ID) if "vision_config" in config else None
 
 

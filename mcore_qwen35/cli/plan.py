@@ -86,7 +86,7 @@ def _leaves_sizes_open(config: RunConfig) -> bool:
 
 
 def _check_options(arguments: Namespace) -> None:
-    """Before any time is spent on measuring."""
+    """Refuses bad options before any time is spent on measuring."""
     if arguments.save_costs and not arguments.profile:
         raise UserError("--save-costs keeps what --profile measures. Add --profile.")
     if arguments.vp is not None and arguments.vp < 1:

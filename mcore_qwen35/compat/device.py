@@ -58,7 +58,7 @@ def start_device() -> torch.device:
 
 
 def start_meta(with_transformer_engine: bool) -> None:
-    """For building without memory, on any machine. Call it before anything imports Megatron."""
+    """Prepares to build without memory, on any machine. Call it before anything imports Megatron."""
     _hide([package for package in _GPU_ONLY_PACKAGES if package != "transformer_engine" or not with_transformer_engine])
     stand_in_for_gpu(torch.device("meta"))
     if is_installed("transformer_engine"):

@@ -35,7 +35,7 @@ def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
 
 
 def _claim(pp_ranks: list[int]) -> bool:
-    """Whether this is the first model to need the group. Megatron looks the group up anew at every step."""
+    """Returns whether this is the first model to need the group. Megatron looks the group up anew at every step."""
     pipeline = parallel_state.get_pipeline_model_parallel_group()
     if pipeline not in _CLAIMED:
         _CLAIMED[pipeline] = pp_ranks

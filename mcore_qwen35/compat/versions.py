@@ -36,7 +36,7 @@ def mend_missing_transformer_engine() -> None:
 
 
 def experts_slot(module: type) -> Any:
-    """What a spec provider's `grouped_mlp_modules` returns for an experts class that needs no submodules."""
+    """Returns what a spec provider's `grouped_mlp_modules` returns for an experts class that needs no submodules."""
     return (module, None) if _BEFORE_19 else module
 
 
@@ -45,7 +45,7 @@ def _mtp_layer_field(holder: Any) -> str:
 
 
 def layer_inside_mtp(mtp_layer: Any) -> Any:
-    """The decoder layer of a built MTP layer, or the decoder layer's spec of an MTP layer's spec."""
+    """Returns the decoder layer of a built MTP layer, or the decoder layer's spec of an MTP layer's spec."""
     holder = mtp_layer.submodules if isinstance(mtp_layer, ModuleSpec) else mtp_layer
     return getattr(holder, _mtp_layer_field(holder))
 
@@ -114,7 +114,7 @@ def reset_router_loss_scale(device: torch.device) -> None:
 
 
 def average_router_losses(router: Any, calls: int) -> None:
-    """For a router that runs several times in a micro-batch. Only later versions can, and only for their own loop."""
+    """Averages the losses of a router that runs several times in a micro-batch."""
     attach = router.attach_and_log_load_balancing_loss
 
     def attach_a_share(activation: Any, coefficient: float, loss: Any, *others: Any, **named: Any) -> Any:
@@ -192,7 +192,7 @@ def check_recompute(config: Any, layers_of_stages: list[int] | None) -> None:
 
 
 def take_router_losses() -> dict[str, torch.Tensor]:
-    """This rank's router losses since the last call, each summed over layers and micro-batches, by name."""
+    """Returns this rank's router losses since the last call, each summed over layers and micro-batches, by name."""
     if _BEFORE_19:
         tracker = moe_utils.get_moe_layer_wise_logging_tracker()
         losses = {name: entry["values"].sum() for name, entry in tracker.items()}

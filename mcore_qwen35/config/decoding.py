@@ -64,13 +64,13 @@ class Decoding:
 
     @property
     def stage_ranks(self) -> int:
-        """The ranks that hold one copy of a stage between them. They all work on the same requests."""
+        """Returns the ranks that hold one copy of a stage between them. They all work on the same requests."""
         sizes = self.run.sizes
         return math.lcm(sizes.tp, sizes.ep * sizes.etp)
 
     @property
     def replicas(self) -> int:
-        """Whole copies of the model, which share out the prompts."""
+        """Returns whole copies of the model, which share out the prompts."""
         return self.run.sizes.world // (self.run.sizes.pp * self.stage_ranks)
 
     def with_vision(self, vision: Vision) -> "Decoding":
@@ -130,7 +130,7 @@ def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) 
 
 
 def _source(config: RunConfig, note: Note) -> tuple[ModelSource, bool]:
-    """And whether its weights are random."""
+    """Returns the source, and whether its weights are random."""
     if name := config.generate.model:
         return locate_model(name, key="generate.model"), False
     checkpoint = newest_checkpoint(config.output.dir, note) if config.output.dir else None

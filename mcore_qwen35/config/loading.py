@@ -143,7 +143,7 @@ def _apply(document: dict[str, Any], override: str) -> None:
 
 
 def suggest_key(name: str) -> str:
-    """The same key in its right section, else the nearest spelling."""
+    """Returns the same key in its right section, else the nearest spelling."""
     keys = [f"{section}.{key}" for section, kind in sections().items() for key in kind.model_fields]
     leaf = name.rpartition(".")[2]
     moved = [key for key in keys if key.partition(".")[2] == leaf]

@@ -28,7 +28,7 @@ _ELSEWHERE = {
 
 
 def passthrough(config: RunConfig) -> dict[str, dict[str, object]]:
-    """The keys that go to Megatron's configs as they are, by section."""
+    """Returns the keys that go to Megatron's configs as they are, by section."""
     return {"megatron": config.megatron, "optimizer": config.optimizer.model_extra or {}, "ddp": config.ddp}
 
 

@@ -46,7 +46,7 @@ def refusal(checkpoint: Checkpoint, problem: str) -> UserError:
 
 
 def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> list[str]:
-    """A line for each key that has changed and may."""
+    """Returns a line for each key that has changed and may."""
     manifest = checkpoint.manifest
     saved = read_architecture(checkpoint.model_config(), str(checkpoint.folder))
     for field in Architecture.model_fields:

@@ -40,12 +40,15 @@ class Run:
 
     @property
     def standalone(self) -> StandaloneDrafter | None:
-        """The drafter, if it is one that takes the MTP head's place."""
+        """Returns the drafter, if it is one that takes the MTP head's place."""
         return self.drafter if isinstance(self.drafter, StandaloneDrafter) else None
 
     @property
     def open_keys(self) -> tuple[str, ...]:
-        """Those that are still `auto`. Until the planner settles them, `placement` is an even split with `last`."""
+        """Returns those that are still `auto`.
+
+        Until the planner settles them, `placement` is an even split with `last`.
+        """
         is_auto = {
             LAYOUT_KEY: self.config.parallel.pipeline_model_parallel_layout == "auto",
             LOSS_STAGE_KEY: self.config.mtp.loss_stage == "auto",
@@ -93,7 +96,7 @@ class Run:
         return locate_tokenizer(name) if name else self.source.folder
 
     def resolved(self) -> dict[str, Any]:
-        """The config as plain values, with the defaults that depend on other keys filled in."""
+        """Returns the config as plain values, with the defaults that depend on other keys filled in."""
         values = self.config.model_dump(mode="json")
         values["cluster"]["world_size"] = self.sizes.world
         values["parallel"] |= {
@@ -187,14 +190,14 @@ def _check_schedule(config: RunConfig) -> None:
 
 
 def has_frozen_trunk(config: RunConfig, model: Architecture) -> bool:
-    """Whether nothing before the drafter learns."""
+    """Returns whether nothing before the drafter learns."""
     trainable = config.train.trainable
     trains_routers = model.experts and trainable.router == "full"
     return trainable.language_model == trainable.vision == "frozen" and not trains_routers
 
 
 def why_vision(config: RunConfig, source: ModelSource) -> str | None:
-    """What makes the run hold the vision tower, if anything does."""
+    """Returns what makes the run hold the vision tower, if anything does."""
     images, trains = config.data.images, config.train.trainable.vision == "full"
     if trains and images is False:
         raise UserError("train.trainable has vision: full, and data.images is false. Remove one of the two.")

@@ -164,6 +164,6 @@ def _with_sections(drafters: tuple[type[StandaloneDrafter], ...]) -> type[RunCon
 
 
 def sections() -> dict[str, type[Section]]:
-    """The sections whose keys are ours."""
+    """Returns the sections whose keys are ours."""
     kinds = {name: field.annotation for name, field in run_config_type().model_fields.items()}
     return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}

@@ -32,7 +32,7 @@ class Sizes:
 
     @property
     def microbatches(self) -> int:
-        """Forward passes of each data-parallel rank in a step."""
+        """Returns the forward passes of each data-parallel rank in a step."""
         return self.global_batch // (self.micro_batch * self.dp)
 
     def __str__(self) -> str:
@@ -42,7 +42,7 @@ class Sizes:
 
 
 def resolve_world(config: RunConfig, pp: int, launched_ranks: int | None) -> int:
-    """The world size, once the parallel sizes are known to fit it."""
+    """Returns the world size, once the parallel sizes are known to fit it."""
     parallel = config.parallel
     tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
     ep, etp = parallel.expert_model_parallel_size, parallel.expert_tensor_parallel_size

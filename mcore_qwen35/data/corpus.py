@@ -62,7 +62,10 @@ def open_corpus(run: Run, location: Location) -> Corpus:
 
 
 def _options(run: Run, location: Location) -> list[Any]:
-    """The settings that these rows' tokens depend on. A dataset is not opened to see which: it may be remote."""
+    """Returns the settings that these rows' tokens depend on.
+
+    A dataset is not opened to see which: it may be remote.
+    """
     data = run.config.data
     first = None if location.kind == "dataset" else next(_rows(run, location, Notes()))
     if isinstance(first, Text):

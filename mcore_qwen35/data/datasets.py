@@ -20,10 +20,13 @@ from mcore_qwen35.errors import UserError
 
 class Sequences(Protocol):
     def __len__(self) -> int:
-        """Sequences in an epoch."""
+        """Returns the sequences in an epoch."""
 
     def batch(self, positions: Iterable[int], repeat: bool = True) -> Batch:
-        """The sequences at these positions of the run. Past the end, the data repeats, or the rows are all padding."""
+        """Returns the sequences at these positions of the run.
+
+        Past the end, the data repeats, or the rows are all padding.
+        """
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def open_datasets(run: Run) -> Datasets:
 
 
 def open_corpora(run: Run) -> tuple[Corpora, Corpora]:
-    """The sources of data.train and data.valid, whole. All are found before any is read."""
+    """Returns the sources of data.train and data.valid, whole. All are found before any is read."""
     data = run.config.data
     if data.train is None and run.config.train.train_iters != 0:
         raise UserError("data.train is missing. Name a file, such as a .jsonl of conversations or a .txt.")
@@ -147,7 +150,10 @@ def _names(locations: list[Location]) -> list[str]:
 
 
 def absent_files(run: Run) -> list[str]:
-    """A line for each file that the config names and this machine lacks. A mistake among the keys is an error."""
+    """Returns a line for each file that the config names and this machine lacks.
+
+    A mistake among the keys is an error.
+    """
     data, lines = run.config.data, []
     _check_keys(data)
     for use in ("train", "valid"):

@@ -94,7 +94,7 @@ class GPTSamples:
 
 
 def _document_lengths(dataset: Any, index: int) -> list[int]:
-    """From the indices and not from end-of-text tokens, which a corpus may lack, or hold inside a document."""
+    """Reads the indices and not end-of-text tokens, which a corpus may lack, or hold inside a document."""
     sample = int(dataset.shuffle_index[index])
     (first, skipped), (last, taken) = dataset.sample_index[sample : sample + 2].tolist()
     lengths = dataset.dataset.sequence_lengths[dataset.document_index[first : last + 1]].tolist()

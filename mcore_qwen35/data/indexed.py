@@ -1,4 +1,7 @@
-"""Megatron's .bin and .idx files. They are checked and mapped without torch, and written by Megatron's builder."""
+"""Checks and maps Megatron's .bin and .idx files, and writes them with Megatron's builder.
+
+Megatron's own reader takes 9 s to import with torch, which `prepare` and the launcher otherwise do without.
+"""
 
 import contextlib
 import hashlib

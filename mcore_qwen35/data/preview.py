@@ -23,7 +23,7 @@ def decoder(run: Run) -> Callable[[list[int]], str]:
 
 
 def marked_samples(corpus: Corpus, count: int, seq_length: int, decode: Callable[[list[int]], str]) -> Iterator[str]:
-    """The first documents, from the cache that training reads. Nothing predicts a document's first token."""
+    """Yields the first documents, from the cache that training reads. Nothing predicts a document's first token."""
     for start, end in pairwise(corpus.bounds[: count + 1].tolist()):
         held = slice(start, min(end, start + seq_length))
         learnt = [at > 0 and label != IGNORE for at, label in enumerate(corpus.labels[held].tolist())]

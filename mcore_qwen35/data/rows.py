@@ -70,7 +70,7 @@ def read_rows(location: Location, vocab_size: int, notes: Notes, images: bool = 
 
 
 def beside(row: _Pictured, location: Location, part: int) -> _Pictured:
-    """With its images' relative paths beginning where this one of `read_parts` is."""
+    """Makes its images' relative paths begin where this one of `read_parts` is."""
     if location.kind != "dataset":
         folder = location.files[part].parent
     else:
@@ -81,7 +81,7 @@ def beside(row: _Pictured, location: Location, part: int) -> _Pictured:
 def read_parts(
     location: Location, is_header: Callable[[list[str]], bool], notes: Notes
 ) -> Iterable[Iterator[Record | Text]]:
-    """The records of each file, or of the dataset. `is_header` tells a table's header from a title above it."""
+    """Yields the records of each file, or of the dataset. `is_header` tells a table's header from a title above it."""
     if location.kind == "dataset":
         return [dataset_records(location)]
     return (_read_file(path, location, is_header, notes) for path in location.files)
@@ -158,7 +158,7 @@ def _mask(row: dict[str, Any], column: str, length: int, where: str) -> np.ndarr
 
 
 def _integers(row: dict[str, Any], column: str, where: str) -> np.ndarray:
-    """Whole numbers, which a data frame may have written as 7.0."""
+    """Reads whole numbers, which a data frame may have written as 7.0."""
     values = structured(row[column])
     if isinstance(values, list) and set(map(type, values)) <= {int, float}:
         numbers = np.array(values, dtype=object if values and max(map(abs, values)) > 2**53 else np.float64)

@@ -40,11 +40,14 @@ class Samples:
         self._epoch, self._order = 0, self._permutation(len(self), stream=1)
 
     def __len__(self) -> int:
-        """Sequences in an epoch."""
+        """Returns the sequences in an epoch."""
         return len(self._first_piece) - 1
 
     def batch(self, positions: Iterable[int], repeat: bool = True) -> Batch:
-        """The sequences at these positions of the run. Past the end, the data repeats, or the rows are all padding."""
+        """Returns the sequences at these positions of the run.
+
+        Past the end, the data repeats, or the rows are all padding.
+        """
         rows = [self._pieces(position) if repeat or position < len(self) else [] for position in positions]
         tokens = np.zeros((len(rows), self.seq_length), dtype=np.int64)
         labels = np.full_like(tokens, IGNORE)
@@ -81,7 +84,7 @@ def _cut_text(bounds: np.ndarray, seq_length: int, packing: bool) -> np.ndarray:
 
 
 def _first_fit(lengths: np.ndarray, seq_length: int, most_open: int) -> np.ndarray:
-    """Each document's pack: the first open one with room. Opening one too many closes the fullest."""
+    """Returns each document's pack, the first open one with room. Opening one too many closes the fullest."""
     room: dict[int, int] = {}
     packs, opened = np.empty(len(lengths), dtype=np.int64), 0
     for index, length in enumerate(map(int, lengths)):

@@ -13,7 +13,7 @@ _BLOCK = 2**20
 
 
 def split_corpus(corpus: Corpus, split: str) -> tuple[Corpus, Corpus | None]:
-    """At the documents where Megatron splits. A text that is one document is split by its tokens."""
+    """Splits at the documents where Megatron does. A text that is one document is split by its tokens."""
     shares = np.array([*map(float, split.split(",")), 0.0])
     by_tokens = corpus.is_text and len(corpus.bounds) == 2
     count = corpus.size if by_tokens else len(corpus.bounds) - 1

@@ -1,4 +1,8 @@
-"""Finds the number or the choice in a reference answer and in a model's reply."""
+"""Finds the number or the choice in a reference answer and in a model's reply.
+
+With its defaults, math-verify 0.9 misjudges 7 of the 23 replies with a numeric answer in our tests, such as "Kylar
+needs to pay **$64** for the 16 glasses."
+"""
 
 import re
 import string
@@ -36,7 +40,7 @@ _IN_A_REPLY = [
 
 
 def reference(value: Any) -> str | None:
-    """A letter, or a number in lowest terms. None if the answer is neither."""
+    """Returns a letter, or a number in lowest terms. None if the answer is neither."""
     text = _plain(str(value))
     text = (_BOX.findall(text) or _HASHES.findall(text) or [text])[-1].strip()
     letter = re.fullmatch(r"\(?([A-Ja-j])[).]?", text)
@@ -44,7 +48,7 @@ def reference(value: Any) -> str | None:
 
 
 def predicted(reply: str, expected: str) -> str | None:
-    """What the reply gives, of the same kind as `expected`. Reasoning counts for nothing."""
+    """Returns what the reply gives, of the same kind as `expected`. Reasoning counts for nothing."""
     text = _plain(reply.rpartition("</think>")[2].partition("<think>")[0][-_TAIL_CHARACTERS:])
     boxed, announced = _BOX.findall(text)[-1:], _HASHES.findall(text) + _ANNOUNCED.findall(text)[::-1]
     if expected in LETTERS:
@@ -64,13 +68,13 @@ def predicted(reply: str, expected: str) -> str | None:
 
 
 def _concluding_number(line: str) -> str:
-    """The last in bold, else the last."""
+    """Returns the last number in bold, else the last."""
     stressed = [*filter(_NUMBER.search, _BOLD.findall(line))]
     return _value(list(_NUMBER.finditer(stressed[-1] if stressed else line))[-1])
 
 
 def _sole_number(text: str) -> str | None:
-    """With any unit, but not as a part of an expression."""
+    """Returns a number that may have a unit, but is no part of an expression."""
     text = text.strip().removeprefix("$")
     number = _NUMBER.match(text)
     return (

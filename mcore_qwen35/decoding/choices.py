@@ -15,7 +15,7 @@ class Choices:
 
     @classmethod
     def of(cls, value: Any, where: str) -> "Choices":
-        """A list, ARC's `{text: [...], label: [...]}`, or an object by label."""
+        """Reads a list, ARC's `{text: [...], label: [...]}`, or an object by label."""
         texts, labels = structured(value), []
         if isinstance(texts, dict):
             texts, labels = (
@@ -31,7 +31,7 @@ class Choices:
         return f"{listed}\nAnswer with the letter."
 
     def letter_of(self, answer: Any, where: str) -> str:
-        """By label or letter, else by text or by index from 0."""
+        """Finds the answer by label or letter, else by text or by index from 0."""
         text, count = str(answer).strip(), len(self.texts)
         for names in (self.labels, list(LETTERS[:count])):
             if (name := text.upper().strip("().")) in names:

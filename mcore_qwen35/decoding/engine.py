@@ -38,7 +38,7 @@ class Engine:
 
     @property
     def leads(self) -> bool:
-        """Whether this is the rank that reports for its copy of the model."""
+        """Returns whether this is the rank that reports for its copy of the model."""
         return self.messenger.stage_rank == 0 and any(stage.plan.embeds_input for stage in self.stages)
 
     @torch.inference_mode()

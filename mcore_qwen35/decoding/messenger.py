@@ -77,7 +77,7 @@ class StageMessenger:
                 sending.wait()
 
     def agreed(self, value: _Value) -> _Value:
-        """The stage's first rank's. A near tie may round differently on the others, which must not part ways."""
+        """Returns the value of the stage's first rank. A near tie may round differently on the others."""
         if self._stage is None:
             return value
         held = [value]

@@ -39,7 +39,10 @@ def start_engine(job: Decoding, device: torch.device) -> Engine:
 def decode_prompts(
     job: Decoding, prompts: Prompts, device: torch.device, scored: bool
 ) -> tuple[list[Pass], Pass | None]:
-    """The passes that were asked for, and for `eval` one with no drafts. Only the first rank's hold generations."""
+    """Returns the passes that were asked for, and for `eval` one with no drafts.
+
+    Only the first rank's hold generations.
+    """
     job = job.with_vision(prompts.vision) if prompts.vision else job
     engine, section = start_engine(job, device), job.run.config.eval
     _require_same_view(engine, prompts)

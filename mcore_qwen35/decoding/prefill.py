@@ -56,14 +56,14 @@ def _saving(prompt: int, start: int, stop: int, source: int | None, target: int,
 
 
 def _shareable(a: np.ndarray, b: np.ndarray) -> int:
-    """One token fewer than they have in common, since the MTP head's row t reads token t + 1."""
+    """Returns one token fewer than they have in common, since the MTP head's row t reads token t + 1."""
     length = min(len(a), len(b))
     differing = np.flatnonzero(a[:length] != b[:length])
     return max(0, (int(differing[0]) if len(differing) else length) - 1)
 
 
 def _next_lower(values: list[int]) -> list[int]:
-    """For each value, where the first lower one after it is."""
+    """Returns where the first lower value after each one is."""
     found, waiting = [len(values) - 1] * len(values), list[int]()
     for place, value in enumerate(values):
         while waiting and values[waiting[-1]] > value:

@@ -74,7 +74,7 @@ def _records(items: Iterable[Record | Text]) -> Iterator[Record]:
 
 
 def _columns(source: Source, names: Iterable[str]) -> dict[str, str]:
-    """The column of each part that is there."""
+    """Returns the column of each part that is there."""
     named, present = source.columns.model_dump(exclude_none=True), {fold(name): name for name in names}
     asking = {part: () for part in _ASKING if part in named} or _ASKING
     found = {part: present.pop(fold(column)) for part, column in named.items() if fold(column) in present}

@@ -55,7 +55,7 @@ def as_line(row: dict[str, Any]) -> str:
 
 
 def acceptance(generations: Iterable[Generation], drafts: int) -> dict[str, Any]:
-    """As vLLM counts: a round is one draft, and its accepted tokens count even past the end of the row."""
+    """Counts as vLLM does: a round is one draft, and its accepted tokens count even past the end of the row."""
     rounds = [accepted for generation in generations for accepted in generation.accepted]
     by_position = [sum(accepted > position for accepted in rounds) for position in range(drafts)]
     return {

@@ -25,7 +25,7 @@ class Request:
 
 
 def _told_apart(requests: Sequence[Request]) -> list[np.ndarray]:
-    """The prompts, with a token of its own for each distinct image, so that only the same image is a shared prefix."""
+    """Gives each distinct image a token of its own, so that only the same image is a shared prefix."""
     prompts, numbers = [], dict[str, int]()
     for request in requests:
         prompts.append(request.prompt.copy() if request.images else request.prompt)
@@ -79,7 +79,7 @@ class Scheduler:
         self._rows: list[list[_Row]] = [[] for _ in range(groups)]
 
     def next_round(self, group: int, outcome: Outcome | None) -> Round | None:
-        """From the outcome of the group's last round. None once there is no more work for it."""
+        """Returns the group's next round from the outcome of its last, or None once it has no more work."""
         rows, first = self._rows[group], group * self.capacity
         kept = self._advance(rows, outcome) if outcome else []
         work = Round(group, first, self.drafts, kept, self._close_gaps(rows, first))

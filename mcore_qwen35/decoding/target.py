@@ -27,7 +27,7 @@ class TargetStage:
         self._layers = [CachedLayer(layer, slots) for layer in stage.decoder.layers]
 
     def __call__(self, work: Round, received: dict[str, Tensor]) -> dict[str, Tensor]:
-        """What the stage received, with what it adds or replaces."""
+        """Returns what the stage received, with what it adds or replaces."""
         stage, states = self._stage, {name: tensor.to(self._device) for name, tensor in received.items()}
         batch = Batch(work.blocks, work.group, stage.architecture, self._device)
         if stage.plan.embeds_input:
@@ -44,7 +44,7 @@ class TargetStage:
         return states
 
     def verify(self, work: Round, hidden: Tensor, sampling: Sampling) -> list[Verdict]:
-        """Rejection sampling, for drafts that are their drafter's likeliest tokens.
+        """Does rejection sampling, for drafts that are their drafter's likeliest tokens.
 
         A draft x is accepted with the target's probability p(x), and otherwise gives way to a token drawn from p
         without x. Drawing from p and comparing does just that, and makes the output the same as with no drafts.

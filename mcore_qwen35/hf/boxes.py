@@ -22,7 +22,7 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def along(self, axis: int, start: int, length: int) -> "Box":
-        """This box, with another range on one axis."""
+        """Returns this box, with another range on one axis."""
         offset, shape = list(self.offset), list(self.shape)
         offset[axis], shape[axis] = start, length
         return Box(tuple(offset), tuple(shape))
@@ -34,12 +34,12 @@ class Box(NamedTuple):
         return Box(start, shape) if min(shape) > 0 else None
 
     def inside(self, outer: "Box") -> tuple[slice, ...]:
-        """Where this box lies in a tensor that holds `outer`."""
+        """Returns where this box lies in a tensor that holds `outer`."""
         starts = (mine - theirs for mine, theirs in zip(self.offset, outer.offset, strict=True))
         return tuple(slice(start, start + length) for start, length in zip(starts, self.shape, strict=True))
 
     def blocks(self, limit: int = BLOCK_ELEMENTS) -> Iterator["Box"]:
-        """Cut along the leading axes into parts of at most `limit` elements, each contiguous within this box."""
+        """Cuts along the leading axes into parts of at most `limit` elements, each contiguous within this box."""
         axis = next((axis for axis, length in enumerate(self.shape[:-1]) if length > 1), None)
         if axis is None or self.size <= limit:
             yield self
@@ -49,7 +49,7 @@ class Box(NamedTuple):
             yield from self.along(axis, self.offset[axis] + start, min(step, self.shape[axis] - start)).blocks(limit)
 
     def flat_range(self, start: int, stop: int, axis: int = 0) -> Iterator["Box"]:
-        """Boxes that, in order, hold this box's elements from `start` to `stop`, counted row by row."""
+        """Yields boxes that, in order, hold this box's elements from `start` to `stop`, counted row by row."""
         if start >= stop:
             return
         row = math.prod(self.shape[axis + 1 :])

@@ -34,7 +34,7 @@ def export_config(
 
 
 def _text_only(source: dict[str, Any]) -> dict[str, Any]:
-    """For a model that was trained from random weights on text. vLLM fails on a text model with M-RoPE keys."""
+    """Returns the config of a model trained from scratch on text. vLLM fails on a text model with M-RoPE keys."""
     config = dict(text_config(source))
     if "text_config" in source:
         moe = "moe" in source["model_type"]

@@ -21,7 +21,7 @@ NO_HEAD_ADVICE = "Set model.init_mtp: random to start one, or mtp.num_steps: 0 t
 
 
 def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping[str, tuple[int, ...]]) -> None:
-    """Just these names, in these shapes."""
+    """Requires just these names, in these shapes."""
     for problem, names in (
         ("lacks", [name for name in expected if name not in found]),
         ("has more than its config describes:", [name for name in found if name not in expected]),
@@ -83,6 +83,6 @@ class Renamed:
 
 
 def tower_prefix(names: Collection[str]) -> str:
-    """Of the tower's tensors among Hugging Face's `names`."""
+    """Returns the prefix of the tower's tensors among Hugging Face's `names`."""
     used = (prefix for prefix in VISION_PREFIXES if any(name.startswith(prefix) for name in names))
     return next(used, VISION_PREFIXES[0])

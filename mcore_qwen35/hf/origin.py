@@ -69,7 +69,7 @@ def origin_tensors(origin: Origin, parts: set[str], taker: str, remedy: str) -> 
 
 
 def fingerprints(stored: dict[str, StoredTensor]) -> dict[str, str]:
-    """For each part: of every name, dtype and shape, and each tensor's first bytes (of separate experts, the first's).
+    """Digests each part's names, dtypes and shapes, and each tensor's first bytes (of separate experts, the first's).
 
     They tell models apart however they are sharded. Checkpoints hold them, so the recipe is part of the format.
     """

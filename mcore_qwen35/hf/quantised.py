@@ -31,7 +31,7 @@ class Weight(Protocol):
 
 
 def _scales_for(scales: StoredTensor, block: tuple[int, int], box: Box) -> Tensor:
-    """Each element's scale in a box of a matrix, from one scale a block."""
+    """Returns each element's scale in a box of a matrix, from one scale a block."""
     rows, columns = (
         torch.arange(at, at + length) // size for at, length, size in zip(box.offset, box.shape, block, strict=True)
     )
@@ -84,7 +84,7 @@ def logical_name(name: str) -> str:
 
 
 def open_weights(stored: Mapping[str, StoredTensor], quantization: Mapping[str, Any]) -> dict[str, Weight]:
-    """Every tensor but the scales, by the name that it has in a plain checkpoint."""
+    """Returns every tensor but the scales, by the name that it has in a plain checkpoint."""
     method = quantization.get("quant_method", "fp8")
     if method not in _METHODS:
         raise UserError(

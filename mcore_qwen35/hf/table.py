@@ -36,7 +36,7 @@ class Entry:
         return (self.experts,) * bool(self.experts) + (sum(run.length for run in self.runs), *self.row_shape)
 
     def links(self, box: Box) -> Iterator[tuple[Box, str, Box]]:
-        """Each part of `box`, with the Hugging Face tensor and the box of it that hold the same elements."""
+        """Yields each part of `box`, with the Hugging Face tensor and the box of it that hold the same elements."""
         axis = int(bool(self.experts))
         slabs = [box.along(0, box.offset[0] + index, 1) for index in range(box.shape[0])] if axis else [box]
         for slab in slabs:
@@ -71,7 +71,7 @@ class Naming:
 
     @classmethod
     def of_config(cls, config: dict[str, Any], num_layers: int, vision: bool = False) -> "Naming":
-        """With the experts as the first releases of the config's type have them."""
+        """Returns the naming, with the experts as the first releases of the config's type have them."""
         if config["model_type"] == "qwen3_next":
             return cls("model.", frozenset(), True)
         prefix = "model.language_model." if vision else "model."
@@ -98,7 +98,7 @@ def weight_table(model: Architecture, naming: Naming, mtp: bool) -> dict[str, En
 
 
 def hugging_face_shapes(table: dict[str, Entry]) -> dict[str, tuple[int, ...]]:
-    """Every Hugging Face tensor that the table covers, in the model's order."""
+    """Returns every Hugging Face tensor that the table covers, in the model's order."""
     rows: dict[str, int] = {}
     users: dict[str, Entry] = {}
     for entry in table.values():
@@ -195,7 +195,7 @@ def _gated_delta_net(model: Architecture, interleaved: bool) -> list[Entry]:
 
 
 def _parts(module: str, name: str, parts: dict[str, int], groups: int, *row_shape: int) -> Iterator[Entry]:
-    """One Hugging Face tensor of `groups` groups of rows, each with its share of every part in turn."""
+    """Yields one Hugging Face tensor of `groups` groups of rows, each with its share of every part in turn."""
     stride, start = sum(parts.values()) // groups, 0
     for part, rows in parts.items():
         runs = tuple(RowRange(f"{name}.weight", group * stride + start, rows // groups) for group in range(groups))
@@ -234,7 +234,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def whole_entries(shapes: Shapes, key_prefix: str, name_prefix: str) -> dict[str, Entry]:
-    """As rows of the weight table."""
+    """Returns the tensors as rows of the weight table."""
     return {
         key_prefix + name: Entry(key_prefix + name, (RowRange(name_prefix + name, 0, shape[0]),), shape[1:])
         for name, shape in shapes.items()

@@ -27,7 +27,7 @@ class Planned(NamedTuple):
 
 
 def split_into_shards(tensors: Mapping[str, Planned]) -> list[dict[str, Planned]]:
-    """In order. A tensor past the size of a shard has one to itself."""
+    """Splits the tensors in order. One past the size of a shard has a shard to itself."""
     shards: list[dict[str, Planned]] = []
     room = 0
     for name, tensor in tensors.items():

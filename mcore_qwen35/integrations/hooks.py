@@ -1,7 +1,8 @@
-"""Recognises the upstream functions whose behaviour the plugin builds on.
+"""Recognises the upstream functions that the plugin builds on.
 
-Names and signatures are not enough: a release that changes what crosses a boundary keeps both, and would train
-wrongly in silence. So each function is known by a digest of its source, and any release that has the same is accepted.
+A release that changes what crosses a boundary keeps its names and signatures, and would train wrongly in silence. So a
+function whose behaviour the plugin relies on is known by a digest of its source, and any release that has the same is
+accepted. One that the plugin only wraps need only take the wrapper's arguments.
 """
 
 import hashlib
@@ -11,9 +12,10 @@ import sys
 
 from mcore_qwen35.errors import UserError
 
-_MCORE_BRIDGE = {
+_Known = dict[str, str | tuple[str, ...]]  # a digest, or the parameters
+_MCORE_BRIDGE: _Known = {
     "mcore_bridge.model.register:get_mcore_model": "1c6182d2f676",
-    "mcore_bridge.model.register:ModelLoader.__init__": "409d956f2c15",
+    "mcore_bridge.model.register:ModelLoader.__init__": ("self", "config"),
     "mcore_bridge.model.register:ModelLoader.build_model": "b0ff317d17da",
     "mcore_bridge.model.register:ModelLoader.get_mtp_block_spec": "0d5b55a8b46d",
     # Some of these are inherited, so that a new override shows too.
@@ -37,19 +39,18 @@ _MCORE_BRIDGE = {
     "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert_mtp_layer": "e86c4795f015",
     "mcore_bridge.bridge.gpt_bridge:GPTBridge._convert_post_process": "83fa988a6667",
 }
-_MS_SWIFT = {
-    "swift.arguments.base_args.base_args:BaseArguments.save_args": "76ad2d1ee66d",
-    "swift.megatron.arguments.megatron_args:MegatronArguments._check_bridge_backend": "d084e7f00015",
+_MS_SWIFT: _Known = {
+    "swift.arguments.base_args.base_args:BaseArguments.save_args": ("self", "output_dir"),
+    "swift.megatron.arguments.megatron_args:MegatronArguments._check_bridge_backend": ("self",),
     "swift.megatron.model.utils:get_mcore_model": "0b6d8e8e2cc4",
-    "swift.megatron.utils.megatron_lm_utils:_initialize_mpu": "23a715fae85a",
     "swift.megatron.trainers.utils:get_batch_on_this_pp_rank": "e5c511713ece",
-    "swift.megatron.trainers.base:BaseMegatronTrainer._initialize_embedding": "777ea711972f",
+    "swift.megatron.trainers.base:BaseMegatronTrainer._initialize_embedding": ("model",),
     "swift.megatron.trainers.trainer:MegatronTrainer.forward_step": "f753a25fcf7e",
 }
 
 
 def digest(hook: str) -> str | None:
-    """Of a function's or a class's source, without blank lines and comment lines. None if it is gone."""
+    """Digests a function's or a class's source without blank and comment lines. Returns None if it is gone."""
     try:
         source = inspect.getsource(pkgutil.resolve_name(hook))
     except (ImportError, AttributeError, OSError, TypeError):
@@ -58,8 +59,16 @@ def digest(hook: str) -> str | None:
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
 
 
-def _check(package: str, tested: str, hooks: dict[str, str]) -> None:
-    strange = [hook.partition(":")[2] for hook, known in hooks.items() if digest(hook) != known]
+def _parameters(hook: str) -> tuple[str, ...] | None:
+    try:
+        return tuple(inspect.signature(pkgutil.resolve_name(hook)).parameters)
+    except (ImportError, AttributeError, TypeError):
+        return None
+
+
+def _check(package: str, tested: str, hooks: _Known) -> None:
+    found = {hook: digest(hook) if isinstance(known, str) else _parameters(hook) for hook, known in hooks.items()}
+    strange = [hook.partition(":")[2] for hook in hooks if found[hook] != hooks[hook]]
     if strange:
         raise UserError(
             f"mcore-qwen35 does not recognise this {package}: {', '.join(strange)} is missing or "

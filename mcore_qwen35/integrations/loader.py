@@ -58,7 +58,7 @@ class WholeModelLoader(ModelLoader):
         return super().get_mtp_block_spec(transformer_layer_spec, vp_stage=vp_stage)
 
     def _whole_model_spec(self) -> Any:
-        """Every decoder layer, after the replacements that `build_model` makes in a stage's own."""
+        """Returns every decoder layer, after the replacements that `build_model` makes in a stage's own."""
         with _without_pipeline(self.config):
             spec = self.get_transformer_layer_spec(vp_stage=None)
         self._set_shared_expert_gate(spec)

@@ -19,7 +19,7 @@ _UNSUPPORTED = (
 
 
 def split_placement(config: Any) -> Placement | None:
-    """None where the final layer, the MTP head and the loss share a stage: mcore-bridge needs no help there."""
+    """Returns None where the final layer, the MTP head and the loss share a stage: mcore-bridge needs no help there."""
     parsed = config.pipeline_model_parallel_layout
     if parsed is None or not config.mtp_num_layers:
         return None

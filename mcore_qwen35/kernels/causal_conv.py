@@ -12,12 +12,12 @@ from mcore_qwen35.kernels.norm import widened
 
 
 def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -> Tensor:
-    """x: [seq, batch, channels]; weight: [channels, width], the current token's tap last."""
+    """Convolves [seq, batch, channels] with [channels, width] taps, of which the current token's is last."""
     return _CausalConv.apply(x, weight, documents.positions if documents and len(documents.lengths) > 1 else None)
 
 
 def conv_after(window: Tensor, taps: Tensor) -> Tensor:
-    """For decoding. window: [batch, width - 1 + seq, channels], the earlier tokens first; taps: [width, channels]."""
+    """Convolves a [batch, width - 1 + seq, channels] window, earlier tokens first, with [width, channels] taps."""
     x, seq = widened(window), window.shape[1] - len(taps) + 1
     output = x[:, :seq] * taps[0]
     for index in range(1, len(taps)):
@@ -26,7 +26,7 @@ def conv_after(window: Tensor, taps: Tensor) -> Tensor:
 
 
 def _earlier_taps(weight: Tensor, positions: Tensor | None, seq: int) -> Iterator[tuple[int, Tensor, Tensor | None]]:
-    """For each step back: its tap, and which tokens' documents reach that far."""
+    """Gives each step back its tap, and the tokens whose documents reach that far."""
     for back in range(1, min(weight.shape[1], seq)):
         reaches = None if positions is None else (positions[back:] >= back)[:, None, None]
         yield back, weight[:, -1 - back].contiguous(), reaches

@@ -61,7 +61,7 @@ class _TokenLosses(torch.autograd.Function):
 
 @torch.no_grad()
 def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    """Each row's likeliest token; of equals, the first."""
+    """Returns each row's likeliest token; of equals, the first."""
     blocks = [(block @ weight.T).max(-1) for block in hidden.split(_block_tokens(weight))]
     peaks, tokens = (torch.cat(parts) for parts in zip(*blocks, strict=True))
     if group is None or group.size() == 1:
@@ -79,7 +79,7 @@ def _block_tokens(weight: Tensor) -> int:
 
 
 def _below_peak(logits: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """In place."""
+    """Subtracts each row's largest logit, in place."""
     peak = logits.amax(-1, keepdim=True)
     if group:
         dist.all_reduce(peak, dist.ReduceOp.MAX, group)
@@ -94,7 +94,7 @@ class _Labels:
         self.is_mine, self.index = (local >= 0) & (local < columns), local.clamp(0, columns - 1)
 
     def mean_log_ratio(self, logits: Tensor) -> Tensor:
-        """The sum of p * (logits - log p)."""
+        """Returns the sum of p * (logits - log p)."""
         return logits.gather(1, self.index) * self.is_mine
 
     def subtract_from(self, values: Tensor, times: Tensor) -> Tensor:
@@ -199,7 +199,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In one pass, since a weight's gradient is gigabytes."""
+    """Scales and casts in one pass, since a weight's gradient is gigabytes."""
     return torch.mul(
         gradient, factor, out=gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
     )

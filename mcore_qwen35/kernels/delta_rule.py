@@ -24,7 +24,7 @@ _LOG_FLOOR = -60.0
 
 
 def _normalised(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """To unit length, and the queries then scaled as in attention."""
+    """Normalises to unit length, and then scales the queries as attention does."""
     key_dim = q.shape[-1]
     unit, eps = widened(q.new_ones(key_dim)), L2_EPS / key_dim
     return rms_norm(widened(q), unit / key_dim, eps), rms_norm(widened(k), unit * key_dim**-0.5, eps)
@@ -50,7 +50,7 @@ def delta_rule(
     q, k = _normalised(q, k)
 
     def chunked(x: Tensor) -> Tensor:
-        """[seq, batch, heads, dim] -> [chunks, batch * key heads, heads of a key head, size, dim]"""
+        """Turns [seq, batch, heads, dim] into [chunks, batch * key heads, heads of a key head, size, dim]."""
         x = F.pad(x, (0, 0, 0, 0, 0, 0, 0, -seq % size)) if seq % size else x
         return (
             widened(x)
@@ -87,7 +87,7 @@ class _Decays(NamedTuple):
 
 
 def _heads(x: Tensor) -> Tensor:
-    """One batch dimension for each chunk's bmm."""
+    """Makes one batch dimension for each chunk's bmm."""
     return x.flatten(1, 2)
 
 

@@ -22,7 +22,7 @@ class Writes(NamedTuple):
 
 
 def look_ahead(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Writes]:
-    """The arguments of `delta_rule`, with a state of [batch, value heads, key dim, value dim]."""
+    """Takes the arguments of `delta_rule`, with a state of [batch, value heads, key dim, value dim]."""
     seq, key_heads, dtype = len(q), q.shape[2], v.dtype
     both, v, g, beta = (
         widened(x).unflatten(2, (key_heads, -1)).permute(1, 2, 3, 0, 4)

@@ -21,7 +21,7 @@ _SPARE = 8  # fused kernels want a multiple of 8 channels
 def draft_attention(
     query: Tensor, chain: Sequence[tuple[Tensor, Tensor]], documents: Documents | None = None, dropout: float = 0.0
 ) -> Tensor:
-    """query: [seq, batch, heads, dim]. chain: the keys and values, [seq, batch, KV heads, dim], of steps so far."""
+    """The query is [seq, batch, heads, dim]. `chain` holds the keys and values of the steps so far."""
     dim, (first_key, first_value), later = query.shape[-1], chain[0], chain[1:]
     grouped = widened(query).unflatten(2, (first_key.shape[2], -1))
     own_keys, own_values = (widened(torch.stack(parts, dim=-2)) for parts in zip(*later, strict=True))

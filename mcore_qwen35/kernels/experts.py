@@ -12,7 +12,7 @@ from mcore_qwen35.kernels.norm import silu_and_slope, widened
 
 
 def grouped_linear(x: Tensor, counts: Sequence[int], weights: Tensor) -> Tensor:
-    """x: [tokens, in], `counts[e]` of them for expert e; weights: [experts, out, in]."""
+    """Multiplies [tokens, in], of which expert e has `counts[e]`, by [experts, out, in] weights."""
     if _has_grouped_kernel(x, weights):
         ends = torch.tensor(list(accumulate(counts)), dtype=torch.int32).to(x.device, non_blocking=True)
         return _OneGroupedProduct.apply(x, ends, weights)
@@ -27,12 +27,12 @@ def _has_grouped_kernel(x: Tensor, weights: Tensor) -> bool:
 
 
 def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
-    """projected: [tokens, 2 * width], gate first; scales: [tokens], the router's weights."""
+    """Takes [tokens, 2 * width] with the gate first, and the router's [tokens] weights."""
     return _ScaledSwiglu.apply(projected, scales[:, None])
 
 
 def times_weights(x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
-    """With no gradient. weights: [experts, in, out]."""
+    """Multiplies by [experts, in, out] weights, with no gradient."""
     output = x.new_empty(len(x), weights.shape[-1])
     # In decoding most experts have no token.
     active = [expert for expert, count in enumerate(counts) if count]

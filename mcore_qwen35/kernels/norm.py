@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
-    """`x / rms(x) * weight * silu(gate)` over the last dimension, computed in at least fp32."""
+    """Returns `x / rms(x) * weight * silu(gate)` over the last dimension, computed in at least fp32."""
     return _RmsNorm.apply(x, weight, eps, gate)
 
 
@@ -21,7 +21,7 @@ def row_dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def silu_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
-    """From one exponential, where torch's forward and backward kernels take one each."""
+    """Computes both from one exponential, where torch's forward and backward kernels take one each."""
     sigmoid = x.sigmoid()
     silu = x * sigmoid
     return silu, sigmoid.lerp_(sigmoid.new_ones(()), silu)

@@ -45,7 +45,7 @@ class Layout:
 
     @classmethod
     def even(cls, num_layers: int, pp_size: int, mtp: bool, vp_size: int = 1) -> "Layout":
-        """Decoder layers shared evenly. Later stages get the smaller shares, since the last also has the loss."""
+        """Shares the decoder layers evenly. Later stages get the smaller shares, since the last also has the loss."""
         count = pp_size * vp_size
         if count + num_layers > MAX_SYMBOLS:
             raise UserError(f"{num_layers} layers on {count} stages pass the layout limit of {MAX_SYMBOLS} symbols.")
@@ -55,7 +55,7 @@ class Layout:
 
     @property
     def vp_size(self) -> int:
-        """Stages on each rank; above 1 the pipeline is interleaved."""
+        """Returns the stages on each rank. Above 1 the pipeline is interleaved."""
         return len(self.stages) // self.pp_size
 
     @cached_property
@@ -64,7 +64,7 @@ class Layout:
 
     @property
     def has_mtp(self) -> bool:
-        """Whether it has an `m`, for the MTP head or a drafter in its place."""
+        """Returns whether it has an `m`, for the MTP head or a drafter in its place."""
         return any("m" in stage for stage in self.stages)
 
     def with_mtp(self) -> "Layout":

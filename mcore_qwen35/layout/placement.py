@@ -20,12 +20,12 @@ LossStage = Literal["last", "mtp"]
 
 
 def mtp_hiddens(steps: int) -> tuple[str, ...]:
-    """The name of each draft step's output."""
+    """Returns the name of each draft step's output."""
     return tuple(f"{MTP_HIDDEN}_{step + 1}" if step else MTP_HIDDEN for step in range(steps))
 
 
 def layer_output(layer: int) -> str:
-    """The name of a zero-based decoder layer's output, before any norm."""
+    """Returns the name of a zero-based decoder layer's output, before any norm."""
     return f"layer_{layer}"
 
 
@@ -65,7 +65,7 @@ class StagePlan:
 
     @property
     def projects(self) -> bool:
-        """Whether it runs the vocabulary projection."""
+        """Returns whether it runs the vocabulary projection."""
         return self.has_loss or self.has_draft_loss
 
     @property
@@ -82,7 +82,7 @@ class StagePlan:
         return self.projects
 
     def describe(self) -> str:
-        """What the stage holds, in words."""
+        """Returns what the stage holds, in words."""
         layers = f"layers {self.layers[0]}-{self.layers[-1]}" if len(self.layers) > 1 else f"layer {self.layers.start}"
         parts = {
             "vision tower": self.has_vision,
@@ -178,33 +178,36 @@ class Placement:
         return tuple(plans)
 
     def _for_the_drafter(self, layers_run: int) -> tuple[str, ...]:
-        """What the model has made so far that `m` reads, besides the hidden state."""
+        """Returns what the model has made so far that `m` reads, besides the hidden state."""
         outputs = tuple(layer_output(layer) for layer in range(layers_run) if layer in self.target_layers)
         return outputs + (IMAGE_EMBEDDINGS,) * (self.vision and self.has_mtp)
 
     def stages_of(self, pp_rank: int) -> tuple[StagePlan, ...]:
-        """A pipeline rank's chunks, in Megatron's order."""
+        """Returns a pipeline rank's chunks, in Megatron's order."""
         return self.stages[pp_rank :: self.layout.pp_size]
 
     @cached_property
     def replicas(self) -> dict[str, tuple[Copy, ...]]:
-        """Each tensor that is held more than once, by its checkpoint key. The first copy is the original."""
+        """Returns each tensor that is held more than once, by its checkpoint key. The first copy is the original."""
         embeddings = [Copy(stage, EMBEDDING) for stage in self.stages if stage.has_embedding]
         outputs = [Copy(stage, OUTPUT) for stage in reversed(self.stages) if stage.has_output_weight]
         held = {EMBEDDING: embeddings + outputs} if self.tied_embeddings else {EMBEDDING: embeddings, OUTPUT: outputs}
         return {key: tuple(copies) for key, copies in held.items() if len(copies) > 1}
 
     def ranks_holding(self, key: str) -> list[int]:
-        """The pipeline ranks with a copy of a replicated tensor."""
+        """Returns the pipeline ranks with a copy of a replicated tensor."""
         return sorted({copy.stage.pp_rank for copy in self.replicas[key]})
 
     @property
     def has_head_behind_embedding(self) -> bool:
-        """Whether `m` is in a later chunk of the first rank. Megatron's own sum misses its copy of the embedding."""
+        """Returns whether `m` is in a later chunk of the first rank.
+
+        Megatron's own sum misses its copy of the embedding.
+        """
         return any(stage.has_mtp and stage.pp_rank == 0 and not stage.embeds_input for stage in self.stages)
 
     def copies_on(self, stage: StagePlan) -> dict[str, tuple[str, int]]:
-        """For each parameter of `stage` that holds a replicated tensor: its key, and which copy it is (0 first)."""
+        """Returns the key and copy number (0 first) of each parameter of `stage` that holds a replicated tensor."""
         return {
             copy.parameter: (key, number)
             for key, copies in self.replicas.items()

@@ -9,13 +9,13 @@ def is_valid_group_size(size: int, microbatches: int, pp_size: int) -> bool:
 
 
 def choose_group_size(microbatches: int, pp_size: int) -> int:
-    """The smallest valid group, which keeps the fewest activations. One group of all is always valid."""
+    """Returns the smallest valid group, which keeps the fewest activations. One group of all is always valid."""
     sizes = range(pp_size, microbatches)
     return next((size for size in sizes if is_valid_group_size(size, microbatches, pp_size)), microbatches)
 
 
 def chunk_order(chunks: int, microbatches: int, group_size: int, backward: bool = False) -> list[tuple[int, int]]:
-    """The chunk and micro-batch of each forward (or backward) pass that a rank runs in one step."""
+    """Returns the chunk and micro-batch of each forward (or backward) pass that a rank runs in one step."""
     return [
         (chunk, microbatch)
         for first in range(0, microbatches, group_size)
@@ -27,6 +27,6 @@ def chunk_order(chunks: int, microbatches: int, group_size: int, backward: bool 
 def visiting_order(
     placement: Placement, pp_rank: int, microbatches: int, group_size: int, backward: bool = False
 ) -> list[StagePlan]:
-    """The stage of each of those passes."""
+    """Returns the stage of each of those passes."""
     chunks = placement.stages_of(pp_rank)
     return [chunks[chunk] for chunk, _ in chunk_order(len(chunks), microbatches, group_size, backward)]

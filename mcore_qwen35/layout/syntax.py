@@ -21,7 +21,7 @@ class Symbol(NamedTuple):
 
 
 def layout_error(text: str, column: int | None, problem: str) -> UserError:
-    """An error that shows the layout, with a caret under `column`."""
+    """Returns an error that shows the layout, with a caret under `column`."""
     start = max(0, (column or 0) - 60)
     shown = re.sub(r"\s", " ", text[start : start + 120])
     caret = "" if column is None else "\n  " + " " * (column - start) + "^"
@@ -67,7 +67,7 @@ def expand(text: str) -> list[Symbol]:
 
 
 def from_lists(stages: Sequence[Sequence[str]]) -> str:
-    """The string form of Megatron's list form, such as [[embedding, decoder], [mtp, loss]]."""
+    """Returns the string form of Megatron's list form, such as [[embedding, decoder], [mtp, loss]]."""
     letters = {name: letter for letter, name in NAMES.items()}
     written = []
     for number, stage in enumerate(stages):

@@ -34,7 +34,7 @@ class Adapted:
 
     @functools.cached_property
     def projections(self) -> list[str]:
-        """The Hugging Face tensors that the layer holds, in the order of A's slices."""
+        """Returns the Hugging Face tensors that the layer holds, in the order of A's slices."""
         return list(dict.fromkeys(run.name for entry in self.entries for run in entry.runs))
 
     def projection_of_rows(self, entry: Entry) -> list[int]:
@@ -50,7 +50,7 @@ class Adapted:
 def adapted_layers(
     config: dict[str, Any], model: Architecture, mtp: bool, trainable: Trainable, lora: LoraSection
 ) -> dict[str, Adapted]:
-    """By the key of each adapted tensor. Projections are named as transformers' modules are, whatever the files say."""
+    """Returns the layers by each adapted tensor's key. Projections have transformers' names, whatever the files say."""
     prefix = "model.language_model." if "text_config" in config else "model."
     layers = frozenset(["mtp.layers.0.", *(f"{prefix}layers.{index}." for index in range(model.num_layers))])
     by_layer: dict[str, list[Entry]] = {}
@@ -95,7 +95,7 @@ class Merged:
             out[block.inside(box)] = self.read(key, block).add_(spread @ a, alpha=self.scale)
 
     def read(self, key: str, box: Box) -> Tensor:
-        """As it is stored, in fp32."""
+        """Returns the box as it is stored, in fp32."""
         values = torch.empty(box.shape)
         self.tensors.read_into(key, box, values)
         return values

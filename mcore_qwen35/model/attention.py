@@ -19,7 +19,7 @@ from mcore_qwen35.model.microbatch import Packing
 
 
 def core_attention_config(config: TransformerConfig) -> TransformerConfig:
-    """The whole sequence, and a CP-th of the heads."""
+    """Returns the config of a rank that has the whole sequence, and a CP-th of the heads."""
     tp, cp = config.tensor_model_parallel_size, config.context_parallel_size
     seen = copy.copy(config)
     seen.context_parallel_size = 1
@@ -66,7 +66,7 @@ class GatedAttention(SelfAttention):
         return self.project_back(to_all_heads(output.reshape(*query.shape[:2], -1), cp_group), gate)
 
     def project(self, hidden: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As `_project`, with the queries and keys normed and rotated."""
+        """Returns what `_project` does, with the queries and keys normed and rotated."""
         query, gate, key, value = self._project(hidden)
         query = apply_rotary_pos_emb(self.q_layernorm(query), angles, self.config, cp_group=self.pg_collection.cp)
         key = apply_rotary_pos_emb(self.k_layernorm(key), angles, self.config, cp_group=self.pg_collection.cp)
@@ -81,7 +81,7 @@ class GatedAttention(SelfAttention):
         return attend(query, key, value, None, attn_mask_type=self.attn_mask_type, packed_seq_params=packing)
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """This TP rank's queries, gates, keys and values, each [seq, batch, heads, dim].
+        """Returns this TP rank's queries, gates, keys and values, each [seq, batch, heads, dim].
 
         The projection's rows hold, for each KV head: its queries, their gates, its key, its value. Where TP is above
         the KV heads, several ranks share one, and Megatron before 0.21 gives each of them all of its gates.

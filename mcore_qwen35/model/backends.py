@@ -23,7 +23,7 @@ from mcore_qwen35.model.microbatch import Packing
 
 
 def new_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
-    """Uninitialised: every parameter is filled from a source of weights once it is built."""
+    """Leaves it uninitialised: every parameter is filled from a source of weights once it is built."""
     return nn.Parameter(torch.empty(*shape, dtype=dtype, device=torch.cuda.current_device()))
 
 
@@ -116,7 +116,7 @@ class StackedExperts(nn.Module):
         }
 
     def _by_expert(self, key: str, weight: Tensor, axis: int, parts: int) -> ShardedTensorFactory:
-        """Each expert's `parts` (gate, then up) as shards of [all experts, rows, columns], split by TP along `axis`."""
+        """Makes each expert's `parts` (gate, then up) shards of [all experts, rows, columns]. TP splits `axis`."""
         ep, tp = self.groups.ep, self.groups.expt_tp
 
         def split(key: str, stacked: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:

@@ -13,20 +13,20 @@ from torch import Tensor
 
 
 def to_whole_sequence(parts: Sequence[Tensor], group: dist.ProcessGroup) -> Tensor:
-    """Parts of [seq / CP, batch, width] -> [seq, batch, sum of widths / CP]: this rank's share of each in turn."""
+    """Turns parts of [seq / CP, batch, width] into [seq, batch, sum of widths / CP], this rank's share of each."""
     by_rank = torch.cat([part.unflatten(-1, (group.size(), -1)).movedim(2, 0) for part in parts], dim=-1)
     return all_to_all(group, by_rank.flatten(0, 1))
 
 
 def to_all_heads(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """[seq, batch, width / CP] -> [seq / CP, batch, width]"""
+    """Turns [seq, batch, width / CP] into [seq / CP, batch, width]."""
     if group.size() == 1:
         return x
     return all_to_all(group, x).unflatten(0, (group.size(), -1)).movedim(0, 2).flatten(2)
 
 
 def share_of_heads(parameter: Tensor, sections: Sequence[int], group: dist.ProcessGroup) -> Tensor:
-    """This rank's rows of each section. Data-parallel reduction, which spans CP, adds the ranks' gradients."""
+    """Returns this rank's rows of each section. Data-parallel reduction, which spans CP, adds the ranks' gradients."""
     if group.size() == 1:
         return parameter
     return torch.cat([section.chunk(group.size())[group.rank()] for section in parameter.split(list(sections))])

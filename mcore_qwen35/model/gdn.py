@@ -113,14 +113,14 @@ class GatedDeltaNet(MegatronModule):
         return self.project_back(to_all_heads(output.flatten(2), self.cp_group), gate)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        """The convolution's input, the output's gate, beta and alpha."""
+        """Returns the convolution's input, the output's gate, beta and alpha."""
         keys, _keys, values, _values, heads, _heads = self.sections
         return self.in_proj(hidden)[0].split([2 * keys + values, values, heads, heads], dim=-1)
 
     def rule_inputs(
         self, convolved: Tensor, beta: Tensor, alpha: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """The delta rule's, for this CP rank's heads."""
+        """Returns the delta rule's inputs for this CP rank's heads."""
         q, k, v = convolved.split([width // self.cp_group.size() for width in self.sections[:3]], dim=-1)
         q, k = (x.unflatten(-1, (-1, self.config.linear_key_head_dim)) for x in (q, k))
         rate, bias = (share_of_heads(x, self.sections[-1:], self.cp_group) for x in (self.A_log, self.dt_bias))

@@ -77,7 +77,7 @@ class MicroBatch:
 
     @property
     def image_length(self) -> int:
-        """Of the image embeddings in the relay."""
+        """Returns the length of the image embeddings in the relay."""
         return len(self.images.ahead.sources) // len(self.tokens) if self.images else 0
 
 
@@ -102,12 +102,12 @@ class HostBatch:
 
     @cached_property
     def positions(self) -> Tensor:
-        """Each token's position in its document, as [batch, seq]."""
+        """Returns each token's position in its document, as [batch, seq]."""
         return Documents.of(self.spans).positions.view(self.tokens.shape)
 
     @property
     def share(self) -> tuple[int, int]:
-        """Which of how many equal runs of the sequence this rank's hidden states hold."""
+        """Returns which of how many equal runs of the sequence this rank's hidden states hold."""
         ways = self.groups.tp.size() if self.sequence_parallel else 1
         return self.groups.cp.rank() * ways + self.groups.tp.rank() % ways, self.groups.cp.size() * ways
 

@@ -45,7 +45,7 @@ class OutputLayer(nn.Module):
         return linear_argmax(hidden, weight, self.tp_group)
 
     def flattened(self, hidden: Tensor) -> Tensor:
-        """[seq * batch, hidden] on each TP rank. The backward pass sums the vocabulary shards' gradients."""
+        """Returns [seq * batch, hidden] on each TP rank. The backward pass sums the vocabulary shards' gradients."""
         if self.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group).flatten(0, 1)
         return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group).flatten(0, 1)

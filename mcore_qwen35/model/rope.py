@@ -9,7 +9,7 @@ from mcore_qwen35.architecture.language_model import Architecture
 
 
 def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
-    """[seq, 1, 1, rotary dim], from each token's own position, so packing and CP need no case of their own.
+    """Returns [seq, 1, 1, rotary dim] from each token's position, so packing and CP need no case of their own.
 
     M-RoPE's [3, seq, batch] positions give [seq, batch, 1, rotary dim]. Its frequencies follow time, height and width
     in turn, and time alone once height's or width's section is used up.
@@ -25,7 +25,7 @@ def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
 
 
 def mrope_positions(length: int, images: Sequence[tuple[int, tuple[int, int]]]) -> Tensor:
-    """[3, length]: time, height and width in one document, given each image's start and grid.
+    """Returns the [3, length] time, height and width in one document, given each image's start and grid.
 
     An image's tokens count rows and columns on from its first position, and the text after it goes on from the largest.
     """

@@ -32,7 +32,7 @@ _CHOSEN_FOR = (
 
 
 def costs_for_any_sizes(measured: Measurements | None, device: Device | None, rows: Rows) -> CostsOf:
-    """Estimated, or measured and where need be scaled."""
+    """Returns costs that are estimated, or measured and where need be scaled."""
     if measured:
         return lambda run: measured_costs(measured, run, rows, device or DEFAULT_DEVICE)
     return lambda run: estimate(Workload.of(run, rows), run.sizes, device or DEFAULT_DEVICE)
@@ -52,7 +52,7 @@ def announce(run: Run, why: str, tell: Tell, verb: str = "chose") -> Run:
 
 
 def settle_without_costs(run: Run, resumed: Checkpoint | None, tell: Tell) -> Run:
-    """As the checkpoint has it, or where there is nothing to choose between. Otherwise the keys stay open."""
+    """Takes the choice of the checkpoint, or the only one that there is. Otherwise the keys stay open."""
     if not run.open_keys:
         return run
     if resumed and set(run.open_keys) <= set(resumed.manifest.chosen):
@@ -76,7 +76,7 @@ def settle_without_costs(run: Run, resumed: Checkpoint | None, tell: Tell) -> Ru
 
 
 def choose(run: Run, costs_of: CostsOf, tell: Tell) -> tuple[str, str, str]:
-    """The layout, the loss stage, and why."""
+    """Returns the layout, the loss stage, and why."""
     planner = Planner(run, costs := costs_of(run))
     written = None if LAYOUT_KEY in run.open_keys else at_its_best(planner, run.placement.layout)
     best = written if written and planner.fits(written) else planner.search(planner.vps(), loss_stages(run))
@@ -96,7 +96,7 @@ def choose(run: Run, costs_of: CostsOf, tell: Tell) -> tuple[str, str, str]:
 
 
 def settle_by_estimates(run: Run, resumed: Checkpoint | None, tell: Tell) -> Run:
-    """For a command that doesn't train, and so doesn't measure."""
+    """Chooses for a command that doesn't train, and so doesn't measure."""
     run = settle_without_costs(run, resumed, tell)
     if not run.open_keys:
         return run

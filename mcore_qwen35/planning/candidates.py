@@ -40,7 +40,7 @@ class Candidates:
         return replace(self.pricing.run.placement, layout=layout, mtp_loss_stage=self.loss_stage)
 
     def costs(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, stages, fields of StageCost]. A stage that many rows share is priced once."""
+        """Returns [rows, stages, fields of StageCost]. A stage that many rows share is priced once."""
         index, span = np.arange(self.stages), self.layers + 1
         is_between = (index > 0) & (index < self.head)
         keys = np.where(is_between, rows.cumsum(1) - rows, span + index) * span + rows
@@ -66,7 +66,7 @@ class Candidates:
         return np.pad(counts, ((0, 0), (0, self.stages - counts.shape[1])))
 
     def balanced(self, holders: int, last_holds_one: bool) -> np.ndarray:
-        """The layers on the first `holders` stages, so as to level the ranks or the chunks, rounded in several ways."""
+        """Puts the layers on the first `holders` stages so as to level ranks or chunks, rounded in several ways."""
         pp, vp, index = self.schedule.pp, self.schedule.vp, np.arange(self.stages)
         even = self._padded(np.diff(np.arange(holders + 1) * self.layers // holders)[None])
         beyond_layers = self.costs(even)[0, :, :2].sum(1) / self.pricing.layer_seconds - even[0]
@@ -88,7 +88,7 @@ class Candidates:
         return self._padded(np.concatenate(counts))
 
     def neighbours(self, row: np.ndarray) -> np.ndarray:
-        """One layer fewer on a stage and one more on another: every such move, or a sample where they are many."""
+        """Moves one layer from a stage to another, in every way, or in a sample of them where they are many."""
         stages = np.arange(self.head + 1)
         donors, takers = np.nonzero((row[stages] > 0)[:, None] & (stages[:, None] != stages))
         stride = math.ceil(len(donors) / _MOST_MOVES) or 1

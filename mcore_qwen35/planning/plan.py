@@ -26,7 +26,7 @@ def at_its_best(planner: Planner, layout: Layout) -> Prediction:
 
 
 def describe(planner: Planner, vp: int | None = None) -> Plan:
-    """Of the layout as it is written, with no search."""
+    """Plans the layout as it is written, with no search."""
     run = planner.run
     is_written = run.config.parallel.pipeline_model_parallel_layout is not None and LAYOUT_KEY not in run.open_keys
     layout, vp = run.placement.layout, vp or max(run.placement.layout.vp_size, planner.vps()[0])

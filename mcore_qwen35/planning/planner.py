@@ -27,7 +27,7 @@ def memory_limit(run: Run, costs: Costs) -> float:
 
 
 def loss_stages(run: Run) -> tuple[LossStage, ...]:
-    """Those that the config leaves open."""
+    """Returns those that the config leaves open."""
     asked = run.config.mtp.loss_stage
     if asked != "auto":
         return (asked,)
@@ -35,7 +35,7 @@ def loss_stages(run: Run) -> tuple[LossStage, ...]:
 
 
 def is_bare(placement: Placement) -> bool:
-    """Whether the stage of `m`, or with none that of `L`, holds no decoder layer."""
+    """Returns whether the stage of `m`, or with none that of `L`, holds no decoder layer."""
     return not next(plan for plan in placement.stages if plan.has_drafter or plan.has_loss).layers
 
 
@@ -68,7 +68,7 @@ class Planner:
         return prediction.memory_bytes <= self.limit
 
     def best_of(self, predictions: Iterable[Prediction]) -> Prediction:
-        """The fastest that fits, and of equals the first. Where none fits, the one that comes nearest."""
+        """Returns the fastest that fits, and of equals the first. Where none fits, the one that comes nearest."""
         found = list(predictions)
         if not (fitting := list(filter(self.fits, found))):
             return min(found, key=lambda each: each.memory_bytes)
@@ -83,7 +83,7 @@ class Planner:
         return sizes.pp > 1 + bool(options.batch_p2p_comm) and is_valid_group_size(group, sizes.microbatches, sizes.pp)
 
     def vps(self) -> list[int]:
-        """Those that Megatron takes with this run's settings, and whose chunks aren't too thin to balance."""
+        """Returns those that Megatron takes with this run's settings, and whose chunks aren't too thin to balance."""
         sizes, options = self.run.sizes, self.pricing.options
         if not self.can_interleave:
             return [1]
@@ -100,7 +100,7 @@ class Planner:
     def search(
         self, vps: Sequence[int], stages: Sequence[LossStage], kind: Kind = "any", portable: bool = False
     ) -> Prediction | None:
-        """None if no layout is of that kind. Unless the layouts are few, a VP that does worse ends the search.
+        """Returns None if no layout is of that kind. Unless the layouts are few, a VP that does worse ends the search.
 
         A `portable` layout has `m` in no later chunk of the first rank.
         """
@@ -146,7 +146,7 @@ class Planner:
         return self._searches[family]
 
     def leanest(self) -> Prediction:
-        """A layout that fits, or the one that comes nearest. It takes no simulation."""
+        """Returns a layout that fits, or the one that comes nearest. It takes no simulation."""
         vp, stages = self.vps()[0], loss_stages(self.run)
         searches = [(self._search(family), stage) for stage in stages for family in self._families(vp, stage, "any")]
         found = (

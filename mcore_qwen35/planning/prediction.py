@@ -53,7 +53,7 @@ def shortened(schedule: Schedule, most: int = 64, groups: int = 3) -> Schedule:
 
 @functools.lru_cache(maxsize=64)
 def _in_flight(schedule: Schedule) -> np.ndarray:
-    """[ranks, moments, chunks + 1]: the micro-batches that each chunk holds during a pass, and the chunk that runs."""
+    """Returns [ranks, moments, chunks + 1]: each chunk's micro-batches during a pass, and the chunk that runs."""
     moments = []
     for rank in range(schedule.pp):
         held, seen = [0] * schedule.vp, set()
@@ -70,12 +70,12 @@ def _in_flight(schedule: Schedule) -> np.ndarray:
 
 
 def by_rank(stages: np.ndarray, schedule: Schedule, *fields: str) -> np.ndarray:
-    """[layouts, stages, fields of StageCost] -> [layouts, ranks]: the sum of some fields over each rank's chunks."""
+    """Sums some fields of [layouts, stages, fields of StageCost] over each rank's chunks, into [layouts, ranks]."""
     return sum(stages[..., _FIELD[name]] for name in fields).reshape(-1, schedule.vp, schedule.pp).sum(1)  # type: ignore[union-attr]
 
 
 def passing_bytes(stages: np.ndarray, schedule: Schedule) -> np.ndarray:
-    """[layouts, ranks]: the most that a rank holds beyond its weights, gradients and optimizer state."""
+    """Returns [layouts, ranks]: the most that a rank holds beyond its weights, gradients and optimizer state."""
     moments = _in_flight(shortened(schedule))
     kept, workspace = (
         stages[..., _FIELD[name]].reshape(-1, schedule.vp, schedule.pp).T for name in ("kept", "workspace")
@@ -121,12 +121,12 @@ class Prediction:
         return seconds + float(by_rank(np.array([self.stages]), schedule, "update").max())
 
     def letters_of(self, rank: int) -> str:
-        """A pipeline rank's chunks, written as a layout is."""
+        """Returns a pipeline rank's chunks, written as a layout is."""
         layout = self.placement.layout
         return str(replace(layout, stages=layout.stages[rank :: layout.pp_size]))
 
     def timeline(self, microbatches: int) -> list[Span]:
-        """Of the step shortened to about that many."""
+        """Simulates the step, shortened to about that many micro-batches."""
         return simulation_of(shortened(self.schedule, microbatches, groups=2)).spans(self._durations)
 
     @property

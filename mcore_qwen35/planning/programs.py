@@ -43,7 +43,7 @@ class Schedule:
         return self.pp * self.vp
 
     def warmup(self, rank: int) -> int:
-        """Forward passes before the first that a backward pass follows."""
+        """Counts the forward passes before the first that a backward pass follows."""
         later = self.pp - rank - 1
         ahead = later if self.vp == 1 else 2 * later + (self.vp - 1) * self.group_size
         return min(ahead, self.vp * self.microbatches)
@@ -58,7 +58,7 @@ class Schedule:
         return forward[:warmup] + steady + backward[len(backward) - warmup :]
 
     def source(self, of: Pass) -> Pass | None:
-        """The pass whose transfer `of` reads."""
+        """Returns the pass whose transfer `of` reads."""
         stage = of.stage + 1 if of.backward else of.stage - 1
         return Pass(stage, of.microbatch, of.backward) if 0 <= stage < self.stages else None
 
@@ -81,7 +81,7 @@ class Schedule:
                 yield from (_blocking(self.sent(this)), _blocking(received))
 
     def _receives(self, rank: int, backward: bool) -> list[Pass | None]:
-        """The receive that is posted before the first pass in a direction, and then after each.
+        """Returns the receive that is posted before the first pass in a direction, and then after each.
 
         That is the next pass's input, except where the ring closes: there it is what the far end has just made.
         """

@@ -30,7 +30,7 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 def rank_sizes(run: Run, world: int, costs_of: CostsOf, also: Changes) -> list[Ranked]:
-    """The fastest first. The search ends where not even a perfect split could reach the list."""
+    """Returns the fastest first. The search ends where not even a perfect split could reach the list."""
     experts = run.architecture.experts.num_experts if run.architecture.experts else 1
     deepest = min(run.architecture.num_layers, MAX_STAGES)
     options, refusals = [], []
@@ -64,7 +64,7 @@ def rank_sizes(run: Run, world: int, costs_of: CostsOf, also: Changes) -> list[R
 
 
 def _at_best(planner: Planner) -> tuple[float, float]:
-    """Seconds and bytes, were the model shared out perfectly. The ranks hold half of PP's micro-batches, on average."""
+    """Returns the seconds and bytes of a perfect split. The ranks hold half of PP's micro-batches, on average."""
     run, pp, microbatches = planner.run, planner.run.sizes.pp, planner.run.sizes.microbatches
     whole = planner.placed(Layout.even(run.architecture.num_layers, 1, run.placement.has_drafter))
     cost, loss = planner.pricing.stage(whole, whole.stages[0]), planner.pricing.costs.parts["lm_loss"]

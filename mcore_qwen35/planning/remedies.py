@@ -62,7 +62,7 @@ def nothing_fits(planner: Planner, nearest: Prediction, costs_of: CostsOf, chang
 
 
 def _remedies(planner: Planner, nearest: Prediction, costs_of: CostsOf) -> list[tuple[Changes, int]]:
-    """Each change that is enough by itself. If none is, the one that saves most is kept, and so on."""
+    """Finds each change that is enough by itself. If none is, the one that saves most is kept, and so on."""
     kept: Changes = {}
     run, least = planner.run, nearest.memory_bytes
     for _ in range(_MOST_CHANGES):

@@ -35,7 +35,7 @@ class Chains:
         self._counts = counts.reshape(schedule.pp, -1)
 
     def lengths(self, durations: np.ndarray) -> np.ndarray:
-        """[layouts, durations] -> [layouts, chains]"""
+        """Turns [layouts, durations] into [layouts, chains]."""
         return durations @ self._counts.T
 
     def add_longest(self, durations: np.ndarray) -> np.ndarray:
@@ -62,7 +62,7 @@ class _Priced(NamedTuple):
 
     @property
     def overflow(self) -> np.ndarray:
-        """By the fullest rank, and among equals by the others."""
+        """Goes by the fullest rank, and among equals by the others."""
         return self.excess.max(1) + 1e-6 * np.sqrt((self.excess**2).mean(1))
 
 
@@ -91,7 +91,7 @@ class Search:
         return bool(len(self._start.fitting.rows))
 
     def fastest(self, to_beat: float) -> Found | None:
-        """None once it is plain that none comes near `to_beat`."""
+        """Returns None once it is plain that none comes near `to_beat`."""
         pool, best, are_few = self._start.fitting, self.leanest, self.candidates.are_few
         if not are_few and self._bounds(pool).min() < 2 * to_beat:
             pool = pool.joined(self._descend(pool, self._unevenness))
@@ -120,7 +120,7 @@ class Search:
         return here
 
     def _unevenness(self, priced: _Priced) -> np.ndarray:
-        """Nearly the longest chain. Unlike that, it falls when one of several equal chains shortens."""
+        """This is nearly the longest chain. Unlike that, it falls when one of several equal chains shortens."""
         lengths = self.chains.lengths(priced.durations) + priced.update[:, None]
         longest = lengths.max(1)
         soft = longest * (1 + np.log(np.exp(64 * (lengths / longest[:, None] - 1)).sum(1)) / 64)

@@ -78,7 +78,10 @@ class Simulation:
         return self._times(durations)[-1]
 
     def critical_path(self, durations: Sequence[float]) -> np.ndarray:
-        """How often each duration lies on the longest chain. With other durations, that chain is a lower bound."""
+        """Counts how often each duration lies on the longest chain.
+
+        With other durations, that chain is a lower bound.
+        """
         times, counts, event = self._times(durations), [0] * (self._instant + 1), len(self._events)
         while event:
             one, other, duration = self._events[event - 1]

@@ -39,7 +39,7 @@ def settle_by_measuring(run: Run, samples: Sequences | None, device: torch.devic
 
 
 def _rows_like(samples: Sequences, run: Run) -> Rows:
-    """The run's first. A token's document is on average longer than the average document."""
+    """Describes the run's first rows. A token's document is on average longer than the average document."""
     batch = samples.batch(range(min(len(samples), max(1, _SAMPLED_TOKENS // run.config.data.seq_length), 64)), True)
     lengths = np.array([length for row in batch.lengths for length in row])
     return Rows(

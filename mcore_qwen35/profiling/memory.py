@@ -51,5 +51,5 @@ class _OnGpu:
 
 
 def counting_bytes(device: torch.device) -> Any:
-    """A context whose `now` and `peak` are counted from its start."""
+    """Returns a context whose `now` and `peak` are counted from its start."""
     return _OnGpu() if device.type == "cuda" else _OnHost()

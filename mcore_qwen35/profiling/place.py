@@ -23,7 +23,7 @@ def _ranks_of_a_stage(run: Run) -> int:
 
 
 def local_ranks(run: Run, world: int) -> int:
-    """As many of the run's as this machine has devices for, so that they contend as they would in training."""
+    """Returns as many of the run's as this machine has devices for, so that they contend as they would in training."""
     unit = _ranks_of_a_stage(run)
     return max(1, min(world, torch.cuda.device_count() or cpu_count()) // unit * unit)
 
@@ -37,7 +37,7 @@ def check_ranks(run: Run, ranks: int) -> None:
 
 
 def run_to_measure(run: Run, ranks: int) -> Run:
-    """With no pipeline, nothing recomputed and no gradient exchanged, since the planner adds those.
+    """Returns the run with no pipeline, recomputation or exchange of gradients, since the planner adds those.
 
     On too few ranks for a stage, each takes a whole layer with one rank's share of the experts.
     """
@@ -78,7 +78,7 @@ def device_name(device: torch.device) -> str:
 
 
 def device_memory(device: torch.device) -> int:
-    """For one rank."""
+    """Returns the bytes for one rank."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return int(psutil.virtual_memory().total) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

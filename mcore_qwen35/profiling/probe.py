@@ -35,7 +35,7 @@ def _with_one_layer(run: Run, work: Workload, part: Part) -> Run:
 
 
 def _plan(run: Run, part: Part) -> StagePlan:
-    """A stage of the layout that gives each part its own."""
+    """Returns a stage of the layout that gives each part its own."""
     layout = Layout.parse("E|t|m|L" if run.placement.has_mtp else "E|t|L")
     last, own = (replace(run.placement, layout=layout, mtp_loss_stage=stage).stages for stage in ("last", "mtp"))
     if part == "mtp_loss":
@@ -88,7 +88,7 @@ class Probe:
         return self.chunk(microbatch=self.inputs, accumulator=self._accumulator)
 
     def seconds(self) -> tuple[float, float]:
-        """Forward and backward."""
+        """Times the forward and the backward pass."""
         clock, received, gradient = (
             Clock(self.device),
             *map(self._states, (self.stage.plan.receives, self.stage.plan.sends)),
@@ -100,7 +100,7 @@ class Probe:
         return turn - start, end - turn
 
     def bytes(self) -> tuple[float, float]:
-        """Kept, and the workspace."""
+        """Returns the bytes that are kept, and the workspace."""
         plan = self.stage.plan
         with counting_bytes(self.device) as count:
             received = self._states(plan.receives)

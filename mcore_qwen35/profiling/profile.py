@@ -37,7 +37,7 @@ _REDUCED_BYTES = 2**24
 
 
 def profile(run: Run, rows: Rows, device: torch.device) -> Measurements:
-    """Collective. It leaves no process group behind but the world's."""
+    """All ranks call it. It leaves no process group behind but the world's."""
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     ranks, pp = dist.get_world_size(), run.sizes.pp
     run = run_to_measure(run, ranks)
@@ -95,7 +95,7 @@ def _batches(work: Workload, device: torch.device, memory: int) -> list[list[Par
 def _measure(
     run: Run, work: Workload, parts: Sequence[Part], device: torch.device
 ) -> tuple[dict[Part, Cost], list[tuple[int, float]]]:
-    """Also the size of a part whose optimizer step was timed, and its seconds for each parameter."""
+    """Also returns the size of a part whose optimizer step was timed, and its seconds for each parameter."""
     probes = [Probe(run, work, part, device) for part in parts]
     for probe in probes:
         probe.seconds()  # kernels are compiled and buffers made
@@ -126,7 +126,7 @@ def _update_seconds(probe: Probe) -> float:
 
 
 def _links(size: int, distance: int, device: torch.device) -> Links:
-    """Between ranks that lie as far apart as neighbours in the pipeline, there and back."""
+    """Times transfers there and back, between ranks that lie as far apart as neighbours in the pipeline."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     begins = rank // distance % 2 == 0
     peer, state = rank + (distance if begins else -distance), torch.zeros(size, dtype=torch.uint8, device=device)
@@ -155,7 +155,7 @@ def _seconds(call: Callable[[], object], device: torch.device, how: dist.ReduceO
 def _over_ranks(
     values: Sequence[float], device: torch.device, how: dist.ReduceOp.RedOpType | None = None
 ) -> list[float]:
-    """By default, the mean."""
+    """Reduces the values, by default to their mean."""
     held = torch.tensor(values, dtype=torch.float64, device=device)
     dist.all_reduce(held, dist.ReduceOp.SUM if how is None else how)
     return (held / (dist.get_world_size() if how is None else 1)).tolist()

@@ -13,7 +13,7 @@ class Clock:
         self._start = self.mark()
 
     def mark(self) -> Any:
-        """The moment at which the device will have done all that it was given so far."""
+        """Returns the moment at which the device will have done all that it was given so far."""
         if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -21,7 +21,7 @@ class Clock:
         return event
 
     def seconds(self, marks: Sequence[Any]) -> list[float]:
-        """From when the clock was made."""
+        """Returns the seconds from when the clock was made."""
         if not self._on_gpu:
             return [mark - self._start for mark in marks]
         torch.cuda.synchronize()

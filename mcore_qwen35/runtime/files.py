@@ -21,7 +21,7 @@ _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def lock(file: IO[Any], shared: bool = False, wait: bool = False) -> bool:
-    """Whether the lock was had. It lasts until the file is closed."""
+    """Returns whether the lock was had. It lasts until the file is closed."""
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:

@@ -1,4 +1,8 @@
-"""Starts a command's local ranks where torchrun hasn't, and ends them together."""
+"""Starts a command's local ranks where torchrun hasn't, and ends them together.
+
+torch's elastic launcher takes 3.3 s and 225 MB to import, before any rank starts. It also kills its ranks 30 s after a
+SIGTERM, when ours are still saving.
+"""
 
 import contextlib
 import ctypes
@@ -20,7 +24,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 def launched_ranks() -> int | None:
-    """The world size that torchrun, or `run_local_ranks`, gave this process."""
+    """Returns the world size that torchrun, or `run_local_ranks`, gave this process."""
     return int(os.environ["WORLD_SIZE"]) if "WORLD_SIZE" in os.environ and "RANK" in os.environ else None
 
 
@@ -29,7 +33,7 @@ def global_rank() -> int:
 
 
 def node_scratch() -> Path | None:
-    """A folder that this launch's ranks on this node share, and no other launch does."""
+    """Returns a folder that this launch's ranks on this node share, and no other launch does."""
     if meeting_place := os.environ.get(RENDEZVOUS_VARIABLE):
         return Path(meeting_place.removeprefix("file://")).parent
     # torchrun gives each local rank <attempt>/<local rank>/error.json.

@@ -86,7 +86,7 @@ class Checkpoint:
 
     @property
     def trunk_is_untouched(self) -> bool:
-        """Whether the trunk, with any adapters merged, is still the origin's."""
+        """Returns whether the trunk, with any adapters merged, is still the origin's."""
         return self.manifest.trunk_is_the_origins and self.trainable.language_model != "lora"
 
     def model_config(self) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def checkpoint_name(iteration: int) -> str:
 
 
 def checkpoint_folders(output_dir: Path) -> dict[int, Path]:
-    """By iteration, oldest first."""
+    """Returns the folders by iteration, oldest first."""
     found = ((_NAME.fullmatch(path.name), path) for path in (output_dir / CHECKPOINTS).glob("iter_*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
@@ -133,7 +133,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 
 def newest_checkpoint(output_dir: Path, warn: Callable[[str], None] = lambda line: None) -> Checkpoint | None:
-    """The newest whole one."""
+    """Returns the newest whole one."""
     for folder in reversed(checkpoint_folders(output_dir).values()):
         try:
             return open_checkpoint(folder)

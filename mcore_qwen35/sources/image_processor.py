@@ -23,7 +23,10 @@ def processor_files(*folders: Path | None) -> list[bytes]:
 
 
 def processor_config(vision: Vision, *folders: Path | None) -> dict[str, Any]:
-    """The first that `folders` hold. A model with none, such as one that starts from a bare config, gets Qwen3.5's."""
+    """Returns the first that `folders` hold.
+
+    A model with none, such as one that starts from a bare config, gets Qwen3.5's.
+    """
     sizes = {
         "patch_size": vision.patch_size,
         "merge_size": vision.spatial_merge_size,
@@ -46,7 +49,7 @@ def processor_config(vision: Vision, *folders: Path | None) -> dict[str, Any]:
 
 
 def pixel_bounds(settings: dict[str, Any]) -> tuple[int, int]:
-    """The fewest and the most pixels that a processor scales an image to, under either spelling."""
+    """Returns the fewest and the most pixels that a processor scales an image to, under either spelling."""
     size = settings.get("size") if isinstance(settings.get("size"), dict) else None
     given = (size or {}) | {name: value for name, value in settings.items() if value is not None}
     least, most = (given.get(old, given.get(new)) for old, new in _BOUNDS)

@@ -47,7 +47,7 @@ class ModelSource:
         return self.kind in ("hub", "checkpoint") or bool(self.folder and any(self.folder.glob("*.safetensors")))
 
     def weights_folder(self) -> Path:
-        """The folder with the safetensors files, fetched first if they are on the Hub."""
+        """Returns the folder with the safetensors files, fetched first if they are on the Hub."""
         if self.kind == "hub":
             return fetch(self.name, "model.path", _WEIGHT_FILES, collective=True)
         if self.folder is None:

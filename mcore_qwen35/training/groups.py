@@ -31,12 +31,12 @@ def join_world(device: torch.device, timeout_minutes: int) -> None:
 
 
 def host_group(run: Run) -> dist.ProcessGroup:
-    """All ranks, for flags and objects: these never wait for a GPU."""
+    """Returns all ranks, for flags and objects: these never wait for a GPU."""
     return dist.new_group(backend="gloo", timeout=timedelta(minutes=run.config.cluster.distributed_timeout_minutes))
 
 
 def first_to_differ(view: object, group: dist.ProcessGroup) -> int | None:
-    """Collective: the first rank whose view of the shared files is not rank 0's."""
+    """Returns the first rank whose view of the shared files is not rank 0's. All ranks call it."""
     views: list[object] = [None] * group.size()
     dist.all_gather_object(views, view, group)
     return next((rank for rank, held in enumerate(views) if held != views[0]), None)
@@ -44,7 +44,7 @@ def first_to_differ(view: object, group: dist.ProcessGroup) -> int | None:
 
 @contextlib.contextmanager
 def pretend_to_be(run: Run, pp_rank: int) -> Iterator[ProcessGroupCollection]:
-    """The groups of a pipeline rank's first process, with no other process behind them."""
+    """Yields the groups of a pipeline rank's first process, with no other process behind them."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     # More data-parallel replicas would hold the same, and only take longer to pretend.

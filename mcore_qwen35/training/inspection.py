@@ -63,6 +63,6 @@ def _as_planned(parameter: torch.Tensor) -> Parameters:
 
 
 def count_vision(config: dict[str, Any]) -> int:
-    """The tower that a wrapped config describes, whether or not the run holds it."""
+    """Returns the tower that a wrapped config describes, whether or not the run holds it."""
     with quietly():
         return sum(map(math.prod, tower_shapes(config["vision_config"]).values())) if "vision_config" in config else 0

@@ -70,7 +70,7 @@ class MetricsLog:
                 self._tensorboard.add_scalar(name, value, metrics["iteration"])
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no crash leaves one that is ahead of the log."""
+        """Call it before a checkpoint, so that no crash leaves one that is ahead of the log."""
         if self._file:
             os.fsync(self._file.fileno())
         if self._tensorboard:

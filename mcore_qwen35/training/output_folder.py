@@ -36,5 +36,5 @@ def begin(run: Run) -> None:
 
 
 def set_status(folder: Path, status: Literal["running", "resumable", "finished"]) -> None:
-    """For job scripts, since torchrun turns every exit status but 0 into 1."""
+    """Job scripts read this, since torchrun turns every exit status but 0 into 1."""
     write_whole(folder / "status", status + "\n")

@@ -144,7 +144,7 @@ class Pipeline:
         )
 
     def _sum_over_ranks(self, sums: Tensor) -> tuple[np.ndarray, float]:
-        """With the router loss, in one collective that every rank joins, whatever its stages hold."""
+        """Sums with the router loss, in one collective that every rank joins, whatever its stages hold."""
         all_sums = F.pad(sums.flatten() * (self.groups.tp.rank() == 0), (0, 1))
         for name, value in take_router_losses().items():
             if name.endswith("load_balancing_loss"):

@@ -33,7 +33,7 @@ class StopRequests:
         self._signal = number
 
     def reason(self, group: Any) -> str | None:
-        """Collective, so that all ranks stop after the same iteration."""
+        """All ranks call it, so that they stop after the same iteration."""
         import torch
 
         flags = torch.tensor([self._signal, self._deadline is not None and time.time() > self._deadline])

@@ -49,13 +49,13 @@ class _Timers:
 
 
 def iteration_to_measure(run: Run, done: int) -> int | None:
-    """The first of this launch that is warm, or the run's last."""
+    """Returns the first of this launch that is warm, or the run's last."""
     return min(done + _WARM_ITERATIONS + 1, run.train_iters) if run.sizes.pp > 1 or run.config.output.trace else None
 
 
 @contextlib.contextmanager
 def measured(trainer: Trainer, group: dist.ProcessGroup) -> Iterator[None]:
-    """Collective, around a step. The ranks' clocks start together, and each pipeline rank's first process reports."""
+    """All ranks put it around a step. Their clocks start together, and each pipeline rank's first process reports."""
     run, config = trainer.run, trainer.settings.transformer
     dist.barrier(group)
     config.timers = timers = _Timers(Clock(trainer.pipeline.device))

@@ -67,7 +67,7 @@ class Trainer:
         }
 
     def validate(self, sources: Mapping[str, Sequences]) -> Metrics:
-        """Over the same first samples of each source each time. The plain keys are over all of those together."""
+        """Reads the same first samples of each source each time. The plain keys are over all of those together."""
         size, totals = self.run.sizes.global_batch, {}
         for source, samples in sources.items():
             starts = range(0, min(len(samples), self.run.config.train.eval_iters * size), size)

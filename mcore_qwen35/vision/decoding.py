@@ -21,7 +21,7 @@ class Tower:
         self._embedded: OrderedDict[str, Tensor] = OrderedDict()
 
     def __call__(self, work: Round, embeddings: Tensor) -> dict[str, Tensor]:
-        """The merged embeddings, and the rows that the MTP head reads."""
+        """Returns the merged embeddings, and the rows that the MTP head reads."""
         own, ahead = (
             torch.cat([embeddings[:0], *(self._rows(image)[rows] for _, image, rows in work.image_rows(shift))])
             for shift in (0, 1)

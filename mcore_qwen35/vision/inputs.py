@@ -43,7 +43,7 @@ def with_images(
     placed = [(row * total // len(images) + image.start, image) for row, held in enumerate(images) for image in held]
 
     def as_hidden_states(flat: Tensor) -> Tensor:
-        """[..., all tokens] -> [..., seq, batch]"""
+        """Turns [..., all tokens] into [..., seq, batch]."""
         return flat.unflatten(-1, (batch, -1)).mT
 
     # Each token's image, from 1, and its row in that image.

@@ -29,7 +29,7 @@ def _tower(settings: dict[str, Any]) -> Any:
 
 
 def tower_shapes(settings: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Of each tensor that a vision_config describes, by its name in the tower."""
+    """Returns the shape of each tensor that a vision_config describes, by its name in the tower."""
     with torch.device("meta"):
         return {name: tuple(parameter.shape) for name, parameter in _tower(settings).named_parameters()}
 
@@ -44,7 +44,7 @@ def build_tower(vision: Vision, config: TransformerConfig) -> Any:
 
 
 def embed_images(tower: Any, patches: Sequence[Tensor], grids: Sequence[tuple[int, int]]) -> Tensor:
-    """[tokens, hidden]: the rows of each image in turn. `grids` are their heights and widths in tokens.
+    """Returns the [tokens, hidden] rows of each image in turn. `grids` are their heights and widths in tokens.
 
     A tower that trains runs even on no images, on one blank token. Data-parallel ranks reduce its gradients, and
     gather its weights, as its modules run, so one that skipped them would leave the others waiting.

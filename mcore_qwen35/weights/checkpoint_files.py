@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 
 def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup) -> None:
-    """Collective. The ranks' pieces must cover every tensor exactly once. It fails on all ranks or on none."""
+    """All ranks call it, with pieces that cover every tensor exactly once. It fails on all ranks or on none."""
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
@@ -124,7 +124,7 @@ class CheckpointTensors:
         return getattr(torch, self.index[key]["dtype"])
 
     def shapes_under(self, prefix: str) -> dict[str, tuple[int, ...]]:
-        """By the rest of the key."""
+        """Returns the shapes by the rest of the key."""
         return {
             key.removeprefix(prefix): tuple(held["shape"]) for key, held in self.index.items() if key.startswith(prefix)
         }

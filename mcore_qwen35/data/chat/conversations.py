@@ -61,7 +61,7 @@ def _is_a_reply(message: dict[str, Any]) -> bool:
 
 
 def _exchange(parts: dict[str, Any], where: str) -> list[_Message]:
-    """A prompt and a response: each is text, or a list of messages, of which only the response's are learnt."""
+    """Reads a prompt and a response, each as text or a list of messages. Only the response's are trained on."""
     prompt = _from_cell(parts["prompt"], first_roles=("system", "user", "assistant"))
     response, listed = _from_cell(parts["response"], first_roles=("assistant", "call")), []
     history = structured(parts.get("history", []))
@@ -90,7 +90,7 @@ def _reply(parts: dict[str, Any], asked: dict[str, Any], where: str) -> _Message
 
 
 def _from_cell(value: Any, first_roles: tuple[str, ...]) -> Any:
-    """Messages that were saved as a string. Any other JSON is the text of a prompt or a response."""
+    """Reads messages that were saved as a string. Any other JSON is the text of a prompt or a response."""
     held = structured(value)
     if isinstance(held, list) and held and all(isinstance(message, dict) for message in held):
         roles = [_ROLES.get(fold(str(message.get("role", message.get("from"))))) for message in held]
@@ -147,7 +147,7 @@ def _flag(value: Any, what: str) -> bool:
 
 
 def _content(value: Any, what: str) -> tuple[str, str]:
-    """The text, with a placeholder for each image, and any reasoning among its parts."""
+    """Returns the text, with a placeholder for each image, and any reasoning among its parts."""
     if isinstance(value, str):
         return value, ""
     if is_blank(value):

@@ -34,7 +34,7 @@ class Renderer:
         self._reserved = {*options, "messages", "conversations"} - {"tools", "documents"}
 
     def prompt(self, row: Conversation) -> str:
-        """The text after which the assistant's next reply begins."""
+        """Returns the text after which the assistant's next reply begins."""
         self._check_variables(row)
         text = self._render(row.messages, row.variables | {"add_generation_prompt": True}, row.where)
         return checked_text(text, row.where, "a message")
@@ -55,7 +55,7 @@ class Renderer:
             raise UserError(f"{row.where}: `chat_template_kwargs` holds the template's variables, not {reserved[0]}.")
 
     def _plan(self, row: Conversation) -> list[tuple[int, list[int]]]:
-        """For each sample, how many messages it holds and which of them it learns."""
+        """Returns how many messages each sample holds, and which of them it trains on."""
         if self.data.supervised_turns == "all":
             return [(len(row.messages), row.supervised)] if row.supervised else []
         # A turn is all that the assistant says between two of the user's messages. A greeting joins the first.

@@ -54,7 +54,7 @@ def end_of_document(tokenizer: Any) -> list[int]:
 
 
 def chat_template(own: Path | None, folder: Path | None) -> str:
-    """The user's, else the tokenizer's, from any of the files in which transformers has kept it."""
+    """Returns the user's, else the tokenizer's, from any of the files in which transformers has kept it."""
     if own:
         return read_text(own, "data.chat_template", _MAX_TEMPLATE_BYTES)
     if folder and (folder / "chat_template.jinja").is_file():

@@ -33,7 +33,7 @@ class ImageFile:
         return UserError(f"{self.where}: the image {name} {problem}")
 
     def located(self, image_dir: Path | None) -> "ImageFile":
-        """With an absolute path, or the bytes of a data: URL."""
+        """Returns the file with an absolute path, or with the bytes of a data: URL."""
         if isinstance(written := self.source, bytes):
             return self
         if (written := written.strip()).startswith("data:"):
@@ -61,7 +61,7 @@ class ImageFile:
         raise self.fault(f"is no file in {places}. Mend the path, or set data.image_dir.")
 
     def as_written(self) -> str:
-        """For a row of JSON."""
+        """Returns the image as a row of JSON would give it."""
         if isinstance(self.source, str):
             return self.source
         return f"data:application/octet-stream;base64,{base64.b64encode(self.source).decode()}"
@@ -76,7 +76,10 @@ class ImageFile:
             raise self.fault(f"can't be read: {error.strerror}.") from None
 
     def decoded(self, content: bytes) -> Any:
-        """An upright RGB image of Pillow's, with anything transparent over white. Of several frames, the first."""
+        """Returns an upright RGB image of Pillow's, with anything transparent over white.
+
+        Of several frames, the first.
+        """
         from PIL import Image, ImageOps
 
         Image.init()

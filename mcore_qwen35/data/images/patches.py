@@ -71,7 +71,10 @@ class Image:
 
 
 def place_images(rows: Iterable["Tokens"], run: Run, ignore: int) -> Iterator["Tokens"]:
-    """Each row with a token for each of its images' embeddings. Every image is decoded, so a bad one is found now."""
+    """Returns each row with a token for each of its images' embeddings.
+
+    Every image is decoded, so a bad one is found now.
+    """
     data, processor = run.config.data, None
     placeholder = None if data.images is False else image_token_id(run.source.config)
     pending: deque[Future[Tokens] | Tokens] = deque()

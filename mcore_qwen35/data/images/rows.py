@@ -24,13 +24,13 @@ def is_image_part(part: Any) -> bool:
 
 
 def image_sources(content: Any) -> dict[str, list[Any]]:
-    """To add to the message that has this content."""
+    """Returns the images to add to the message that has this content."""
     parts = [part for part in content if is_image_part(part)] if isinstance(content, list) else []
     return {SOURCES: parts} if parts else {}
 
 
 def _source(value: Any, where: str) -> str | bytes | None:
-    """None for a part that only marks the place."""
+    """Returns None for a part that only marks the place."""
     if isinstance(value, dict):
         return next(filter(None, (_source(value.get(key), where) for key in _KEYS)), None)
     if isinstance(value, str | bytes):
@@ -47,7 +47,7 @@ def column_images(value: Any, where: str) -> tuple[ImageFile, ...]:
 
 
 def take_images(messages: list[dict[str, Any]], parts: dict[str, Any], where: str) -> tuple[ImageFile, ...]:
-    """In the order of their placeholders. `<image>` is a placeholder only in a row that has the column."""
+    """Returns the images in the order of their placeholders. `<image>` is one only in a row that has the column."""
     for message in messages:
         if own := column_images(message.pop("images", None), where):  # as Ollama writes them
             text = message["content"]
@@ -89,7 +89,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def with_image_parts(message: dict[str, Any]) -> dict[str, Any]:
-    """For a template that writes the placeholders itself, and may number them."""
+    """Returns the messages for a template that writes the placeholders itself, and may number them."""
     first, *rest = ({"type": "text", "text": text} for text in message["content"].split(PLACEHOLDER))
     parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
     return message | {"content": parts} if rest else message

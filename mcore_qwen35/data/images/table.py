@@ -28,7 +28,7 @@ class ImageTable:
         self._records = np.memmap(folder / RECORDS, dtype=np.uint8, mode="r")
 
     def between(self, start: int, end: int, moved_to: int) -> list[Image]:
-        """The images of these tokens, which begin at `moved_to` in a sequence."""
+        """Returns the images of these tokens, which begin at `moved_to` in a sequence."""
         images = []
         for at, height, width, first, last in self._places[slice(*self._starts.searchsorted([start, end]))].tolist():
             line, _, held = self._records[first:last].tobytes().partition(b"\n")

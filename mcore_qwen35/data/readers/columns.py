@@ -169,7 +169,7 @@ def is_blank(value: Any) -> bool:
 
 
 def structured(value: Any) -> Any:
-    """A list or an object that was saved as a string: JSON, or Python's own spelling, as pandas writes to CSV."""
+    """Reads a list or an object that was saved as a string: as JSON, or as Python, which pandas writes to CSV."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             try:

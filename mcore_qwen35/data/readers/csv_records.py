@@ -56,12 +56,12 @@ def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool]
 
 
 def _is_spaced(header: str, delimiter: str) -> bool:
-    """Whether it is typed as `a, b`, so that the space after a delimiter is no part of a cell."""
+    """Returns whether it is typed as `a, b`, so that the space after a delimiter is no part of a cell."""
     return f"{delimiter} " in header and header.count(f"{delimiter} ") == header.count(delimiter)
 
 
 def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
-    """The lines above the header, such as a title or Excel's `sep=;`, and the delimiter."""
+    """Returns the lines above the header, such as a title or Excel's `sep=;`, and the delimiter."""
     splits = []
     for index, line in enumerate(top):
         if line.strip():

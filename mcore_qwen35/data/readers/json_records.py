@@ -70,7 +70,7 @@ class _Values:
         return bool(more)
 
     def _peek(self) -> str:
-        """The next character that is not white space; empty at the end of the file."""
+        """Returns the next character that is not white space; empty at the end of the file."""
         while True:
             gap = _GAP.match(self.text, self.at)
             self._advance(gap.end() if gap else self.at)

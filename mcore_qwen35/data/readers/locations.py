@@ -27,7 +27,7 @@ class Location:
         return f"{self.key}: {self.source.path}"
 
     def identity(self) -> list[Any]:
-        """Changes when a file, or the way in which it is read, does."""
+        """Returns a value that changes when a file, or the way in which it is read, does."""
         stamps = [
             (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             for path in self.files
@@ -38,7 +38,7 @@ class Location:
 
     @property
     def split(self) -> str:
-        """Of a dataset. Validation never falls back on `train`, nor on `test`."""
+        """Chooses a dataset's split. Validation never falls back on `train`, nor on `test`."""
         return self.source.split or ("train" if self.key == "data.train" else "validation")
 
 

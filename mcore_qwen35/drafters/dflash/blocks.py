@@ -25,7 +25,7 @@ _ANCHOR_STREAM = 2**32 - 1  # apart from those of the data's order
 
 
 def choose_anchors(candidates: Tensor, most: int, seed: int, sample: int) -> Tensor:
-    """Of one sequence. The choice depends on the sequence's position in the run, and on no parallel or batch size."""
+    """Chooses one sequence's anchors by its position in the run, and by no parallel or batch size."""
     if len(candidates) <= most:
         return candidates
     generator = np.random.RandomState([seed, _ANCHOR_STREAM, *divmod(sample, 2**32)])

@@ -42,7 +42,7 @@ class DFlashConfig(BaseModel):
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of each tensor, by its published name."""
+        """Returns each tensor's shape, by its published name."""
         hidden, width, dim = self.hidden_size, self.intermediate_size, self.head_dim
         layer = {
             "input_layernorm": (hidden,),
@@ -102,7 +102,7 @@ def read_config(config: dict[str, Any], model: Architecture, where: str) -> DFla
 
 
 def _default_layers(count: int) -> list[int]:
-    """Evenly spread, as the published drafters' are."""
+    """Returns layers that are evenly spread, as the published drafters' are."""
     first, last = (1, count - 3) if count >= 8 else (0, max(0, count - 2))
     return sorted({round(first + index * (last - first) / 4) for index in range(5)})
 

@@ -42,7 +42,7 @@ class DFlashProposer:
         return stage.output_layer.likeliest(drafted, stage.output_weight).view(len(tokens), -1).tolist()
 
     def _extend_context(self, work: Round, states: dict[str, Tensor]) -> None:
-        """With all of the round's tokens. Those of rejected drafts lie where the block goes."""
+        """Adds all of the round's tokens. Those of rejected drafts lie where the block goes."""
         spans, sizes = [Span(block, self._device) for block in work.blocks], [block.size for block in work.blocks]
         context = self._model.context(states)[:, 0]
         rotation = self._model.rotation(torch.cat([span.positions.flatten() for span in spans]))

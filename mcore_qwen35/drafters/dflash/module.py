@@ -29,7 +29,7 @@ class Reach(NamedTuple):
     window: int | None
 
     def bias(self, visible: Tensor, distance: Tensor, dtype: torch.dtype) -> Tensor:
-        """To add to the scores. `distance` is a query's position less a key's."""
+        """Returns what to add to the scores. `distance` is a query's position less a key's."""
         if self.causal:
             visible = visible & (distance >= 0)
         if self.window:
@@ -76,13 +76,16 @@ class DFlash(nn.Module):
         return cos[0, :, None], sin[0, :, None]
 
     def keys_and_values(self, number: int, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """A layer's, each [rows, KV heads, dim], of the context or of a block's normed states."""
+        """Returns a layer's keys and values, each [rows, KV heads, dim], of the context or a block's normed states."""
         attention, heads = self.layers[number].self_attn, (self.drafter.num_key_value_heads, self.drafter.head_dim)
         keys = attention.k_norm(attention.k_proj(x).unflatten(-1, heads))
         return _rotated(keys, rotation), attention.v_proj(x).unflatten(-1, heads)
 
     def forward(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """From the embeddings of blocks laid end to end. The output in slot k predicts the token k after the anchor."""
+        """Takes the embeddings of blocks laid end to end.
+
+        The output in slot k predicts the token k after the anchor.
+        """
         x, rotation = embeddings, self.rotation(positions)
         for number in range(len(self.layers)):
             if self.recomputes and torch.is_grad_enabled():
@@ -106,7 +109,7 @@ def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """[rows, heads, dim] over [keys, KV heads, dim], with a [rows, keys] bias.
+    """Attends with [rows, heads, dim] queries to [keys, KV heads, dim], with a [rows, keys] bias.
 
     The KV heads stand as the batch, since the fused GPU kernel that takes a bias has no grouped heads.
     """

@@ -44,7 +44,7 @@ def _prepare_for_steps(block: torch.nn.Module, steps: int) -> None:
 
 
 def join(layer: Any, hidden: Tensor, embeddings: Tensor, tp_group: Any) -> Tensor:
-    """The input of the head's decoder layer."""
+    """Returns the input of the head's decoder layer."""
     joined = torch.cat([layer.enorm(embeddings), layer.hnorm(hidden)], dim=-1)
     x = tensor_parallel.gather_from_tensor_model_parallel_region(layer.eh_proj(joined)[0], group=tp_group)
     return (

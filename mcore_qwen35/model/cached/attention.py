@@ -63,7 +63,7 @@ class CachedAttention(KeyValues):
 
 
 def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """[rows, width, heads, dim] over what `KeyValues.write` returns, with a mask or bias of [rows, 1, width, end].
+    """Attends with [rows, width, heads, dim] to what `KeyValues.write` returns. A mask is [rows, 1, width, end].
 
     A KV head's queries are taken as one run of tokens, so its cache is read once.
     """

@@ -20,16 +20,16 @@ class Span:
 
     @cached_property
     def slots(self) -> Tensor:
-        """[rows, 1]"""
+        """Returns each row's slot, as [rows, 1]."""
         return torch.arange(self.block.slot, self.block.slots.stop, device=self.positions.device)[:, None]
 
     @cached_property
     def visible(self) -> Tensor:
-        """[rows, 1, width, end]: which of its slot's cached tokens each token attends to."""
+        """Returns which of its slot's cached tokens each token attends to, as [rows, 1, width, end]."""
         return torch.arange(self.end, device=self.positions.device) <= self.positions[:, None, :, None]
 
     def mrope(self) -> Tensor:
-        """[3, tokens]"""
+        """Returns the [3, tokens] positions."""
         block, device = self.block, self.positions.device
         if not block.images:
             lags = torch.tensor(block.lags or [0], device=device)

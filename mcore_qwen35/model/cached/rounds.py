@@ -78,7 +78,7 @@ class Round:
         return [token for block in self.blocks for row in block.tokens for token in row]
 
     def image_rows(self, ahead: int) -> Iterator[tuple[int, ImageSpan, slice]]:
-        """The runs of tokens that are an image's, or stand `ahead` before those: where each begins, and its rows."""
+        """Yields the start and the rows of each run of tokens that is an image's, or stands `ahead` before one."""
         at = 0
         for block in self.blocks:
             for image in block.images:

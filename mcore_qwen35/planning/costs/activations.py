@@ -26,7 +26,7 @@ def block_bytes(work: Workload, block: Block) -> Bytes:
 
 
 def later_step_bytes(work: Workload) -> float:
-    """What the attention of a draft step after the first keeps besides, with a key and value for each query head."""
+    """Returns what a later draft step's attention keeps besides, with a key and value for each query head."""
     return 7 * Widths.of(work.model).queries / work.tp * work.tokens * work.itemsize
 
 
@@ -68,7 +68,7 @@ def _mlp(work: Workload) -> Bytes:
 
 
 def _join(work: Workload) -> Bytes:
-    """The embeddings, their norm, and the state before the head's last norm."""
+    """It keeps the embeddings, their norm, and the state before the head's last norm."""
     return Bytes(3 * work.state_bytes, 0)
 
 

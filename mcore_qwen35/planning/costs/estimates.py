@@ -46,7 +46,7 @@ class Estimator:
         return size / (self.device.memory_gb_per_second * 1e9 * _BANDWIDTH_REACHED)
 
     def ring(self, ranks: int, stride: int, all_to_all: bool = False) -> float:
-        """Seconds for each byte that is gathered or scattered among `ranks` that lie `stride` apart."""
+        """Returns seconds for each byte that is gathered or scattered among `ranks` that lie `stride` apart."""
         near, others = min(ranks, max(1, self.device.linked_ranks // stride)), (ranks - 1) / ranks
         # A ring leaves a node over all of its members' network links together.
         far = 0 if near == ranks else 1 - near / ranks if all_to_all else others / near
@@ -69,7 +69,7 @@ class Estimator:
         return self._losses(1, steps if part == "both_losses" else 0)
 
     def _across_tp(self) -> float:
-        """One gather or scatter of a hidden state."""
+        """Returns the seconds of one gather or scatter of a hidden state."""
         work = self.work
         return work.tokens * work.model.hidden_size * work.itemsize * self.ring(work.tp, 1)
 
@@ -97,7 +97,7 @@ class Estimator:
         return Cost(forward, backward, kept, workspace)
 
     def _exchanges(self, block: Block) -> float:
-        """In one direction. Routing is taken to be even, and nothing to overlap."""
+        """Returns the seconds in one direction. Routing is taken to be even, and nothing to overlap."""
         work, width, experts = self.work, Widths.of(self.work.model), self.work.model.experts
         traded = {"gdn": width.gdn_keys + width.gdn_values, "attention": width.queries + width.keys}.get(block, 0)
         seconds = 2 * traded / work.tp * work.tokens * work.itemsize * self.ring(work.cp, work.tp, all_to_all=True)

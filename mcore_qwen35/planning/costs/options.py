@@ -56,7 +56,7 @@ class Options(BaseModel):
 
 
 def _given(config: RunConfig) -> dict[str, tuple[str, Any]]:
-    """By field: its section and value."""
+    """Returns each field's section and value."""
     sections = passthrough(config).items()
     return {key: (name, value) for name, values in sections for key, value in values.items() if value is not None}
 
@@ -72,12 +72,12 @@ def read_options(config: RunConfig) -> Options:
 
 
 def is_measured(key: str) -> bool:
-    """Whether a key under `megatron:` holds while costs are measured, on one stage with nothing recomputed."""
+    """Returns whether a key under `megatron:` holds while costs are measured, on one stage with nothing recomputed."""
     return not any(fnmatchcase(key, pattern) for pattern in _UNMEASURED)
 
 
 def other_settings(config: RunConfig) -> dict[str, Any]:
-    """What else the run hands to Megatron that may change its time or memory, by `section.key`."""
+    """Returns what else the run hands to Megatron that may change its time or memory, by `section.key`."""
     return {
         f"{section}.{key}": value
         for key, (section, value) in _given(config).items()

@@ -66,5 +66,5 @@ def recomputed(cost: Cost, inputs: float) -> Cost:
 
 
 def all_reduce_traffic(ranks: int) -> float:
-    """Bytes that each rank of a ring sends, for each byte reduced."""
+    """Returns the bytes that each rank of a ring sends, for each byte reduced."""
     return 2 * (ranks - 1) / ranks

@@ -40,7 +40,7 @@ class Widths(NamedTuple):
 
 
 def linears(model: Architecture, block: Block) -> list[Linear]:
-    """Of a routed expert, there is one pair here for all."""
+    """Returns the block's linear layers, with one pair for all routed experts."""
     hidden, width = model.hidden_size, Widths.of(model)
 
     def pair(target: str, outputs: int, projections: int, inputs: int) -> list[Linear]:
@@ -57,7 +57,7 @@ def linears(model: Architecture, block: Block) -> list[Linear]:
 
 
 def weight_flops(model: Architecture, block: Block) -> int:
-    """Of a token's forward pass through the block's weights."""
+    """Returns the FLOPs of a token's forward pass through the block's weights."""
     active = model.experts.num_experts_per_tok if model.experts else 0
     router = model.hidden_size * model.experts.num_experts if model.experts and block == "mlp" else 0
     products = (
@@ -67,7 +67,7 @@ def weight_flops(model: Architecture, block: Block) -> int:
 
 
 def mixing_flops(model: Architecture, block: Block, context: int) -> int:
-    """Of a token's forward pass through the delta rule, or through attention's causal half."""
+    """Returns the FLOPs of a token's forward pass through the delta rule, or attention's causal half."""
     width = Widths.of(model)
     return 2 * {"gdn": 3 * width.gdn_values * model.linear_key_head_dim, "attention": context * width.queries}.get(
         block, 0
@@ -79,7 +79,7 @@ def projection_flops(model: Architecture) -> int:
 
 
 def flops_per_token(model: Architecture, context: int) -> float:
-    """Matrix products, forward and backward, with one step of the MTP head."""
+    """Counts the matrix products, forward and backward, with one step of the MTP head."""
     blocks: list[Block] = [*(MIXERS[kind] for kind in model.layer_types), *MTP_BLOCKS]
     blocks += ["mlp"] * model.num_layers
     inside = sum(weight_flops(model, block) + mixing_flops(model, block, context) for block in blocks)

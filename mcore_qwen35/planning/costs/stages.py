@@ -72,7 +72,7 @@ class Pricing:
 
     @cached_property
     def layer_seconds(self) -> float:
-        """Of the mean decoder layer, forward and backward."""
+        """Returns the seconds of the mean decoder layer, forward and backward."""
         whole = in_turn(self._decoder(range(self.run.architecture.num_layers), whole_model=True))
         return (whole.forward + whole.backward) / self.run.architecture.num_layers
 
@@ -101,7 +101,7 @@ class Pricing:
         )
 
     def between(self, first: int, count: int) -> StageCost:
-        """Of a stage that lies between `E` and `m`, which is the same in every layout that has it."""
+        """Prices a stage that lies between `E` and `m`, which is the same in every layout that has it."""
         model, placement = self.run.architecture, self.run.placement
         later = model.num_layers - first - count
         # Its place matters only by what the drafter reads of it.
@@ -157,7 +157,7 @@ class Pricing:
         ]
 
     def _recompute_mlp(self) -> None:
-        """Selectively, and in the MTP layer too. The norm before it is not recomputed."""
+        """Recomputes it selectively, in the MTP layer too. The norm before it is not recomputed."""
         work, parts = self.costs.work, self._parts
         if work.frozen_trunk or ("moe" if work.model.experts else "mlp") not in self.options.selectively_recomputed:
             return

@@ -22,7 +22,10 @@ class StateBytes(NamedTuple):
 
 
 def optimizer_shards(sizes: Sizes, options: Options, is_expert: bool) -> int:
-    """The ranks that share a parameter's optimizer state. It is distributed by default wherever there are replicas."""
+    """Returns the ranks that share a parameter's optimizer state.
+
+    It is distributed by default wherever there are replicas.
+    """
     replicas = sizes.expert_dp if is_expert else sizes.dp * sizes.cp
     instances = options.num_distributed_optimizer_instances
     return 1 if options.use_distributed_optimizer is False else max(1, replicas // instances)
@@ -48,7 +51,7 @@ def table_parameters(work: Workload) -> Parameters:
 
 
 def block_parameters(work: Workload, block: Block, in_mtp: bool = False) -> list[Parameters]:
-    """With the block's norms and adapters."""
+    """Returns the block's parameters, with its norms and adapters."""
     model, tp, prefix = work.model, work.tp, "mtp." if in_mtp else "decoder."
     mode, hidden, width = work.trainable.mode_of(prefix), model.hidden_size, Widths.of(model)
     held = []

@@ -69,17 +69,17 @@ class Workload(Section):
 
     @property
     def tokens(self) -> int:
-        """Of a micro-batch, on one CP rank."""
+        """Returns a micro-batch's tokens on one CP rank."""
         return self.seq_length * self.micro_batch // self.cp
 
     @property
     def own_tokens(self) -> int:
-        """Those that a rank holds between layers, and routes."""
+        """Returns those that a rank holds between layers, and routes."""
         return self.tokens // self.tp if self.sequence_parallel else self.tokens
 
     @property
     def state_bytes(self) -> int:
-        """Of one hidden state between layers."""
+        """Returns the bytes of one hidden state between layers."""
         return self.own_tokens * self.model.hidden_size * self.itemsize
 
     @property
@@ -88,7 +88,7 @@ class Workload(Section):
 
     @property
     def table_size(self) -> int:
-        """Elements of the embedding or the output projection on one rank."""
+        """Returns the elements of the embedding or the output projection on one rank."""
         return self.model.vocab_size // self.tp * self.model.hidden_size
 
     @property

@@ -50,7 +50,7 @@ def _held_states(trainer: Trainer) -> Iterator[_HeldState]:
 
 
 def fp8_pieces(trainer: Trainer) -> Iterator[Piece]:
-    """Collective. Returns this rank's share of the state."""
+    """Returns this rank's share of the state. All ranks call it."""
     for held in _held_states(trainer):
         # After validation the first row holds each rank's own maxima, which the next step would reduce just so.
         dist.all_reduce(held.state.amax_history[0], dist.ReduceOp.MAX, held.amax_group)

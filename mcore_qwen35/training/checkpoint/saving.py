@@ -40,7 +40,7 @@ class Saver:
         self._failure: BaseException | None = None
 
     def save(self, trainer: Trainer) -> None:
-        """Collective. With `async_save` it returns once the state is copied."""
+        """All ranks call it. With `async_save` it returns once the state is copied."""
         self.wait()
         if trainer.iteration == self.saved_iteration:
             return

@@ -21,7 +21,10 @@ def _state_key(name: str, key: str) -> str:
 
 
 def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
-    """This rank's share of the state, with each element on exactly one rank. They are views of the live tensors."""
+    """Yields this rank's share of the state, with each element on exactly one rank.
+
+    They are views of the live tensors.
+    """
     trainer.pipeline.gather_parameters()
     for held in trainer.parameters:
         if held.is_first_replica:
