@@ -18,7 +18,8 @@ from benchmarks import gpu_parity
 from benchmarks.gpu_parity import FP32_TOLERANCE, Steps
 from benchmarks.shapes import BENCHMARK
 from benchmarks.sides import run_process
-from tests.support.commands import into
+from tests.support.commands import into, read_safetensors
+from tests.support.host import EXAMPLES
 from tests.support.pictures import pictured_rows, write_seeing_model
 from tests.support.reference import Reference
 from tests.support.scenarios import make_run, merged, parallel
@@ -68,6 +69,7 @@ FEATURES = {
     "images": {"train": {"trainable": {"vision": "full"}}},
 }
 _NEW_TOKENS = 8
+_STEP_TOLERANCE = 1e-3  # A step is the difference of two weights, which fp32 has rounded.
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Machine:
     ranks: int
     has_fp8: bool
     entry_point: tuple[str, ...] = ("mcore_qwen35",)
+    script_runner: tuple[str, ...] = ()  # what torchrun is given before a script
 
 
 class Cases:
@@ -107,6 +110,8 @@ class Cases:
                 yield f"{backend}: {name}: {precision}", functools.partial(self._parity, run, precision)
         for backend, name in itertools.product(self.machine.backends, FEATURES):
             yield f"{backend}: {name}: float32", functools.partial(self._feature, name, backend)
+        if self.machine.entry_point[0] != "mcore_qwen35.rehearsal":  # The virtual GPU runs only our own commands.
+            yield "torch: the library, in a stock loop: float32", self._library
         yield "torch: greedy decoding with drafts: float32", self._decoding
 
     def _transformers(self, *arguments: Any) -> Steps:
@@ -138,6 +143,28 @@ class Cases:
     def _feature(self, name: str, backend: str) -> dict[str, Any]:
         ours = self._steps(merged(self._feature_run(name), self._split, {"model": {"backend": backend}}))
         return gpu_parity.compare(ours, self._on_cpu(name), FP32_TOLERANCE, FP32_TOLERANCE)
+
+    def _library(self) -> dict[str, Any]:
+        """Compares the step that examples/own_loop.py takes with the same step on the CPU."""
+        pp, before, steps = min(2, self.machine.ranks), read_safetensors(self.model), []
+        sizes = [f"--pp={pp}", *["--vp=2", "--layout=Ett|tt|m|L"] * (pp > 1), "--seq-length=128", "--microbatches=2"]
+        step = ["--dtype=float32", "--steps=1", "--lr=1", "--adam-eps=1e-2"]
+        for name, program in (("gpu", self.machine.script_runner), ("cpu", ())):
+            out = self.folder / f"library-{name}"
+            words = [*program, EXAMPLES / "own_loop.py", self.model, self.text["data"]["train"], out, *sizes, *step]
+            launcher = (
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--local-addr=127.0.0.1",
+                f"--nproc-per-node={pp}",
+            )
+            run_process(
+                *launcher, *words, NVIDIA_TF32_OVERRIDE="0", **{"CUDA_VISIBLE_DEVICES": ""} if name == "cpu" else {}
+            )
+            steps.append({name: weight - before[name] for name, weight in read_safetensors(out).items()})
+        tensor, error = gpu_parity.worst_tensor(*steps, dict.fromkeys(before, _STEP_TOLERANCE))
+        return {"passed": error <= _STEP_TOLERANCE, "errors": {tensor: error}}
 
     def _decoding(self) -> dict[str, Any]:
         settings = {"prompts": self.text["data"]["train"], "max_new_tokens": _NEW_TOKENS, "stop_token_ids": []}

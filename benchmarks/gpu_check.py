@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 
+from benchmarks import gpu_kernels
 from benchmarks.gpu_cases import SMALL, Cases, Machine
 from benchmarks.shapes import ONE_GPU
-from benchmarks.sides import measure, prepare
+from benchmarks.sides import measure, prepare, run_process
 from mcore_qwen35 import __version__
 from mcore_qwen35.architecture.language_model import read_architecture
 from mcore_qwen35.compat.packages import has_apex, is_installed
@@ -49,6 +50,11 @@ def compare_speed(folder: Path, backends: list[str], config: dict[str, Any], seq
     return {"passed": True, "sides": sides}
 
 
+def compare_kernels() -> dict[str, Any]:
+    errors = json.loads(run_process("-m", "benchmarks.gpu_kernels")[0].splitlines()[-1])
+    return {"passed": all(error <= gpu_kernels.TOLERANCE for error in errors.values()), "errors": errors}
+
+
 def _machine(options: argparse.Namespace) -> tuple[str, Machine]:
     """Returns the device's name too."""
     if options.cpu:
@@ -59,7 +65,7 @@ def _machine(options: argparse.Namespace) -> tuple[str, Machine]:
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
     if options.share:
         return f"{torch.cuda.get_device_name()}, shared", Machine(
-            backends, options.share, has_fp8, ("benchmarks.one_gpu",)
+            backends, options.share, has_fp8, ("benchmarks.one_gpu",), ("-m", "benchmarks.one_gpu")
         )
     return torch.cuda.get_device_name(), Machine(backends, torch.cuda.device_count(), has_fp8)
 
@@ -83,7 +89,7 @@ def _run_case(name: str, case: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     except RuntimeError as error:
         print(f"FAILED TO RUN  {name}\n{error}", flush=True)
         return {"name": name, "passed": False, "failure": str(error)}
-    errors = ""
+    errors = "".join(f"; {part} {error:.1e}" for part, error in findings.get("errors", {}).items())
     if gradient := findings.get("worst_gradient"):
         errors = (
             f": losses within {findings['loss_error']:.1e}; gradient {gradient['error']:.1e} of at most "
@@ -114,6 +120,8 @@ def main() -> int:
     print(f"{machine.ranks} x {device}; {report['versions']}\n")
     with tempfile.TemporaryDirectory() as scratch:
         cases = dict(Cases(Path(scratch), machine))
+        if not (options.virtual or options.cpu):
+            cases["kernels at the 35B's sizes"] = compare_kernels
         if not options.virtual:
             sizes = (SMALL, 128, "float32") if options.cpu else (ONE_GPU, 4096, "bfloat16")
             cases["speed"] = lambda: compare_speed(Path(scratch) / "speed", machine.backends, *sizes)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.kernels import flash_linear, reference
+from mcore_qwen35.kernels.attention import causal_attention
 from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.draft_attention import draft_attention
@@ -76,6 +77,12 @@ def _comparisons() -> Iterator[tuple[str, Function, Function, list[Tensor]]]:
         )
 
     documents, seq = Documents.of(_LENGTHS, "cuda"), sum(_LENGTHS)
+    yield (
+        "attention over documents",
+        lambda *x: causal_attention(*x, documents, 0.0),
+        lambda q, k, v: reference.draft_attention(q, [(k, v)], documents),
+        [_noise(seq, 1, heads, 256) for heads in (8, 1, 1)],
+    )
     yield (
         "attention of a later draft step",
         lambda q, *x: draft_attention(q, [(x[0], x[1]), (x[2], x[3])], documents),

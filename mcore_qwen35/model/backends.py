@@ -6,7 +6,6 @@ Those have Transformer Engine's structure and checkpoint keys, so one checkpoint
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from mcore_qwen35.compat.packages import Backend, uses_flash_linear
 from mcore_qwen35.compat.versions import experts_slot
 from mcore_qwen35.kernels import flash_linear
+from mcore_qwen35.kernels.attention import causal_attention
 from mcore_qwen35.kernels.experts import grouped_linear, scaled_swiglu
 from mcore_qwen35.kernels.norm import rms_norm
 from mcore_qwen35.model.microbatch import Packing
@@ -59,7 +59,7 @@ class NormColumnLinear(tensor_parallel.ColumnParallelLinear):
 
 
 class CoreAttention(nn.Module):
-    """Causal attention over [seq, batch, heads, dim], or over packed [seq, heads, dim] a document at a time."""
+    """Causal attention over [seq, batch, heads, dim], or over packed [seq, heads, dim]."""
 
     def __init__(self, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
@@ -68,16 +68,11 @@ class CoreAttention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Packing | None = None, **_: Any
     ) -> Tensor:
-        if packed_seq_params is None:
-            return self._attend(query, key, value)
-        pieces = (x[:, None].split(list(packed_seq_params.documents.lengths)) for x in (query, key, value))
-        return torch.cat([self._attend(*document) for document in zip(*pieces, strict=True)])[:, 0]
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         dropout = self.dropout if self.training else 0.0
-        output = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=True)
-        return output.permute(2, 0, 1, 3).flatten(2)
+        if packed_seq_params is None:
+            return causal_attention(query, key, value, None, dropout).flatten(2)
+        query, key, value = (x[:, None] for x in (query, key, value))
+        return causal_attention(query, key, value, packed_seq_params.documents, dropout).flatten(1)
 
 
 class _GroupedLinear(nn.Module):

@@ -6,6 +6,8 @@ import torch.distributed as dist
 
 from mcore_qwen35 import UserError
 from mcore_qwen35.kernels import cross_entropy, flash_linear, reference
+from mcore_qwen35.kernels.attention import causal_attention
+from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.experts import grouped_linear
 from mcore_qwen35.rehearsal.counts import COUNTS
 from tests.support import host
@@ -78,3 +80,20 @@ def with_triton(version):
 def test_a_triton_that_miscompiles_the_delta_rule_on_hopper_is_refused_at_start_up():
     assert "Install Triton 3.7.1" in on_one_rank(with_triton, "3.6.0")
     assert on_one_rank(with_triton, "3.7.1") is None
+
+
+def attended(tensors, lengths):
+    leaves = [x.cuda().requires_grad_() for x in tensors]
+    output = causal_attention(*leaves, Documents.of(lengths, "cuda"), 0.0)
+    found = output.detach(), *torch.autograd.grad(output, leaves, leaves[0].detach())
+    return COUNTS.kernels["_flash_attention_forward"], [x.cpu() for x in found]
+
+
+@pytest.mark.gpu
+def test_attention_over_documents_is_one_launch():
+    lengths, tensors = (3, 1, 20, 6), [torch.randn(30, 1, heads, 16).bfloat16() for heads in (6, 2, 2)]
+    query, key, value = leaves = [x.double().requires_grad_() for x in tensors]
+    output = reference.draft_attention(query, [(key, value)], Documents.of(lengths))
+    launched, found = on_one_rank(attended, tensors, lengths)
+    assert launched == 1
+    assert max(map(relative_error, found, (output.detach(), *torch.autograd.grad(output, leaves, query)))) < 2e-2
