@@ -37,8 +37,14 @@ def functions() -> dict[str, Any]:
     return found
 
 
-def _bounds(documents: Documents | None) -> Tensor | None:
-    return None if documents is None else documents.bounds
+def takes_grouped_keys() -> bool:
+    """In 0.5 the backward pass that Hopper needs takes only a key head for each value head."""
+    return Version(importlib.import_module("fla").__version__) >= Version("0.6")
+
+
+def _bounds(documents: Documents | None) -> dict[str, Tensor]:
+    """Without the host's copy, the package would wait to read the device's."""
+    return {"cu_seqlens": documents.bounds, "cu_seqlens_cpu": documents.host_bounds} if documents else {}
 
 
 def _batch_first(x: Tensor) -> Tensor:
@@ -46,19 +52,15 @@ def _batch_first(x: Tensor) -> Tensor:
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, documents: Documents | None = None) -> Tensor:
-    # A key head for each value head, as Megatron gives it: in 0.5 the backward pass that Hopper needs takes no other.
-    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
+    if not takes_grouped_keys():
+        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
     tensors = {name: _batch_first(x) for name, x in {"q": q, "k": k, "v": v, "g": g, "beta": beta}.items()}
-    output, _ = functions()["chunk_gated_delta_rule"](
-        **tensors, use_qk_l2norm_in_kernel=True, cu_seqlens=_bounds(documents)
-    )
+    output, _ = functions()["chunk_gated_delta_rule"](**tensors, use_qk_l2norm_in_kernel=True, **_bounds(documents))
     return output.transpose(0, 1)
 
 
 def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -> Tensor:
-    output, _ = functions()["causal_conv1d"](
-        x=_batch_first(x), weight=weight, activation="silu", cu_seqlens=_bounds(documents)
-    )
+    output, _ = functions()["causal_conv1d"](x=_batch_first(x), weight=weight, activation="silu", **_bounds(documents))
     return output.transpose(0, 1)
 
 

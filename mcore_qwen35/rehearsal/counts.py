@@ -1,5 +1,6 @@
 """What the virtual GPU counts: launches, bytes and host waits by source line, and the memory that tensors hold."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -34,15 +35,19 @@ def source_line() -> str:
 
 @dataclass
 class Counts:
-    """Each counter but `kernels` is keyed by source line. Bytes are the sizes of a launch's tensors, each once."""
+    """The first four counters are keyed by source line. Bytes moved are the sizes of a launch's tensors, each once."""
 
     launches: Counter[str] = field(default_factory=Counter)
     bytes_moved: Counter[str] = field(default_factory=Counter)
     host_waits: Counter[str] = field(default_factory=Counter)
+    flops: Counter[str] = field(default_factory=Counter)
     kernels: Counter[str] = field(default_factory=Counter)
+    bytes_sent: Counter[str] = field(default_factory=Counter)  # by process group
 
-    def launch(self, kernel: str, tensors: Iterable[Tensor]) -> None:
+    def launch(self, kernel: str, tensors: Iterable[Tensor], flops: int = 0) -> None:
         line = source_line()
+        if flops:
+            self.flops[line] += flops
         self.kernels[kernel] += 1
         self.launches[line] += 1
         self.bytes_moved[line] += sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
@@ -55,12 +60,24 @@ class Counts:
             counter.clear()
 
 
+@dataclass(slots=True, eq=False)
+class Block:
+    """The life of one storage. Its times count the allocations before."""
+
+    size: int
+    line: str
+    born: int
+    freed: float = math.inf
+
+
 @dataclass
 class Memory:
     """The bytes of the storages on the device, with none of an allocator's rounding or caching."""
 
     allocated: int = 0
     peak: int = 0
+    history: list[Block] | None = None  # If it is a list, every allocation is added to it.
+    peak_time: int = 0
 
 
 COUNTS, MEMORY = Counts(), Memory()
@@ -69,12 +86,18 @@ COUNTS, MEMORY = Counts(), Memory()
 class Allocation:
     """A storage is on the device if it holds one of these, which then lives exactly as long as the storage."""
 
-    __slots__ = ("__weakref__", "_memory", "_size")
+    __slots__ = ("__weakref__", "_memory", "_size", "block")
 
     def __init__(self, size: int) -> None:
-        self._size, self._memory = size, MEMORY
+        self._size, self._memory, self.block = size, MEMORY, None
+        if (history := MEMORY.history) is not None:
+            self.block = Block(size, source_line(), len(history))
+            history.append(self.block)
         MEMORY.allocated += size
-        MEMORY.peak = max(MEMORY.peak, MEMORY.allocated)
+        if MEMORY.allocated > MEMORY.peak:
+            MEMORY.peak, MEMORY.peak_time = MEMORY.allocated, len(history or ())
 
     def __del__(self) -> None:
         self._memory.allocated -= self._size
+        if self.block:
+            self.block.freed = len(self._memory.history or ())

@@ -81,6 +81,17 @@ def _set_device(device: int | str | torch.device) -> None:
     _current_device = device if isinstance(device, int) else torch.device(device).index
 
 
+def with_device_generator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The device has a random stream of its own, as Megatron's tracker and recomputation assume."""
+    on_host = torch.get_rng_state()
+    torch.set_rng_state(GENERATOR.get_state())
+    try:
+        return func(*args, **kwargs)
+    finally:
+        GENERATOR.set_state(torch.get_rng_state())
+        torch.set_rng_state(on_host)
+
+
 def _reset_peak(device: Any = None) -> None:
     MEMORY.peak = MEMORY.allocated
 
@@ -117,5 +128,3 @@ def replace_cuda_runtime(card: Card) -> None:
     vars(torch.cuda.nvtx).update(range_push=lambda message: None, range_pop=lambda: None)
     # torch's optimizers would ask the driver whether a graph is being captured.
     vars(torch.accelerator).update(is_available=lambda: False, current_accelerator=lambda check_available=False: None)
-    # Inductor's kernels are compiled code, and the functions that they are made from stand in for them.
-    torch.compiler.set_stance("force_eager")

@@ -3,14 +3,28 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mcore_qwen35.rehearsal.counts import COUNTS, Allocation, source_line
+from mcore_qwen35.rehearsal.flops import flops_of
+from mcore_qwen35.rehearsal.hollow import ShapesOnly, tensors_in
 
 _storage_of = Tensor.untyped_storage  # An FP8 tensor overrides it, to make up a new storage for each caller.
+
+
+@dataclass
+class Device:
+    has_values: bool = True  # Without them, its floats are hollow.
+    # If it is set, it is asked for the result of each `topk`, and returns None to leave that as it is.
+    forced_routing: Callable[..., tuple[Tensor, Tensor] | None] | None = None
+
+
+DEVICE = Device()
 
 
 class VirtualGpuError(RuntimeError):
@@ -32,22 +46,15 @@ def put_on_device(tensors: Iterable[Tensor]) -> None:
             vars(storage)["allocation"] = Allocation(storage.nbytes())
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Returns the tensors among `values`, and in the lists and tuples among them."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-    return found
-
-
 @contextlib.contextmanager
 def inside_the_device() -> Iterator[None]:
     """In this block tensors look like the CPU tensors that they are, and nothing is checked or counted."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+    if DEVICE.has_values:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+    else:
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), ShapesOnly():
+            yield
 
 
 def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., list[Tensor]] = tensors_in) -> Any:
@@ -65,7 +72,7 @@ def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., lis
             put_on_device(made := unpack((result,)))
             # cuBLAS is lent tens of megabytes as scratch space, which says nothing of what it reads.
             scratch = set(map(id, tensors_in([dict(zip(names, args, strict=False)).get("workspace")])))
-            COUNTS.launch(name, [tensor for tensor in given + made if id(tensor) not in scratch])
+            COUNTS.launch(name, [tensor for tensor in given + made if id(tensor) not in scratch], flops_of(name, args))
         return result
 
     return launch

@@ -10,10 +10,18 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mcore_qwen35.rehearsal import nccl
+from mcore_qwen35.rehearsal import lone_rank, nccl
 from mcore_qwen35.rehearsal.counts import COUNTS, source_line
-from mcore_qwen35.rehearsal.cuda_runtime import GENERATOR
-from mcore_qwen35.rehearsal.device_tensors import VirtualGpuError, is_on_device, put_on_device, tensors_in
+from mcore_qwen35.rehearsal.cuda_runtime import with_device_generator
+from mcore_qwen35.rehearsal.device_tensors import (
+    DEVICE,
+    VirtualGpuError,
+    inside_the_device,
+    is_on_device,
+    put_on_device,
+)
+from mcore_qwen35.rehearsal.flops import flops_of
+from mcore_qwen35.rehearsal.hollow import METADATA_ONLY, run_hollow, tensors_in
 from mcore_qwen35.rehearsal.stand_ins.aten import GPU_ONLY
 
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -31,7 +39,6 @@ _WAITING = {
     "unique_consecutive",
 }
 _ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_METADATA_ONLY = {"_unsafe_view", "set_", "resize_", "record_stream", "is_pinned", "is_same_size"}
 
 
 class _Operator(NamedTuple):
@@ -48,7 +55,7 @@ class _Operator(NamedTuple):
 @functools.cache
 def _describe(func: Any) -> _Operator:
     name = func.overloadpacket.__name__
-    is_free = func.is_view or torch.Tag.inplace_view in func.tags or name in _ALLOCATING | _METADATA_ONLY
+    is_free = func.is_view or torch.Tag.inplace_view in func.tags or name in _ALLOCATING | METADATA_ONLY
     custom = OPDEFS.get(func.name())
     return _Operator(
         name,
@@ -60,17 +67,6 @@ def _describe(func: Any) -> _Operator:
         is_composite=func.namespace == "aten" and func._can_decompose(),
         python_body=custom._init_fn if custom else None,
     )
-
-
-def _with_device_generator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The device has a random stream of its own, as Megatron's tracker and recomputation assume."""
-    on_host = torch.get_rng_state()
-    torch.set_rng_state(GENERATOR.get_state())
-    try:
-        return func(*args, **kwargs)
-    finally:
-        GENERATOR.set_state(torch.get_rng_state())
-        torch.set_rng_state(on_host)
 
 
 class DeviceDispatch(TorchDispatchMode):
@@ -98,7 +94,8 @@ class DeviceDispatch(TorchDispatchMode):
             if operator.is_view:
                 return func(*args, **kwargs)
             if func.namespace == "c10d":
-                return nccl.run_collective(func, args, kwargs)
+                nccl.check_collective(operator.name, args)
+                return func(*args, **kwargs) if DEVICE.has_values else lone_rank.answer(func, args)
             return self._run(func, operator, args, kwargs)
 
     def _run(self, func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -107,22 +104,26 @@ class DeviceDispatch(TorchDispatchMode):
         reads_device = any(places)
         writes_device = self._place_of_result(operator, places)
         if not (reads_device or writes_device):
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if DEVICE.has_values else run_hollow(func, args, kwargs, operands, False)
         if reads_device and not all(places):
             _check_mixed(func, operator, args, kwargs, operands)
         if kwargs.get("generator") is not None:
             raise VirtualGpuError(f"{func} on the device was given a host generator, at {source_line()}.")
         if operator.may_wait and _makes_host_wait(operator, args, kwargs, places, writes_device):
             COUNTS.host_wait()
-        kernel = GPU_ONLY.get(func, func)
-        result = _with_device_generator(kernel, args, kwargs) if operator.is_random else kernel(*args, **kwargs)
+        result = _compute(func, operator, args, kwargs, operands)
         made = [result] if isinstance(result, Tensor) else tensors_in((result,))
         if writes_device:
             put_on_device(made)
-            if operator.name in _ALLOCATING and result.is_floating_point() and result.itemsize > 1:
+            if (
+                DEVICE.has_values
+                and operator.name in _ALLOCATING
+                and result.is_floating_point()
+                and result.itemsize > 1
+            ):
                 result.fill_(torch.nan)  # A GPU's allocator hands out whatever the memory last held.
         if operator.launches:
-            COUNTS.launch(operator.name, operands + made)
+            COUNTS.launch(operator.name, operands + made, flops_of(operator.name, args))
         return result
 
     def _place_of_result(self, operator: _Operator, places: list[bool]) -> bool:
@@ -137,6 +138,18 @@ class DeviceDispatch(TorchDispatchMode):
         if self.call:
             return any(map(is_on_device, tensors_in(self.call[1])))
         return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _compute(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+    if operator.name == "topk" and DEVICE.forced_routing and (forced := DEVICE.forced_routing(*args)):
+        return forced
+    if not DEVICE.has_values:
+        if func not in GPU_ONLY:
+            return run_hollow(func, args, kwargs, operands, True)
+        with inside_the_device():
+            return GPU_ONLY[func](*args, **kwargs)
+    kernel = GPU_ONLY.get(func, func)
+    return with_device_generator(kernel, args, kwargs) if operator.is_random else kernel(*args, **kwargs)
 
 
 def _check_mixed(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> None:

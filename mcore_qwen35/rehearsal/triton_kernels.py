@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from mcore_qwen35.rehearsal.cuda_runtime import Card, current_device
-from mcore_qwen35.rehearsal.device_tensors import as_kernel
+from mcore_qwen35.rehearsal.device_tensors import DEVICE, as_kernel
 
 
 def _replace_driver(card: Card) -> None:
@@ -55,7 +55,9 @@ def interpret_kernels(card: Card) -> None:
 
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):  # Kernels compute in lanes that they then mask.
-            return as_kernel(kernel.__name__, run)(kernel, *args, **kwargs)
+            return as_kernel(kernel.__name__, run if DEVICE.has_values else lambda *_, **__: None)(
+                kernel, *args, **kwargs
+            )
 
     def with_loop_indices(kernel: Any) -> Any:
         kernel.fn.__globals__["range"] = _range

@@ -5,14 +5,18 @@ import sys
 from mcore_qwen35.compat.device import quietly, tune_cpu
 from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.rehearsal.cuda_runtime import H100, replace_cuda_runtime
+from mcore_qwen35.rehearsal.device_tensors import DEVICE
+from mcore_qwen35.rehearsal.lone_rank import replace_network
 from mcore_qwen35.rehearsal.nccl import replace_nccl
 from mcore_qwen35.rehearsal.python_view import show_the_device_to_python
 from mcore_qwen35.rehearsal.stand_ins import apex
+from mcore_qwen35.rehearsal.stand_ins.compiled import replace_compiler
 from mcore_qwen35.rehearsal.triton_kernels import interpret_kernels
 
 
-def plug_in() -> None:
+def plug_in(has_values: bool = True) -> None:
     """Call it once, before anything imports Megatron, Triton or Transformer Engine. It can't be undone."""
+    DEVICE.has_values = has_values
     tune_cpu()
     sys.modules.setdefault("fused_weight_gradient_mlp_cuda", apex)
     # These are compiled throughout and have no stand-ins, and their users would prefer them to what has.
@@ -21,7 +25,8 @@ def plug_in() -> None:
     if is_installed("triton"):
         interpret_kernels(H100)
     replace_cuda_runtime(H100)
-    replace_nccl()
+    replace_compiler()
+    replace_nccl() if has_values else replace_network()
     show_the_device_to_python()
     if is_installed("transformer_engine"):
         with quietly():

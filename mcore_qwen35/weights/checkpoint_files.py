@@ -35,12 +35,10 @@ class Piece(NamedTuple):
     values: Tensor
 
 
-def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup) -> None:
-    """All ranks call it, with pieces that cover every tensor exactly once. It fails on all ranks or on none."""
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+def plan_chunks(pieces: Sequence[Piece]) -> tuple[list[Any], dict[tuple[str, tuple[int, ...]], Tensor]]:
+    """Returns torch's items to write, and the values of each by its key and offset."""
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-    from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
     items, values = [], {}
     for key, global_shape, box, tensor in pieces:
@@ -49,6 +47,16 @@ def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup
             data = TensorWriteData(chunk, TensorProperties(dtype=tensor.dtype), torch.Size(global_shape))
             items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
             values[key, block.offset] = tensor[block.inside(box)]
+    return items, values
+
+
+def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup) -> None:
+    """All ranks call it, with pieces that cover every tensor exactly once. It fails on all ranks or on none."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+    from torch.distributed.checkpoint.planner import SavePlan
+
+    items, values = plan_chunks(pieces)
 
     class Planner(dcp.DefaultSavePlanner):
         def create_local_plan(self) -> SavePlan:

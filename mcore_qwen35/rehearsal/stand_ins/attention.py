@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformer_engine_torch as tex
 from torch import Tensor
 
+from mcore_qwen35.rehearsal.device_tensors import DEVICE
 from mcore_qwen35.rehearsal.stand_ins.arguments import refuse, require, require_contiguous
 
 _MASKED = -10000.0
@@ -145,7 +146,8 @@ def fused_attn_bwd(
         again = _attend(q, k, v, attn_scale, attn_mask_type, cu_seqlens_q, min(max_seqlen_q, max_seqlen_kv))
         gradients = torch.autograd.grad(again, (q, k, v), dO.view_as(again))
     # The real kernel reads the saved output, so whoever has changed it since gets wrong gradients.
-    torch.testing.assert_close(output.view_as(again), again, equal_nan=True)
+    if DEVICE.has_values:
+        torch.testing.assert_close(output.view_as(again), again, equal_nan=True)
     return [*(gradient.contiguous() for gradient in gradients), None, None]
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from transformer_engine.pytorch.triton import permutation as triton_permutation
 
 from mcore_qwen35.rehearsal.counts import source_line
-from mcore_qwen35.rehearsal.device_tensors import as_kernel, tensors_in
+from mcore_qwen35.rehearsal.device_tensors import as_kernel
+from mcore_qwen35.rehearsal.hollow import tensors_in
 from mcore_qwen35.rehearsal.stand_ins import attention, fp8, gemm, multi_tensor, permutation, pointwise
 from mcore_qwen35.rehearsal.stand_ins.arguments import NoStandInError
 

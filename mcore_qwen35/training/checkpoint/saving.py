@@ -25,7 +25,7 @@ from mcore_qwen35.sources.checkpoints import (
     open_checkpoint,
 )
 from mcore_qwen35.training.checkpoint.start import Start
-from mcore_qwen35.training.checkpoint.state import pieces_to_save
+from mcore_qwen35.training.checkpoint.state import pieces_on_host
 from mcore_qwen35.training.groups import host_group
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.weights.checkpoint_files import INDEX, Piece, sha256_of, write_pieces
@@ -47,7 +47,7 @@ class Saver:
         self.saved_iteration, behind = trainer.iteration, self.run.config.train.async_save
         # Gathering the weights and reading Adam's state allocate, and so may NCCL, outside torch's cache.
         torch.cuda.empty_cache()
-        pieces = [piece._replace(values=piece.values.to("cpu", copy=behind)) for piece in pieces_to_save(trainer)]
+        pieces = pieces_on_host(trainer, copy=behind)
         manifest = Manifest(
             parent_id=self.start.parent_id,
             iteration=trainer.iteration,

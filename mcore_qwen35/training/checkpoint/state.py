@@ -43,6 +43,11 @@ def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
                     yield Piece(_state_key(name, shard.key), shard.global_shape, box, view)
 
 
+def pieces_on_host(trainer: Trainer, copy: bool) -> list[Piece]:
+    """With `copy`, training may go on while they are written."""
+    return [piece._replace(values=piece.values.to("cpu", copy=copy)) for piece in pieces_to_save(trainer)]
+
+
 @torch.no_grad()
 def load_optimizer(trainer: Trainer, source: Source, steps_taken: int) -> None:
     if not steps_taken:

@@ -1,0 +1,139 @@
+"""Runs torch's operators for their results' shapes alone.
+
+A hollow tensor is an ordinary CPU tensor on memory that is mapped and never written, so it costs nothing and reads as
+zeros. Unlike a meta tensor, it mixes with real indices and masks, and has an address, by which Transformer Engine tells
+how queries, keys and values are laid out.
+"""
+
+import functools
+import mmap
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+_UNRESERVED = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE, which Python names only from 3.13
+_SMALL = 2**16  # elements, or bytes, that are cheaper to handle for real
+_LARGEST_ON_HOST = 2**20  # the elements of the largest floats that the host computes, such as a row's loss weights
+_LARGEST_MASK = 2**27
+_NEED_VALUES = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "is_nonzero"}
+METADATA_ONLY = {"_unsafe_view", "set_", "resize_", "record_stream", "is_pinned", "is_same_size"}
+
+
+class _Outline(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    size: int
+    operand: int | None  # which of the operands it is, if the operator writes in place
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Returns the tensors among `values`, and in the lists and tuples among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def hollow_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
+    if size <= _SMALL:
+        memory = torch.zeros(size, dtype=torch.uint8)
+    else:
+        memory = torch.frombuffer(mmap.mmap(-1, size, _UNRESERVED), dtype=torch.uint8)
+    return torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, shape, strides)
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+_OUTLINES: dict[Any, tuple[Any, list[_Outline]]] = {}
+
+
+def _outline(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> tuple[Any, list[_Outline]]:
+    """Returns the result as outlines, and a flat list of them. Each new set of shapes runs once, on the meta device."""
+    key = func, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values()))
+    if key not in _OUTLINES:
+        twins: list[Tensor] = []
+
+        def on_meta(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                twins.append(torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta"))
+                return twins[-1]
+            return torch.device("meta") if isinstance(value, torch.device) else value
+
+        def outlined(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            operand = next((index for index, twin in enumerate(twins) if twin is value), None)
+            return _Outline(value.shape, value.stride(), value.dtype, value.untyped_storage().nbytes(), operand)
+
+        meta_args, meta_kwargs = tree_map(on_meta, (args, kwargs))
+        result = func(*meta_args, **meta_kwargs if operands else meta_kwargs | {"device": "meta"})
+        outlines = [outlined(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        _OUTLINES[key] = tree_map(outlined, result), outlines
+    return _OUTLINES[key]
+
+
+def _filled(result: Any, operands: list[Tensor]) -> Any:
+    if isinstance(result, _Outline):
+        return hollow_tensor(*result[:4]) if result.operand is None else operands[result.operand]
+    return type(result)(_filled(part, operands) for part in result) if isinstance(result, list | tuple) else result
+
+
+@functools.cache
+def _name(func: Any) -> str | None:
+    """Returns None for an operator that always runs."""
+    name = func.overloadpacket.__name__
+    is_free = func.is_view or torch.Tag.inplace_view in func.tags or name in METADATA_ONLY
+    return None if is_free or name in _NEED_VALUES or func.namespace != "aten" else name
+
+
+def run_hollow(
+    func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], on_device: bool, largest: int = _LARGEST_MASK
+) -> Any:
+    """Computes integers and masks of up to `largest` elements, and the host's small floats. The rest is hollow."""
+    if (name := _name(func)) is None:
+        return func(*args, **kwargs)
+    most, reads_floats = max(map(Tensor.numel, operands), default=0), any(map(Tensor.is_floating_point, operands))
+    if operands and not reads_floats and most <= _SMALL and largest > _SMALL and "dtype" not in kwargs:
+        return func(*args, **kwargs)
+    if name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1]):
+        return func(*args, **kwargs)
+    if name == "repeat_interleave" or (most <= largest and _builds_a_mask_from_floats(name)):
+        return func(*args, **kwargs)
+    if not func._schema.returns:
+        return func(*args, **kwargs) if not on_device and most <= _LARGEST_ON_HOST else None
+    result, outlines = _outline(func, args, kwargs, operands)
+    most = max(most, *(outline.size // outline.dtype.itemsize for outline in outlines), 0)
+    if any(outline.dtype.is_floating_point for outline in outlines):
+        is_real = not on_device and most <= _LARGEST_ON_HOST
+    else:
+        is_real = most <= (largest if name == "_to_copy" or not reads_floats else _SMALL)
+    return func(*args, **kwargs) if is_real else _filled(result, operands)
+
+
+def _builds_a_mask_from_floats(name: str) -> bool:
+    """With `deterministic_mode`, Megatron's router marks each token's experts with floats."""
+    return name in ("ones_like", "index_put_") and torch.are_deterministic_algorithms_enabled()
+
+
+class ShapesOnly(TorchDispatchMode):
+    """Runs the inside of a stand-in for a fused kernel, which then checks its arguments and computes nothing large."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return run_hollow(func, args, kwargs, tensors_in((*args, *kwargs.values())), True, _SMALL)

@@ -1,0 +1,1 @@
+"""Rehearses a job at its real size, on a virtual GPU whose floats have shapes and no values."""

@@ -1,0 +1,67 @@
+"""What is asked of a rehearsal, and what comes back. It needs no torch."""
+
+from dataclasses import dataclass
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.layout.schedule import choose_group_size
+from mcore_qwen35.planning.costs.workload import Rows
+from mcore_qwen35.rehearsal.transfers import Event
+
+KINDS = ("weights", "gradients", "optimizer", "activations", "temporary")
+
+
+@dataclass(frozen=True)
+class Request:
+    run: Run
+    pipeline_ranks: tuple[int, ...]
+    rows: Rows
+    imbalance: float = 1.0
+
+    @property
+    def steps(self) -> list[int]:
+        """Returns the micro-batches of each step that is run.
+
+        The first step makes the optimizer's state. The last reaches the peak, and if it is shorter than the config's,
+        the one before it tells what each further micro-batch adds.
+        """
+        run, wanted = self.run, self.run.sizes.microbatches
+        if run.placement.layout.vp_size == 1:
+            first, middle, period = 1, run.sizes.pp + (run.sizes.pp == 1), 1
+        else:
+            period = run.config.megatron.get("microbatch_group_size_per_vp_stage") or choose_group_size(
+                wanted, run.sizes.pp
+            )
+            first, middle = period, 2 * period + wanted % period
+        return [first, middle, middle + period] if 2 * middle + period < wanted else [min(first, wanted), wanted]
+
+
+@dataclass(frozen=True)
+class Holder:
+    kind: str
+    line: str  # that allocated it
+    bytes: int
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    """One process of a pipeline rank. Counts are for one step of the config's global batch."""
+
+    pipeline_rank: int
+    backend: str
+    holders: list[Holder]  # of the memory at the peak, the largest first
+    peak_in: str
+    counts: dict[str, dict[str, int]]  # the fields of `Counts`
+    save_chunks: int
+    save_bytes: int
+    events: list[Event]
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(holder.bytes for holder in self.holders)
+
+    @property
+    def peak_by_kind(self) -> dict[str, int]:
+        return {kind: sum(holder.bytes for holder in self.holders if holder.kind == kind) for kind in KINDS}
+
+    def total(self, count: str) -> int:
+        return sum(self.counts[count].values())

@@ -1,0 +1,66 @@
+"""The process that holds the hollow GPU. It forks once for each rank, so that none sees what another left behind.
+
+`python -m mcore_qwen35.rehearsal.job.worker FOLDER` reads a request there, and leaves each rank's record or failure.
+"""
+
+import gc
+import multiprocessing.connection
+import os
+import pickle
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+
+from mcore_qwen35.compat.device import start_device
+from mcore_qwen35.config.cuda_environment import set_cuda_environment
+from mcore_qwen35.errors import RunError
+from mcore_qwen35.rehearsal.job.record import Request
+from mcore_qwen35.rehearsal.virtual_gpu import plug_in
+
+_MOST_AT_ONCE = 4
+
+
+def main(folder: Path) -> None:
+    request: Request = pickle.loads((folder / "request").read_bytes())
+    progress = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    if request.run.config.model.backend == "torch":
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+    set_cuda_environment(request.run.config)
+    warnings.filterwarnings("ignore", ".*NCCL support is not compiled")
+    torch.set_num_threads(1)
+    plug_in(has_values=False)
+    start_device()
+    from mcore_qwen35.rehearsal.job.fused_kernels import provide_fused_kernels
+    from mcore_qwen35.rehearsal.job.rank import rehearse_rank
+
+    provide_fused_kernels()
+    gc.freeze()
+
+    def rehearse(rank: int) -> None:
+        outcome: object
+        try:
+            outcome = rehearse_rank(request, rank, lambda: os.write(progress, b"."))
+        except RunError as error:
+            outcome = error
+        except Exception:
+            outcome = RunError(f"Pipeline rank {rank} failed in the rehearsal:\n{traceback.format_exc()}")
+        (folder / str(rank)).write_bytes(pickle.dumps(outcome))
+        os._exit(isinstance(outcome, RunError))
+
+    running: dict[int, multiprocessing.process.BaseProcess] = {}
+    waiting = list(request.pipeline_ranks)
+    while waiting or running:
+        while waiting and len(running) < min(_MOST_AT_ONCE, len(os.sched_getaffinity(0))):
+            (process := multiprocessing.get_context("fork").Process(target=rehearse, args=(waiting.pop(0),))).start()
+            running[process.sentinel] = process
+        for sentinel in multiprocessing.connection.wait(list(running)):
+            (ended := running.pop(sentinel)).join()  # type: ignore[call-overload]
+            waiting = [] if ended.exitcode else waiting
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
