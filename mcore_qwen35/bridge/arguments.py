@@ -30,6 +30,8 @@ from mcore_qwen35.sources.models import ModelSource
 
 # Our trainer sets these by itself, and a host may.
 _THE_HOSTS_OWN = ("calculate_per_token_loss", "variable_seq_lengths", "timers", "*_func")
+# Frameworks pass these whether or not they are in use.
+_OFF_BY_DEFAULT = ("fp8*", "fp4*", "recompute_*", "cpu_offloading*", "attention_backend")
 # The settings that the checks name are a YAML file's.
 _IN_THE_LIBRARYS_WORDS = {
     NO_HEAD_ADVICE: "Pass mtp_num_layers=0, or load `bridge.random_weights()` into the head.",
@@ -137,6 +139,8 @@ def _not_decided(fields: Mapping[str, Any], decided: Mapping[str, Any]) -> dict[
                     f"{name} is {value!r}, but the model, the dtype and Megatron's parallel state make it "
                     f"{decided[name]!r}. Remove it."
                 )
+        elif value == defaults[name] and any(fnmatchcase(name, each) for each in _OFF_BY_DEFAULT):
+            continue
         elif not (reason := why_refused("megatron", name)) or any(fnmatchcase(name, each) for each in _THE_HOSTS_OWN):
             asked[name] = value
         elif value != defaults[name]:

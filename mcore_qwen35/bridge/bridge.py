@@ -41,6 +41,7 @@ from mcore_qwen35.model.specs import ModelSpec, describe_model
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.replicas import finalize_model_grads, replica_groups, unwrapped
 from mcore_qwen35.runtime.console import progress_bar
+from mcore_qwen35.sources.checkpoints import Origin
 from mcore_qwen35.sources.models import ModelSource, locate_model
 from mcore_qwen35.vision.inputs import Image, with_images
 from mcore_qwen35.vision.tower import tower_shapes
@@ -74,6 +75,8 @@ class Bridge:
         self.groups = ProcessGroupCollection.use_mpu_process_groups()
         self.device = torch.device(torch.cuda.current_device())
         self._adapted = adapted_layers(source.config, architecture, placement.has_mtp, self.trainable, self.lora)
+        self._source_had_weights = source.has_weights
+        self._origin: Origin | None = None  # It is kept, so that an export's names never depend on the source's files.
         config.finalize_model_grads_func = config.finalize_model_grads_func or finalize_model_grads
 
     @classmethod
@@ -213,8 +216,10 @@ class Bridge:
         With `split_experts` each expert has tensors of its own, where the source may stack all of a layer's.
         """
         live = self._live(chunks)
-        with contextlib.closing(self._first_weights()) as first:
-            origin = first.origin.model_copy(update={"fused_experts": []} if split_experts else {})
+        if self._origin is None:
+            self._first_weights().close()
+        assert self._origin
+        origin = self._origin.model_copy(update={"fused_experts": []} if split_experts else {})
         table = trained_entries(self.architecture, origin, self.placement.has_mtp, self._tower_shapes)
         merged, parts = Merged(live, self._adapted, self.lora.scale), defaultdict(list)
         for entry in table.values():
@@ -258,27 +263,24 @@ class Bridge:
             plan.index for plan in self.placement.stages_of(self.groups.pp.rank())
         ]:
             raise UserError("Pass all of this rank's chunks, since their weights are gathered together.")
-        for chunk in unwrapped(chunks):
+        for chunk in chunks:
             gather_parameters(chunk)
         return LiveWeights(_parameters_of(chunks), self.device)
 
     def _pretrained(self, loads_head: bool) -> InitialWeights:
         with in_the_librarys_words():
             model, mtp = self.architecture, self.placement.has_mtp
-            return pretrained_weights(self.source, model, mtp, self.vision, self.random_weights(), not loads_head)
+            weights = pretrained_weights(self.source, model, mtp, self.vision, self.random_weights(), not loads_head)
+        self._origin = weights.origin
+        return weights
 
     def _first_weights(self) -> InitialWeights:
         """Opens the source for its spelling of names and dtypes, and for the tensors that the model doesn't hold."""
-        if self.source.has_weights:
+        if self._source_had_weights:
             return self._pretrained(loads_head=False)
         dtype, random = str(self.config.params_dtype).removeprefix("torch."), self.random_weights()
-        return InitialWeights(
-            random,
-            random,
-            random,
-            random_origin(self.source.config, self.architecture, dtype, bool(self.vision)),
-            False,
-        )
+        self._origin = random_origin(self.source.config, self.architecture, dtype, bool(self.vision))
+        return InitialWeights(random, random, random, self._origin, False)
 
 
 def _parameters_of(chunks: Sequence[nn.Module]) -> list[ShardedParameter]:

@@ -98,14 +98,33 @@ def core_attention_of(attention: Any) -> Callable[..., torch.Tensor]:
     return attention._checkpointed_attention_forward if recomputes else attention.core_attention
 
 
-def gather_parameters(chunk: torch.nn.Module) -> None:
-    """With `overlap_param_gather`, a rank has only its own share of a step's update until the next forward pass.
+def _gathering_hooks(module: torch.nn.Module) -> dict[Callable[..., None], DistributedDataParallel]:
+    """With `overlap_param_gather`, DDP leaves a hook on every module. Through it, a host need not pass us its DDP."""
+    hooks = filter(inspect.isfunction, module._forward_pre_hooks.values())
+    owners = {hook: inspect.getclosurevars(hook).nonlocals.get("self") for hook in hooks}
+    return {hook: owner for hook, owner in owners.items() if isinstance(owner, DistributedDataParallel)}
 
-    The chunk's DDP is found through the hook that it leaves on the chunk, so that a host need not pass it.
-    """
-    for hook in filter(inspect.isfunction, chunk._forward_pre_hooks.values()):
-        if isinstance(ddp := inspect.getclosurevars(hook).nonlocals.get("self"), DistributedDataParallel):
+
+def wait_for_own_parameters(module: torch.nn.Module) -> None:
+    """Waits for the overlapped gather of a module whose parameters are read without calling it."""
+    for hook in _gathering_hooks(module):
+        hook(module, ())
+
+
+def gather_parameters(chunk: Any) -> None:
+    """With `overlap_param_gather`, a rank has only its own share of a step's update until the next forward pass."""
+    found = set()
+    while chunk is not None:
+        found |= {chunk} if isinstance(chunk, DistributedDataParallel) else set(_gathering_hooks(chunk).values())
+        chunk = getattr(chunk, "module", None)
+    for ddp in found:
+        if ddp.ddp_config.overlap_param_gather:
+            buckets = ddp.bucket_groups + ddp.expert_parallel_bucket_groups
+            undispatched = [each for each in buckets if not each.param_gather_dispatched]
             ddp.start_param_sync(force_sync=True)
+            # The optimizer may not have stepped yet, and Megatron would then skip the gather that its step needs.
+            for each in undispatched:
+                each.param_gather_dispatched = False
 
 
 def reset_router_loss_scale(device: torch.device) -> None:

@@ -139,6 +139,8 @@ def _defaults(
     }
     if asked.get("recompute_granularity") == "full":
         values |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+    if asked.get("variable_seq_lengths"):  # Megatron asks for this dispatcher even of a dense model.
+        values["moe_token_dispatcher_type"] = "alltoall"
     if model.experts:
         # With no ranks to exchange with, all-to-all still sorts every token twice more.
         all_to_all = expert_ranks(sizes) > 1 or on_gpu or asked.get("variable_seq_lengths")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.architecture.vision import Vision
-from mcore_qwen35.compat.versions import passing_padding_mask
+from mcore_qwen35.compat.versions import passing_padding_mask, wait_for_own_parameters
 from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement, StagePlan
@@ -68,6 +68,7 @@ class ModelChunk(MegatronModule):
         self.pre_process, self.post_process = plan.embeds_input, plan.has_loss
         self.share_embeddings_and_output_weights = placement.tied_embeddings
         self.replica_groups: Mapping[str, dist.ProcessGroup] = {}
+        self.copies_are_checked = False
         self.sharded_parameters: list[ShardedParameter] = []
         # The loss sums and token counts behind `Bridge.take_mtp_losses`. The LM loss's entry comes first, and stays 0.
         self.draft_totals: Tensor | None = None
@@ -109,10 +110,14 @@ class ModelChunk(MegatronModule):
         """
         if microbatch and accumulator:
             return self._forward_microbatch(microbatch, accumulator)
+        if microbatch or accumulator:
+            raise UserError("A chunk's forward takes microbatch and accumulator together.")
         if given := [name for name, value in others.items() if value is not None]:
             raise UserError(f"A chunk's forward takes no {given[0]}.")
         if packed_seq_params is None:
-            require_causal(attention_mask, position_ids, self.pg_collection.cp.rank())
+            require_causal(attention_mask, position_ids)
+            if padding_mask is None and attention_mask is not None and attention_mask.dim() == 2:
+                padding_mask = ~attention_mask.bool()
         arguments = GptArguments(input_ids, labels, loss_mask, padding_mask, packed_seq_params)
         return forward_as_gpt(self, arguments, bool(runtime_gather_output))
 
@@ -178,7 +183,11 @@ class ModelChunk(MegatronModule):
 
     @property
     def output_weight(self) -> Tensor:
-        return self.output_layer(None if self.plan.has_output_weight else self.get_parameter(EMBEDDING))
+        if self.plan.has_output_weight:
+            return self.output_layer(None)
+        if not torch.is_grad_enabled():  # The MTP head is then skipped, and nothing else here may call the embedding.
+            wait_for_own_parameters(self.embedding.word_embeddings)
+        return self.output_layer(self.get_parameter(EMBEDDING))
 
     def set_input_tensor(self, received: Tensor | list[Tensor | None] | None) -> None:
         (self.received,) = received if isinstance(received, list) else [received]

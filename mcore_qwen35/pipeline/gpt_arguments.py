@@ -98,14 +98,14 @@ def _megatron_order(lengths: Sequence[int], cp: int) -> Tensor:
     return torch.cat([torch.cat([each[:cp], each[cp:].flip(0)], dim=1) for each in pieces], dim=1)
 
 
-def require_causal(attention_mask: Tensor | None, position_ids: Tensor | None, cp_rank: int) -> None:
+def require_causal(attention_mask: Tensor | None, position_ids: Tensor | None) -> None:
     """Refuses an unpacked row that is not one document from its first token on. GDN can honour no other mask."""
     problem = None
-    if attention_mask is not None and (attention_mask.dim() == 4 or cp_rank == 0):
+    if attention_mask is not None:
         # Megatron's 4-D masks are true where a key is hidden, and Hugging Face's 2-D ones where it is seen.
         hidden = attention_mask.bool() if attention_mask.dim() == 4 else ~attention_mask.bool()
-        if (hidden[..., 0] & ~hidden.all(-1)).any():
-            problem = "attention_mask hides a row's first token from later ones"
+        if (hidden[..., :-1] & ~hidden[..., 1:]).any():
+            problem = "attention_mask hides a token from later ones"
     if position_ids is not None:
         steps = position_ids.diff()
         if (((steps < 0).cumsum(-1) > 0) & (steps > 0)).any():

@@ -26,6 +26,8 @@ def forward_as_gpt(chunk: Any, arguments: GptArguments, gathers_logits: bool) ->
     _check_arguments(chunk, arguments, trains_drafter=drafter is not None)
     gathered = arguments.on_host(_shape_of(chunk, arguments), chunk.config, chunk.pg_collection, chunk.device)
     host = gathered.batch
+    if len(outside := host.tokens[(host.tokens < 0) | (host.tokens >= chunk.architecture.vocab_size)]):
+        raise UserError(f"The token {int(outside[0])} is outside the vocabulary of {chunk.architecture.vocab_size}.")
     inputs = host.microbatch(*drafter.prepare(host) if drafter and (plan.has_drafter or plan.projects) else ())
     states = chunk.run_layers(chunk.preprocess(inputs), inputs)
     if plan.has_drafter:
@@ -59,6 +61,8 @@ def _shape_of(chunk: Any, arguments: GptArguments) -> tuple[int, int]:
     if chunk.received is not None:
         return chunk.received.shape[1], len(chunk.received) // len(chunk.plan.receives) * ways
     assert arguments.input_ids is not None
+    if arguments.input_ids.dim() != 2:
+        raise UserError(f"input_ids is {list(arguments.input_ids.shape)}, and it must be [batch, seq].")
     batch, seq = arguments.input_ids.shape
     if seq % ways:
         raise UserError(f"Sequence parallelism needs a multiple of {ways} tokens in a row; input_ids has {seq}.")

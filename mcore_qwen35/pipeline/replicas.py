@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core import distributed
 from torch import Tensor
@@ -40,6 +41,8 @@ def finalize_model_grads(model: Sequence[Any], *args: Any, **kwargs: Any) -> Non
 
 def sum_replica_gradients(chunks: Sequence[Any]) -> None:
     """A rank can hold several copies, in different chunks, where Megatron would sum only one."""
+    if not chunks[0].copies_are_checked:
+        _require_copies_to_train_alike(chunks)
     gradients: dict[str, list[Tensor]] = {}
     for chunk in chunks:
         for name, (key, _) in chunk.copies.items():
@@ -52,6 +55,21 @@ def sum_replica_gradients(chunks: Sequence[Any]) -> None:
             dist.all_reduce(total, group=chunks[0].replica_groups[key])
         for gradient in others:
             gradient.copy_(total)
+
+
+def _require_copies_to_train_alike(chunks: Sequence[Any]) -> None:
+    """A host may freeze the embedding on the first stage alone. The other copies would wait for it, or drift."""
+    trains: dict[str, set[bool]] = {}
+    for chunk in chunks:
+        for name, (key, _) in chunk.copies.items():
+            trains.setdefault(key, set()).add(chunk.get_parameter(name).requires_grad)
+    for key, found in sorted(trains.items()):
+        seen = torch.tensor([False in found, True in found], dtype=torch.int32, device=chunks[0].device)
+        if key in chunks[0].replica_groups:
+            dist.all_reduce(seen, group=chunks[0].replica_groups[key])
+        if seen.all():
+            raise UserError(f"Some stages' copies of {key} are frozen and some train. Set requires_grad alike on all.")
+    chunks[0].copies_are_checked = True
 
 
 def weight_for_stock_sum(chunk: Any) -> Tensor | None:

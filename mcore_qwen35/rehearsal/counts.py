@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
+import torch
 from torch import Tensor
 
-_PASSED_OVER = ("torch", "triton", "contextlib", "mcore_qwen35.rehearsal")
+_PASSED_OVER = ("torch", "triton", "contextlib", "typing_extensions", "mcore_qwen35.rehearsal")
 _FILES: dict[str, str | None] = {}
 
 
@@ -22,9 +23,14 @@ def _file_to_charge(module: str, path: str) -> str | None:
 
 
 def source_line() -> str:
-    """Returns the innermost running line that is neither torch's, Triton's nor the virtual GPU's own."""
+    """Returns the innermost running line that is neither torch's, Triton's nor the virtual GPU's own.
+
+    The backward pass of one of torch's operators has no such line, and goes by its name in the graph.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame:
+        if frame.f_code.co_name == "_engine_run_backward" and (node := torch._C._current_autograd_node()):
+            return str(node.name())
         if (path := frame.f_code.co_filename) not in _FILES:
             _FILES[path] = _file_to_charge(frame.f_globals.get("__name__", ""), path)
         if file := _FILES[path]:

@@ -185,6 +185,7 @@ def refusals(folder):
     causal, restarting = torch.ones(1, 1, 6, 6).triu(1).bool(), torch.tensor([[0, 1, 2, 0, 1, 2]])
     for arguments, words in (
         ({"attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1]])}, "Pad on the right"),
+        ({"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1]])}, "Pad on the right"),
         ({"attention_mask": causal | (ids.T > 2) & (ids < 3)}, "packed_seq_params"),
         ({"position_ids": restarting}, "position_ids start again"),
         ({"labels": ids[:, 1:]}, r"labels is \[1, 5\]"),
@@ -194,12 +195,41 @@ def refusals(folder):
     ):
         with pytest.raises(UserError, match=words):
             chunk(ids, **arguments)
+    for tokens, words in ((ids[0], r"must be \[batch, seq\]"), (ids + VOCABULARY, "outside the vocabulary")):
+        with pytest.raises(UserError, match=words):
+            chunk(tokens)
+    host.loaded(folder, recompute_modules=None, recompute_method=None, fp8=None, fp8_recipe="delayed")
     for mask, positions in ((causal, ids), (ids < 4, ids * (ids < 4))):
         assert torch.equal(chunk(ids, positions, mask), chunk(ids))
 
 
 def test_what_would_be_silently_wrong_is_refused(model_folder):
     on_one_rank(refusals, model_folder())
+
+
+def head_loss_beside_padding(folder, ids):
+    host.start_megatron()
+    bridge, (chunk,) = host.loaded(folder, variable_seq_lengths=True)
+    chunk(F.pad(ids, (0, 16)), None, F.pad(torch.ones_like(ids), (0, 16))).sum().backward()
+    return bridge.take_mtp_losses([chunk])
+
+
+def test_a_dense_models_head_skips_the_padding_that_attention_mask_marks(model_folder):
+    ids, folder = torch.arange(1, 9)[None], model_folder(moe=False)
+    _, wanted = host.token_losses(Reference(folder), {"input_ids": ids[0].tolist(), "labels": ids[0].tolist()})
+    assert on_one_rank(head_loss_beside_padding, folder, ids) == [pytest.approx(wanted.mean().item(), rel=1e-5)]
+
+
+def frozen_on_the_first_stage(folder):
+    host.start_megatron(pp=2)
+    (bridge, chunks), ids = host.loaded(folder, "Etttt|mL"), torch.arange(SEQ)[None]
+    chunks[0].embedding.requires_grad_(not chunks[0].pre_process)
+    with pytest.raises(UserError, match="are frozen and some train"):
+        host.run_schedule(bridge, chunks, [0], lambda _, chunk: (chunk(ids, labels=ids), lambda x: (x.sum(), 0)), SEQ)
+
+
+def test_freezing_one_copy_of_the_embedding_is_refused(model_folder):
+    on_ranks(2, frozen_on_the_first_stage, model_folder(), timeout=60)
 
 
 def largest_tensor(folder, seq):

@@ -66,29 +66,49 @@ def test_random_weights_are_the_same_under_any_layout(tmp_path):
     assert_identical(on_ranks(3, from_scratch, config_file, "Etttt|m|L", 3)[1], alone)
 
 
-def after_two_steps(folder, overlap):
+def after_two_steps(folder, overlap, habit):
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-    host.start_megatron()
-    bridge, chunks = host.loaded(folder)
+    host.start_megatron(pp=2)
+    bridge, chunks = host.loaded(folder, "Etttt|mL")
     sharding = {"use_distributed_optimizer": True, "overlap_param_gather": overlap}
     settings = DistributedDataParallelConfig(overlap_grad_reduce=overlap, bucket_size=2000, **sharding)
     model = [DistributedDataParallel(bridge.config, settings, chunk) for chunk in chunks]
     optimizer, ids = get_megatron_optimizer(OptimizerConfig(lr=1e-2, **sharding), model), torch.arange(SEQ)[None]
 
     def forward_step(_, chunk):
-        return chunk(ids, None, None, F.pad(ids[:, 1:], (0, 1), value=-100)), lambda losses: (losses.mean(), None)
+        return chunk(ids, None, None, F.pad(ids[:, 1:], (0, 1), value=-100)), lambda x: (x.mean(), x.mean().item())
 
-    for _ in range(2):
+    for step in range(2):
         model[0].zero_grad_buffer()
         host.run_schedule(bridge, chunks, [None], forward_step, SEQ, model)
+        if habit == "exports before the optimizer's step" and step == 0:
+            host.exported(bridge, chunks)
         optimizer.step()
-    return host.exported(bridge, chunks)
+    if habit == "evaluates first":
+        with torch.no_grad():
+            return host.run_schedule(bridge, chunks, [None], forward_step, SEQ, model, forward_only=True)
+    if habit == "disables the hook" and overlap:
+        model[0].disable_forward_pre_hook(param_sync=False)
+    return host.exported(bridge, model if habit == "disables the hook" else chunks)
 
 
 @pytest.mark.versions
-def test_an_export_waits_for_the_overlapped_gather_of_a_ddp_that_it_was_not_given(model_folder):
-    plain, overlapped = (on_ranks(2, after_two_steps, model_folder(), overlap)[0] for overlap in (False, True))
-    for name, weight in plain.items():
-        torch.testing.assert_close(overlapped[name], weight, rtol=1e-3, atol=1e-3)
+@pytest.mark.parametrize("habit", ["exports before the optimizer's step", "evaluates first", "disables the hook"])
+def test_a_host_never_sees_weights_that_an_overlapped_gather_has_yet_to_bring(model_folder, habit):
+    plain, overlapped = (on_ranks(4, after_two_steps, model_folder(tied=True), on, habit) for on in (False, True))
+    torch.testing.assert_close(overlapped, plain, rtol=1e-3, atol=1e-3)
+
+
+def names_once_the_source_is_gone(folder):
+    host.start_megatron()
+    bridge, chunks = host.loaded(folder)
+    (folder / "model.safetensors").unlink()
+    return list(host.exported(bridge, chunks))
+
+
+def test_an_export_keeps_the_sources_names_once_its_files_are_gone(tmp_path):
+    tensors = one_by_one(random_tensors(config := text_config()), lambda name: True)
+    names = on_one_rank(names_once_the_source_is_gone, write_checkpoint(tmp_path, config, tensors))
+    assert sorted(names) == sorted(tensors)

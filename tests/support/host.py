@@ -66,7 +66,7 @@ def own_slice(x, lengths=None):
     return own.to(torch.cuda.current_device())
 
 
-def run_schedule(bridge, chunks, batches, forward_step, seq_length, ddp=None):
+def run_schedule(bridge, chunks, batches, forward_step, seq_length, ddp=None, **options):
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
@@ -78,6 +78,7 @@ def run_schedule(bridge, chunks, batches, forward_step, seq_length, ddp=None):
         num_microbatches=len(batches),
         seq_length=seq_length,
         micro_batch_size=1,
+        **options,
     )
     dist.barrier()
     return results
