@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mcore_qwen35.kernels.main_grad import as_leaf, main_grad_of
 from mcore_qwen35.kernels.norm import widened
 
 # Each block reads and writes the whole weight gradient, so a GPU needs larger blocks than a CPU to stay compute-bound.
@@ -25,16 +26,20 @@ def linear_cross_entropy(
     targets: Tensor,
     scales: Tensor,
     group: dist.ProcessGroup | None = None,
+    backward_scale: float | Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `sum(scales * losses)`, which is differentiable, and the [tokens] losses, which are not.
 
     hidden: [tokens, hidden], supervised tokens only. weight: [vocabulary, hidden], or this rank's equal share of
     its rows in `group`; the gradient of `hidden` is then this rank's part of a sum. targets: [tokens] labels, or a
     teacher's [tokens, hidden] states, and then a loss is the KL divergence from the teacher's distribution, which
-    gets no gradient.
+    gets no gradient. `backward_scale` promises one backward pass, with that gradient for the sum. A weight that has a
+    `main_grad` then gets its gradient there, at once.
     """
     group = group if group is not None and group.size() > 1 else None
-    return _LinearCrossEntropy.apply(hidden, weight, targets.detach(), scales, group, torch.is_grad_enabled())
+    return _LinearCrossEntropy.apply(
+        hidden, weight, targets.detach(), scales, group, torch.is_grad_enabled(), backward_scale
+    )
 
 
 def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -52,9 +57,9 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         *saved, labels = ctx.saved_tensors
-        hidden, weight = (x.detach().requires_grad_(x.requires_grad) for x in saved)
+        hidden, weight = map(as_leaf, saved)
         with torch.enable_grad():
-            total, _ = linear_cross_entropy(hidden, weight, labels, d_losses, ctx.group)
+            total, _ = linear_cross_entropy(hidden, weight, labels, d_losses, ctx.group, 1.0)
         total.backward()
         return hidden.grad, weight.grad, None, None
 
@@ -156,12 +161,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
         scales: Tensor,
         group: dist.ProcessGroup | None,
         training: bool,
+        backward_scale: float | Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         tokens, vocabulary = len(hidden), len(weight)
         wide = torch.promote_types(hidden.dtype, torch.float32)
         d_hidden = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
         allocate = torch.empty_like if tokens else torch.zeros_like
-        d_weight = allocate(weight, dtype=wide) if training and ctx.needs_input_grad[1] else None
+        main_grad = main_grad_of(weight) if training and backward_scale is not None else None
+        d_weight = (
+            allocate(weight, dtype=wide) if training and ctx.needs_input_grad[1] and main_grad is None else main_grad
+        )
         differentiates = d_hidden is not None or d_weight is not None
         losses = hidden.new_empty(tokens, dtype=wide)
         size = _block_tokens(weight)
@@ -183,9 +192,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if d_hidden is not None:
                 torch.mm(logits, weight, out=d_hidden[rows]).mul_(factor)
             if d_weight is not None:
-                _add_product(d_weight, logits.T, (hidden[rows] * factor).to(hidden.dtype), is_first=start == 0)
+                factor = factor if main_grad is None else factor * backward_scale
+                scaled = torch.mul(hidden[rows], factor, out=torch.empty_like(hidden[rows]))
+                _add_product(d_weight, logits.T, scaled, is_first=start == 0 and main_grad is None)
 
-        ctx.gradients, ctx.dtype = (d_hidden, d_weight), weight.dtype
+        ctx.gradients, ctx.dtype = (d_hidden, d_weight if main_grad is None else None), weight.dtype
+        ctx.promised = None if main_grad is None else backward_scale
         ctx.mark_non_differentiable(losses)
         return (losses * scales).sum(), losses
 
@@ -194,8 +206,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         # Taken off ctx, since they are scaled in place: a second backward pass fails instead of scaling them twice.
         gradients = ctx.gradients
         del ctx.gradients
+        if ctx.promised is not None:
+            is_kept = (d_total - ctx.promised).abs() <= 1e-5 * d_total.abs()
+            torch._assert_async(is_kept, "The loss's backward pass has another scale than its forward pass was told.")
         scaled = (None if gradient is None else _scaled(gradient, d_total, ctx.dtype) for gradient in gradients)
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None, None, None
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

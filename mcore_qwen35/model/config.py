@@ -135,6 +135,7 @@ def _defaults(
         "apply_rope_fusion": fused,
         "gradient_accumulation_fusion": fused or (on_gpu and has_apex()),
         "batch_p2p_comm": not interleaved,
+        "batch_p2p_sync": False,  # It stalls the host after each transfer, for a race that torch has long since mended.
         "overlap_p2p_comm": interleaved and on_gpu and not asked.get("batch_p2p_comm"),
     }
     if asked.get("recompute_granularity") == "full":

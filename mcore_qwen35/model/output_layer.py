@@ -31,13 +31,15 @@ class OutputLayer(nn.Module):
         """Returns the matrix to project with. Calling the module is what makes DDP wait for its overlapped gather."""
         return cast(Tensor, tied) if self.weight is None else self.weight
 
-    def fused_loss(self, terms: Sequence[LossTerm], weight: Tensor) -> tuple[Tensor, Tensor]:
+    def fused_loss(
+        self, terms: Sequence[LossTerm], weight: Tensor, backward_scale: float | Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Returns the objective, and each term's unscaled sum of losses."""
         hidden, targets = torch.cat([term.hidden for term in terms]), torch.cat([term.targets for term in terms])
         scales = torch.cat([hidden.new_full((len(term.hidden),), term.scale, dtype=torch.float32) for term in terms])
         weights = None if terms[0].weights is None else torch.cat([cast(Tensor, term.weights) for term in terms])
         scales = scales if weights is None else scales * weights
-        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, self.tp_group)
+        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, self.tp_group, backward_scale)
         losses = losses if weights is None else losses * weights
         return objective, torch.stack([part.sum() for part in losses.split([len(term.hidden) for term in terms])])
 

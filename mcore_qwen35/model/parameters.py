@@ -8,6 +8,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from mcore_qwen35.architecture.trainable import TRUNK_PREFIXES
+from mcore_qwen35.kernels.main_grad import allow_no_gradient
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
 
 _WHOLE_ON_EACH_TP_RANK = ("norm.weight", "layer_norm_weight", "router.weight", "gate_weight")
@@ -31,6 +32,8 @@ def mark_parameters(stage: nn.Module, config: TransformerConfig, copies: dict[st
             and not name.endswith(_WHOLE_ON_EACH_TP_RANK),
             is_embedding_or_output_parameter=name in (EMBEDDING, OUTPUT),
         )
+        if name in (EMBEDDING, OUTPUT):
+            allow_no_gradient(parameter)
         if name in copies:
             vars(parameter).update(
                 # A bucket of its own, so that the distributed optimizer shards every copy alike.

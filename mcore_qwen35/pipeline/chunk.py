@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.enums import ModelType
-from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
@@ -21,6 +20,7 @@ from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement, StagePlan
 from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, mtp_hiddens
+from mcore_qwen35.model.embedding import build_embedding
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.model.output_layer import OutputLayer
 from mcore_qwen35.model.parameters import adopt, mark_parameters
@@ -76,7 +76,7 @@ class ModelChunk(MegatronModule):
         if plan.has_vision and vision:
             self.vision = build_tower(vision, config)
         if plan.has_embedding:
-            self.embedding = LanguageModelEmbedding(config, architecture.vocab_size, 0, "none", tp_group=groups.tp)
+            self.embedding = build_embedding(config, architecture.vocab_size, groups.tp)
         self.decoder = _Decoder(config, spec.decoder_block(plan), pg_collection=groups, vp_stage=plan.vp_stage)
         if plan.has_drafter and drafter:
             self.add_module(drafter.name, module := drafter.build(self))

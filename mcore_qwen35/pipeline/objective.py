@@ -1,7 +1,7 @@
 """A stage's part of the objective: the LM loss, the drafter's losses, or both."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -10,6 +10,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from mcore_qwen35.drafters.protocol import Drafter
+from mcore_qwen35.kernels.main_grad import as_leaf
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.model.output_layer import LossTerm, OutputLayer
 
@@ -23,6 +24,9 @@ class LossAccumulator:
     agreements: Tensor | None = None  # if they are counted: rows on which a step picks the model's likeliest token
     # What the schedule multiplies the last stage's objective by. A loss that runs in a backward pass asks for it then.
     schedule_scale: Callable[[], float | Tensor] = lambda: 1.0
+    # It promises that each objective gets one backward pass, with just that scale. The projection's gradient then goes
+    # straight into `main_grad`.
+    in_place: bool = False
 
 
 class Objective:
@@ -65,12 +69,14 @@ class Objective:
         """Returns `sent`, with the drafter's losses hung on its backward pass.
 
         The fused kernel makes the projection's whole gradient as it makes the loss. Run in the forward pass, it would
-        hold one for each micro-batch in flight, and keep the next stage waiting.
+        keep the next stage waiting.
         """
         hidden = hidden.detach()
 
         def loss(weight: Tensor, *drafted: Tensor) -> Tensor:
-            return self._of_drafts(hidden, drafted, weight, inputs, accumulator) * accumulator.schedule_scale()
+            scale = accumulator.schedule_scale()
+            known = replace(accumulator, schedule_scale=lambda: scale, in_place=True)
+            return self._of_drafts(hidden, drafted, weight, inputs, known) * scale
 
         if torch.is_grad_enabled():
             return _LossInBackward.apply(sent, loss, weight, *drafted)
@@ -89,7 +95,9 @@ class Objective:
         return self._add(terms, 1, weight if self.drafts_move_weight else weight.detach(), accumulator)
 
     def _add(self, terms: Sequence[LossTerm], first: int, weight: Tensor, accumulator: LossAccumulator) -> Tensor:
-        objective, sums = self.head.fused_loss(terms, weight)
+        objective, sums = self.head.fused_loss(
+            terms, weight, accumulator.schedule_scale() if accumulator.in_place else None
+        )
         accumulator.losses[first : first + len(terms)] += sums
         return objective
 
@@ -132,9 +140,8 @@ class _LossInBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        leaves = [x.detach().requires_grad_(x.requires_grad) for x in ctx.saved_tensors]
+        leaves = list(map(as_leaf, ctx.saved_tensors))
         with torch.enable_grad():
             loss = ctx.loss(*leaves)
-        # Zeros for a projection that the loss doesn't move: Megatron's overlapped reduction waits for its gradient.
-        found = iter(torch.autograd.grad(loss, [x for x in leaves if x.requires_grad], materialize_grads=True))
+        found = iter(torch.autograd.grad(loss, [x for x in leaves if x.requires_grad], allow_unused=True))
         return grad, None, *(next(found) if x.requires_grad else None for x in leaves)

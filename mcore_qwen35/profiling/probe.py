@@ -75,7 +75,7 @@ class Probe:
         self.trained = sum(parameter.numel() for parameter in self.stage.parameters() if parameter.requires_grad)
         self.chunk: Any = DistributedDataParallel(config, self.settings.ddp, self.stage)
         self._accumulator = LossAccumulator(
-            [1.0] * (1 + work.mtp_steps), torch.zeros(1 + work.mtp_steps, device=self.device), None
+            [1.0] * (1 + work.mtp_steps), torch.zeros(1 + work.mtp_steps, device=self.device), in_place=True
         )
 
     def _states(self, names: tuple[str, ...]) -> Tensor | None:

@@ -30,13 +30,20 @@ def source_line() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if frame.f_code.co_name == "_engine_run_backward" and (node := torch._C._current_autograd_node()):
-            return str(node.name())
+            return type(node).__name__
         if (path := frame.f_code.co_filename) not in _FILES:
             _FILES[path] = _file_to_charge(frame.f_globals.get("__name__", ""), path)
         if file := _FILES[path]:
             return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "unknown"
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    """A broadcast tensor is read once."""
+    if 0 not in (strides := tensor.stride()):
+        return tensor.nbytes
+    return tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, strides, strict=True) if stride)
 
 
 @dataclass
@@ -56,7 +63,7 @@ class Counts:
             self.flops[line] += flops
         self.kernels[kernel] += 1
         self.launches[line] += 1
-        self.bytes_moved[line] += sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
+        self.bytes_moved[line] += sum({id(tensor): _bytes_of(tensor) for tensor in tensors}.values())
 
     def host_wait(self) -> None:
         self.host_waits[source_line()] += 1

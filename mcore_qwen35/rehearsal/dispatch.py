@@ -38,6 +38,8 @@ _WAITING = {
     "unique_dim",
     "unique_consecutive",
 }
+_LOOKING_UP = {"embedding", "index_select", "index", "gather"}
+_PUTTING_IN = {"index_add_", "index_put_", "index_copy_"}
 _ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -123,7 +125,7 @@ class DeviceDispatch(TorchDispatchMode):
             ):
                 result.fill_(torch.nan)  # A GPU's allocator hands out whatever the memory last held.
         if operator.launches:
-            COUNTS.launch(operator.name, operands + made, flops_of(operator.name, args))
+            COUNTS.launch(operator.name, _touched(operator.name, operands, made), flops_of(operator.name, args))
         return result
 
     def _place_of_result(self, operator: _Operator, places: list[bool]) -> bool:
@@ -138,6 +140,13 @@ class DeviceDispatch(TorchDispatchMode):
         if self.call:
             return any(map(is_on_device, tensors_in(self.call[1])))
         return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _touched(name: str, operands: list[Tensor], made: list[Tensor]) -> list[Tensor]:
+    """Of a table that it indexes, an operator touches only as much as it reads out or puts in."""
+    if name in _LOOKING_UP:
+        return [made[0].detach(), *operands[1:], *made]
+    return [*operands[1:], operands[-1].detach()] if name in _PUTTING_IN else operands + made
 
 
 def _compute(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:

@@ -48,14 +48,15 @@ class Pipeline:
         self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
         if settings.ddp.overlap_grad_reduce:
             self.config.no_sync_func = self._one_for_each_chunk([chunk.no_sync for chunk in self.chunks])
-        if settings.ddp.overlap_param_gather and settings.ddp.align_param_gather and len(stages) > 1:
-            self.config.param_sync_func = [chunk.start_param_sync for chunk in self.chunks]
 
     def forward_backward(self, samples: Sequences, first: int) -> Totals:
         """Leaves the objective's gradient for the global batch that begins at position `first` in `main_grad`."""
         for chunk in self.chunks:
             chunk.train()
             chunk.zero_grad_buffer()
+            # Left to its first forward pass, each stage's gather would start only once the stage before had ended its.
+            if chunk.ddp_config.overlap_param_gather and chunk.ddp_config.align_param_gather:
+                chunk.start_param_sync()
         return self._run(self.inputs(samples, first, repeat=True), forward_only=False)
 
     @torch.no_grad()
@@ -103,7 +104,7 @@ class Pipeline:
         scales = [averaged_over / max(1, count) * weight for count, weight in zip(targets, weights, strict=True)]
         sums = torch.zeros(2, len(targets), dtype=torch.float64, device=self.device)
         accumulator = LossAccumulator(
-            scales, sums[0], sums[1] if forward_only else None, lambda: sizes.cp / sizes.microbatches
+            scales, sums[0], sums[1] if forward_only else None, lambda: sizes.cp / sizes.microbatches, in_place=True
         )
 
         def forward_step(remaining: Iterator[MicroBatch], chunk: DistributedDataParallel) -> tuple[Tensor, Any]:

@@ -12,6 +12,7 @@ from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_mega
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from mcore_qwen35.compat.device import quietly
+from mcore_qwen35.compat.gradient_norm import use_torch_for_gradient_norm
 from mcore_qwen35.compat.versions import detached_fp32_shards, update_fp32_shards_under_offload
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
@@ -105,6 +106,7 @@ class Trainer:
 
 
 def build_optimizer(config: OptimizerConfig, chunks: list[Any]) -> MegatronOptimizer:
+    use_torch_for_gradient_norm()
     with quietly(), detached_fp32_shards(parameter for chunk in chunks for parameter in chunk.parameters()):
         optimizer = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
     for part in optimizer.chained_optimizers:

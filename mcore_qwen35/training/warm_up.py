@@ -32,9 +32,11 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
                 received = torch.randn(shape, dtype=stage.config.pipeline_dtype, device=losses.device).requires_grad_()
             stage.set_input_tensor([received])
             with chunk.no_sync():
-                output = chunk(microbatch=inputs, accumulator=LossAccumulator([1.0] * len(losses), losses))
+                output = chunk(
+                    microbatch=inputs, accumulator=LossAccumulator([1.0] * len(losses), losses, in_place=True)
+                )
                 if output.requires_grad:
-                    output.backward(torch.randn_like(output))
+                    output.backward(None if stage.plan.has_loss else torch.randn_like(output))
     for chunk in pipeline.chunks:
         chunk.zero_grad_buffer()
         for router in chunk.modules():
