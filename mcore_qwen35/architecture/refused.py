@@ -1,4 +1,4 @@
-"""The fields of Megatron's configs that can't be set for this model, each with the reason."""
+"""The fields of Megatron's configs that can't be set for this model, or not on every backend."""
 
 from fnmatch import fnmatchcase
 
@@ -54,6 +54,22 @@ REFUSED = {
         _TRAINER: "delay_wgrad_compute _*",
     },
 }
+# Settings that only Transformer Engine's modules or kernels carry out.
+NEED_TRANSFORMER_ENGINE = (
+    "fp8",
+    "fp4",
+    "fp8_dot_product_attention",
+    "fp8_multi_head_attention",
+    "cpu_offloading",
+    "apply_rope_fusion",
+    "moe_permute_fusion",
+    "moe_router_fusion",
+    "use_te_activation_func",
+    "use_grouped_gemm_for_shared_expert",
+    "symmetric_ar_type",
+    "attention_backend",
+)
+RECOMPUTED_ONLY_BY_TE = ("layernorm", "moe_act")
 
 
 def why_refused(section: str, field: str) -> str | None:

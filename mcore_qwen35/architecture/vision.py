@@ -55,13 +55,19 @@ def read_vision(config: dict[str, Any], model: Architecture, wanted_by: str) -> 
 _TOWER_DEFAULTS = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_position_embeddings": 2304}
 
 
-def tower_size(vision: Vision) -> int:
-    """Its parameters. Every linear layer and norm has a bias."""
+def tower_widths(vision: Vision) -> tuple[int, int, int, int]:
+    """Returns its blocks, hidden size, MLP width and position embeddings."""
     sizes = {name: vision.config.get(name, default) for name, default in _TOWER_DEFAULTS.items()}
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 0:
             raise UserError(f"The model's vision_config: {name} is {size!r}; it must be a whole number.")
     depth, hidden, inner, positions = sizes.values()
+    return depth, hidden, inner, positions
+
+
+def tower_size(vision: Vision) -> int:
+    """Counts its parameters. Every linear layer and norm has a bias."""
+    depth, hidden, inner, positions = tower_widths(vision)
     patch, merged = 3 * vision.temporal_patch_size * vision.patch_size**2, hidden * vision.spatial_merge_size**2
     block = 4 * hidden + 4 * (hidden + 1) * hidden + (hidden + 1) * inner + (inner + 1) * hidden
     merger = 2 * hidden + (merged + 1) * (merged + vision.out_hidden_size)

@@ -2,15 +2,26 @@
 
 import contextlib
 import json
+import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mcore_qwen35.cli.rows import read_rows
+from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
+from mcore_qwen35.config.without_te import without_transformer_engine
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.planning.auto import settle_by_estimates
+from mcore_qwen35.planning.auto import costs_for_any_sizes, settle_by_estimates
+from mcore_qwen35.planning.costs.workload import Rows
+from mcore_qwen35.planning.remedies import memory_warning
+from mcore_qwen35.rehearsal.job.record import Request
+from mcore_qwen35.rehearsal.job.report import as_text, with_records
+from mcore_qwen35.rehearsal.job.verdict import rehearse_as, require_fit
 from mcore_qwen35.runtime.console import note, say, show_table
 from mcore_qwen35.sources.checkpoints import newest_checkpoint
 from mcore_qwen35.training.display import show_layout
@@ -18,31 +29,74 @@ from mcore_qwen35.training.display import show_layout
 
 def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
+    rows = read_rows(arguments, job.config)
     if job.open_keys:
         job = settle_by_estimates(job, newest_checkpoint(job.output_dir), note)
+    request = _request(arguments, job, rows)
     with contextlib.redirect_stdout(sys.stderr):
-        report = _inspect(job)
-    if arguments.json:
-        print(json.dumps(report, indent=2))
-    else:
+        built, report = _inspect(job)
+    costs_of = costs_for_any_sizes(None, job.config.cluster.device, rows)
+    if not arguments.json:
         _show(job, report)
-    _check_memory(job, report)
+    records = rehearse_as(job, replace(request, run=built), costs_of) if request else []
+    if arguments.json:
+        print(json.dumps(with_records(report, job, records), indent=2))
+    elif records:
+        for part in as_text(job, records):
+            say(part) if isinstance(part, str) else show_table(*part)
+    if records:
+        require_fit(job, records, costs_of)
+    else:
+        _check_state(job, report)
+        if warning := memory_warning(job, costs_of):
+            note(warning)
     return 0
 
 
-def _inspect(job: Run) -> dict[str, Any]:
+def _request(arguments: Namespace, job: Run, rows: Rows) -> Request | None:
+    if not arguments.rehearse:
+        if given := [name for name in ("imbalance", "pipeline_ranks") if getattr(arguments, name) is not None]:
+            raise UserError(f"--{given[0].replace('_', '-')} is for a rehearsal. Add --rehearse.")
+        return None
+    ranks: Iterable[int] = range(job.sizes.pp)
+    if (written := arguments.pipeline_ranks) is not None:
+        if not re.fullmatch(r"[0-9]{1,6}(, ?[0-9]{1,6})*", written):
+            raise UserError(f"--pipeline-ranks is {written!r}. Write numbers with commas between them, such as 0,7.")
+        ranks = sorted(set(map(int, written.split(","))))
+    return Request(job, tuple(ranks), rows, 1.0 if arguments.imbalance is None else arguments.imbalance)
+
+
+def _as_built_here(job: Run) -> Run:
+    """A cluster has Transformer Engine more often than the machine on which its job is checked."""
+    from mcore_qwen35.training.settings import check_without_transformer_engine
+
+    if job.config.model.backend == "torch" or is_installed("transformer_engine"):
+        return job
+    check_without_transformer_engine(job)
+    built, left_out = without_transformer_engine(job)
+    if left_out or job.config.model.backend != "auto":
+        note(
+            "warning: Transformer Engine is absent here, so the torch backend stands in for it"
+            + f", without {', '.join(left_out)}" * bool(left_out)
+            + ". The run itself needs Transformer Engine."
+        )
+    return built
+
+
+def _inspect(job: Run) -> tuple[Run, dict[str, Any]]:
+    """Returns the run as this machine can build it, and the report."""
     from mcore_qwen35.compat.device import start_meta
 
     start_meta(with_transformer_engine=job.config.model.backend != "torch")
     from mcore_qwen35.training.inspection import count_stages, count_vision
     from mcore_qwen35.training.settings import megatron_settings
 
-    settings = megatron_settings(job, "meta")
+    settings = megatron_settings(built := _as_built_here(job), "meta")
     if job.config.model.backend == "auto":
         note(f"model.backend: auto chose {settings.backend}")
     _check_files(job)
     counts, each = count_stages(job, settings), job.sizes.world // job.sizes.pp
-    return {
+    return built, {
         "backend": settings.backend,
         "world_size": job.sizes.world,
         "layout": str(job.placement.layout),
@@ -55,6 +109,7 @@ def _inspect(job: Run) -> dict[str, Any]:
         "ranks": [
             {
                 "pp_rank": pp_rank,
+                "pipeline_rank": pp_rank,
                 "first_rank": pp_rank * each,
                 "last_rank": (pp_rank + 1) * each - 1,
                 "holds": [plan.describe() for plan in plans],
@@ -110,10 +165,10 @@ def _show(job: Run, report: dict[str, Any]) -> None:
     say(f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP{vision}")
     if job.standalone:
         say(f"The {job.standalone.title} drafter takes the MTP head's place. It has {job.standalone}")
-    say(f"Every stage builds with the {report['backend']} backend. Activations need more memory: see `plan`.")
+    say(f"Every stage builds with the {report['backend']} backend.")
 
 
-def _check_memory(job: Run, report: dict[str, Any]) -> None:
+def _check_state(job: Run, report: dict[str, Any]) -> None:
     device, fullest = job.config.cluster.device, max(report["ranks"], key=lambda rank: rank["state_bytes"])
     if device and (needed := fullest["state_bytes"] / 2**30) > device.memory_gib:
         raise UserError(

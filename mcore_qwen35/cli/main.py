@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from mcore_qwen35 import __version__
 from mcore_qwen35.cli import plan, prepare
+from mcore_qwen35.cli.rows import add_row_options
 from mcore_qwen35.runtime.console import show_notes
 from mcore_qwen35.runtime.failure import report_failure
 
@@ -31,6 +32,12 @@ def _parser() -> argparse.ArgumentParser:
     command("train", "Pretrain or fine-tune. It resumes by itself, and without torchrun starts its own ranks.")
     check = command("check", "Validate a config and show what each rank holds, with no GPU and no weights.")
     check.add_argument("--json", action="store_true", help="print only JSON")
+    check.add_argument("--rehearse", action="store_true", help="run whole steps at full size, and count what they take")
+    check.add_argument(
+        "--imbalance", type=float, metavar="FACTOR", help="rehearse the busiest expert rank's load over the mean"
+    )
+    check.add_argument("--pipeline-ranks", metavar="N,N", help="rehearse only these; default: all")
+    add_row_options(check)
     plan.add_options(command("plan", "Predict step time and memory, and search for the best layout."))
     export = command("export", "Write a checkpoint as a Hugging Face folder.")
     export.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="default: the newest in output.dir")

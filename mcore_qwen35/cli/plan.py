@@ -5,18 +5,17 @@ import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
-from mcore_qwen35.architecture.values import problem_of
+from mcore_qwen35.cli.rows import add_row_options, read_rows
 from mcore_qwen35.config.cuda_environment import set_cuda_environment
-from mcore_qwen35.config.loading import load_config
+from mcore_qwen35.config.loading import config_of, load_document
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.planning.choices import SIZE_KEYS, WORLD, Changes, arithmetic_changes, is_given
+from mcore_qwen35.runtime.console import note, say, show_table
 from mcore_qwen35.runtime.files import write_whole
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_command_on_ranks
@@ -27,11 +26,14 @@ if TYPE_CHECKING:
     from mcore_qwen35.planning.costs.workload import Rows
 
 _SEQUENCES_A_RANK = 4
+_BATCH = "train.global_batch_size"
+_WORTH_SAYING = 0.97  # of the time of the job as it stands
 
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print only JSON")
     parser.add_argument("--svg", type=Path, metavar="FILE", help="draw the pipeline's timeline")
+    parser.add_argument("--yaml", type=Path, metavar="FILE", help="also write the planned config there")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--profile", action="store_true", help="measure costs here, in place of estimates")
     source.add_argument("--costs", type=Path, metavar="FILE", help="use costs that were measured before")
@@ -39,9 +41,8 @@ def add_options(parser: ArgumentParser) -> None:
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("--vp", type=int, metavar="N", help="search only layouts with N stages on each rank")
     scope.add_argument("--no-search", action="store_true", help="only predict the config's own layout")
-    scope.add_argument("--sizes", action="store_true", help="rank TP, PP and EP even though the config gives them")
-    parser.add_argument("--supervised", type=float, metavar="SHARE", help="of tokens that have a loss; default 1")
-    parser.add_argument("--document-length", type=int, metavar="N", help="in a pack; default: the whole sequence")
+    scope.add_argument("--sizes", action="store_true", help="search TP, PP and EP even though the config gives them")
+    add_row_options(parser)
 
 
 def run(arguments: Namespace) -> int:
@@ -52,19 +53,13 @@ def run(arguments: Namespace) -> int:
     from mcore_qwen35.planning.costs.measurements import read_measurements
 
     _check_options(arguments)
-    config = load_config(arguments.config, arguments.overrides)
+    config = config_of(document := load_document(arguments.config, arguments.overrides), arguments.config)
     if arguments.profile:
         set_cuda_environment(config)
-    if arguments.document_length and not config.data.packing:
-        raise UserError("--document-length describes packs, and data.packing is false. Remove one of the two.")
-    world = config.cluster.world_size
-    ranks_sizes = arguments.sizes or (_leaves_sizes_open(config) and not (arguments.vp or arguments.no_search))
-    if ranks_sizes:  # the config's own sizes need not work on this many ranks
-        config = config.model_copy(update={"cluster": config.cluster.model_copy(update={"world_size": None})})
-    job = resolve_run(config)
-    world = world or job.sizes.world
+    job, given = _starting_point(config, arguments)
+    world = given.get(WORLD, job.sizes.world)
     measured = read_measurements(arguments.costs) if arguments.costs else None
-    rows = _rows(arguments, measured)
+    rows = read_rows(arguments, config, measured.work.rows if measured else None)
     if arguments.profile:
         from mcore_qwen35.profiling.place import check_ranks, local_ranks
 
@@ -74,15 +69,32 @@ def run(arguments: Namespace) -> int:
             return run_command_on_ranks(arguments.words, count)
         measured = _profile(job, rows, arguments.save_costs)
     if global_rank() == 0:
-        _plan(job, world if ranks_sizes else None, measured, rows, arguments)
+        _plan(job, given, document, measured, rows, arguments)
     return 0
 
 
-def _leaves_sizes_open(config: RunConfig) -> bool:
-    parallel = config.parallel
-    sizes = {f"{name}_model_parallel_size" for name in ("tensor", "pipeline", "expert")}
-    is_open = not sizes & parallel.model_fields_set and parallel.pipeline_model_parallel_layout in (None, "auto")
-    return is_open and (config.cluster.world_size or 1) > 1
+def _starting_point(config: RunConfig, arguments: Namespace) -> tuple[Run, Changes]:
+    """Returns the run, and what every job that is searched for changes in it. With nothing, it is a job as it stands."""
+    from mcore_qwen35.planning.prediction import MAX_STAGES
+
+    world, train = config.cluster.world_size, config.train
+    has_pipeline = is_given(config, SIZE_KEYS["PP"]) or config.parallel.pipeline_model_parallel_layout not in (
+        None,
+        "auto",
+    )
+    if not arguments.sizes and (has_pipeline or (world or 1) == 1 or arguments.vp or arguments.no_search):
+        return resolve_run(config), {}
+    # The config's own sizes need not work on this many ranks, nor with this batch.
+    batch = train.global_batch_size
+    cluster = config.cluster.model_copy(update={"world_size": None})
+    expert_ranks = config.parallel.expert_model_parallel_size * config.parallel.expert_tensor_parallel_size
+    any_batch = train.model_copy(update={"global_batch_size": train.micro_batch_size * expert_ranks * MAX_STAGES})
+    job = resolve_run(config.model_copy(update={"cluster": cluster, "train": any_batch}))
+    world = world or job.sizes.world
+    if not is_given(config, _BATCH):
+        batch = _SEQUENCES_A_RANK * world * train.micro_batch_size
+        note(f"{_BATCH} is not given, so the plan is for {batch}.")
+    return job, {WORLD: world, _BATCH: batch}
 
 
 def _check_options(arguments: Namespace) -> None:
@@ -92,25 +104,12 @@ def _check_options(arguments: Namespace) -> None:
     if arguments.vp is not None and arguments.vp < 1:
         raise UserError(f"--vp is {arguments.vp}: it must be at least 1.")
     others = [path.resolve() for path in (arguments.config, arguments.costs) if path]
-    for option, path in (("--save-costs", arguments.save_costs), ("--svg", arguments.svg)):
+    for option, path in (("--save-costs", arguments.save_costs), ("--svg", arguments.svg), ("--yaml", arguments.yaml)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise UserError(f"{option}: {path} must name a file in a folder that exists.")
         if path and path.resolve() in others:
             raise UserError(f"{option}: {path} is another file of this command, and would be lost. Name a new one.")
         others += [path.resolve()] if path else []
-
-
-def _rows(arguments: Namespace, measured: "Measurements | None") -> "Rows":
-    from mcore_qwen35.planning.costs.workload import Rows
-
-    default = measured.work.rows if measured else Rows()
-    given = {name: value for name in Rows.model_fields if (value := getattr(arguments, name)) is not None}
-    try:
-        return Rows.model_validate(default.model_dump() | given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        option = "--" + str(first["loc"][0]).replace("_", "-")
-        raise UserError(f"{option} is {first['input']}: {problem_of(first)}.") from None
 
 
 def _write(option: str, path: Path, text: str) -> None:
@@ -136,30 +135,49 @@ def _profile(job: Run, rows: "Rows", destination: Path | None) -> "Measurements"
     return measured
 
 
-def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: "Rows", arguments: Namespace) -> None:
-    """With `world`, the sizes for that many ranks are ranked first."""
+def _plan(
+    job: Run,
+    given: Changes,
+    document: dict[str, Any],
+    measured: "Measurements | None",
+    rows: "Rows",
+    arguments: Namespace,
+) -> None:
     from mcore_qwen35.planning import auto, report
     from mcore_qwen35.planning.caveats import caveats, link_caveats
     from mcore_qwen35.planning.costs.measurements import measured_costs
-    from mcore_qwen35.planning.plan import describe, make_plan
+    from mcore_qwen35.planning.document import all_choices, as_yaml, with_choices
+    from mcore_qwen35.planning.plan import describe, make_plan, require_interleaving
     from mcore_qwen35.planning.planner import Planner
-    from mcore_qwen35.planning.ranking import rank_sizes
+    from mcore_qwen35.planning.ranking import JobSearch
+    from mcore_qwen35.planning.remedies import as_overrides
 
-    note = partial(print, file=sys.stderr)
-    named, ranking, batch = job.config.cluster.device, [], {}
+    named, ranking, faster = job.config.cluster.device, [], []
     if not (named or measured):
         note(f"cluster.device is not given, so the estimates are for {auto.DEFAULT_DEVICE.name}.")
+    if given and measured and not named:
+        note("Only the TP and EP that were measured are weighed. cluster.device would scale the costs to others.")
     any_costs = auto.costs_for_any_sizes(measured, named, rows)
     costs_of = (lambda other: measured_costs(measured, other, rows, named)) if measured else any_costs
-    if world and "global_batch_size" not in job.config.train.model_fields_set:
-        batch = {"train.global_batch_size": _SEQUENCES_A_RANK * world * job.sizes.micro_batch}
-        note(f"train.global_batch_size is not given, so the plan is for {batch['train.global_batch_size']}.")
-    if world and measured and not named:
-        note("Only the TP and EP that were measured are weighed. cluster.device would scale the costs to others.")
-    if world:
-        ranking = rank_sizes(job, world, costs_of, batch)
-    planner = ranking[0].planner if ranking else Planner(job, costs_of(job))
+    sizes = [
+        name
+        for name, key in SIZE_KEYS.items()
+        if (arguments.sizes and name != "CP") or (not is_given(job.config, key) and (name != "PP" or given))
+    ]
+    if not given:
+        require_interleaving(planner := Planner(job, costs_of(job)), arguments.vp)
+    if given or not (arguments.no_search or planner.has_room(arguments.vp)):
+        search = JobSearch(job, costs_of, given, sizes, arguments.vp)
+        if not (ranking := search.fastest()):
+            raise search.nothing_fits(any_costs)
+        planner = ranking[0].planner
     plan = describe(planner) if arguments.no_search else make_plan(planner, any_costs, arguments.vp)
+    if not (ranking or arguments.vp or arguments.no_search):
+        faster = JobSearch(job, costs_of, {}, sizes, None).fastest(1, _WORTH_SAYING * plan.best.step_seconds)
+    choices = all_choices(ranking[0].changes if ranking else {}, plan.best)
+    text = as_yaml(job, document, choices)
+    if arguments.yaml:
+        _write("--yaml", arguments.yaml, text)
     warnings = caveats(planner.run, planner.pricing.costs) + (link_caveats(planner.run, measured) if measured else [])
     for line in warnings:
         note(line)
@@ -169,9 +187,21 @@ def _plan(job: Run, world: int | None, measured: "Measurements | None", rows: "R
         title = f"Simulated: {job.source.name} at {planner.run.sizes}. Costs are {planner.pricing.costs}."
         _write("--svg", arguments.svg, timeline_svg(report.compared(plan, not arguments.no_search), title))
     if arguments.json:
-        print(json.dumps(report.as_json(planner, plan, ranking, warnings), indent=2))
+        chosen = {
+            "overrides": choices,
+            "changes_arithmetic": arithmetic_changes(job, choices),
+            "config": with_choices(document, choices),
+            "faster": report.job_as_json(faster[0]) if faster else None,
+        }
+        print(json.dumps(report.as_json(planner, plan, ranking, warnings) | chosen, indent=2, default=str))
         return
-    from mcore_qwen35.runtime.console import say, show_table
-
     for part in report.as_text(planner, plan, ranking, not arguments.no_search):
         say(part) if isinstance(part, str) else show_table(*part)
+    for changes, _, best in faster:
+        marks = "".join(
+            f" That changes the arithmetic: {why}." for why in set(arithmetic_changes(job, changes).values())
+        )
+        say(
+            f"With {as_overrides(changes)}, a step would take {1 - best.step_seconds / plan.best.step_seconds:.0%} less time.{marks}\n"
+        )
+    say(text.rstrip("\n"))

@@ -58,6 +58,17 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+    return config_of(load_document(path, overrides), path)
+
+
+def config_of(document: dict[str, Any], path: Path) -> RunConfig:
+    if isinstance(output := document.get("output", {}), dict) and output.get("dir") is None:
+        document = document | {"output": output | {"dir": Path("runs") / path.stem}}
+    return validate_config(document)
+
+
+def load_document(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Returns the sections as they are written, with the overrides in them."""
     # Text that was copied from a web page has non-breaking spaces in its indents and after its colons.
     text = re.sub(
         r"(?m)(^|(?<=:))[ \xa0]+", lambda gap: " " * len(gap[0]), read_text(path, "the config", MAX_YAML_BYTES)
@@ -68,9 +79,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     document = {name: {} if section is None else section for name, section in document.items()}
     for override in overrides:
         _apply(document, override)
-    if isinstance(output := document.setdefault("output", {}), dict) and output.get("dir") is None:
-        output["dir"] = Path("runs") / path.stem
-    return validate_config(document)
+    return document
 
 
 def validate_config(document: dict[str, Any]) -> RunConfig:

@@ -6,25 +6,11 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
+from mcore_qwen35.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
 from mcore_qwen35.compat.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
 from mcore_qwen35.compat.versions import check_p2p
 from mcore_qwen35.errors import UserError
 
-# Settings that only Transformer Engine's modules or kernels carry out.
-_NEED_TRANSFORMER_ENGINE = (
-    "fp8",
-    "fp4",
-    "fp8_dot_product_attention",
-    "fp8_multi_head_attention",
-    "cpu_offloading",
-    "apply_rope_fusion",
-    "moe_permute_fusion",
-    "moe_router_fusion",
-    "use_te_activation_func",
-    "use_grouped_gemm_for_shared_expert",
-    "symmetric_ar_type",
-    "attention_backend",
-)
 _NEED_A_GPU = (
     "moe_shared_expert_overlap",
     "moe_enable_deepep",
@@ -44,7 +30,7 @@ _SWITCHES = {
 
 def check_settings(asked: Mapping[str, Any], sizes: Mapping[str, Any], backend: Backend, device_type: str) -> None:
     _check_support(asked, sizes, backend, device_type)
-    _check_values(asked)
+    check_values(asked)
 
 
 def check_transfers(config: TransformerConfig) -> None:
@@ -59,7 +45,7 @@ def expert_ranks(sizes: Mapping[str, Any]) -> int:
     return int(sizes["expert_model_parallel_size"] * sizes["expert_tensor_parallel_size"])
 
 
-def _check_values(asked: Mapping[str, Any]) -> None:
+def check_values(asked: Mapping[str, Any]) -> None:
     for key, value in asked.items():
         for pattern, switch in _SWITCHES.items():
             if fnmatchcase(key, pattern) and not asked.get(switch):
@@ -89,10 +75,8 @@ def _check_support(asked: Mapping[str, Any], sizes: Mapping[str, Any], backend: 
     if asked.get("moe_grouped_gemm") is False:
         raise UserError("megatron.moe_grouped_gemm can't be false: the experts are always grouped. Remove it.")
     if backend == "torch":
-        wanted = [key for key in _NEED_TRANSFORMER_ENGINE if asked.get(key)]
-        if wanted := wanted + [
-            f"recompute_modules: [{name}]" for name in ("layernorm", "moe_act") if name in recomputed
-        ]:
+        wanted = [key for key in NEED_TRANSFORMER_ENGINE if asked.get(key)]
+        if wanted := wanted + [f"recompute_modules: [{name}]" for name in RECOMPUTED_ONLY_BY_TE if name in recomputed]:
             raise UserError(
                 f"megatron.{wanted[0]} needs model.backend: transformer_engine, and this run's backend is torch. "
                 f"Remove it, or on a GPU machine {INSTALL_GPU_EXTRA}."

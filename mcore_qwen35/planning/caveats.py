@@ -21,16 +21,16 @@ def caveats(run: Run, costs: Costs) -> list[str]:
     ) and options.recompute_num_layers > 1:
         lines.append("megatron-core before 0.19 refuses a stage whose layers recompute_num_layers doesn't divide.")
     if options.optimizer_cpu_offload:
-        lines.append("the plan counts the memory that optimizer_cpu_offload saves, but not the time that it takes.")
+        lines.append("the time of optimizer_cpu_offload is rough: it takes a rank's host to move 50 GB/s.")
     if run.vision:
         lines.append(
-            "the plan counts the vision tower's weights, gradients and optimizer state, but neither its time nor its "
-            "activations, which depend on the images. The first stage may need fewer layers."
+            "the plan counts the vision tower's memory for one image of the largest size in each sequence, and not "
+            "its time. The first stage may need fewer layers."
         )
     if run.standalone:
         lines.append(
             f"the {run.standalone.title} drafter's time and activations are rough: they are worked out from the sizes "
-            "of its weights, never measured, and leave out its attention and any recomputation."
+            "of its weights, never measured, and leave out its attention's time and any recomputation."
         )
     return [f"warning: {line}" for line in lines]
 

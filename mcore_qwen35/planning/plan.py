@@ -35,13 +35,17 @@ def describe(planner: Planner, vp: int | None = None) -> Plan:
     return Plan(given or even, given, even)
 
 
-def make_plan(planner: Planner, costs_of: CostsOf, vp: int | None = None) -> Plan:
-    run, allowed = planner.run, loss_stages(planner.run)
+def require_interleaving(planner: Planner, vp: int | None) -> None:
     if vp and vp > 1 and not planner.can_interleave:
+        sizes = planner.run.sizes
         raise UserError(
-            f"--vp {vp}: at {run.sizes}, with {run.sizes.microbatches} micro-batches, Megatron can't interleave. That "
+            f"--vp {vp}: at {sizes}, with {sizes.microbatches} micro-batches, Megatron can't interleave. That "
             "takes PP above 1, at least PP micro-batches, and on two ranks no megatron.batch_p2p_comm."
         )
+
+
+def make_plan(planner: Planner, costs_of: CostsOf, vp: int | None = None) -> Plan:
+    run, allowed = planner.run, loss_stages(planner.run)
     start, vps = describe(planner, vp), [vp] if vp else planner.vps()
     known = [each for each in (start.given, start.even) if each and each.schedule.vp == (vp or each.schedule.vp)]
     # A written VP is searched wherever the search over the others stops.

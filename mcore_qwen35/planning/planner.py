@@ -64,6 +64,10 @@ class Planner:
             self._predictions[placement] = predict(self.pricing, placement)
         return self._predictions[placement]
 
+    @property
+    def as_written(self) -> Prediction:
+        return self.predict(self.run.placement.layout, self.run.placement.mtp_loss_stage)
+
     def fits(self, prediction: Prediction) -> bool:
         return prediction.memory_bytes <= self.limit
 
@@ -145,9 +149,12 @@ class Planner:
             self._searches[family] = Search(candidates, chains, self.limit, family.kind)
         return self._searches[family]
 
-    def leanest(self) -> Prediction:
+    def has_room(self, vp: int | None = None) -> bool:
+        return (not vp and self.fits(self.as_written)) or self.fits(self.leanest(vp))
+
+    def leanest(self, vp: int | None = None) -> Prediction:
         """Returns a layout that fits, or the one that comes nearest. It takes no simulation."""
-        vp, stages = self.vps()[0], loss_stages(self.run)
+        vp, stages = vp or self.vps()[0], loss_stages(self.run)
         searches = [(self._search(family), stage) for stage in stages for family in self._families(vp, stage, "any")]
         found = (
             self.predict(search.candidates.placement(search.leanest.row).layout, stage) for search, stage in searches

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from mcore_qwen35.planning.choices import SIZE_KEYS, arithmetic_changes
 from mcore_qwen35.planning.plan import Plan
 from mcore_qwen35.planning.planner import Planner, is_bare
 from mcore_qwen35.planning.prediction import Prediction
-from mcore_qwen35.planning.ranking import SIZE_KEYS, Ranked
+from mcore_qwen35.planning.ranking import Ranked
 from mcore_qwen35.planning.remedies import as_overrides, in_units
 
 
@@ -23,7 +24,7 @@ def as_json(planner: Planner, plan: Plan, ranking: Sequence[Ranked], warnings: S
         "global_batch_size": sizes.global_batch,
         "memory_limit_bytes": int(planner.limit),
         **{name: each and _prediction(planner, each) for name, each in vars(plan).items() if name != "best"},
-        "sizes": [{"overrides": each.changes, **_prediction(each.planner, each.best)} for each in ranking],
+        "sizes": list(map(job_as_json, ranking)),
         "costs": {
             "source": costs.source,
             "device": costs.device,
@@ -31,6 +32,11 @@ def as_json(planner: Planner, plan: Plan, ranking: Sequence[Ranked], warnings: S
         },
         "warnings": list(warnings),
     }
+
+
+def job_as_json(job: Ranked) -> dict[str, Any]:
+    marks = arithmetic_changes(job.planner.run, job.changes)
+    return {"overrides": job.changes, "changes_arithmetic": marks, **_prediction(job.planner, job.best)}
 
 
 def _prediction(planner: Planner, prediction: Prediction) -> dict[str, Any]:
@@ -90,33 +96,34 @@ def as_text(planner: Planner, plan: Plan, ranking: Sequence[Ranked], searched: b
     )
     yield ""
     yield from _advice(planner, plan)
-    yield "parallel:"
-    if ranking:
-        yield from (
-            f"  {key.partition('.')[2]}: {ranking[0].changes[key]}" for name, key in SIZE_KEYS.items() if name != "PP"
-        )
-    yield f"  pipeline_model_parallel_size: {run.sizes.pp}"
-    yield f'  pipeline_model_parallel_layout: "{plan.best.placement.layout}"'
-    if run.placement.has_mtp:
-        yield f"mtp:\n  loss_stage: {plan.best.placement.mtp_loss_stage}"
-    if ranking and "train.global_batch_size" in ranking[0].changes:
-        yield f"train:\n  global_batch_size: {run.sizes.global_batch}"
 
 
 def _ranking(ranking: Sequence[Ranked]) -> Iterator[str | Table]:
     rows = [
         (
-            *(changes[key] for key in SIZE_KEYS.values()),
-            planner.run.sizes.dp,
+            *(getattr(planner.run.sizes, name.lower()) for name in (*SIZE_KEYS, "DP")),
             best.schedule.vp,
-            f"{best.step_seconds:.4g} s",
+            planner.run.sizes.micro_batch,
+            *_memory_settings(planner),
+            f"{best.step_seconds:.4g} s" + "*" * bool(arithmetic_changes(planner.run, changes)),
             in_units(best.memory_bytes),
         )
         for changes, planner, best in ranking
     ]
     yield ""
-    yield Table((*SIZE_KEYS, "DP", "VP", "Step", "Memory"), rows)
-    yield f"\nThe rest is for the first: {as_overrides(ranking[0].changes)}"
+    yield Table((*SIZE_KEYS, "DP", "VP", "Micro-batch", "Recompute", "Optimizer", "Step", "Memory"), rows)
+    reasons = {why for each in ranking for why in arithmetic_changes(each.planner.run, each.changes).values()}
+    if reasons:
+        yield f"* It changes the arithmetic: {'; or '.join(sorted(reasons))}."
+    yield f"\nThe rest is for the first: {as_overrides(ranking[0].changes) or 'the config as it stands'}"
+
+
+def _memory_settings(planner: Planner) -> tuple[str, str]:
+    options = planner.pricing.options
+    recompute = ", ".join(options.selectively_recomputed) or options.recompute_granularity or "none"
+    if recompute == "full" and options.recompute_method == "block":
+        recompute = f"{options.recompute_num_layers} of a chunk's layers"
+    return recompute, "offloaded" if options.optimizer_cpu_offload else f"{8 * options.exp_avg_dtype}-bit moments"
 
 
 def _by_rank(planner: Planner, columns: dict[str, Prediction]) -> Table:

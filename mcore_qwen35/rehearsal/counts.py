@@ -11,7 +11,7 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-_PASSED_OVER = ("torch", "triton", "contextlib", "typing_extensions", "mcore_qwen35.rehearsal")
+_PASSED_OVER = ("torch", "triton", "contextlib", "typing_extensions", "fla.utils", "mcore_qwen35.rehearsal")
 _FILES: dict[str, str | None] = {}
 
 

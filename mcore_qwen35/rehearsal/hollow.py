@@ -47,6 +47,7 @@ def hollow_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dty
         memory = torch.zeros(size, dtype=torch.uint8)
     else:
         memory = torch.frombuffer(mmap.mmap(-1, size, _UNRESERVED), dtype=torch.uint8)
+        vars(memory.untyped_storage())["is_hollow"] = dtype.is_floating_point
     return torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, shape, strides)
 
 
@@ -111,6 +112,8 @@ def run_hollow(
         return func(*args, **kwargs)
     if name == "repeat_interleave" or (most <= largest and _builds_a_mask_from_floats(name)):
         return func(*args, **kwargs)
+    # What comes from the device stays hollow on the host, where an offloaded optimizer has gigabytes of it.
+    on_device = on_device or any(vars(operand.untyped_storage()).get("is_hollow") for operand in operands)
     if not func._schema.returns:
         return func(*args, **kwargs) if not on_device and most <= _LARGEST_ON_HOST else None
     result, outlines = _outline(func, args, kwargs, operands)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
@@ -179,6 +180,12 @@ def show_the_device_to_python() -> None:
         with (own := PythonView()), own.dispatch:
             run_thread(thread)
 
+    # A checkpoint compares its two passes' tensors, and reads the first's inside an operator, where no mode answers.
+    torch.utils.checkpoint._allowed_determinism_checks_to_fns["default"] = lambda x: {
+        "shape": x.shape,
+        "dtype": x.dtype,
+        "is_on_device": is_on_device(x),
+    }
     threading.Thread._bootstrap_inner = run_in_view  # type: ignore[attr-defined]
     vars(torch.autograd).update(_engine_run_backward=backward_in_view)
     Tensor._make_wrapper_subclass = staticmethod(wrapper_subclass)  # type: ignore[method-assign,assignment]

@@ -48,7 +48,7 @@ def transformer_config(run: Run, backend: Backend, device_type: str) -> Transfor
     layers = [len(stage.layers) for stage in run.placement.stages]
     check_recompute(config, None if LAYOUT_KEY in run.open_keys else layers)
     if config.fp8:
-        _check_fp8_sizes(config, run)
+        check_fp8_sizes(config.fp8_recipe, run)
     return config
 
 
@@ -76,13 +76,13 @@ def rotates_rows_apart(run: Run) -> bool:
     return bool(run.vision) and run.sizes.micro_batch > 1 and not run.config.data.packing
 
 
-def _check_fp8_sizes(config: TransformerConfig, run: Run) -> None:
+def check_fp8_sizes(recipe: str, run: Run) -> None:
     """Transformer Engine would say so only in the first forward pass."""
-    model, sizes, unit = run.architecture, run.sizes, get_fp8_align_size(config.fp8_recipe)
+    model, sizes, unit = run.architecture, run.sizes, get_fp8_align_size(recipe)
     tokens = run.config.data.seq_length * sizes.micro_batch // sizes.cp // (sizes.tp if sizes.sequence_parallel else 1)
     keys, heads = model.linear_num_key_heads * model.linear_key_head_dim, model.linear_num_value_heads
     rows = 2 * (keys + heads * model.linear_value_head_dim + heads)
-    problem = f"megatron.fp8 with the {config.fp8_recipe} recipe needs multiples of {unit}"
+    problem = f"megatron.fp8 with the {recipe} recipe needs multiples of {unit}"
     if rows // sizes.tp % unit:
         working = [str(tp) for tp in range(1, sizes.tp) if rows % (tp * unit) == 0 and sizes.tp % tp == 0]
         remedy = f"Use TP {' or '.join(working)}" if working else "Use another recipe, or no FP8"

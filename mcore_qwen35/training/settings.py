@@ -13,8 +13,9 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.model.config import construct
+from mcore_qwen35.model.config_checks import check_values
 from mcore_qwen35.training.fields import typed_fields
-from mcore_qwen35.training.megatron_config import transformer_config
+from mcore_qwen35.training.megatron_config import check_fp8_sizes, transformer_config
 
 _OUR_OPTIMIZER_FIELDS = ("lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad")
 _NEED_DISTRIBUTED_OPTIMIZER = ("use_precision_aware_optimizer", "optimizer_cpu_offload", "overlap_param_gather")
@@ -42,6 +43,11 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
             flash_linear.check_backward_pass()
     optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
     ddp = typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp)
+    if optimizer.get("use_precision_aware_optimizer") and not is_installed("transformer_engine"):
+        raise UserError(
+            "optimizer.use_precision_aware_optimizer needs Transformer Engine's Adam on a GPU. "
+            f"Remove it, or on a GPU machine {INSTALL_GPU_EXTRA}."
+        )
     _check_support(optimizer, ddp, device_type)
 
     has_replicas = max(run.sizes.dp * run.sizes.cp, run.sizes.expert_dp) > 1
@@ -79,6 +85,15 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
     )
 
 
+def check_without_transformer_engine(run: Run) -> None:
+    """Checks as much of the settings that need Transformer Engine as can be known where it is absent."""
+    optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
+    _check_support(optimizer, typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp), "meta")
+    check_values(asked := typed_fields(TransformerConfig, "megatron", run.config.megatron))
+    if asked.get("fp8"):
+        check_fp8_sizes(asked.get("fp8_recipe", TransformerConfig.fp8_recipe), run)
+
+
 def _in_either(key: str, optimizer: dict[str, Any], ddp: dict[str, Any], default: bool) -> bool:
     """Megatron has the field in both configs, and goes wrong unless they agree."""
     given = {section[key] for section in (optimizer, ddp) if key in section}
@@ -90,11 +105,6 @@ def _in_either(key: str, optimizer: dict[str, Any], ddp: dict[str, Any], default
 def _check_support(optimizer: dict[str, Any], ddp: dict[str, Any], device_type: str) -> None:
     if optimizer.get("optimizer", "adam") != "adam":
         raise UserError(f"optimizer.optimizer is {optimizer['optimizer']!r}; only adam (which is AdamW) is supported.")
-    if optimizer.get("use_precision_aware_optimizer") and not is_installed("transformer_engine"):
-        raise UserError(
-            "optimizer.use_precision_aware_optimizer needs Transformer Engine's Adam on a GPU. "
-            f"Remove it, or on a GPU machine {INSTALL_GPU_EXTRA}."
-        )
     if optimizer.get("optimizer_cpu_offload") and not optimizer.get("use_precision_aware_optimizer"):
         raise UserError(
             "optimizer.optimizer_cpu_offload needs optimizer.use_precision_aware_optimizer: true, and a GPU."

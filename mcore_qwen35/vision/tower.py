@@ -39,6 +39,7 @@ def build_tower(vision: Vision, config: TransformerConfig) -> Any:
         tower = _tower(vision.config)
     adopt(tower, config)
     if config.recompute_granularity == "full":
+        tower.main_input_name = "pixel_values"  # transformers would otherwise look for token embeddings, and warn.
         tower.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
     return tower
 

@@ -67,12 +67,14 @@ class DFlashDrafter(StandaloneDrafter):
         return [weight / (sum(weights) or 1) for weight in weights]
 
     def work(self, sequences: float, tokens: float, supervised: float) -> DraftWork:
-        """It counts the products with its weights, and leaves out attention."""
+        """Its FLOPs are the products with its weights, and leave out attention."""
         sizes = self.sizes
         rows = sizes.block_size * min(supervised, self.settings.num_anchors * sequences)
         read = len(self.target_layers) * sizes.hidden_size
         reading = read * sizes.hidden_size
-        widths = sizes.num_hidden_layers * (4 * sizes.intermediate_size + 16 * sizes.hidden_size)
+        # Each norm keeps its input in fp32, and its output twice. Attention keeps its inputs before and after RoPE.
+        attention = sizes.head_dim * 10 * (sizes.num_attention_heads + sizes.num_key_value_heads)
+        widths = sizes.num_hidden_layers * (4 * sizes.intermediate_size + 8 * sizes.hidden_size + attention)
         return DraftWork(2 * (reading * tokens + (self.size - reading) * rows), rows, rows * widths + 2 * read * tokens)
 
     def describe_limit(self) -> str:

@@ -1,7 +1,6 @@
 """Estimates of the bytes that each part saves for its backward pass, and of those that it needs only briefly.
 
-They follow the tensors that `model/` and `kernels/` save. The `torch` backend's are tested against measurements;
-the fused kernels' are read from Transformer Engine's and flash-linear-attention's sources.
+They follow the tensors that the modules save. A CPU's are tested against measurements, and a GPU's against rehearsals.
 """
 
 from typing import NamedTuple
@@ -18,11 +17,13 @@ class Bytes(NamedTuple):
     workspace: float
 
 
-def block_bytes(work: Workload, block: Block) -> Bytes:
+def block_bytes(work: Workload, block: Block, on_gpu: bool) -> Bytes:
     """Every block keeps its input and the norm of it."""
-    inside = {"gdn": _gdn, "attention": _attention, "mlp": _mlp, "join": _join}[block](work)
+    inside = {"gdn": _gdn, "attention": _attention, "mlp": _mlp, "join": _join}[block](work, on_gpu)
     in_norm = 2 * work.state_bytes * 4 / work.itemsize
-    return Bytes(2 * work.state_bytes + inside.kept, work.state_bytes + max(in_norm, inside.workspace))
+    return Bytes(
+        2 * work.state_bytes + inside.kept, (1 + 2 * on_gpu) * work.state_bytes + max(in_norm, inside.workspace)
+    )
 
 
 def later_step_bytes(work: Workload) -> float:
@@ -30,50 +31,63 @@ def later_step_bytes(work: Workload) -> float:
     return 7 * Widths.of(work.model).queries / work.tp * work.tokens * work.itemsize
 
 
-def _gdn(work: Workload) -> Bytes:
+def _gdn(work: Workload, on_gpu: bool) -> Bytes:
     model, width, size = work.model, Widths.of(work.model), work.itemsize
     heads, keys, values = model.linear_num_value_heads, width.gdn_keys, width.gdn_values
     states = values * model.linear_key_head_dim / _CHUNK
     # The projection's output, the delta rule's output, and the gated norm of that.
     kept: float = size * (2 * keys + 4 * values + 2 * heads)
-    if work.backend == "torch":
+    if on_gpu and size == 2:  # flash-linear-attention's kernels
+        kept += size * (2 * keys + values + heads * _CHUNK)
+        brief = size * (2 * states + 8 * values)
+    else:
         convolved = 2 * keys + (values if size == 4 else 0)
         kept += 4 * (convolved + 2 * keys + 2 * values + heads * _CHUNK + states)
         brief = 4 * (states + 5 * heads * _CHUNK + 5 * values)
-    else:
-        kept += size * (2 * heads * model.linear_key_head_dim + values + heads * _CHUNK)
-        brief = size * (2 * states + 6 * values)
     return Bytes(*(amount * work.tokens / work.tp for amount in (kept, brief)))
 
 
-def _attention(work: Workload) -> Bytes:
+def _attention(work: Workload, on_gpu: bool) -> Bytes:
     width, size = Widths.of(work.model), work.itemsize
     queries, keys = width.queries / work.tp, max(width.keys / work.tp, work.model.head_dim)
-    # The projection's output; the queries before their norm; what attention reads and writes; its gate and the product.
-    kept = size * (2 * (queries + keys) + queries + (queries + 2 * keys) + 3 * queries) + 4 * queries
+    # The projection's output, what attention reads and writes, and the product with the gate.
+    kept = size * (2 * (queries + keys) + (queries + 2 * keys) + 2 * queries)
+    if work.cp > 1:  # Each CP rank attends with at least one KV head, and the output is traded back into a new tensor.
+        kept += size * (queries + 2 * max(0, work.cp * work.model.head_dim - keys))
+    if not on_gpu:  # The queries' norm and the gate are then not fused.
+        kept += (2 * size + 4) * queries
     return Bytes(kept * work.tokens, 4 * 3 * queries * work.tokens)
 
 
-def _mlp(work: Workload) -> Bytes:
+def _mlp(work: Workload, on_gpu: bool) -> Bytes:
     model, size = work.model, work.itemsize
     width = Widths.of(model).mlp / work.tp * work.tokens * size
     # Gate, up and their product; without the fused SwiGLU, also the two factors.
-    kept = (5 if work.backend == "torch" else 3) * width
+    kept = (3 if on_gpu else 5) * width
     if not model.experts:
         return Bytes(kept, 2 * width)
-    routed = work.own_tokens * model.experts.num_experts_per_tok * size
-    inputs, inner = routed * model.hidden_size * work.etp, routed * model.experts.moe_intermediate_size
+    inputs, inner = routed_bytes(work)
     router = work.own_tokens * model.experts.num_experts * 8
-    return Bytes(kept + work.state_bytes + router + inputs + 3 * inner, 2.5 * inputs)
+    # A GPU's dispatcher sorts the tokens, exchanges them and sorts them again, each time into a new tensor.
+    return Bytes(kept + work.state_bytes + router + inputs + 3 * inner, (4 if on_gpu else 2.5) * inputs)
 
 
-def _join(work: Workload) -> Bytes:
+def routed_bytes(work: Workload) -> tuple[int, int]:
+    """Returns the bytes of the routed experts' inputs, and of their activation's outputs."""
+    if not (experts := work.model.experts):
+        return 0, 0
+    routed = work.own_tokens * experts.num_experts_per_tok * work.itemsize
+    return routed * work.model.hidden_size * work.etp, routed * experts.moe_intermediate_size
+
+
+def _join(work: Workload, on_gpu: bool) -> Bytes:
     """It keeps the embeddings, their norm, and the state before the head's last norm."""
     return Bytes(3 * work.state_bytes, 0)
 
 
 def loss_bytes(work: Workload, terms: int, taught: bool, table_gradients: int, on_gpu: bool) -> Bytes:
-    """The fused loss keeps its gradients in place of the logits: the projection's in fp32."""
+    """The fused loss keeps its gradients in place of the logits. The projection's goes into an fp32 `main_grad`."""
+    table_gradients *= not work.fp32_gradients
     size, columns = work.itemsize, work.model.vocab_size // work.tp
     rows = terms * work.tokens * work.rows.supervised
     states = rows * work.model.hidden_size * size

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mcore_qwen35.config.cluster_section import Device
 from mcore_qwen35.config.sizes import Sizes
-from mcore_qwen35.planning.costs.activations import block_bytes, later_step_bytes, loss_bytes
+from mcore_qwen35.planning.costs.activations import block_bytes, later_step_bytes, loss_bytes, routed_bytes
 from mcore_qwen35.planning.costs.parts import Cost, Costs, Part, Rates, in_turn, parts_of
 from mcore_qwen35.planning.costs.shapes import MTP_BLOCKS, Block, Widths, mixing_flops, projection_flops, weight_flops
 from mcore_qwen35.planning.costs.state import block_parameters
@@ -13,7 +13,7 @@ from mcore_qwen35.planning.costs.workload import Workload
 _BANDWIDTH_REACHED = 0.8
 _FP32_SLOWDOWN = 15  # torch's fp32 products don't use the tensor cores
 _PASSES = (3, 5)  # over the bytes that a block keeps, forward and backward
-_LOGIT_BYTES = 40  # read and written for each logit by the fused loss's steps in fp32
+_LOGIT_BYTES = {False: 40, True: 6}  # read and written for each logit by the fused loss, on a CPU and on a GPU
 _ADAM_BYTES = 44  # for each parameter: clearing, the norm, clipping, the moments and both weights
 
 
@@ -74,11 +74,11 @@ class Estimator:
         return work.tokens * work.model.hidden_size * work.itemsize * self.ring(work.tp, 1)
 
     def _embedding(self) -> Cost:
-        """torch makes the table's gradient whole, and Megatron then adds it to its own."""
+        """Unless the table's gradient goes into an fp32 `main_grad`, torch makes it whole, and Megatron adds that."""
         work, size = self.work, self.work.itemsize
-        table = work.table_size if work.table_trains else 0
+        table = work.table_size if work.table_trains and not work.fp32_gradients else 0
         forward = self.moving(4 * work.tp * work.state_bytes) + self._across_tp()
-        backward = forward + self.moving(table * (2 * size + 8)) if table else 0
+        backward = forward + self.moving(table * (2 * size + 8)) if work.table_trains else 0
         return Cost(forward, backward, 0, table * size + 2 * work.state_bytes)
 
     def _block(self, block: Block, in_mtp: bool = False) -> Cost:
@@ -86,11 +86,12 @@ class Estimator:
         trains = work.trainable.mode_of("mtp." if in_mtp else "decoder.") == "full"
         weights = self.computing(weight_flops(work.model, block) * work.tokens / work.tp)
         mixing = self.computing(mixing_flops(work.model, block, work.context) * work.tokens / work.tp)
-        kept, workspace = block_bytes(work, block)
+        kept, workspace = block_bytes(work, block, self.on_gpu)
         read = sum(each.size * each.itemsize for each in held)
         gradients = [each.size for each in held if each.trains]
-        if work.backend == "torch":  # Transformer Engine adds up weights' gradients in place
-            workspace = max(workspace, max(gradients, default=0) * work.itemsize)
+        if work.backend != "transformer_engine":  # That adds up weights' gradients in place.
+            beside = routed_bytes(work)[0] * (block == "mlp" and self.on_gpu)
+            workspace = max(workspace, max(gradients, default=0) * work.itemsize + beside)
         common = self._exchanges(block) + self.moving(read)
         forward = common + weights + mixing + self.moving(_PASSES[0] * kept)
         backward = common + weights * (1 + trains) + 2.5 * mixing + self.moving(_PASSES[1] * kept + 8 * sum(gradients))
@@ -118,8 +119,12 @@ class Estimator:
         rows = work.tokens * work.rows.supervised / work.tp
         logits = (lm + steps * (1 + taught)) * rows * work.model.vocab_size
         exchanges = (lm + steps) * self._across_tp()
-        forward = self.computing(products * rows * projection_flops(work.model)) + self.moving(_LOGIT_BYTES * logits)
-        clearing, adding = (self.moving(size * tables * work.table_size) for size in (4, 24))
+        forward = self.computing(products * rows * projection_flops(work.model)) + self.moving(
+            _LOGIT_BYTES[self.on_gpu] * logits
+        )
+        clearing, adding = (
+            self.moving(size * tables * work.table_size * (not work.fp32_gradients)) for size in (4, 24)
+        )
         return Cost(
             forward + exchanges + clearing,
             exchanges + adding,

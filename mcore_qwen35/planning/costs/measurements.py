@@ -25,6 +25,7 @@ _SCALABLE = (
     "ep",
     "etp",
     "sequence_parallel",
+    "fp32_gradients",
     "rows.supervised",
     "rows.document_length",
     "model.experts.num_experts",

@@ -51,6 +51,11 @@ class Options(BaseModel):
     exp_avg_sq_dtype: Itemsize = 4
 
     @property
+    def offloaded(self) -> float:
+        """Returns the share of the optimizer that runs on the host."""
+        return self.optimizer_offload_fraction if self.optimizer_cpu_offload else 0.0
+
+    @property
     def selectively_recomputed(self) -> tuple[str, ...]:
         return self.recompute_modules if self.recompute_granularity == "selective" else ()
 

@@ -18,6 +18,11 @@ from mcore_qwen35.planning.costs.state import (
     state_bytes,
     table_parameters,
 )
+from mcore_qwen35.planning.costs.tower import tower_bytes
+
+# For each parameter: its gradient and its weight cross PCIe at 50 GB/s, and a rank's share of the host's memory, at
+# about as much, serves Adam's 28 bytes.
+_OFFLOAD_SECONDS = (4 + 4 + 28) / 50e9
 
 
 class StageCost(NamedTuple):
@@ -69,6 +74,8 @@ class Pricing:
             self._head = self._state([Parameters(run.standalone.size, work.itemsize, trains=True)])
         tower = tower_size(run.vision) if run.vision else 0
         self._tower = self._state([Parameters(tower, work.itemsize, work.trainable.vision == "full")])
+        recomputes = self.options.recompute_granularity == "full"
+        self._tower_bytes = Cost(0, 0, *(tower_bytes(run, work, recomputes) if run.vision else (0, 0)))
 
     @cached_property
     def layer_seconds(self) -> float:
@@ -114,7 +121,8 @@ class Pricing:
 
     def _passes(self, placement: Placement, plan: StagePlan) -> Cost:
         work, parts = self.costs.work, self._parts
-        before = [parts["embedding"]] * plan.embeds_input + self._decoder(plan.layers)
+        before = [self._tower_bytes] * plan.has_vision + [parts["embedding"]] * plan.embeds_input
+        before += self._decoder(plan.layers)
         before += [Cost(0, 0, work.state_bytes, 0)] * (plan.has_final_norm and not work.frozen_trunk)
         head = [parts["mtp"]] if plan.has_mtp else []
         if head and self.options.recompute_granularity == "full":
@@ -125,7 +133,7 @@ class Pricing:
         if plan.has_loss:
             loss = [parts["both_losses" if loss else "lm_loss"]]
         # Where a stage reads its table twice, autograd holds the later use's gradient until it reaches the earlier.
-        gradient = work.table_size * work.itemsize * work.table_trains
+        gradient = work.table_size * work.itemsize * (work.table_trains and not work.fp32_gradients)
         projects_with_table = plan.projects and not plan.has_output_weight
 
         def beside_gradient(costs: list[Cost], is_held: bool) -> list[Cost]:
@@ -176,5 +184,6 @@ class Pricing:
             # The distributed optimizer scatters gradients and gathers weights, where an all-reduce gathers gradients.
             exchanged = held.trains * (size.gradients + (size.weights if shards > 1 else size.gradients)) / 2
             update = owned * rates.update + exchanged * (rates.expert_gradients if held.is_expert else rates.gradients)
+            update += owned * options.offloaded * _OFFLOAD_SECONDS
             states.append(_State(update, 4 * owned * (size.gradients < 4 * held.size), *size))
         return _total(states)

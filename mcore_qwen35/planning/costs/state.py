@@ -41,9 +41,8 @@ def state_bytes(held: Parameters, sizes: Sizes, options: Options) -> StateBytes:
     adam = (master + options.exp_avg_dtype + options.exp_avg_sq_dtype) / optimizer_shards(
         sizes, options, held.is_expert
     )
-    on_device = 1 - options.optimizer_offload_fraction if offload else 1
     gradient = 4 if options.grad_reduce_in_fp32 else weight
-    return StateBytes(held.size * weight, held.size * gradient, held.size * adam * on_device)
+    return StateBytes(held.size * weight, held.size * gradient, held.size * adam * (1 - options.offloaded))
 
 
 def table_parameters(work: Workload) -> Parameters:

@@ -9,7 +9,7 @@ from mcore_qwen35.architecture.trainable import LoraSection, Trainable
 from mcore_qwen35.architecture.values import Count, Positive, Ranks, Section
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.schema import Backend, Dtype
-from mcore_qwen35.planning.costs.options import is_measured, other_settings
+from mcore_qwen35.planning.costs.options import is_measured, other_settings, read_options
 
 
 class Rows(Section):
@@ -39,6 +39,7 @@ class Workload(Section):
     ep: Ranks
     etp: Ranks
     sequence_parallel: bool
+    fp32_gradients: bool = True
 
     @classmethod
     def of(cls, run: Run, rows: Rows) -> "Workload":
@@ -58,6 +59,7 @@ class Workload(Section):
             settings={key: value for key, value in other_settings(config).items() if key in measured},
             packing=config.data.packing,
             rows=rows,
+            fp32_gradients=read_options(config).grad_reduce_in_fp32 or config.model.dtype == "float32",
             seq_length=config.data.seq_length,
             micro_batch=sizes.micro_batch,
             **{name: getattr(sizes, name) for name in ("tp", "cp", "ep", "etp", "sequence_parallel")},

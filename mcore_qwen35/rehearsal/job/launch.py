@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mcore_qwen35.errors import RunError, UserError
+from mcore_qwen35.errors import RunError
 from mcore_qwen35.rehearsal.job.record import RankRecord, Request
 from mcore_qwen35.rehearsal.transfers import find_fault
 from mcore_qwen35.runtime.console import progress_bar
@@ -15,7 +15,6 @@ from mcore_qwen35.runtime.console import progress_bar
 
 def rehearse(request: Request) -> list[RankRecord]:
     """Returns each rank's record, once their transfers are known to match."""
-    _check(request)
     run, ranks = request.run, request.pipeline_ranks
     passes = len(ranks) * sum(request.steps) * run.placement.layout.vp_size
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "RANK": "1", "LOCAL_RANK": "0"}
@@ -36,17 +35,3 @@ def rehearse(request: Request) -> list[RankRecord]:
     if fault := find_fault(events, {rank * each: f"pipeline rank {rank}" for rank in ranks}):
         raise RunError(f"The ranks' transfers don't match. {fault}")
     return [outcomes[rank] for rank in ranks]
-
-
-def _check(request: Request) -> None:
-    run, experts = request.run, request.run.architecture.experts
-    if absent := [rank for rank in request.pipeline_ranks if not 0 <= rank < run.sizes.pp]:
-        raise UserError(f"--pipeline-ranks: there is no rank {absent[0]}; they are 0 to {run.sizes.pp - 1}.")
-    most = min(run.sizes.ep, experts.num_experts / experts.num_experts_per_tok) if experts else 1
-    if not 1 <= request.imbalance <= most:
-        why = (
-            "at which the busiest expert rank has all that it can get"
-            if most > 1
-            else "since no ranks share out experts"
-        )
-        raise UserError(f"--imbalance is {request.imbalance:g}. It must be at least 1 and at most {most:g}, {why}.")

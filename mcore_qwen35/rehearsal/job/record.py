@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.schedule import choose_group_size
 from mcore_qwen35.planning.costs.workload import Rows
 from mcore_qwen35.rehearsal.transfers import Event
 
+MODELLED = "settings that were left out, as `plan` models them"
 KINDS = ("weights", "gradients", "optimizer", "activations", "temporary")
 
 
@@ -16,6 +18,19 @@ class Request:
     pipeline_ranks: tuple[int, ...]
     rows: Rows
     imbalance: float = 1.0
+
+    def __post_init__(self) -> None:
+        run, experts = self.run, self.run.architecture.experts
+        if absent := [rank for rank in self.pipeline_ranks if not 0 <= rank < run.sizes.pp]:
+            raise UserError(f"--pipeline-ranks: there is no rank {absent[0]}; they are 0 to {run.sizes.pp - 1}.")
+        most = min(run.sizes.ep, experts.num_experts / experts.num_experts_per_tok) if experts else 1
+        if not 1 <= self.imbalance <= most:
+            why = (
+                "at which the busiest expert rank has all that it can get"
+                if most > 1
+                else "since no ranks share out experts"
+            )
+            raise UserError(f"--imbalance is {self.imbalance:g}. It must be at least 1 and at most {most:g}, {why}.")
 
     @property
     def steps(self) -> list[int]:
@@ -54,6 +69,7 @@ class RankRecord:
     save_chunks: int
     save_bytes: int
     events: list[Event]
+    planned_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
@@ -62,6 +78,10 @@ class RankRecord:
     @property
     def peak_by_kind(self) -> dict[str, int]:
         return {kind: sum(holder.bytes for holder in self.holders if holder.kind == kind) for kind in KINDS}
+
+    @property
+    def modelled_bytes(self) -> int:
+        return sum(holder.bytes for holder in self.holders if holder.line == MODELLED)
 
     def total(self, count: str) -> int:
         return sum(self.counts[count].values())

@@ -4,6 +4,7 @@
 """
 
 import gc
+import logging
 import multiprocessing.connection
 import os
 import pickle
@@ -31,6 +32,7 @@ def main(folder: Path) -> None:
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]
     set_cuda_environment(request.run.config)
     warnings.filterwarnings("ignore", ".*NCCL support is not compiled")
+    logging.getLogger("fla").setLevel(logging.ERROR)  # It advises on the GPU that it takes this for.
     torch.set_num_threads(1)
     plug_in(has_values=False)
     start_device()

@@ -1,0 +1,32 @@
+"""The options with which `plan` and `check` are told what the data is like."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from mcore_qwen35.architecture.values import problem_of
+from mcore_qwen35.config.schema import RunConfig
+from mcore_qwen35.errors import UserError
+
+if TYPE_CHECKING:
+    from mcore_qwen35.planning.costs.workload import Rows
+
+
+def add_row_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--supervised", type=float, metavar="SHARE", help="of tokens that have a loss; default 1")
+    parser.add_argument("--document-length", type=int, metavar="N", help="in a pack; default: the whole sequence")
+
+
+def read_rows(arguments: Namespace, config: RunConfig, default: "Rows | None" = None) -> "Rows":
+    from mcore_qwen35.planning.costs.workload import Rows
+
+    if arguments.document_length and not config.data.packing:
+        raise UserError("--document-length describes packs, and data.packing is false. Remove one of the two.")
+    given = {name: value for name in Rows.model_fields if (value := getattr(arguments, name)) is not None}
+    try:
+        return Rows.model_validate((default or Rows()).model_dump() | given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = "--" + str(first["loc"][0]).replace("_", "-")
+        raise UserError(f"{option} is {first['input']}: {problem_of(first)}.") from None

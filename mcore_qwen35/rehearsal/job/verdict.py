@@ -1,0 +1,38 @@
+"""Sets a rehearsal beside the planner's estimate, and says whether the job fits."""
+
+from dataclasses import replace
+
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.planning.planner import Planner
+from mcore_qwen35.planning.remedies import CostsOf, in_units, limit_in_words, mends
+from mcore_qwen35.rehearsal.job.launch import rehearse
+from mcore_qwen35.rehearsal.job.record import MODELLED, Holder, RankRecord, Request
+
+
+def rehearse_as(job: Run, request: Request, costs_of: CostsOf) -> list[RankRecord]:
+    """`request.run` may lack settings of `job` that this machine can't run. The planner says what those save."""
+    like_built = job.varied({"model.backend": request.run.config.model.backend})
+    whole, built = (Planner(run, costs_of(run)).as_written.ranks for run in (like_built, request.run))
+    records = []
+    for record in rehearse(request):
+        wanted, ran = whole[record.pipeline_rank], built[record.pipeline_rank]
+        changes = {kind: getattr(wanted, kind) - getattr(ran, kind) for kind in ("optimizer", "activations")}
+        holders = [Holder(kind, MODELLED, size) for kind, size in changes.items() if size]
+        records.append(replace(record, holders=record.holders + holders, planned_bytes=wanted.memory_bytes))
+    return records
+
+
+def require_fit(job: Run, records: list[RankRecord], costs_of: CostsOf) -> None:
+    planner, fullest = Planner(job, costs_of(job)), max(records, key=lambda record: record.peak_bytes)
+    if fullest.peak_bytes <= planner.limit:
+        return
+    others = [str(each.pipeline_rank) for each in records if each.peak_bytes > planner.limit and each is not fullest]
+    # A mend must leave room for what the planner doesn't see, such as uneven routing.
+    unseen = max(0, *(record.peak_bytes - record.planned_bytes for record in records))
+    raise UserError(
+        f"The job doesn't fit. Pipeline rank {fullest.pipeline_rank} peaks at {in_units(fullest.peak_bytes)} in "
+        f"{fullest.peak_in}, which is {in_units(fullest.peak_bytes - planner.limit)} above {limit_in_words(planner)}."
+        + f" Also too full: {', '.join(others)}." * bool(others)
+        + f"\n{mends(planner, planner.as_written, costs_of, margin=unseen)}"
+    )
