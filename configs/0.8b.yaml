@@ -1,5 +1,5 @@
 # The dense, tied 0.8B on 8 GPUs, data-parallel.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-0.8b   # to fine-tune instead: Qwen/Qwen3.5-0.8B, and remove `init`
   init: random

@@ -1,5 +1,5 @@
 # The 122B on 64 GPUs.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-122b-a10b   # to fine-tune instead: Qwen/Qwen3.5-122B-A10B, and remove `init`
   init: random
@@ -9,7 +9,7 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 4
-  pipeline_model_parallel_layout: "Et*13|t*14|t*13|t*8mL"
+  pipeline_model_parallel_layout: "Et*13|t*13|t*13|t*9mL"
   tensor_model_parallel_size: 2
   expert_model_parallel_size: 8   # the experts exchange tokens within a node
 data:

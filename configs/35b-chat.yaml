@@ -1,5 +1,5 @@
 # The 35B, fine-tuned on conversations on 32 GPUs. See the masks first: mcore-qwen35 prepare THIS.yaml --show 3
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B
   tokenizer: Qwen/Qwen3.5-35B-A3B
@@ -8,7 +8,7 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 4
-  pipeline_model_parallel_layout: "Et*12|t*13|t*12|t*3mL"
+  pipeline_model_parallel_layout: "Et*12|t*12|t*11|t*5mL"
   expert_model_parallel_size: 8
 data:
   train: data/chat/train-*.jsonl

@@ -1,12 +1,12 @@
 # Fine-tunes the 35B on 32 GPUs, with a head that follows the model and never moves it.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
 cluster:
   world_size: 32
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*13|t*13|t*13|tmL"
+  pipeline_model_parallel_layout: "Et*12|t*12|t*12|t*4mL"
   expert_model_parallel_size: 8
 data:
   train: data/train.jsonl

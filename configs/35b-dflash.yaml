@@ -1,5 +1,5 @@
 # Trains a DFlash drafter for the frozen 35B, on 8 GPUs. Five layers' outputs reach it from the first two stages.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
 cluster:

@@ -1,14 +1,13 @@
-# Tunes only the 35B's MTP head, on 4 GPUs. The frozen layers run no backward pass, so two stages take nearly all.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# Tunes only the 35B's MTP head, on 4 GPUs. The frozen layers run no backward pass, so the head and the
+# loss weigh as much as thirteen of them.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
 cluster:
   world_size: 4
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*19|t*19|ttm|L"
-mtp:
-  loss_stage: mtp
+  pipeline_model_parallel_layout: "Et*13|t*13|t*14|mL"
 data:
   train: data/train.jsonl
   valid: data/valid.jsonl

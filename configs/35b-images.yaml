@@ -1,13 +1,13 @@
 # Fine-tunes the 35B and its vision tower on conversations with images, on 32 GPUs. The tower is on the first stage,
 # which therefore has fewer layers.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
 cluster:
   world_size: 32
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*10|t*15|t*15|mL"
+  pipeline_model_parallel_layout: "Et*8|t*13|t*13|t*6mL"
   expert_model_parallel_size: 8
 data:
   train: data/train.jsonl

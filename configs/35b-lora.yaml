@@ -1,12 +1,12 @@
 # LoRA on the 35B, under a fully trained MTP head, on 8 GPUs.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
 cluster:
   world_size: 8
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*26|t*14mL"
+  pipeline_model_parallel_layout: "Et*24|t*16mL"
   expert_model_parallel_size: 4
 data:
   train: data/train.jsonl

@@ -1,5 +1,5 @@
-# The 35B on 32 GPUs. MTP and the loss weigh about ten layers.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# The 35B on 32 GPUs. MTP and the loss weigh about seven layers.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # to fine-tune instead: Qwen/Qwen3.5-35B-A3B, and remove `init`
   init: random
@@ -9,7 +9,7 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 4
-  pipeline_model_parallel_layout: "Et*12|t*13|t*13|ttmL"
+  pipeline_model_parallel_layout: "Et*12|t*12|t*11|t*5mL"
   expert_model_parallel_size: 8
 data:
   train: data/train.jsonl

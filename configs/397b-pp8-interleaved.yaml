@@ -1,5 +1,5 @@
 # The 397B on 256 GPUs, with two chunks on each rank. The last chunk holds only MTP and the loss.
-# `mcore-qwen35 check` passes on this file; no GPU has run it, and the check leaves activations out.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
   init: random
@@ -9,7 +9,7 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 8
-  pipeline_model_parallel_layout: "Et*4|(t*3|)*5(t*4|)*3(t*5|)*5t*4|mL"
+  pipeline_model_parallel_layout: "E(t*4|)*15mL"
   tensor_model_parallel_size: 2
   expert_model_parallel_size: 8   # the experts exchange tokens within a node
 data:

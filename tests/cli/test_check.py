@@ -79,6 +79,27 @@ def test_model_that_cannot_fit_the_device_is_refused():
     result.assert_refused("before any activation", "h100 has 79")
 
 
+def test_activations_that_would_not_fit_are_a_warning():
+    document = merged(on_256(BALANCED), {"cluster": {"device": "h100"}, "data": {"seq_length": 65536}})
+    assert "warning: the job may not fit" in command("check", document).succeeded().err
+    assert "warning: the job" not in command("check", document, {"data": {"seq_length": 1024}}).succeeded().err
+
+
+def test_settings_that_need_transformer_engine_are_checked_where_it_is_absent():
+    plain = merged({"model": {"path": "qwen3.5-35b-a3b", "init": "random"}}, parallel(ep=8, world=8))
+    fast = {
+        "megatron": {"fp8": "hybrid", "recompute_granularity": "selective", "recompute_modules": ["moe_act"]},
+        "optimizer": {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"},
+    }
+    result = command("check", plain, fast, arguments=["--json"]).succeeded()
+    assert "without megatron.fp8, recomputing moe_act, optimizer.use_precision_aware_optimizer" in result.err
+    saved = report(plain)["ranks"][0]["state_bytes"] - json.loads(result.out)["ranks"][0]["state_bytes"]
+    assert saved == pytest.approx(35.5e9 / 8 * 6, rel=0.01)
+    command("check", plain, fast, {"data": {"seq_length": 4100}}).assert_refused("4100 tokens")
+    command("check", plain, {"megatron": {"fp8_recipe": "delayed"}}).assert_refused("without megatron.fp8")
+    command("check", plain, fast, {"model": {"backend": "torch"}}).assert_refused("needs model.backend")
+
+
 def test_weights_that_are_at_hand_are_checked_too(tmp_path):
     tensors = random_tensors(text_config())
     del tensors["mtp.fc.weight"]

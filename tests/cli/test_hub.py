@@ -206,7 +206,7 @@ def in_new_processes(folder, model, *words, failures=0):
 
 
 RANK_SCRIPT = """
-from mcore_qwen35.config.model_source import locate_model
+from mcore_qwen35.sources.models import locate_model
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 
 share_hub_calls()

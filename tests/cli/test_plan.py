@@ -69,6 +69,8 @@ def test_shipped_config_fits_and_is_within_3_percent_of_the_best_at_its_vp(plan,
     assert given["fits"]
     if document["data"].get("images"):  # it leaves room for the tower, whose time no plan counts
         assert given["ranks"][0]["busy_seconds"] < best["ranks"][0]["busy_seconds"]
+    elif path.stem == "397b-pp8":  # It shows the MTP-only stage, and says that another layout is faster.
+        assert best["layout"].endswith("|t*4mL") and given["step_seconds"] < given["even"]["step_seconds"]
     else:
         assert given["step_seconds"] <= 1.03 * best["step_seconds"]
 
@@ -132,6 +134,7 @@ def test_a_device_and_a_world_size_are_enough(plan):
 
 def test_the_sizes_listed_are_the_fastest_of_all_and_the_yaml_gives_the_first(plan):
     document = {"model": {"path": "qwen3.5-27b"}, "cluster": {"device": "h100", "world_size": 32}}
+    document |= {"parallel": {"context_parallel_size": 1}, "train": {"micro_batch_size": 1}}
     listed, batch = report(plan(document, "--json")), {"train": {"global_batch_size": 128}}
     each = [
         plan(merged(document, batch, parallel(pp=pp, tp=tp, world=32)), "--json")
@@ -142,6 +145,55 @@ def test_the_sizes_listed_are_the_fastest_of_all_and_the_yaml_gives_the_first(pl
     text = plan(document).succeeded().out
     again = report(plan(merged(document, yaml.safe_load(text[text.index("parallel:\n") :])), "--json", "--no-search"))
     assert again["step_seconds"] == listed["step_seconds"]
+
+
+LONG = {
+    "model": {"path": "qwen3.5-397b-a17b"},
+    "cluster": {"device": "h100", "world_size": 128},
+    "data": {"seq_length": 32768},
+    "train": {"global_batch_size": 128},
+}
+ON_8 = {"model": THE_35B["model"], "cluster": {"device": "h100", "world_size": 8}, "train": {"global_batch_size": 64}}
+FULL = {"megatron": {"recompute_granularity": "full"}}
+MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+
+
+@pytest.mark.parametrize(
+    ("document", "by_hand"),
+    [
+        (LONG, parallel("E(t*4|)*15mL", tp=2, cp=4, ep=8, world=128) | FULL),
+        (ON_8, parallel(ep=8, world=8) | FULL | {"optimizer": MOMENTS}),
+    ],
+    ids=["397b-32k", "35b-on-8"],
+)
+def test_the_job_found_is_as_fast_as_one_found_by_hand_and_its_yaml_is_complete(plan, tmp_path, document, by_hand):
+    hand = report(plan(merged(document, by_hand), "--json", "--no-search"))
+    found = report(plan(document, "--json", "--yaml", tmp_path / "found.yaml", "optimizer.lr=3e-4"))
+    assert hand["fits"] and found["fits"] and found["step_seconds"] <= hand["step_seconds"]
+    written = yaml.safe_load((tmp_path / "found.yaml").read_text())
+    assert written == found["config"] and float(written["optimizer"]["lr"]) == 3e-4
+    again = report(plan(written, "--json", "--no-search"))
+    assert again["fits"] and again["step_seconds"] == found["step_seconds"]
+
+
+def test_a_choice_that_changes_the_arithmetic_is_marked_and_what_the_config_gives_is_kept(plan):
+    text = plan(ON_8).succeeded().out
+    assert "# This changes the arithmetic: Adam's moments are rounded to bf16.\n  exp_avg_dtype: bf16" in text
+    assert yaml.safe_load(text[text.index("\nmodel:\n") :])["cluster"] == ON_8["cluster"]
+    fixed = {"optimizer.exp_avg_dtype": "fp32", "train.micro_batch_size": 1, "parallel.tensor_model_parallel_size": 4}
+    found = report(plan(ON_8, "--json", *(f"{key}={value}" for key, value in fixed.items())))
+    assert found["fits"] and not found["changes_arithmetic"] and found["config"]["optimizer"]["optimizer_cpu_offload"]
+    assert not any(fixed.keys() & job["overrides"].keys() for job in found["sizes"])
+
+
+def test_a_pipeline_that_fits_is_planned_as_it_stands_and_one_that_does_not_gets_settings(plan):
+    document = merged(THE_35B, {"cluster": {"device": "h200", "world_size": 64}})
+    document["parallel"] = {"pipeline_model_parallel_size": 4}
+    found = report(plan(document, "--json"))
+    assert not found["sizes"] and found["faster"]["step_seconds"] < found["step_seconds"]
+    assert found["faster"]["overrides"]["parallel.expert_model_parallel_size"] > 1
+    found = report(plan(ON_32, "--json", "data.seq_length=16384"))
+    assert found["fits"] and found["given"] is not None and "megatron.recompute_granularity" in found["overrides"]
 
 
 def test_a_best_layout_that_only_we_can_train_comes_with_one_for_megatron_lm(plan):
@@ -157,7 +209,7 @@ def test_a_best_layout_that_only_we_can_train_comes_with_one_for_megatron_lm(pla
     "changes", [parallel(pp=4, ep=2, world=8), parallel(), {"cluster": {"world_size": 4}}], ids=str
 )
 def test_where_nothing_fits_it_says_by_how_much_and_each_remedy_works(plan, changes):
-    document = merged(THE_35B, changes)
+    document = merged(THE_35B, changes, {"model": {"backend": "torch"}})  # which can't shrink the optimizer
     (result := plan(document)).assert_refused("above the limit of 71.1 GiB (90% of a rank's on h100)")
     needed, above = map(float, re.search(r"needs ([\d.]+) GiB.* is ([\d.]+) GiB above", result.err).groups())
     assert needed - above == pytest.approx(71.1, abs=0.11)
@@ -228,8 +280,9 @@ def test_check_builds_the_layout_that_estimates_choose_for_auto(plan):
         ("--save-costs a.json", "Add --profile"),
         ("--svg no/such/a.svg", "a folder that exists"),
         ("--svg CONFIG", "would be lost"),
+        ("--yaml CONFIG", "would be lost"),
         ("--costs absent.json", "does not exist"),
-        ("--sizes cluster.world_size=7", "No TP, PP and EP"),
+        ("--sizes cluster.world_size=7 model.backend=torch", "No TP, PP and EP"),
     ],
 )
 def test_bad_input_is_named(plan, tmp_path, arguments, words):

@@ -18,8 +18,8 @@ def _what_megatron_does(document):
     trainer, data = start_trainer(document)
     log, microbatches = [], []
 
-    def after_forward(stage, arguments, output):
-        number = next(index for index, inputs in enumerate(microbatches) if inputs is arguments[0])
+    def after_forward(stage, _, arguments, output):
+        number = next(index for index, inputs in enumerate(microbatches) if inputs is arguments["microbatch"])
         log.append((stage.plan.index, number, False))
         output.register_hook(lambda _: log.append((stage.plan.index, number, True)))
 
@@ -36,7 +36,7 @@ def _what_megatron_does(document):
     megatrons, P2PCommunicator._communicate = P2PCommunicator._communicate, communicate
     usual_inputs, trainer.pipeline.inputs = trainer.pipeline.inputs, inputs
     for stage in trainer.stages:
-        stage.register_forward_hook(after_forward)
+        stage.register_forward_hook(after_forward, with_kwargs=True)
     trainer.step(data.train)
     return log
 

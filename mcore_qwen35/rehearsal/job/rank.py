@@ -104,6 +104,6 @@ def _holders(trainer: Trainer, history: list[Block], began: int, forward_ends: l
     for block in history[: MEMORY.peak_time]:
         if block.freed >= MEMORY.peak_time and block.size:
             ends = forward_ends[bisect.bisect_right(forward_ends, block.born) :][:1]
-            is_activation = block.born >= began and any(end < block.freed for end in ends)
+            is_activation = block.born >= began > 0 and any(end < block.freed for end in ends)
             sizes[kinds.get(block, "activations" if is_activation else "temporary"), block.line] += block.size
     return [Holder(kind, line, size) for (kind, line), size in sizes.most_common()]

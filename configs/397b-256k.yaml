@@ -1,0 +1,38 @@
+# The 397B on 256 GPUs at its full context of 262,144 tokens, which 16 ranks of each stage share.
+# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
+model:
+  path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
+  init: random
+  tokenizer: Qwen/Qwen3.5-397B-A17B
+cluster:
+  world_size: 256
+  device: h100
+parallel:
+  pipeline_model_parallel_size: 16
+  pipeline_model_parallel_layout: "E(t*4|)*15mL"
+  tensor_model_parallel_size: 2
+  context_parallel_size: 8
+  expert_model_parallel_size: 8   # the experts exchange tokens within a node
+data:
+  train: data/train.jsonl
+  valid: data/valid.jsonl
+  seq_length: 262_144
+train:
+  train_iters: 1000
+  micro_batch_size: 1
+  global_batch_size: 64
+  save_interval: 50
+  async_save: true
+optimizer:
+  lr: 2e-5
+  lr_warmup_iters: 50
+  lr_decay_style: WSD
+  lr_wsd_decay_iters: 200
+  adam_beta2: 0.95
+  weight_decay: 0.1
+ddp:
+  overlap_param_gather: true
+megatron:
+  recompute_granularity: full
+output:
+  dir: runs/397b-256k
