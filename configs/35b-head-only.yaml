@@ -7,7 +7,7 @@ cluster:
   world_size: 4
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*13|t*13|t*14|mL"
+  pipeline_model_parallel_layout: "Et*15|t*15|t*10m|L"
 data:
   train: data/train.jsonl
   valid: data/valid.jsonl

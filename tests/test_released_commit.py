@@ -75,7 +75,8 @@ def test_its_checkpoint_and_token_cache_resume_to_the_same_losses(release, store
     assert cached and sorted((release / "cache").rglob("*")) == cached
     for ours, theirs in zip(read_metrics(release / kind), expected, strict=True):
         theirs = {name: value for name, value in theirs.items() if name != "step_seconds"}
-        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-4)
+        for name, value in theirs.items():
+            assert ours[name] == (None if value is None else pytest.approx(value, rel=1e-4)), name
 
 
 def test_its_yaml_files_and_public_names_still_work(release):

@@ -72,7 +72,9 @@ def _expand_trainable(value: Any) -> Any:
     for name in STANDALONE.keys() & value.keys():
         if value[name] != "full" or any(mode not in ("frozen", None) for part, mode in value.items() if part != name):
             title = STANDALONE[name].title
-            raise ValueError(f"a {title} drafter trains in full on a frozen model, so no other part can train with it")
+            raise ValueError(
+                f"a {title} drafter trains on a frozen model, and in full, so no other part can train with it"
+            )
         return {"language_model": "frozen", "mtp": "frozen", **value}
     return {"mtp": "lora", **value} if value.get("language_model") == "lora" else value
 

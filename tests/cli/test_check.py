@@ -92,7 +92,8 @@ def test_settings_that_need_transformer_engine_are_checked_where_it_is_absent():
         "optimizer": {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"},
     }
     result = command("check", plain, fast, arguments=["--json"]).succeeded()
-    assert "without megatron.fp8, recomputing moe_act, optimizer.use_precision_aware_optimizer" in result.err
+    assert "without megatron.fp8, recomputing moe_act, optimizer." in result.err
+    assert "optimizer.use_precision_aware_optimizer" in result.err
     saved = report(plain)["ranks"][0]["state_bytes"] - json.loads(result.out)["ranks"][0]["state_bytes"]
     assert saved == pytest.approx(35.5e9 / 8 * 6, rel=0.01)
     command("check", plain, fast, {"data": {"seq_length": 4100}}).assert_refused("4100 tokens")

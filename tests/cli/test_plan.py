@@ -198,6 +198,7 @@ def test_a_pipeline_that_fits_is_planned_as_it_stands_and_one_that_does_not_gets
 
 def test_a_best_layout_that_only_we_can_train_comes_with_one_for_megatron_lm(plan):
     document = yaml.safe_load(next(path for path in CONFIGS if path.stem == "35b-lora").read_text())
+    document = merged(document, {"mtp": {"num_steps": 3}})
     found = report(plan(document, "--json"))
     assert found["pipeline_model_parallel_size"] == 2 < found["layout"].count("|")
     assert found["layout"].endswith("m|L") and found["portable"]["layout"].endswith("mL")

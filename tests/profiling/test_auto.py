@@ -116,9 +116,9 @@ def with_a_slow_second_stage():
 
     from mcore_qwen35.pipeline.chunk import ModelChunk
 
-    def forward(stage, *arguments):
+    def forward(stage, *arguments, **named):
         time.sleep(0.25 * (stage.plan.index == 1))
-        return usual(stage, *arguments)
+        return usual(stage, *arguments, **named)
 
     usual, ModelChunk.forward = ModelChunk.forward, forward
 

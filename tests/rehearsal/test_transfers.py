@@ -6,7 +6,7 @@ from mcore_qwen35.rehearsal.transfers import Post, Transfer, Wait, find_fault
 
 
 def fault(*programs):
-    """A step is `kind peer shape`. Steps with `+` between them are one batch, and one that ends in `&` isn't waited for."""
+    """A step is `kind peer shape`. A `+` joins steps into a batch, and a step that ends in `&` is not waited for."""
 
     def events(program):
         for number, step in enumerate(program):

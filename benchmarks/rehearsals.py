@@ -1,0 +1,40 @@
+"""Rehearses every rank of each file in configs/, and sets the planner's memory beside the result."""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.sides import run_process
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", nargs="*", type=Path, default=sorted(CONFIGS.glob("*.yaml")), help="default: all")
+    print("| Config | Backend | Ranks | Fullest, GiB | `plan`'s errors | Seconds | Largest process, GB |")
+    print("|---" * 7 + "|")
+    failures = 0
+    for path in parser.parse_args().configs:
+        started = time.monotonic()
+        try:
+            output, resident = run_process("-m", "mcore_qwen35", "check", path, "--rehearse", "--json")
+        except RuntimeError as error:
+            print(f"{path.stem} failed: {error}", flush=True)
+            failures += 1
+            continue
+        ranks = (report := json.loads(output))["ranks"]
+        errors = [rank["planned_bytes"] / rank["peak_bytes"] - 1 for rank in ranks]
+        print(
+            f"| `{path.stem}` | {report['backend']} | {len(ranks)} "
+            f"| {max(rank['peak_bytes'] for rank in ranks) / 2**30:.1f} | {min(errors):+.1%} to {max(errors):+.1%} "
+            f"| {time.monotonic() - started:.0f} | {resident / 1e9:.1f} |",
+            flush=True,
+        )
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
