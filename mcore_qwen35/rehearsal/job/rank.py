@@ -66,7 +66,7 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], No
         settings.backend,
         _holders(trainer, history, began, forward_ends),
         phases[began],
-        _extrapolated(tallies, request.steps, run.sizes.microbatches),
+        extrapolated(tallies, request.steps, run.sizes.microbatches),
         len(chunks),
         sum(chunk.nbytes for chunk in chunks.values()),
         events,
@@ -78,7 +78,8 @@ def _set_microbatches(trainer: Trainer, run: Run, count: int) -> None:
     trainer.run = trainer.pipeline.run = replace(run, sizes=sizes)
 
 
-def _extrapolated(tallies: list[Tallies], steps: list[int], microbatches: int) -> dict[str, dict[str, int]]:
+def extrapolated(tallies: list[Tallies], steps: list[int], microbatches: int) -> dict[str, dict[str, int]]:
+    """Returns the counts of a step of `microbatches`, from those of the shorter steps that ran."""
     before, last = tallies[-2:]
     repeats = (microbatches - steps[-1]) // max(1, steps[-1] - steps[-2])
     return {

@@ -17,6 +17,7 @@ import torch
 
 from mcore_qwen35.compat.device import start_device
 from mcore_qwen35.config.cuda_environment import set_cuda_environment
+from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.rehearsal.job.record import Request
 from mcore_qwen35.rehearsal.virtual_gpu import plug_in
@@ -24,22 +25,27 @@ from mcore_qwen35.rehearsal.virtual_gpu import plug_in
 _MOST_AT_ONCE = 4
 
 
-def main(folder: Path) -> None:
-    request: Request = pickle.loads((folder / "request").read_bytes())
-    progress = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    if request.run.config.model.backend == "torch":
+def start_hollow_gpu(run: Run) -> None:
+    if run.config.model.backend == "torch":
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]
-    set_cuda_environment(request.run.config)
+    set_cuda_environment(run.config)
     warnings.filterwarnings("ignore", ".*NCCL support is not compiled")
     logging.getLogger("fla").setLevel(logging.ERROR)  # It advises on the GPU that it takes this for.
     torch.set_num_threads(1)
     plug_in(has_values=False)
     start_device()
     from mcore_qwen35.rehearsal.job.fused_kernels import provide_fused_kernels
-    from mcore_qwen35.rehearsal.job.rank import rehearse_rank
 
     provide_fused_kernels()
+
+
+def main(folder: Path) -> None:
+    request: Request = pickle.loads((folder / "request").read_bytes())
+    progress = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    start_hollow_gpu(request.run)
+    from mcore_qwen35.rehearsal.job.rank import rehearse_rank
+
     gc.freeze()
 
     def rehearse(rank: int) -> None:

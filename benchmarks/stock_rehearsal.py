@@ -1,0 +1,141 @@
+"""Rehearses one rank of Megatron's own GPTModel, with Transformer Engine's specs, as `check --rehearse` does ours.
+
+It needs megatron-core 0.21, Transformer Engine and flash-linear-attention 0.6: `scripts/environment te-0.21.0`.
+"""
+
+import importlib
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.sides import run_process
+from mcore_qwen35.config.run import Run
+from mcore_qwen35.planning.costs.workload import Rows
+from mcore_qwen35.rehearsal.job.record import Request
+from mcore_qwen35.rehearsal.job.worker import start_hollow_gpu
+from tests.support.scenarios import make_run
+
+# As NVIDIA's recipes for Qwen3.5 have them.
+_STOCK = {
+    "experimental_attention_variant": "gdn",
+    "linear_attention_freq": 4,
+    "cross_entropy_loss_fusion": True,
+    "cross_entropy_fusion_impl": "native",
+}
+
+
+def rehearse_stock(document: dict[str, Any], pipeline_rank: int) -> dict[str, Any]:
+    """Returns the rank's `peak_bytes` and one step's counts, under the keys of `check --rehearse --json`."""
+    output, _ = run_process("-m", "benchmarks.stock_rehearsal", json.dumps(document), pipeline_rank)
+    return dict(json.loads(output.splitlines()[-1]))
+
+
+def _find_flash_linear() -> None:
+    """Megatron looks for these functions where flash-linear-attention 0.5 had them."""
+    from megatron.core.ssm.gated_delta_net import common, gdn
+
+    from mcore_qwen35.kernels.flash_linear import functions
+
+    found = {name: functions()[name] for name in ("causal_conv1d", "chunk_gated_delta_rule")}
+    for module in (common, gdn):
+        vars(module).update(found, l2norm=importlib.import_module("fla.modules.norm.l2norm").l2norm, HAVE_FLA=True)
+
+
+def _chunks(run: Run, config: Any, pipeline_rank: int) -> Iterator[torch.nn.Module]:
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
+
+    model = run.architecture
+    for plan in run.placement.stages_of(pipeline_rank):
+        # Megatron would copy the stage's last layer for the head, which may be GDN or absent.
+        attention = specs.get_transformer_layer_with_experimental_attention_variant_spec(config)[-1]
+        yield GPTModel(
+            config,
+            specs.get_transformer_block_with_experimental_attention_variant_spec(config, plan.vp_stage),
+            model.vocab_size,
+            run.config.data.seq_length,
+            pre_process=plan.embeds_input,
+            post_process=plan.has_loss,
+            share_embeddings_and_output_weights=model.tie_word_embeddings,
+            position_embedding_type="rope",
+            rotary_percent=model.partial_rotary_factor,
+            mtp_block_spec=get_gpt_mtp_block_spec(config, attention, True, vp_stage=plan.vp_stage),
+            vp_stage=plan.vp_stage,
+        ).cuda()
+
+
+def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
+    from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    from mcore_qwen35.compat.communicator import PlannedCommunicator
+    from mcore_qwen35.compat.device import quietly
+    from mcore_qwen35.rehearsal.counts import COUNTS, MEMORY
+    from mcore_qwen35.rehearsal.job.rank import extrapolated
+    from mcore_qwen35.rehearsal.job.routing import force_routing
+    from mcore_qwen35.training.groups import create_groups
+    from mcore_qwen35.training.settings import megatron_settings
+    from mcore_qwen35.training.trainer import build_optimizer
+
+    sizes, seq = run.sizes, run.config.data.seq_length
+    rank = pipeline_rank * sizes.world // sizes.pp
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=rank, world_size=sizes.world)
+    if experts := run.architecture.experts:
+        force_routing(experts.num_experts, sizes.ep)
+    settings, groups = megatron_settings(run, "cuda"), create_groups(run)
+    _find_flash_linear()
+    with quietly():
+        layout = run.placement.layout.as_lists()
+        config = replace(settings.transformer, pipeline_model_parallel_layout=layout, **_STOCK)
+        chunks = [DistributedDataParallel(config, settings.ddp, each) for each in _chunks(run, config, pipeline_rank)]
+    config.finalize_model_grads_func = finalize_model_grads
+    if settings.ddp.overlap_grad_reduce:
+        config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
+    optimizer = build_optimizer(settings.optimizer, chunks)
+    tokens = torch.zeros(sizes.micro_batch, seq, dtype=torch.int64, device="cuda")
+    positions, mask = torch.arange(seq, device="cuda").expand_as(tokens), torch.ones(tokens.shape, device="cuda")
+    rows = seq // (sizes.tp if sizes.sequence_parallel else 1)
+
+    def forward(_: object, chunk: Any, return_schedule_plan: bool = False) -> tuple[Any, Any]:
+        call = chunk.build_schedule_plan if return_schedule_plan else chunk
+        losses = call(tokens, positions, None, labels=tokens, loss_mask=mask)
+        return losses, lambda losses: ((losses * mask).sum() / mask.sum(), None)
+
+    def shape_of(names: tuple[str, ...], _: int) -> tuple[int, ...]:
+        return len(names) * rows, sizes.micro_batch, config.hidden_size
+
+    tallies, steps = [], Request(run, (pipeline_rank,), Rows()).steps
+    for microbatches in steps:
+        COUNTS.clear()
+        optimizer.zero_grad()
+        for chunk in chunks:
+            chunk.zero_grad_buffer()
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[None] * len(chunks),
+            model=chunks,
+            num_microbatches=microbatches,
+            seq_length=seq,
+            micro_batch_size=sizes.micro_batch,
+            forward_only=False,
+            # The other ranks are absent, and can't send their tensors' shapes.
+            p2p_communicator=PlannedCommunicator(groups.pp, config, run.placement, microbatches, shape_of),
+            pg_collection=groups,
+        )
+        optimizer.step()
+        tallies.append({name: counter.copy() for name, counter in vars(COUNTS).items()})
+    counts = {name: Counter(each) for name, each in extrapolated(tallies, steps, sizes.microbatches).items()}
+    by_line = {name: dict(counter.most_common(30)) for name, counter in counts.items()}
+    return {name: counter.total() for name, counter in counts.items()} | {"peak_bytes": MEMORY.peak, "by_line": by_line}
+
+
+if __name__ == "__main__":
+    start_hollow_gpu(job := make_run(json.loads(sys.argv[1])))
+    print(json.dumps(_rehearse(job, int(sys.argv[2]))))
