@@ -34,6 +34,8 @@ by name and type against the installed version. `use_distributed_optimizer` and 
 | `recompute_method`, `recompute_num_layers` | `uniform` and 1, under `recompute_granularity: full` |
 | `microbatch_group_size_per_vp_stage` | the smallest that Megatron accepts |
 | `batch_p2p_comm`, `overlap_p2p_comm` | interleaved layouts don't batch, and on a GPU they overlap |
+| `batch_p2p_sync` | off |
+| `align_param_gather` | on with `overlap_param_gather` |
 | `deallocate_pipeline_outputs` | on, unless transfers overlap on a CPU |
 | `bias_activation_fusion` | on with a GPU |
 | `apply_rope_fusion`, `moe_permute_fusion` | on with Transformer Engine |

@@ -74,7 +74,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _starting_point(config: RunConfig, arguments: Namespace) -> tuple[Run, Changes]:
-    """Returns the run, and what every job that is searched for changes in it. With nothing, it is a job as it stands."""
+    """Returns the run, and what every job that is searched for changes in it. With nothing, the job stands as it is."""
     from mcore_qwen35.planning.prediction import MAX_STAGES
 
     world, train = config.cluster.world_size, config.train
@@ -202,6 +202,7 @@ def _plan(
             f" That changes the arithmetic: {why}." for why in set(arithmetic_changes(job, changes).values())
         )
         say(
-            f"With {as_overrides(changes)}, a step would take {1 - best.step_seconds / plan.best.step_seconds:.0%} less time.{marks}\n"
+            f"With {as_overrides(changes)}, a step would take "
+            f"{1 - best.step_seconds / plan.best.step_seconds:.0%} less time.{marks}\n"
         )
     say(text.rstrip("\n"))

@@ -192,7 +192,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if d_hidden is not None:
                 torch.mm(logits, weight, out=d_hidden[rows]).mul_(factor)
             if d_weight is not None:
-                factor = factor if main_grad is None else factor * backward_scale
+                factor = factor if main_grad is None or backward_scale is None else factor * backward_scale
                 scaled = torch.mul(hidden[rows], factor, out=torch.empty_like(hidden[rows]))
                 _add_product(d_weight, logits.T, scaled, is_first=start == 0 and main_grad is None)
 

@@ -37,14 +37,18 @@ def functions() -> dict[str, Any]:
     return found
 
 
+@functools.cache
 def takes_grouped_keys() -> bool:
     """In 0.5 the backward pass that Hopper needs takes only a key head for each value head."""
     return Version(importlib.import_module("fla").__version__) >= Version("0.6")
 
 
 def _bounds(documents: Documents | None) -> dict[str, Tensor]:
-    """Without the host's copy, the package would wait to read the device's."""
-    return {"cu_seqlens": documents.bounds, "cu_seqlens_cpu": documents.host_bounds} if documents else {}
+    """Without the host's copy, the package would wait to read the device's, and without the chunks to send its own."""
+    if not documents:
+        return {}
+    chunks = {"chunk_indices": documents.chunks} if takes_grouped_keys() else {}
+    return {"cu_seqlens": documents.bounds, "cu_seqlens_cpu": documents.host_bounds, **chunks}
 
 
 def _batch_first(x: Tensor) -> Tensor:

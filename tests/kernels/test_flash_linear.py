@@ -1,6 +1,7 @@
 """flash-linear-attention's Triton kernels behind our calls: run in the interpreter, and compiled for real cards."""
 
 import dataclasses
+import functools
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ import torch
 
 from mcore_qwen35.kernels import flash_linear, reference
 from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.rehearsal.counts import COUNTS
 from tests.support.compare import relative_error
 from tests.support.ranks import on_one_rank
 
@@ -40,6 +42,9 @@ def _errors(kernel, packed, dtype, bounds=None):
     elif kernel == "causal_conv":
         inputs = [noise(*tokens, 40)[..., :20], noise(20, 4)]  # a slice, as the input projection gives it
         ours, theirs = lambda *x: flash_linear.causal_conv(*x, given), lambda *x: reference.causal_conv(*x, documents)
+    elif kernel == "rms_norm":
+        inputs = [noise(*tokens, 24), noise(24).float()]
+        ours, theirs = (functools.partial(norm, eps=1e-6) for norm in (flash_linear.rms_norm, reference.rms_norm))
     else:
         inputs = [noise(*tokens, 2, 24), noise(24).float(), noise(*tokens, 2, 48)[..., :24]]
         ours, theirs = (
@@ -47,11 +52,13 @@ def _errors(kernel, packed, dtype, bounds=None):
             for norm in (flash_linear.gated_rms_norm, reference.rms_norm)
         )
     results = []
+    COUNTS.clear()
     for function, leaves in ((ours, inputs), (theirs, [x.float() for x in inputs])):
         leaves = [x.detach().requires_grad_() for x in leaves]
         output = function(*leaves)
         torch.manual_seed(1)
         results.append([output.detach(), *torch.autograd.grad(output, leaves, noise(*output.shape).to(output))])
+        assert function is theirs or fla.__version__.startswith("0.5") or not COUNTS.host_waits
     return list(map(relative_error, *results))
 
 
@@ -64,7 +71,7 @@ def _errors(kernel, packed, dtype, bounds=None):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("kernel", ["delta_rule", "causal_conv", "gated_rms_norm"])
+@pytest.mark.parametrize("kernel", ["delta_rule", "causal_conv", "rms_norm", "gated_rms_norm"])
 def test_kernel_and_its_gradients_equal_our_reference(kernel, packed, dtype, tolerance):
     assert all(error < tolerance for error in on_one_rank(_errors, kernel, packed, dtype))
 
@@ -91,6 +98,8 @@ def test_kernels_compile_at_the_releases_head_sizes(card, architecture, tmp_path
         "gated_bwd",
         "fwd_kernel_o",
         "bwd_kernel_dhu",
+        "_row_totals",
+        "_write_gradient",
     ):
         assert any(part in name for name in kernels), (part, list(kernels))
     assert all(target == architecture and size > 0 for target, size in kernels.values())

@@ -1,4 +1,4 @@
-"""Compiles the kernels of one of the 397B's GDN layers at TP2 for a card, and prints each one's target and size.
+"""Compiles the kernels of the 397B's GDN and loss at TP2 for a card, and prints each one's target and size.
 
 It needs a process of its own, since a process that interprets Triton's kernels can't compile them.
 """
@@ -11,6 +11,7 @@ import torch
 
 from mcore_qwen35.architecture.presets import RELEASES
 from mcore_qwen35.kernels import flash_linear
+from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.rehearsal import cuda_runtime, python_view, triton_kernels
 
@@ -40,6 +41,11 @@ def main(card):
             q, k, v, leaf(*tokens, values[0], dtype=torch.float32), leaf(*tokens, values[0]), documents
         ),
         flash_linear.gated_rms_norm(v, leaf(values[1], dtype=torch.float32), 1e-6, leaf(*v.shape)),
+        flash_linear.rms_norm(v, leaf(values[1], dtype=torch.float32), 1e-6),
+        *(
+            linear_cross_entropy(leaf(8, 16), leaf(model["vocab_size"] // 2, 16), targets, leaf(8).detach().float())[0]
+            for targets in (torch.zeros(8, dtype=torch.int64, device="cuda"), leaf(8, 16).detach())
+        ),
     ):
         output.sum().backward()
     print(json.dumps(kernels))
