@@ -34,7 +34,7 @@ REFUSED = {
             moe_token_dropping""",
         _FP8_WEIGHTS: "fp8_param fp4_param",
         "is not supported: it needs a part of Megatron's GPTModel or attention that this trainer replaces": """
-            overlap_moe_expert_parallel_comm delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad
+            overlap_dispatch_backward_with_experts_wgrad
             *cuda_graph* fine_grained_* offload_modules fused_single_qkv_rope log_max_attention_logit gdn_*
             num_microbatches_with_partial_activation_checkpoints sequence_packing_scheduler use_kitchen*
             use_transformer_engine_op_fuser moe_use_legacy_grouped_gemm moe_single_grouped_* moe_megakernel_*
@@ -51,7 +51,8 @@ REFUSED = {
     "ddp": {
         _FP8_WEIGHTS: "fp8_param_gather fp4_param_gather reuse_grad_buf_for_mxfp8_param_ag",
         "is not supported: weights are sharded by TP, EP and PP, not by FSDP": "*fsdp* *sharding_strategy",
-        _TRAINER: "delay_wgrad_compute _*",
+        "is set by megatron.delay_wgrad_compute": "delay_wgrad_compute",
+        _TRAINER: "_*",
     },
 }
 # Settings that only Transformer Engine's modules or kernels carry out.
@@ -68,6 +69,7 @@ NEED_TRANSFORMER_ENGINE = (
     "use_grouped_gemm_for_shared_expert",
     "symmetric_ar_type",
     "attention_backend",
+    "delay_wgrad_compute",
 )
 RECOMPUTED_ONLY_BY_TE = ("layernorm", "moe_act")
 

@@ -96,6 +96,7 @@ def patch_torch(device: torch.device) -> None:
     _replace(type_as_megatron_expects, unpatched=tensor_type)
     _replace(all_to_all_with_lists, unpatched=all_to_all)
     _replace(torch.Tensor, type=type_as_megatron_expects, cuda=lambda tensor, *args, **kwargs: tensor)
+    _replace(torch.Tensor, record_stream=lambda tensor, stream: None)
     _replace(dist, all_to_all_single=all_to_all_with_lists)
     allow_uneven_all_gather()
 

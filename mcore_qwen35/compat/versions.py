@@ -63,6 +63,23 @@ def passing_padding_mask(layers: Iterable[torch.nn.Module], mask: torch.Tensor |
         yield
 
 
+@contextlib.contextmanager
+def routing_with_padding(moe_layer: Any, mask: torch.Tensor | None) -> Iterator[None]:
+    """Before 0.21 the overlapped schedule gives the router no `padding_mask`, so padding would count in its loss."""
+    with contextlib.ExitStack() as hooks:
+        if _BEFORE_21 and mask is not None:
+            hooks.enter_context(moe_layer.router.register_forward_pre_hook(lambda _, args: (args[0], mask.T)))
+        yield
+
+
+def check_expert_overlap() -> None:
+    if _BEFORE_19:
+        raise UserError(
+            f"megatron.overlap_moe_expert_parallel_comm: megatron-core {VERSION}'s schedule takes only its own "
+            "GPTModel. Use 0.19 or later, which needs Python 3.12."
+        )
+
+
 def dense_mlp_spec(submodules: MLPSubmodules) -> Any:
     """Returns what fills a layer's `mlp` slot: a spec in 0.16, and a function that builds the module later."""
     return (

@@ -14,7 +14,9 @@ def set_cuda_environment(config: RunConfig) -> None:
     # With one connection, kernels start in the order of their launches, so a collective starts before the product that
     # it is meant to overlap. Megatron-LM requires this with TP or CP, and refuses it with UCC.
     splits_layers = parallel.tensor_model_parallel_size > 1 or parallel.context_parallel_size > 1
-    if splits_layers and config.megatron.get("pipeline_model_parallel_comm_backend") != "ucc":
+    if config.megatron.get("overlap_moe_expert_parallel_comm"):  # Its two streams need queues of their own.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    elif splits_layers and config.megatron.get("pipeline_model_parallel_comm_backend") != "ucc":
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # The experts' tensors have other sizes in every micro-batch, which fragments fixed segments. NCCL's registered
     # buffers come from a memory pool, which can't have expandable ones.

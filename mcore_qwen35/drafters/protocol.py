@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from mcore_qwen35.architecture.language_model import Architecture
@@ -29,6 +30,17 @@ class Proposer(Protocol):
 
     def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict]) -> list[list[int]]:
         """Returns `work.drafts` tokens for each draw. `states` are what reached its stage, for all of the round."""
+
+
+class DraftLayer(NamedTuple):
+    """A draft step that is one call of a layer of the model's own kind."""
+
+    layer: Any
+    # It makes the layer's input from the output of the trunk or of the step before, and the stage's named tensors.
+    join: Callable[[Tensor, Mapping[str, Tensor]], Tensor]
+    angles: Tensor
+    norm: nn.Module  # of the layer's output
+    precision: Callable[[], AbstractContextManager[Any]]  # in which the join and the layer run
 
 
 class Drafter(ABC):
@@ -56,6 +68,10 @@ class Drafter(ABC):
     @abstractmethod
     def proposer(self, chunk: Any, slots: int, device: torch.device) -> Proposer:
         """Returns the drafter for decoding, with caches for `slots` requests."""
+
+    def layers(self, chunk: Any, inputs: MicroBatch) -> Sequence[DraftLayer]:
+        """Returns what `draft` does as calls of layers, if it is that. A schedule can then overlap their exchanges."""
+        return ()
 
     def shares(self, targets: Sequence[int]) -> list[float]:
         """Returns the share of each step's mean loss in the drafter's. `targets` are the steps' token counts."""

@@ -37,9 +37,9 @@ class GatedAttention(SelfAttention):
         self._draft_steps: list[tuple[Tensor, Tensor]] | None = None  # the keys and values of each step so far
 
     @contextlib.contextmanager
-    def drafting(self) -> Iterator[None]:
-        """Inside the block each call is one more draft step, which also attends to the steps before it."""
-        self._draft_steps = []
+    def drafting(self, keys_and_values: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
+        """Inside the block each call is one more draft step, which attends to those in the list and joins it."""
+        self._draft_steps = keys_and_values
         try:
             yield
         finally:

@@ -6,10 +6,12 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
+from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
 from mcore_qwen35.compat.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
-from mcore_qwen35.compat.versions import check_p2p
+from mcore_qwen35.compat.versions import check_expert_overlap, check_p2p
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.layout import Placement
 
 _NEED_A_GPU = (
     "moe_shared_expert_overlap",
@@ -39,6 +41,18 @@ def check_transfers(config: TransformerConfig) -> None:
     check_p2p(config)
     if config.overlap_p2p_comm and config.batch_p2p_comm:
         raise UserError("megatron.overlap_p2p_comm and megatron.batch_p2p_comm exclude each other. Remove one.")
+
+
+def check_overlap(model: Architecture, placement: Placement, sizes: Mapping[str, Any]) -> None:
+    key, layout = "megatron.overlap_moe_expert_parallel_comm", placement.layout
+    if not model.experts or sizes["expert_model_parallel_size"] == 1:
+        raise UserError(f"{key} has no all-to-all to hide unless parallel.expert_model_parallel_size is above 1.")
+    if layout.pp_size > 1 and layout.vp_size == 1:
+        raise UserError(
+            f"{key} needs an interleaved layout, with a multiple of {layout.pp_size} stages above {layout.pp_size}. "
+            "Megatron's plain pipeline schedule never runs a forward pass beside a backward pass."
+        )
+    check_expert_overlap()
 
 
 def expert_ranks(sizes: Mapping[str, Any]) -> int:

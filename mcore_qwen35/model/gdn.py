@@ -130,6 +130,11 @@ class GatedDeltaNet(MegatronModule):
     def project_back(self, mixed: Tensor, gate: Tensor) -> tuple[Tensor, None]:
         return self.out_proj(self.out_norm(mixed, gate))
 
+    def backward_dw(self) -> None:
+        """Computes the weights' gradients that `delay_wgrad_compute` has put off."""
+        self.out_proj.backward_dw()
+        self.in_proj.backward_dw()
+
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
         by_head = {"A_log": self.A_log, "dt_bias": self.dt_bias, "conv1d.weight": self.conv1d.weight}

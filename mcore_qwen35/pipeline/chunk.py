@@ -1,7 +1,8 @@
 """A model chunk: the part of the model that one stage of the layout holds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from mcore_qwen35.model.rope import rotary_angles
 from mcore_qwen35.model.specs import ModelSpec
 from mcore_qwen35.pipeline import relay
 from mcore_qwen35.pipeline.gpt_arguments import GptArguments, require_causal
-from mcore_qwen35.pipeline.gpt_forward import forward_as_gpt
+from mcore_qwen35.pipeline.gpt_forward import as_gpt
 from mcore_qwen35.pipeline.objective import LossAccumulator, Objective
 from mcore_qwen35.pipeline.replicas import weight_for_stock_sum
 from mcore_qwen35.vision.inputs import put_images
@@ -88,7 +89,25 @@ class ModelChunk(MegatronModule):
         mark_parameters(self, config, self.copies)
         self.adapters = nn.ModuleList()
 
-    def forward(
+    def forward(self, *arguments: Any, **named: Any) -> Tensor:
+        """Returns the tensor for the next stage. The last stage returns [batch, seq] losses, or without labels logits.
+
+        It takes `GPTModel`'s arguments, which `_read_arguments` lists. Given a `microbatch` from
+        `Bridge.make_microbatch` and an `accumulator` instead, the last stage returns the scalar objective. That saves
+        one of the four products with the output projection, and all waits for the device.
+        """
+        if self.config.delay_wgrad_compute and torch.is_grad_enabled():
+            raise UserError("With delay_wgrad_compute, only build_schedule_plan computes the weights' gradients.")
+        inputs, finish = self._read_arguments(*arguments, **named)
+        return finish(self.hidden_states(inputs))
+
+    def build_schedule_plan(self, *arguments: Any, **named: Any) -> Any:
+        """Returns that forward pass as the nodes that Megatron runs under `overlap_moe_expert_parallel_comm`."""
+        from mcore_qwen35.pipeline.schedule_plan import SchedulePlan
+
+        return SchedulePlan(self, *self._read_arguments(*arguments, **named))
+
+    def _read_arguments(
         self,
         input_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
@@ -102,14 +121,10 @@ class ModelChunk(MegatronModule):
         microbatch: MicroBatch | None = None,
         accumulator: LossAccumulator | None = None,
         **others: Any,
-    ) -> Tensor:
-        """Returns the tensor for the next stage. The last stage returns [batch, seq] losses, or without labels logits.
-
-        Given a `microbatch` from `Bridge.make_microbatch` and an `accumulator` instead, the last stage returns the
-        scalar objective. That saves one of the four products with the output projection, and all waits for the device.
-        """
+    ) -> tuple[MicroBatch, Callable[[dict[str, Tensor]], Tensor]]:
+        """Returns the micro-batch, and the function that makes the stage's output from its named tensors."""
         if microbatch and accumulator:
-            return self._forward_microbatch(microbatch, accumulator)
+            return microbatch, partial(self._finish, microbatch, accumulator)
         if microbatch or accumulator:
             raise UserError("A chunk's forward takes microbatch and accumulator together.")
         if given := [name for name, value in others.items() if value is not None]:
@@ -119,10 +134,9 @@ class ModelChunk(MegatronModule):
             if padding_mask is None and attention_mask is not None and attention_mask.dim() == 2:
                 padding_mask = ~attention_mask.bool()
         arguments = GptArguments(input_ids, labels, loss_mask, padding_mask, packed_seq_params)
-        return forward_as_gpt(self, arguments, bool(runtime_gather_output))
+        return as_gpt(self, arguments, bool(runtime_gather_output))
 
-    def _forward_microbatch(self, inputs: MicroBatch, accumulator: LossAccumulator) -> Tensor:
-        states = self.hidden_states(inputs)
+    def _finish(self, inputs: MicroBatch, accumulator: LossAccumulator, states: dict[str, Tensor]) -> Tensor:
         drafted = self.drafts_with_loss_here(states)
         if self.plan.has_loss:
             return self.objective.on_last_stage(states[HIDDEN], drafted, self.output_weight, inputs, accumulator)
@@ -163,8 +177,9 @@ class ModelChunk(MegatronModule):
         return states
 
     def run_drafter(self, states: dict[str, Tensor], inputs: MicroBatch) -> dict[str, Tensor]:
-        """Returns `states` with the drafter's outputs, if this stage holds it."""
-        drafted = self.drafter.draft(self, states, inputs) if self.drafter and self.plan.has_drafter else ()
+        """Returns `states` with the drafter's outputs, if this stage holds it and the micro-batch has its steps."""
+        drafts = self.plan.has_drafter and inputs.drafts
+        drafted = self.drafter.draft(self, states, inputs) if self.drafter and drafts else ()
         return states | dict(zip(mtp_hiddens(len(drafted)), drafted, strict=True))
 
     def hidden_states(self, inputs: MicroBatch) -> dict[str, Tensor]:

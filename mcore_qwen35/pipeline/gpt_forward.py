@@ -1,5 +1,6 @@
 """A chunk's forward pass as `GPTModel` has it, for a host that computes its own loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.kernels.cross_entropy import token_losses
 from mcore_qwen35.layout.placement import HIDDEN, mtp_hiddens
-from mcore_qwen35.model.microbatch import HostBatch
+from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
 from mcore_qwen35.pipeline import relay
 from mcore_qwen35.pipeline.gpt_arguments import Gathered, GptArguments
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.pipeline.replicas import check_finalize_function
 
 
-def forward_as_gpt(chunk: Any, arguments: GptArguments, gathers_logits: bool) -> Tensor:
+def as_gpt(
+    chunk: Any, arguments: GptArguments, gathers_logits: bool
+) -> tuple[MicroBatch, Callable[[dict[str, Tensor]], Tensor]]:
     """The host's loss is unknown here, so the MTP loss joins the backward pass. Without one, the head is skipped."""
     plan, drafter = chunk.plan, chunk.drafter if torch.is_grad_enabled() else None
     _check_arguments(chunk, arguments, trains_drafter=drafter is not None)
@@ -29,17 +32,19 @@ def forward_as_gpt(chunk: Any, arguments: GptArguments, gathers_logits: bool) ->
     if len(outside := host.tokens[(host.tokens < 0) | (host.tokens >= chunk.architecture.vocab_size)]):
         raise UserError(f"The token {int(outside[0])} is outside the vocabulary of {chunk.architecture.vocab_size}.")
     inputs = host.microbatch(*drafter.prepare(host) if drafter and (plan.has_drafter or plan.projects) else ())
-    states = chunk.run_layers(chunk.preprocess(inputs), inputs)
-    if plan.has_drafter:
-        resting = dict.fromkeys(mtp_hiddens(chunk.placement.mtp_steps), states[HIDDEN])
-        states = chunk.run_drafter(states, inputs) if drafter else states | resting
-    output = states[HIDDEN] if plan.has_loss else relay.pack(plan.sends, states)
-    if drafter and (drafted := chunk.drafts_with_loss_here(states)):
-        losses = _gpt_accumulator(chunk, host, drafter)
-        output = chunk.objective.attach_draft_losses(
-            output, states[HIDDEN], drafted, chunk.output_weight, inputs, losses
-        )
-    return _losses_or_logits(chunk, output, gathered, gathers_logits) if plan.has_loss else output
+
+    def finish(states: dict[str, Tensor]) -> Tensor:
+        if plan.has_drafter and not drafter:
+            states = states | dict.fromkeys(mtp_hiddens(chunk.placement.mtp_steps), states[HIDDEN])
+        output = states[HIDDEN] if plan.has_loss else relay.pack(plan.sends, states)
+        if drafter and (drafted := chunk.drafts_with_loss_here(states)):
+            losses = _gpt_accumulator(chunk, host, drafter)
+            output = chunk.objective.attach_draft_losses(
+                output, states[HIDDEN], drafted, chunk.output_weight, inputs, losses
+            )
+        return _losses_or_logits(chunk, output, gathered, gathers_logits) if plan.has_loss else output
+
+    return inputs, finish
 
 
 def _check_arguments(chunk: Any, arguments: GptArguments, trains_drafter: bool) -> None:

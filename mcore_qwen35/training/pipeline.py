@@ -107,11 +107,10 @@ class Pipeline:
             scales, sums[0], sums[1] if forward_only else None, lambda: sizes.cp / sizes.microbatches, in_place=True
         )
 
-        def forward_step(remaining: Iterator[MicroBatch], chunk: DistributedDataParallel) -> tuple[Tensor, Any]:
-            return chunk(microbatch=next(remaining), accumulator=accumulator), lambda objective: (
-                objective.clone(),
-                None,
-            )
+        def forward_step(remaining: Iterator[MicroBatch], chunk: Any, return_schedule_plan: bool = False) -> Any:
+            forward = chunk.build_schedule_plan if return_schedule_plan else chunk
+            output = forward(microbatch=next(remaining), accumulator=accumulator)
+            return output, lambda objective: (objective.clone(), None)
 
         (batch, seq), communicator = microbatches[0].tokens.shape, self._communicator(microbatches)
         get_forward_backward_func()(

@@ -62,7 +62,7 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
         raise UserError(f"{needing[0]} needs use_distributed_optimizer: true. Remove one of the two.")
     ddp = (
         {"grad_reduce_in_fp32": True, "overlap_grad_reduce": has_replicas or shared["overlap_param_gather"]}
-        | {"align_param_gather": shared["overlap_param_gather"]}
+        | {"align_param_gather": shared["overlap_param_gather"], "delay_wgrad_compute": transformer.delay_wgrad_compute}
         | ddp
         | shared
     )

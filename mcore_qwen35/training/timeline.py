@@ -20,6 +20,7 @@ from mcore_qwen35.training.trainer import Trainer
 TRACE = "trace.json"
 _WARM_ITERATIONS = 2
 _PASSES = {"forward-compute": False, "backward-compute": True}  # by the name of Megatron's timer: whether backward
+_PAIRED = "passes"  # With the experts' exchanges overlapped, two stages' passes run as one.
 
 
 class Event(NamedTuple):
@@ -86,7 +87,9 @@ def _events(trainer: Trainer, timers: _Timers) -> Iterator[Event]:
     orders = {name: iter(chunk_order(*order, backward)) for name, backward in _PASSES.items()}
     names, *marks = zip(*timers.spans, strict=True)
     for name, start, end in zip(names, *map(timers.clock.seconds, marks), strict=True):
-        if name in orders:
+        if name in orders and trainer.settings.transformer.overlap_moe_expert_parallel_comm:
+            yield Event(_PAIRED, rank, start, end)
+        elif name in orders:
             chunk, microbatch = next(orders[name])
             yield Event(name.removesuffix("-compute"), rank, start, end, stages[chunk], microbatch)
         else:
@@ -96,15 +99,19 @@ def _events(trainer: Trainer, timers: _Timers) -> Iterator[Event]:
 def slowest(run: Run, events: list[Event]) -> str:
     by_stage, by_rank = Counter[int](), Counter[int]()
     for event in events:
+        microseconds = round((event.end - event.start) * 1e6)
         if event.stage is not None:
-            by_stage[event.stage] += (microseconds := round((event.end - event.start) * 1e6))
-            by_rank[event.pp_rank] += microseconds
-    (index, spent), (rank, busy) = by_stage.most_common(1)[0], by_rank.most_common(1)[0]
-    stage, whole = run.placement.stages[index], max(event.end for event in events) * 1e6
+            by_stage[event.stage] += microseconds
+        by_rank[event.pp_rank] += microseconds * (event.stage is not None or event.name == _PAIRED)
+    (rank, busy), whole = by_rank.most_common(1)[0], max(event.end for event in events) * 1e6
+    busiest = f"PP rank {rank} was the busiest, for {busy / whole:.0%} of the time."
+    if not by_stage:
+        return busiest
+    index, spent = by_stage.most_common(1)[0]
     return (
-        f"the slowest stage was {index} ({stage.describe()}), at {spent / run.sizes.microbatches / 1e3:,.1f} ms a "
-        f"micro-batch: {spent * len(by_stage) / by_stage.total():.2f} times the mean. PP rank {rank} was the busiest, "
-        f"for {busy / whole:.0%} of the time."
+        f"the slowest stage was {index} ({run.placement.stages[index].describe()}), at "
+        f"{spent / run.sizes.microbatches / 1e3:,.1f} ms a micro-batch: "
+        f"{spent * len(by_stage) / by_stage.total():.2f} times the mean. {busiest}"
     )
 
 

@@ -4,13 +4,18 @@ Triton compiles and tunes a kernel when it is first launched. In a pipeline's fi
 once the stage before had finished, and the last ones would wait for longer than the collectives' timeout.
 """
 
+from contextlib import nullcontext
 from itertools import cycle, islice
+from typing import Any
 
 import torch
+from megatron.core.fp8_utils import get_fp8_context
+from megatron.core.pipeline_parallel.utils import set_streams
 from megatron.core.transformer.moe.router import TopKRouter
 
 from mcore_qwen35.compat.versions import reset_router_loss_scale, take_router_losses
 from mcore_qwen35.data.datasets import Sequences
+from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.training.checkpoint.fp8_state import reset_fp8_state
 from mcore_qwen35.training.trainer import Trainer
@@ -25,6 +30,7 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
     reset_router_loss_scale(pipeline.device)
     for inputs in islice(cycle(pipeline.inputs(samples, trainer.consumed_samples, repeat=True)), _MICROBATCHES):
         losses = torch.zeros(1 + len(inputs.drafts), dtype=torch.float64, device=pipeline.device)
+        accumulator = LossAccumulator([1.0] * len(losses), losses, in_place=True)
         for stage, chunk in zip(trainer.stages, pipeline.chunks, strict=True):
             received = None
             if stage.plan.receives:
@@ -32,11 +38,7 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
                 received = torch.randn(shape, dtype=stage.config.pipeline_dtype, device=losses.device).requires_grad_()
             stage.set_input_tensor([received])
             with chunk.no_sync():
-                output = chunk(
-                    microbatch=inputs, accumulator=LossAccumulator([1.0] * len(losses), losses, in_place=True)
-                )
-                if output.requires_grad:
-                    output.backward(None if stage.plan.has_loss else torch.randn_like(output))
+                _both_passes(stage, microbatch=inputs, accumulator=accumulator)
     for chunk in pipeline.chunks:
         chunk.zero_grad_buffer()
         for router in chunk.modules():
@@ -44,3 +46,13 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
                 router.reset_global_aux_loss_tracker()
     take_router_losses()
     reset_fp8_state(trainer)
+
+
+def _both_passes(stage: ModelChunk, **arguments: Any) -> None:
+    if stage.config.overlap_moe_expert_parallel_comm:
+        set_streams(high_priority=stage.config.high_priority_a2a_comm_stream)
+        plan = stage.build_schedule_plan(**arguments)
+        with get_fp8_context(stage.config) if stage.config.fp8_recipe == "delayed" else nullcontext():
+            plan.run(None, plan, torch.randn_like(plan.run(plan, None)))
+    elif (output := stage(**arguments)).requires_grad:
+        output.backward(torch.randn_like(output))

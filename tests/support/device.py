@@ -1,5 +1,6 @@
 """The ranks' device: the virtual GPU where Transformer Engine is installed or VIRTUAL_GPU is 1, else the CPU."""
 
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -7,6 +8,7 @@ import sys
 HAS_TE = sys.modules.get("transformer_engine", True) is not None and bool(
     importlib.util.find_spec("transformer_engine")
 )
+MEGATRON = tuple(map(int, importlib.metadata.version("megatron-core").split(".")[:2]))
 ON_VIRTUAL_GPU = HAS_TE or os.environ.get("VIRTUAL_GPU") == "1"
 
 

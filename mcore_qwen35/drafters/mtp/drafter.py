@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mcore_qwen35.drafters.mtp.settings import MtpSection
-from mcore_qwen35.drafters.protocol import Drafter, Proposer
+from mcore_qwen35.drafters.protocol import Drafter, DraftLayer, Proposer
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +40,12 @@ class MtpDrafter(Drafter):
     def draft(self, chunk: Any, states: Mapping[str, Tensor], inputs: MicroBatch) -> Sequence[Tensor]:
         from mcore_qwen35.drafters.mtp.module import run_head
 
-        return run_head(chunk, states, inputs, self.detach)
+        return run_head(chunk, self.layers(chunk, inputs), states, inputs)
+
+    def layers(self, chunk: Any, inputs: MicroBatch) -> Sequence[DraftLayer]:
+        from mcore_qwen35.drafters.mtp.module import head_steps
+
+        return head_steps(chunk, inputs, self.detach)
 
     def proposer(self, chunk: Any, slots: int, device: torch.device) -> Proposer:
         from mcore_qwen35.drafters.mtp.decoding import MtpProposer

@@ -4,8 +4,9 @@ Megatron's own forward rolls token ids between CP ranks, and in some versions lo
 recompute a packed batch. Ours is handed the next tokens' embeddings.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from megatron.core.transformer.multi_token_prediction import MultiTokenPredictio
 from torch import Tensor
 
 from mcore_qwen35.compat.versions import average_router_losses, layer_inside_mtp
+from mcore_qwen35.drafters.protocol import DraftLayer
 from mcore_qwen35.layout.placement import HIDDEN, IMAGE_EMBEDDINGS
 from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
 from mcore_qwen35.model.rope import rotary_angles
@@ -70,49 +72,64 @@ class _ZeroGradient(torch.autograd.Function):
         return torch.zeros_like(grad)
 
 
-def run_head(chunk: Any, states: Mapping[str, Tensor], inputs: MicroBatch, detach: bool) -> tuple[Tensor, ...]:
-    """Returns each step's output.
+def head_steps(chunk: Any, inputs: MicroBatch, detach: bool) -> list[DraftLayer]:
+    """Returns the head's steps.
 
-    Row t of the first step pairs the trunk's normed state t with token t + 1, and predicts token t + 2. As when it is
+    Row t of the first pairs the trunk's normed state t with token t + 1, and predicts token t + 2. As when it is
     served, a later step reads the step before's output in the same row, a position further on.
     """
-    layer, config, tp_group = chunk.mtp.layers[0], chunk.config, chunk.tp_group
-    hidden, next_embeddings = states[HIDDEN], chunk.embedding(inputs.drafter_inputs, None)
-    if inputs.images:
-        # Only the first step's: when the head is served, a later one reads a drafted token.
-        next_embeddings = inputs.images.ahead.put(next_embeddings, states[IMAGE_EMBEDDINGS].flatten(0, 1))
-    if detach:
-        hidden, next_embeddings = map(_ZeroGradient.apply, (hidden, next_embeddings))
-    angles = [rotary_angles(chunk.architecture, inputs.positions + step) for step in range(len(inputs.drafts))]
+    layer, config, tokens = chunk.mtp.layers[0], chunk.config, inputs.drafter_inputs.chunk(len(inputs.drafts))
 
-    def forward(hidden: Tensor, next_embeddings: Tensor) -> tuple[Tensor, ...]:
-        decoder_layer, outputs = layer_inside_mtp(layer), []
-        with decoder_layer.self_attention.drafting():
-            for step, embeddings, at in zip(inputs.drafts, next_embeddings.chunk(len(angles), 1), angles, strict=True):
-                with get_fp4_context(config) if config.fp4 else get_fp8_context(config):
-                    x, _ = decoder_layer(
-                        join(layer, hidden, embeddings.contiguous(), tp_group),
-                        attention_mask=None,
-                        rotary_pos_emb=at,
-                        packed_seq_params=inputs.packing,
-                        padding_mask=step.padding,
-                    )
-                outputs.append(hidden := layer.final_layernorm(x))
-        return tuple(outputs)
+    def join_step(step: int, hidden: Tensor, states: Mapping[str, Tensor]) -> Tensor:
+        embeddings = chunk.embedding(tokens[step], None)
+        if inputs.images and step == 0:  # When the head is served, a later step reads a drafted token.
+            embeddings = inputs.images.ahead.put(embeddings, states[IMAGE_EMBEDDINGS].flatten(0, 1))
+        if detach:
+            hidden, embeddings = _ZeroGradient.apply(hidden) if step == 0 else hidden, _ZeroGradient.apply(embeddings)
+        # A checkpoint of a part of the layer gets a backward pass only if an input asks for a gradient.
+        if torch.is_grad_enabled() and not (hidden.requires_grad or embeddings.requires_grad):
+            embeddings = embeddings.detach().requires_grad_()
+        return join(layer, hidden, embeddings, chunk.tp_group)
 
-    # A checkpoint, of the layer or of a part of it, gets a backward pass only if an input asks for a gradient.
-    # Behind a frozen or detached trunk, none does.
-    if layer.training and not (hidden.requires_grad or next_embeddings.requires_grad):
-        next_embeddings = next_embeddings.detach().requires_grad_()
+    precision = partial(get_fp4_context if config.fp4 else get_fp8_context, config)
+    return [
+        DraftLayer(layer_inside_mtp(layer), partial(join_step, step), angles, layer.final_layernorm, precision)
+        for step in range(len(tokens))
+        for angles in [rotary_angles(chunk.architecture, inputs.positions + step)]
+    ]
+
+
+def run_head(
+    chunk: Any, steps: Sequence[DraftLayer], states: Mapping[str, Tensor], inputs: MicroBatch
+) -> tuple[Tensor, ...]:
+    """Returns each step's output."""
+    config, names = chunk.config, [HIDDEN, *[IMAGE_EMBEDDINGS] * bool(inputs.images)]
+
+    def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, keys_and_values = [tensors[0]], list[tuple[Tensor, Tensor]]()
+        for step, draft in zip(steps, inputs.drafts, strict=True):
+            with step.precision(), step.layer.self_attention.drafting(keys_and_values):
+                x, _ = step.layer(
+                    step.join(outputs[-1], dict(zip(names, tensors, strict=True))),
+                    attention_mask=None,
+                    rotary_pos_emb=step.angles,
+                    packed_seq_params=inputs.packing,
+                    padding_mask=draft.padding,
+                )
+            outputs.append(step.norm(x))
+        return tuple(outputs[1:])
+
+    hidden, *others = (states[name] for name in names)
     with tensor_parallel.get_cuda_rng_tracker().fork() if config.sequence_parallel else nullcontext():
-        if config.recompute_granularity != "full" or not layer.training:
-            return forward(hidden, next_embeddings)
+        if config.recompute_granularity != "full" or not chunk.training:
+            return forward(hidden, *others)
+        if not hidden.requires_grad:  # Behind a frozen trunk, the checkpoint would get no backward pass.
+            hidden = hidden.detach().requires_grad_()
         if config.fp8 or config.fp4:
             from megatron.core.extensions.transformer_engine import te_checkpoint
 
             # Under delayed scaling, older Transformer Engines keep the scales to recompute with only if FP8 is on here.
             with get_fp8_context(config) if config.fp8 and config.fp8_recipe == "delayed" else nullcontext():
-                return te_checkpoint(
-                    forward, False, tensor_parallel.get_cuda_rng_tracker, tp_group, hidden, next_embeddings
-                )
-        return tensor_parallel.checkpoint(forward, False, hidden, next_embeddings)
+                tracker = tensor_parallel.get_cuda_rng_tracker
+                return te_checkpoint(forward, False, tracker, chunk.tp_group, hidden, *others)
+        return tensor_parallel.checkpoint(forward, False, hidden, *others)

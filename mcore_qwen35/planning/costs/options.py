@@ -13,7 +13,10 @@ from mcore_qwen35.errors import UserError
 _BYTES = {"float32": 4, "fp32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "fp16": 2, "fp8": 1, "uint8": 1}
 # They change neither time nor memory by much.
 _SLIGHT = ("*_coeff", "*_std", "*_lr", "*weight_decay", "check_for_*", "log_*", "moe_router_load_balancing_type")
-_UNMEASURED = ("recompute_*", "distribute_saved_activations", "*p2p_comm*", "*_per_vp_stage", "pipeline_*")
+_UNMEASURED = (
+    *("recompute_*", "distribute_saved_activations", "*p2p_comm*", "*_per_vp_stage", "pipeline_*"),
+    *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute", "ep_overlap_*"),
+)
 
 
 def _itemsize(name: Any) -> int:

@@ -126,7 +126,7 @@ class Pricing:
         before += [Cost(0, 0, work.state_bytes, 0)] * (plan.has_final_norm and not work.frozen_trunk)
         head = [parts["mtp"]] if plan.has_mtp else []
         if head and self.options.recompute_granularity == "full":
-            head = [recomputed(head[0], (1 + work.mtp_steps) * work.state_bytes)]
+            head = [recomputed(head[0], work.state_bytes)]
         if plan.standalone_drafter and self.run.standalone:
             head = [self._standalone_cost(self.run.standalone)]
         loss = [parts["mtp_loss"]] if plan.has_mtp_loss else []

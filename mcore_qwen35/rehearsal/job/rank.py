@@ -30,7 +30,7 @@ _NO_WEIGHTS = SimpleNamespace(read_into=lambda key, box, out: None)
 Tallies = dict[str, Counter[str]]
 
 
-def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], None]) -> RankRecord:
+def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], object]) -> RankRecord:
     """Call it once in a process, on the hollow GPU. `advance` is called after each chunk's forward pass in a step."""
     run, history = request.run, list[Block]()
     rank, MEMORY.history = pipeline_rank * run.sizes.world // run.sizes.pp, history
@@ -44,12 +44,17 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], No
     phases, forward_ends = {0: "building the model", len(history): "the warm-up"}, []
     warm_up(trainer, samples)
 
-    def after_forward(*_: object) -> None:
-        forward_ends.append(len(history))
-        advance()
+    def timer(name: str, **_: object) -> SimpleNamespace:
+        """Each of Megatron's schedules stops this timer when a forward pass ends."""
 
-    for stage in trainer.stages:
-        stage.register_forward_hook(after_forward)
+        def stop(**_: object) -> None:
+            if name == "forward-compute":
+                forward_ends.append(len(history))
+                advance()
+
+        return SimpleNamespace(start=lambda **_: None, stop=stop)
+
+    settings.transformer.timers = timer
     tallies = []
     for microbatches in request.steps:
         phases[len(history)] = "a step"

@@ -59,14 +59,14 @@ def main(folder: Path) -> None:
         (folder / str(rank)).write_bytes(pickle.dumps(outcome))
         os._exit(isinstance(outcome, RunError))
 
-    running: dict[int, multiprocessing.process.BaseProcess] = {}
+    running: dict[object, multiprocessing.process.BaseProcess] = {}
     waiting = list(request.pipeline_ranks)
     while waiting or running:
         while waiting and len(running) < min(_MOST_AT_ONCE, len(os.sched_getaffinity(0))):
             (process := multiprocessing.get_context("fork").Process(target=rehearse, args=(waiting.pop(0),))).start()
             running[process.sentinel] = process
-        for sentinel in multiprocessing.connection.wait(list(running)):
-            (ended := running.pop(sentinel)).join()  # type: ignore[call-overload]
+        for sentinel in multiprocessing.connection.wait([process.sentinel for process in running.values()]):
+            (ended := running.pop(sentinel)).join()
             waiting = [] if ended.exitcode else waiting
 
 

@@ -26,14 +26,15 @@ class _Compiled(torch.autograd.Function):
     def forward(ctx: Any, function: Callable[..., Tensor], arguments: tuple[Any, ...], *inputs: Tensor) -> Tensor:
         needs_values = []
 
+        def note(saved: Tensor) -> Tensor:
+            needs_values.append(True)
+            return saved.detach()
+
         def compute(*inputs: Tensor) -> Tensor:
             # The eager graph lives on copies, which are not the device's memory.
             ctx.copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
             given = _replaced(arguments, dict(zip(map(id, inputs), ctx.copies, strict=True)))
-            noting = torch.autograd.graph.saved_tensors_hooks(
-                lambda x: needs_values.append(True) or x.detach(), lambda x: x
-            )
-            with torch.enable_grad(), noting:
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
                 ctx.output = with_device_generator(function, given, {})
             return ctx.output.detach().clone()
 
