@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 
 _CONTRADICTS = "would contradict the model, whose architecture comes from model.path alone"
 _TRAINER = "is the trainer's to set: the losses and gradients depend on it"
-_FP8_WEIGHTS = "is not supported: the master weights would not start from the loaded ones. FP8 compute works without it"
+_NARROW_WEIGHTS = "is not supported: weights can be kept in 8 bits, with the tensorwise or blockwise recipe"
 # Reasons, each with its space-separated patterns.
 REFUSED = {
     "megatron": {
@@ -32,24 +32,24 @@ REFUSED = {
             linear_cp_* attention_cp_layout""",
         "would have no effect in this trainer": """use_te_rng_tracker batch_invariant_* flash_decode *inference*
             moe_token_dropping""",
-        _FP8_WEIGHTS: "fp8_param fp4_param",
+        _NARROW_WEIGHTS: "fp4_param",
         "is not supported: it needs a part of Megatron's GPTModel or attention that this trainer replaces": """
             overlap_dispatch_backward_with_experts_wgrad
-            *cuda_graph* fine_grained_* offload_modules fused_single_qkv_rope log_max_attention_logit gdn_*
+            *cuda_graph* fused_single_qkv_rope log_max_attention_logit gdn_*
             num_microbatches_with_partial_activation_checkpoints sequence_packing_scheduler use_kitchen*
             use_transformer_engine_op_fuser moe_use_legacy_grouped_gemm moe_single_grouped_* moe_megakernel_*
             moe_paged_stash* *gtp_* *_num_weight_shards tensor_parallel_num_sequence_shards keep_mtp_in_bf16""",
     },
     "optimizer": {
         _TRAINER: "timers *loss_scale* hysteresis embedding_min_norm",
-        _FP8_WEIGHTS: "reuse_grad_buf_for_mxfp8_param_ag",
+        _NARROW_WEIGHTS: "reuse_grad_buf_for_mxfp8_param_ag",
         "is not supported: the optimizer is Adam": """muon_* adaptive_muon_* lion_* soap_* sgd_momentum
             use_layer_wise_distributed_optimizer layer_wise_param_layout optimizer_cuda_graph""",
         "is set by megatron.fp8_recipe": "fp8_recipe",
         "is set by ddp.grad_reduce_in_fp32": "main_grads_dtype",
     },
     "ddp": {
-        _FP8_WEIGHTS: "fp8_param_gather fp4_param_gather reuse_grad_buf_for_mxfp8_param_ag",
+        _NARROW_WEIGHTS: "fp4_param_gather reuse_grad_buf_for_mxfp8_param_ag",
         "is not supported: weights are sharded by TP, EP and PP, not by FSDP": "*fsdp* *sharding_strategy",
         "is set by megatron.delay_wgrad_compute": "delay_wgrad_compute",
         _TRAINER: "_*",
@@ -70,6 +70,7 @@ NEED_TRANSFORMER_ENGINE = (
     "symmetric_ar_type",
     "attention_backend",
     "delay_wgrad_compute",
+    "fine_grained_activation_offloading",
 )
 RECOMPUTED_ONLY_BY_TE = ("layernorm", "moe_act")
 

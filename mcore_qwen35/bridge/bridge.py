@@ -204,8 +204,7 @@ class Bridge:
                 progress_bar("Loading weights", sum(each.parameter.numel() for each in parameters))
             )
             for held in parameters:
-                for shard, box, view in held.views(held.parameter):
-                    source.read_into(shard.key, box, view)
+                held.load(source)
                 advance(held.parameter.numel())
 
     def export_weights(

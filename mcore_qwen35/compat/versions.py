@@ -72,12 +72,9 @@ def routing_with_padding(moe_layer: Any, mask: torch.Tensor | None) -> Iterator[
         yield
 
 
-def check_expert_overlap() -> None:
+def require_19(key: str, reason: str) -> None:
     if _BEFORE_19:
-        raise UserError(
-            f"megatron.overlap_moe_expert_parallel_comm: megatron-core {VERSION}'s schedule takes only its own "
-            "GPTModel. Use 0.19 or later, which needs Python 3.12."
-        )
+        raise UserError(f"{key}: megatron-core {VERSION} {reason}. Use 0.19 or later, which needs Python 3.12.")
 
 
 def dense_mlp_spec(submodules: MLPSubmodules) -> Any:

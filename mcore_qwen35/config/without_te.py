@@ -8,7 +8,7 @@ from mcore_qwen35.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTE
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.schema import OptimizerSection
 
-_IN_MEGATRON = (*NEED_TRANSFORMER_ENGINE, "fp[48]_*", "cpu_offloading_*", "gradient_accumulation_fusion")
+_IN_MEGATRON = (*NEED_TRANSFORMER_ENGINE, "fp[48]_*", "*offload*", "gradient_accumulation_fusion")
 _IN_OPTIMIZER = ("use_precision_aware_optimizer", "store_param_remainders", "*_dtype", "*offload*", "*cpu_optimizer*")
 
 
@@ -34,7 +34,9 @@ def without_transformer_engine(run: Run) -> tuple[Run, list[str]]:
         f"recomputing {name}" for name in RECOMPUTED_ONLY_BY_TE if isinstance(modules, list) and name in modules
     ]
     left_out += [f"optimizer.{key}" for key in asked if key not in optimizer]
+    left_out += ["ddp.fp8_param_gather"] * ("fp8_param_gather" in config.ddp)
     sections = {
+        "ddp": _without(config.ddp, ("fp8_param_gather",)),
         "model": config.model.model_copy(update={"backend": "torch"}),
         "megatron": megatron,
         "optimizer": OptimizerSection.model_validate(optimizer),

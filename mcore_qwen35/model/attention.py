@@ -12,6 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from torch import Tensor
 
+from mcore_qwen35.compat.offload import offloaded
 from mcore_qwen35.compat.versions import core_attention_of, gate_output
 from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.model.context_parallel import to_all_heads, to_whole_sequence
@@ -62,7 +63,7 @@ class GatedAttention(SelfAttention):
             documents = packed_seq_params.documents if packed_seq_params else None
             output = draft_attention(query, chain, documents, self.config.attention_dropout * self.training)
         else:
-            output = self._attend(query, key, value, packed_seq_params)
+            output = offloaded(self.config, "core_attn", self._attend, query, key, value, packed_seq_params)
         return self.project_back(to_all_heads(output.reshape(*query.shape[:2], -1), cp_group), gate)
 
     def project(self, hidden: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -73,7 +74,7 @@ class GatedAttention(SelfAttention):
         return query, gate, key, value
 
     def project_back(self, attended: Tensor, gate: Tensor) -> tuple[Tensor, None]:
-        return self.linear_proj(gate_output(self, attended, gate))
+        return offloaded(self.config, "attn_proj", self.linear_proj, gate_output(self, attended, gate))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None) -> Tensor:
         query, key, value = (x.squeeze(1) if packing else x for x in (query, key, value.contiguous()))
@@ -89,7 +90,7 @@ class GatedAttention(SelfAttention):
         config, tp = self.config, self.pg_collection.tp
         per_kv_head = config.num_attention_heads // config.num_query_groups
         sharing = max(1, tp.size() // config.num_query_groups)
-        mixed = self.linear_qkv(hidden)[0]
+        mixed = offloaded(config, "qkv_linear", self.linear_qkv, hidden)[0]
         if sharing > 1:
             mixed = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(mixed, group=tp)
             mixed = mixed.chunk(config.num_query_groups, dim=-1)[tp.rank() // sharing]

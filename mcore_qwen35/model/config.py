@@ -15,7 +15,7 @@ from mcore_qwen35.compat.versions import VERSION
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement
 from mcore_qwen35.model.attention_kernel import allow_attention_kernels
-from mcore_qwen35.model.config_checks import check_overlap, check_settings, check_transfers, expert_ranks
+from mcore_qwen35.model.config_checks import check_offload, check_overlap, check_settings, check_transfers, expert_ranks
 
 
 def make_config(
@@ -33,6 +33,8 @@ def make_config(
     decided = decided_fields(model, placement, dtype, backend) | dict(sizes)
     values = _defaults(model, placement, sizes, backend, device_type, asked) | dict(defaults) | dict(asked) | decided
     values["init_model_with_meta_device"] = device_type == "meta"
+    if values.get("fine_grained_activation_offloading"):
+        check_offload(asked, placement)
     if values.get("overlap_moe_expert_parallel_comm"):
         check_overlap(model, placement, sizes)
         values["bf16"] = True  # Megatron asks for that, though nothing in its schedule depends on the dtype.

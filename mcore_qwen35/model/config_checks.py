@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
 from mcore_qwen35.compat.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
-from mcore_qwen35.compat.versions import check_expert_overlap, check_p2p
+from mcore_qwen35.compat.versions import check_p2p, require_19
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement
 
@@ -20,13 +20,23 @@ _NEED_A_GPU = (
     "pipeline_model_parallel_comm_backend",
 )
 _RECOMPUTABLE = {"core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act"}
+# The norm before attention is inside its first projection, and so goes with `qkv_linear`.
+_OFFLOADABLE = {"qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"}
 _ROUTER_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
+_NO_FP8_WEIGHTS = {
+    "delayed": "The delayed recipe has no history yet when weights are loaded, and would round them at a scale of 1.",
+    "mxfp8": "MXFP8 weights are gathered through the gradients' buffer, which this trainer doesn't arrange.",
+}
 # Settings that Megatron passes over unless another is on.
 _SWITCHES = {
     "fp8_*": "fp8",
     "fp4_*": "fp4",
     "recompute_[mn]*": "recompute_granularity",
     "cpu_offloading_*": "cpu_offloading",
+    **dict.fromkeys(
+        ("offload_modules", "*_offloaded_*", "*_offload_*", "fine_grained_offloading_*"),
+        "fine_grained_activation_offloading",
+    ),
 }
 
 
@@ -52,7 +62,17 @@ def check_overlap(model: Architecture, placement: Placement, sizes: Mapping[str,
             f"{key} needs an interleaved layout, with a multiple of {layout.pp_size} stages above {layout.pp_size}. "
             "Megatron's plain pipeline schedule never runs a forward pass beside a backward pass."
         )
-    check_expert_overlap()
+    require_19(key, "overlaps only its own GPTModel")
+
+
+def check_offload(asked: Mapping[str, Any], placement: Placement) -> None:
+    key = "megatron.fine_grained_activation_offloading"
+    require_19(key, "can't pause its offload for validation")
+    if placement.frozen_trunk or asked.get("recompute_granularity") == "full":
+        kept = "Frozen" if placement.frozen_trunk else "Fully recomputed"
+        raise UserError(f"{kept} layers keep no activations for {key} to move. Remove it.")
+    if unknown := sorted(set(asked.get("offload_modules") or ()) - _OFFLOADABLE):
+        raise UserError(f"megatron.offload_modules holds {unknown[0]}; it takes {', '.join(sorted(_OFFLOADABLE))}.")
 
 
 def expert_ranks(sizes: Mapping[str, Any]) -> int:
@@ -67,6 +87,8 @@ def check_values(asked: Mapping[str, Any]) -> None:
         numbers = [number for number in _as_list(value) if type(number) in (int, float)]
         if numbers and (min(numbers) < 0 or (key.endswith("_dropout") and max(numbers) >= 1)) and key != "fp8_margin":
             raise UserError(f"megatron.{key} is {value}, which is out of range.")
+    if asked.get("fp8_param") and (why := _NO_FP8_WEIGHTS.get(asked.get("fp8_recipe", "delayed"))):
+        raise UserError(f"megatron.fp8_param needs megatron.fp8_recipe: tensorwise or blockwise. {why}")
     if asked.get("recompute_num_layers") == 0:
         raise UserError("megatron.recompute_num_layers must be at least 1.")
     kinds = asked.get("moe_router_load_balancing_type", "aux_loss")

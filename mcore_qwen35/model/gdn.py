@@ -16,6 +16,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
+from mcore_qwen35.compat.offload import offloaded
 from mcore_qwen35.compat.packages import uses_flash_linear
 from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.kernels.causal_conv import causal_conv
@@ -109,13 +110,15 @@ class GatedDeltaNet(MegatronModule):
         if cp > 1:
             mixed = to_whole_sequence([*qkv.split([keys, keys, values], dim=-1), beta, alpha], self.cp_group)
             qkv, beta, alpha = mixed.split([(2 * keys + values) // cp, heads // cp, heads // cp], dim=-1)
-        output = self.delta_rule(*self.rule_inputs(self.conv1d(qkv, documents), beta, alpha), documents)
+        inputs = self.rule_inputs(self.conv1d(qkv, documents), beta, alpha)
+        output = offloaded(self.config, "core_attn", self.delta_rule, *inputs, documents)
         return self.project_back(to_all_heads(output.flatten(2), self.cp_group), gate)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """Returns the convolution's input, the output's gate, beta and alpha."""
         keys, _keys, values, _values, heads, _heads = self.sections
-        return self.in_proj(hidden)[0].split([2 * keys + values, values, heads, heads], dim=-1)
+        projected, _ = offloaded(self.config, "qkv_linear", self.in_proj, hidden)
+        return projected.split([2 * keys + values, values, heads, heads], dim=-1)
 
     def rule_inputs(
         self, convolved: Tensor, beta: Tensor, alpha: Tensor
@@ -128,7 +131,7 @@ class GatedDeltaNet(MegatronModule):
         return q, k, v.unflatten(-1, (beta.shape[-1], -1)), decay, beta.sigmoid()
 
     def project_back(self, mixed: Tensor, gate: Tensor) -> tuple[Tensor, None]:
-        return self.out_proj(self.out_norm(mixed, gate))
+        return offloaded(self.config, "attn_proj", self.out_proj, self.out_norm(mixed, gate))
 
     def backward_dw(self) -> None:
         """Computes the weights' gradients that `delay_wgrad_compute` has put off."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.architecture.vision import Vision
+from mcore_qwen35.compat.offload import begin_chunk
 from mcore_qwen35.compat.versions import passing_padding_mask, wait_for_own_parameters
 from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
@@ -150,6 +151,8 @@ class ModelChunk(MegatronModule):
     def preprocess(self, inputs: MicroBatch) -> dict[str, Tensor]:
         """Returns the named tensors that the stage received, or on the first stage the embeddings."""
         received, self.received = self.received, None
+        if self.config.fine_grained_activation_offloading:
+            begin_chunk(self.config, self.plan.pp_rank, self.vp_stage)
         if not self.plan.embeds_input:
             return relay.unpack(self.plan.receives, received, inputs.image_length)
         with self._trunk_mode():

@@ -9,17 +9,24 @@ from mcore_qwen35.planning.costs.parts import Costs
 def caveats(run: Run, costs: Costs) -> list[str]:
     options, lines = read_options(run.config), []
     unread = [
-        key for key in other_settings(run.config) if costs.source == "estimated" or key not in costs.work.settings
+        key
+        for key in other_settings(run.config)
+        if (costs.source == "estimated" or key not in costs.work.settings)
+        and key != "megatron.moe_token_dispatcher_type"
     ]
     if unread:
         lines.append(f"the plan takes no account of {', '.join(unread)}.")
-    if modules := [name for name in options.selectively_recomputed if name not in ("mlp", "moe")]:
+    if modules := [name for name in options.selectively_recomputed if name == "core_attn"]:
         lines.append(f"the plan takes no account of recomputing {', '.join(modules)}.")
     if (options.recompute_granularity, options.recompute_method) == (
         "full",
         "uniform",
     ) and options.recompute_num_layers > 1:
         lines.append("megatron-core before 0.19 refuses a stage whose layers recompute_num_layers doesn't divide.")
+    if options.overlap_moe_expert_parallel_comm and not costs.expert_exchange:
+        lines.append("measured costs don't tell the experts' exchanges apart, so the plan hides none of them.")
+    if options.offloaded_modules:
+        lines.append("the plan takes the copies of offloaded activations to cost no time.")
     if options.optimizer_cpu_offload:
         lines.append("the time of optimizer_cpu_offload is rough: it takes a rank's host to move 50 GB/s.")
     if run.vision:

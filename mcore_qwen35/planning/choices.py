@@ -33,6 +33,11 @@ def recomputing(modules: list[str]) -> Changes:
 
 def recompute_choices(run: Run) -> Iterator[Changes]:
     """Yields ways to recompute, roughly from the fastest to the leanest."""
+    megatron = run.config.megatron
+    if megatron.get("overlap_moe_expert_parallel_comm") or megatron.get("fine_grained_activation_offloading"):
+        if run.config.model.backend != "torch":  # Beside these, Megatron can't recompute the whole MoE.
+            yield recomputing(["moe_act", "layernorm"])
+        return
     if run.placement.frozen_trunk:
         yield FULL_RECOMPUTE
         return

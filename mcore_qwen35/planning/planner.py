@@ -98,7 +98,7 @@ class Planner:
             for stages in [vp * sizes.pp]
             if vp == 1 or stages <= min(MAX_STAGES, 3 + layers / (1 if are_few(layers, stages) else _THINNEST))
         )
-        least = 2 if options.overlap_p2p_comm else 1
+        least = 2 if options.overlap_p2p_comm or options.overlap_moe_expert_parallel_comm else 1
         return list(range(least, max(least, most) + 1))
 
     def search(

@@ -1,6 +1,7 @@
 """A layout's step time, and each rank's memory."""
 
 import functools
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,8 +25,9 @@ def schedule_of(pricing: Pricing, vp: int) -> Schedule:
         raise UserError(
             f"The planner's limit is {MAX_STAGES} stages, and PP {sizes.pp} with VP {vp} has {sizes.pp * vp}."
         )
+    paired = options.overlap_moe_expert_parallel_comm
     if vp == 1:
-        return Schedule(sizes.pp, 1, sizes.microbatches, sizes.pp, overlap=False)
+        return Schedule(sizes.pp, 1, sizes.microbatches, sizes.pp, False, paired and sizes.pp == 1)
     key = "megatron.microbatch_group_size_per_vp_stage"
     group = options.microbatch_group_size_per_vp_stage or choose_group_size(sizes.microbatches, sizes.pp)
     if not is_valid_group_size(group, sizes.microbatches, sizes.pp):
@@ -37,6 +39,7 @@ def schedule_of(pricing: Pricing, vp: int) -> Schedule:
         sizes.microbatches,
         group,
         overlap if options.overlap_p2p_comm is None else options.overlap_p2p_comm,
+        paired,
     )
     if 2 * schedule.stages * shortened(schedule).microbatches > MAX_PASSES:
         raise UserError(f"{key} {group} makes the simulation pass its limit of {MAX_PASSES:,} passes. Lower it.")
@@ -134,9 +137,37 @@ class Prediction:
         return [seconds for stage in self.stages for seconds in stage[:DURATIONS]]
 
 
+def _with_unpaired_layers(pricing: Pricing, placement: Placement, schedule: Schedule) -> tuple[StageCost, ...]:
+    """Stages are priced as if every layer had a partner to hide its exchanges. This adds back those that have none."""
+    costs = [pricing.stage(placement, plan) for plan in placement.stages]
+    if not pricing.hidden_exchange:
+        return tuple(costs)
+    layers = [len(plan.layers) + plan.has_mtp * placement.mtp_steps for plan in placement.stages]
+    paired = np.zeros((len(costs), 2))
+    for (ahead, behind), count in _pairs(schedule).items():
+        paired[[ahead, behind], [0, 1]] += count * min(layers[ahead], layers[behind])
+    exposed = pricing.hidden_exchange * (np.array(layers)[:, None] - paired / schedule.microbatches)
+    return tuple(
+        cost._replace(forward=cost.forward + forward, backward=cost.backward + backward)
+        for cost, (forward, backward) in zip(costs, exposed.tolist(), strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _pairs(schedule: Schedule) -> Counter[tuple[int, int]]:
+    """Counts how often one stage runs forward beside another that runs backward."""
+    return Counter(
+        (ahead.stage, behind.stage)
+        for rank in range(schedule.pp * schedule.paired)
+        for ahead, behind in zip(
+            schedule.in_direction(rank, False)[schedule.warmup(rank) :], schedule.in_direction(rank, True), strict=False
+        )
+    )
+
+
 def predict(pricing: Pricing, placement: Placement) -> Prediction:
     schedule = schedule_of(pricing, placement.layout.vp_size)
-    costs = tuple(pricing.stage(placement, plan) for plan in placement.stages)
+    costs = _with_unpaired_layers(pricing, placement, schedule)
     stages = np.array([costs])
     busy = by_rank(stages, schedule, "forward", "backward")[0] * schedule.microbatches
     weights, gradients, optimizer, copies = (

@@ -37,6 +37,7 @@ class Schedule:
     microbatches: int
     group_size: int  # `microbatch_group_size_per_vp_stage`
     overlap: bool  # `overlap_p2p_comm`
+    paired: bool = False  # `overlap_moe_expert_parallel_comm`, which runs each forward pass beside a backward pass
 
     @property
     def stages(self) -> int:
@@ -46,7 +47,7 @@ class Schedule:
         """Counts the forward passes before the first that a backward pass follows."""
         later = self.pp - rank - 1
         ahead = later if self.vp == 1 else 2 * later + (self.vp - 1) * self.group_size
-        return min(ahead, self.vp * self.microbatches)
+        return min(ahead + self.paired, self.vp * self.microbatches)
 
     def in_direction(self, rank: int, backward: bool) -> list[Pass]:
         order = chunk_order(self.vp, self.microbatches, self.group_size, backward)
@@ -104,8 +105,11 @@ class Schedule:
         earlier: list[Pass | None] = [None, None]  # each direction's send that is not yet waited for
         for index in range(steady):
             pair = ((forward[warmup + index], inputs[warmup + index + 1]), (backward[index], gradients[index + 1]))
+            if self.paired:
+                yield from (this for this, _ in pair)
             for this, received in pair:
-                yield this
+                if not self.paired:
+                    yield this
                 if self.overlap:
                     yield Exchange(_blocking(self.sent(this), received).posts, _blocking(earlier[this.backward]).waits)
                     earlier[this.backward] = self.sent(this)

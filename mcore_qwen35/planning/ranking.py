@@ -134,6 +134,11 @@ class JobSearch:
         if (self.vp or 1) > 1 and not planner.can_interleave:
             self._refusals.append(UserError(f"Megatron can't interleave, as --vp {self.vp} asks."))
             return None
+        if planner.pricing.options.overlap_moe_expert_parallel_comm and (
+            run.sizes.ep == 1 or (run.sizes.pp > 1 and not planner.can_interleave)
+        ):
+            self._refusals.append(UserError("overlap_moe_expert_parallel_comm needs EP, and PP 1 or interleaving."))
+            return None
         pp, microbatches = run.sizes.pp, run.sizes.microbatches
         whole = planner.placed(Layout.even(run.architecture.num_layers, 1, run.placement.has_drafter))
         cost, loss = planner.pricing.stage(whole, whole.stages[0]), planner.pricing.costs.parts["lm_loss"]

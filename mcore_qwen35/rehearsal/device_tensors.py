@@ -76,3 +76,15 @@ def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., lis
         return result
 
     return launch
+
+
+def count_resized_storages() -> None:
+    """Megatron frees a tensor that is still referred to by resizing its storage, which no mode sees."""
+    resize = torch.UntypedStorage.resize_
+
+    def resize_and_count(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+        if vars(storage).pop("allocation", None) is not None:
+            vars(storage)["allocation"] = Allocation(size)
+        return resize(storage, size) if storage.resizable() else storage  # A hollow one is mapped, and stays so.
+
+    torch.UntypedStorage.resize_ = resize_and_count  # type: ignore[method-assign,assignment]

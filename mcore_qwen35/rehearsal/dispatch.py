@@ -97,7 +97,9 @@ class DeviceDispatch(TorchDispatchMode):
                 return func(*args, **kwargs)
             if func.namespace == "c10d":
                 nccl.check_collective(operator.name, args)
-                return func(*args, **kwargs) if DEVICE.has_values else lone_rank.answer(func, args)
+                if not DEVICE.has_values:
+                    return lone_rank.answer(func, args)
+                return func(*nccl.for_gloo(operator.name, args), **kwargs)
             return self._run(func, operator, args, kwargs)
 
     def _run(self, func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -64,6 +64,13 @@ def check_collective(name: str, args: Any) -> None:
             COUNTS.bytes_sent[group.group_desc] += size
 
 
+def for_gloo(name: str, args: Any) -> Any:
+    """NCCL gathers tensors of several dtypes in one call, and gloo would convert them all to one."""
+    if name != "allgather_into_tensor_coalesced_":
+        return args
+    return *([tensor.view(torch.uint8) for tensor in tensors] for tensors in args[:2]), *args[2:]
+
+
 class _Send:
     """NCCL may read a tensor at any time until its send is waited for, so until then it must stay as it is."""
 

@@ -23,6 +23,7 @@ from mcore_qwen35.training.checkpoint.saving import Saver
 from mcore_qwen35.training.checkpoint.start import Start, find_start
 from mcore_qwen35.training.checkpoint.state import load_optimizer
 from mcore_qwen35.training.display import show_layout, training_progress
+from mcore_qwen35.training.garbage import collections_paused
 from mcore_qwen35.training.groups import first_to_differ, host_group, join_world
 from mcore_qwen35.training.megatron_config import attention_kernel_of
 from mcore_qwen35.training.metrics import MetricsLog
@@ -79,14 +80,17 @@ def _iterate(
 ) -> str | None:
     """Trains to the last iteration, or to a request to stop, which it returns. Either way it ends with a checkpoint."""
     run, section, stopped_by = trainer.run, trainer.run.config.train, None
-    timed = iteration_to_measure(run, trainer.iteration)
+    timed, on_gpu = iteration_to_measure(run, trainer.iteration), trainer.pipeline.device.type == "cuda"
     with (
         contextlib.closing(MetricsLog(run, trainer.iteration)) as log,
         training_progress(run, trainer.iteration) as show,
     ):
         while data.train and trainer.iteration < run.train_iters and not stopped_by:
-            with measured(trainer, group) if trainer.iteration + 1 == timed else contextlib.nullcontext():
-                metrics = trainer.step(data.train)
+            with (
+                collections_paused() if on_gpu else contextlib.nullcontext(),
+                measured(trainer, group) if trainer.iteration + 1 == timed else contextlib.nullcontext(),
+            ):
+                metrics = trainer.step(data.train, prefetch=on_gpu and trainer.iteration + 1 < run.train_iters)
             is_last = trainer.iteration == run.train_iters
             if data.valid and (is_last or _is_due(trainer.iteration, section.eval_interval)):
                 metrics |= trainer.validate(data.valid)

@@ -17,6 +17,22 @@ from mcore_qwen35.training.fields import typed_fields
 
 def transformer_config(run: Run, backend: Backend, device_type: str) -> TransformerConfig:
     asked, sizes = typed_fields(TransformerConfig, "megatron", run.config.megatron), run.sizes
+    if gathers := run.config.ddp.get("fp8_param_gather"):
+        asked.setdefault("fp8_param", True)
+    if gathers is not None and bool(gathers) != asked.get("fp8_param", False):
+        raise UserError("megatron.fp8_param and ddp.fp8_param_gather are one setting, and they disagree. Give it once.")
+    trainable = run.config.train.trainable
+    if asked.get("fp8_param") and (
+        trainable.language_model != "full" or (run.placement.has_mtp and trainable.mtp != "full")
+    ):
+        raise UserError(
+            "megatron.fp8_param needs all of the language model and its head to train. A frozen weight has no master "
+            "copy, so checkpoints and exports would hold it rounded to 8 bits."
+        )
+    if asked.get("fp8_param") and run.config.model.dtype != "bfloat16":
+        raise UserError(
+            "megatron.fp8_param needs model.dtype: bfloat16. Megatron keeps no master copy of fp32 weights."
+        )
     if asked.get("moe_shared_expert_overlap") and run.config.train.trainable.has_adapters:
         raise UserError(
             "megatron.moe_shared_expert_overlap would bypass the TP exchanges of LoRA's adapters. Remove it."

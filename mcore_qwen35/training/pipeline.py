@@ -1,6 +1,6 @@
 """Runs a global batch through Megatron's schedule, and gives every rank its losses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from mcore_qwen35.bridge.bridge import Bridge
+from mcore_qwen35.compat import offload
 from mcore_qwen35.compat.communicator import PlannedCommunicator
 from mcore_qwen35.compat.versions import take_router_losses
 from mcore_qwen35.config.run import Run
@@ -46,18 +47,29 @@ class Pipeline:
         self.run, self.bridge, self.stages = run, bridge, stages
         self.config, self.groups, self.device = bridge.config, bridge.groups, bridge.device
         self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
+        self._prefetched: dict[int, list[MicroBatch]] = {}
         if settings.ddp.overlap_grad_reduce:
             self.config.no_sync_func = self._one_for_each_chunk([chunk.no_sync for chunk in self.chunks])
 
-    def forward_backward(self, samples: Sequences, first: int) -> Totals:
-        """Leaves the objective's gradient for the global batch that begins at position `first` in `main_grad`."""
+    def forward_backward(self, samples: Sequences, first: int, prefetch: bool = False) -> Totals:
+        """Leaves the objective's gradient for the global batch that begins at position `first` in `main_grad`.
+
+        With `prefetch`, the host makes the next global batch while the device is still summing this one's gradients.
+        """
+
+        def make_next() -> None:
+            if prefetch:
+                following = first + self.run.sizes.global_batch
+                self._prefetched[following] = self.inputs(samples, following, repeat=True)
+
         for chunk in self.chunks:
             chunk.train()
             chunk.zero_grad_buffer()
             # Left to its first forward pass, each stage's gather would start only once the stage before had ended its.
             if chunk.ddp_config.overlap_param_gather and chunk.ddp_config.align_param_gather:
                 chunk.start_param_sync()
-        return self._run(self.inputs(samples, first, repeat=True), forward_only=False)
+        microbatches = self._prefetched.pop(first, None) or self.inputs(samples, first, repeat=True)
+        return self._run(microbatches, forward_only=False, before_waiting=make_next)
 
     @torch.no_grad()
     def forward(self, samples: Sequences, first: int) -> Totals:
@@ -65,7 +77,8 @@ class Pipeline:
         self.gather_parameters()
         for chunk in self.chunks:
             chunk.eval()
-        return self._run(self.inputs(samples, first, repeat=False), forward_only=True)
+        with offload.paused(self.config):
+            return self._run(self.inputs(samples, first, repeat=False), forward_only=True)
 
     def gather_parameters(self) -> None:
         """With `overlap_param_gather`, a rank has only its own share of a step's update until the next forward pass."""
@@ -86,7 +99,9 @@ class Pipeline:
             )
         return microbatches
 
-    def _run(self, microbatches: list[MicroBatch], forward_only: bool) -> Totals:
+    def _run(
+        self, microbatches: list[MicroBatch], forward_only: bool, before_waiting: Callable[[], None] = lambda: None
+    ) -> Totals:
         sizes, drafter = self.run.sizes, self.run.drafter
         counts = [
             (inputs.real_tokens, len(inputs.lm_targets.rows), *(len(step.targets.rows) for step in inputs.drafts))
@@ -125,6 +140,7 @@ class Pipeline:
             pg_collection=self.groups,
         )
         communicator.wait_for_sends()
+        before_waiting()
         (losses, agreements), router_sum = self._sum_over_ranks(sums)
         return Totals(losses, np.array(targets), agreements, router_sum / averaged_over, tokens)
 

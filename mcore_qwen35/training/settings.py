@@ -52,6 +52,7 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
 
     has_replicas = max(run.sizes.dp * run.sizes.cp, run.sizes.expert_dp) > 1
     needing = [key for key in _NEED_DISTRIBUTED_OPTIMIZER if optimizer.get(key) or ddp.get(key)]
+    needing += ["fp8_param"] * transformer.fp8_param
     shared = {
         "use_distributed_optimizer": _in_either(
             "use_distributed_optimizer", optimizer, ddp, has_replicas or bool(needing)
@@ -64,6 +65,7 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
         {"grad_reduce_in_fp32": True, "overlap_grad_reduce": has_replicas or shared["overlap_param_gather"]}
         | {"align_param_gather": shared["overlap_param_gather"], "delay_wgrad_compute": transformer.delay_wgrad_compute}
         | ddp
+        | {"fp8_param_gather": transformer.fp8_param}
         | shared
     )
     if shared["overlap_param_gather"] and not ddp["overlap_grad_reduce"]:

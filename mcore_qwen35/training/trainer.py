@@ -40,11 +40,12 @@ class Trainer:
         self.optimizer = build_optimizer(settings.optimizer, self.pipeline.chunks)
         self.schedule = build_schedule(run, self.optimizer)
 
-    def step(self, samples: Sequences) -> Metrics:
+    def step(self, samples: Sequences, prefetch: bool = False) -> Metrics:
+        """`prefetch` promises that the next step reads on in the same samples."""
         started = time.perf_counter()
         seed_generators(self.run, self.groups, self.iteration)
         self.optimizer.zero_grad()
-        totals = self.pipeline.forward_backward(samples, self.consumed_samples)
+        totals = self.pipeline.forward_backward(samples, self.consumed_samples, prefetch)
         losses = self._losses(totals)
         self._require_finite(None, **losses)
         lr = self.schedule.get_lr({})

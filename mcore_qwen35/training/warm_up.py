@@ -4,6 +4,7 @@ Triton compiles and tunes a kernel when it is first launched. In a pipeline's fi
 once the stage before had finished, and the last ones would wait for longer than the collectives' timeout.
 """
 
+import gc
 from contextlib import nullcontext
 from itertools import cycle, islice
 from typing import Any
@@ -13,6 +14,7 @@ from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.pipeline_parallel.utils import set_streams
 from megatron.core.transformer.moe.router import TopKRouter
 
+from mcore_qwen35.compat import offload
 from mcore_qwen35.compat.versions import reset_router_loss_scale, take_router_losses
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.pipeline.chunk import ModelChunk
@@ -37,7 +39,7 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
                 shape = pipeline.boundary_shape(stage.plan.receives, inputs)
                 received = torch.randn(shape, dtype=stage.config.pipeline_dtype, device=losses.device).requires_grad_()
             stage.set_input_tensor([received])
-            with chunk.no_sync():
+            with chunk.no_sync(), offload.paused(stage.config):
                 _both_passes(stage, microbatch=inputs, accumulator=accumulator)
     for chunk in pipeline.chunks:
         chunk.zero_grad_buffer()
@@ -46,13 +48,16 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
                 router.reset_global_aux_loss_tracker()
     take_router_losses()
     reset_fp8_state(trainer)
+    gc.collect()
+    gc.freeze()  # What lives now lives to the end, and later collections need not look at it.
 
 
 def _both_passes(stage: ModelChunk, **arguments: Any) -> None:
+    gradient_for = torch.ones_like if stage.plan.has_loss else torch.randn_like
     if stage.config.overlap_moe_expert_parallel_comm:
         set_streams(high_priority=stage.config.high_priority_a2a_comm_stream)
         plan = stage.build_schedule_plan(**arguments)
         with get_fp8_context(stage.config) if stage.config.fp8_recipe == "delayed" else nullcontext():
-            plan.run(None, plan, torch.randn_like(plan.run(plan, None)))
+            plan.run(None, plan, gradient_for(plan.run(plan, None)))
     elif (output := stage(**arguments)).requires_grad:
-        output.backward(torch.randn_like(output))
+        output.backward(gradient_for(output))

@@ -19,12 +19,12 @@ class LiveWeights:
 
     def __init__(self, parameters: Sequence[ShardedParameter], device: torch.device) -> None:
         self._device = device
-        self._held: dict[str, list[tuple[Box, Tensor]]] = defaultdict(list)
+        self._held: dict[str, list[ShardedParameter]] = defaultdict(list)
         for held in parameters:
-            for shard, box, view in held.views(held.parameter) if held.is_first_replica else ():
-                self._held[shard.key].append((box, view))
+            for key in {shard.key for shard in held.shards} if held.is_first_replica else ():
+                self._held[key].append(held)
         by_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(by_rank, {key: parts[0][1].dtype for key, parts in self._held.items()})
+        dist.all_gather_object(by_rank, {key: parts[0].parameter.dtype for key, parts in self._held.items()})
         self.dtypes: dict[str, torch.dtype] = {key: dtype for dtypes in by_rank for key, dtype in dtypes.items()}
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
@@ -32,9 +32,11 @@ class LiveWeights:
 
     def _read(self, key: str, box: Box) -> Tensor:
         values = torch.zeros(box.shape, dtype=self.dtypes[key], device=self._device)
-        for held, view in self._held.get(key, ()):
-            if part := held.intersection(box):
-                values[part.inside(box)] = view[part.inside(held)]
+        for held in self._held.get(key, ()):
+            for shard in held.shards:
+                if shard.key == key and (part := shard.box.intersection(box)):
+                    flat = held.values().detach().view(-1)[shard.start :][: shard.box.size]
+                    values[part.inside(box)] = flat.view(shard.box.shape)[part.inside(shard.box)]
         # Just one rank holds each element, so a sum of bytes keeps every bit, even those of -0.0.
         dist.all_reduce(values.view(torch.uint8))
         return values

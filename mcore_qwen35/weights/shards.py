@@ -9,7 +9,8 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
 from torch import Tensor, nn
 
-from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.compat.fp8_weights import is_quantised, set_quantised
+from mcore_qwen35.hf.boxes import Box, Source
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,22 @@ class ShardedParameter:
     shards: tuple[Shard, ...]
     is_original: bool  # of its copies on other stages and TP ranks
     is_first_replica: bool  # of those on other data-parallel ranks too
+
+    def values(self) -> Tensor:
+        """Returns the parameter, or a wider copy of one that is kept in FP8."""
+        return self.parameter.dequantize() if is_quantised(self.parameter) else self.parameter
+
+    def load(self, source: Source) -> None:
+        parameter = self.parameter
+        wide = (
+            torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+            if is_quantised(parameter)
+            else None
+        )
+        for shard, box, view in self.views(parameter if wide is None else wide):
+            source.read_into(shard.key, box, view)
+        if wide is not None:
+            set_quantised(parameter, wide)
 
     def views(self, values: Tensor, start: int = 0) -> Iterator[tuple[Shard, Box, Tensor]]:
         """Cuts values that stand for the flattened parameter's elements from `start` on into global boxes."""

@@ -73,7 +73,7 @@ class Outcome:
 def held_weights(trainer):
     trainer.pipeline.gather_parameters()
     return [
-        (shard.key, box, view.clone()) for held in trainer.parameters for shard, box, view in held.views(held.parameter)
+        (shard.key, box, view.clone()) for held in trainer.parameters for shard, box, view in held.views(held.values())
     ]
 
 

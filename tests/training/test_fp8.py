@@ -116,3 +116,30 @@ def test_recomputing_the_head_changes_no_gradient(job, tmp_path, recipe, steps):
         for name in ("kept", "recomputed")
     )
     assert_close(recomputed, kept, 2**-6)
+
+
+@pytest.mark.versions
+def test_weights_in_fp8_start_from_the_loaded_ones_are_saved_unrounded_and_resume_exactly(job, tmp_path):
+    wide = merged(job, {"megatron": {"fp8_recipe": "tensorwise"}}, parallel(ep=2))
+    narrow = merged(wide, {"ddp": {"fp8_param_gather": True}})
+    for name, document in (("wide", wide), ("narrow", narrow)):
+        launch(document, until(1), into(tmp_path / name))
+    # Either way, the products read the bf16 weights rounded to 8 bits.
+    assert_close(read_checkpoint(tmp_path / "narrow"), read_checkpoint(tmp_path / "wide"), 1e-6)
+    for name, document in (("narrow", narrow), ("unbroken", narrow), ("wide", wide)):
+        launch(document, until(3), into(tmp_path / name))
+    assert_identical(read_checkpoint(tmp_path / "narrow"), read_checkpoint(tmp_path / "unbroken"))
+    assert_close(read_checkpoint(tmp_path / "narrow"), read_checkpoint(tmp_path / "wide"), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (DELAYED, "would round them at a scale of 1"),
+        ({"train": {"trainable": "lora"}}, "A frozen weight has no master"),
+        ({"ddp": {"fp8_param_gather": False}}, "are one setting"),
+    ],
+)
+def test_weights_in_fp8_are_refused_where_they_would_lose_bits(job, options, words):
+    narrow = {"megatron": {"fp8_param": True, "fp8_recipe": "tensorwise"}}
+    command("check", job, narrow, options).assert_refused(words)

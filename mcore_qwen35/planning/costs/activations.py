@@ -98,3 +98,27 @@ def loss_bytes(work: Workload, terms: int, taught: bool, table_gradients: int, o
     return Bytes(
         terms * work.state_bytes + states + 4 * work.table_size * table_gradients, 2 * states + logits + narrowed
     )
+
+
+def module_bytes(work: Workload, block: Block) -> dict[str, float]:
+    """Returns what a block keeps less on a GPU, for each name that `recompute_modules` or `offload_modules` takes."""
+    width, size, state = Widths.of(work.model), work.itemsize * work.tokens / work.tp, work.state_bytes
+    if block == "gdn":
+        rule = 2 * width.gdn_keys + width.gdn_values + work.model.linear_num_value_heads * _CHUNK
+        return {"qkv_linear": 2 * state, "core_attn": rule * size, "attn_proj": width.gdn_values * size}
+    if block == "attention":
+        return {
+            "qkv_linear": 2 * state,
+            "core_attn": (width.queries + 2 * width.keys) * size,
+            "attn_proj": width.queries * size,
+        }
+    inputs, inner = routed_bytes(work)
+    if block != "mlp" or not work.model.experts:
+        return {}
+    return {
+        "mlp_norm": state,
+        "layernorm": state,
+        "shared_experts": 3 * width.mlp * size,
+        "expert_fc1": inputs,
+        "moe_act": inner,
+    }

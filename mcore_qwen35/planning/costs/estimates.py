@@ -29,7 +29,15 @@ def estimate(work: Workload, sizes: Sizes, device: Device) -> Costs:
         update=estimator.moving(_ADAM_BYTES),
     )
     parts = {part: estimator.part(part) for part in parts_of(work)}
-    return Costs(work, parts, rates, "estimated", device.name, device.memory_gib * 2**30)
+    return Costs(
+        work,
+        parts,
+        rates,
+        "estimated",
+        device.name,
+        device.memory_gib * 2**30,
+        expert_exchange=estimator.expert_exchange(),
+    )
 
 
 @dataclass(frozen=True)
@@ -104,8 +112,24 @@ class Estimator:
         seconds = 2 * traded / work.tp * work.tokens * work.itemsize * self.ring(work.cp, work.tp, all_to_all=True)
         if experts and block == "mlp":
             routed = 2 * work.state_bytes * experts.num_experts_per_tok
-            seconds += routed * (self.ring(work.ep, work.etp, all_to_all=True) + work.etp * self.ring(work.etp, 1))
+            seconds += self.expert_exchange() + routed * work.etp * self.ring(work.etp, 1)
         return seconds + 2 * self._across_tp()
+
+    def expert_exchange(self) -> float:
+        """Returns the seconds of a layer's dispatch and combine. The flex dispatcher sends a token to a node once."""
+        work, device = self.work, self.device
+        if not (experts := work.model.experts):
+            return 0.0
+        chosen = experts.num_experts_per_tok
+        if work.settings.get("megatron.moe_token_dispatcher_type") != "flex":
+            return 2 * work.state_bytes * chosen * self.ring(work.ep, work.etp, all_to_all=True)
+
+        def reached(places: float) -> float:
+            return (places - 1) * (1 - (1 - 1 / places) ** chosen)
+
+        nodes = max(1, work.ep * work.etp / device.linked_ranks)
+        slowest = max(reached(work.ep) / device.link_gb_per_second, reached(nodes) / device.network_gb_per_second)
+        return 2 * work.state_bytes * slowest / (1e9 * _BANDWIDTH_REACHED)
 
     def _losses(self, lm: int, steps: int) -> Cost:
         """The fused loss makes its gradients along with the loss."""

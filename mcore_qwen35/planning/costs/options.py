@@ -12,10 +12,13 @@ from mcore_qwen35.errors import UserError
 
 _BYTES = {"float32": 4, "fp32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "fp16": 2, "fp8": 1, "uint8": 1}
 # They change neither time nor memory by much.
-_SLIGHT = ("*_coeff", "*_std", "*_lr", "*weight_decay", "check_for_*", "log_*", "moe_router_load_balancing_type")
+_SLIGHT = (
+    *("*_coeff", "*_std", "*_lr", "*weight_decay", "check_for_*", "log_*", "moe_router_load_balancing_type"),
+    *("moe_router_fusion", "delay_wgrad_compute"),
+)
 _UNMEASURED = (
     *("recompute_*", "distribute_saved_activations", "*p2p_comm*", "*_per_vp_stage", "pipeline_*"),
-    *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute", "ep_overlap_*"),
+    *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute", "ep_overlap_*", "*offload*", "fp8_param"),
 )
 
 
@@ -41,6 +44,10 @@ class Options(BaseModel):
     microbatch_group_size_per_vp_stage: Positive | None = None
     overlap_p2p_comm: bool | None = None
     batch_p2p_comm: bool | None = None
+    overlap_moe_expert_parallel_comm: bool = False
+    fine_grained_activation_offloading: bool = False
+    offload_modules: Names = ()
+    activation_offload_fraction: Annotated[Real, Field(le=1)] = 1.0
     grad_reduce_in_fp32: bool = True
     overlap_param_gather: bool = False
     use_distributed_optimizer: bool | None = None
@@ -57,6 +64,10 @@ class Options(BaseModel):
     def offloaded(self) -> float:
         """Returns the share of the optimizer that runs on the host."""
         return self.optimizer_offload_fraction if self.optimizer_cpu_offload else 0.0
+
+    @property
+    def offloaded_modules(self) -> tuple[str, ...]:
+        return self.offload_modules if self.fine_grained_activation_offloading else ()
 
     @property
     def selectively_recomputed(self) -> tuple[str, ...]:

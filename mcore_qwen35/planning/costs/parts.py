@@ -37,6 +37,7 @@ class Costs:
     device: str
     memory_bytes: float  # that the device has for one rank
     on_gpu: bool = True
+    expert_exchange: float = 0.0  # the seconds of `mlp` in either direction that are all-to-all, where that is known
 
     def __str__(self) -> str:
         return {

@@ -8,9 +8,10 @@ from mcore_qwen35.architecture.vision import tower_size
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.layout import Layout, Placement, StagePlan
+from mcore_qwen35.planning.costs.activations import module_bytes
 from mcore_qwen35.planning.costs.options import read_options
-from mcore_qwen35.planning.costs.parts import Cost, Costs, in_turn, recomputed
-from mcore_qwen35.planning.costs.shapes import MIXERS, MTP_BLOCKS, projection_flops
+from mcore_qwen35.planning.costs.parts import Cost, Costs, Part, in_turn, recomputed
+from mcore_qwen35.planning.costs.shapes import MIXERS, MTP_BLOCKS, Block, projection_flops
 from mcore_qwen35.planning.costs.state import (
     Parameters,
     block_parameters,
@@ -23,6 +24,7 @@ from mcore_qwen35.planning.costs.tower import tower_bytes
 # For each parameter: its gradient and its weight cross PCIe at 50 GB/s, and a rank's share of the host's memory, at
 # about as much, serves Adam's 28 bytes.
 _OFFLOAD_SECONDS = (4 + 4 + 28) / 50e9
+_OVERLAP_REACHED = 0.9  # An exchange's kernels take some of the GPU from the arithmetic beside them.
 
 
 class StageCost(NamedTuple):
@@ -61,7 +63,9 @@ class Pricing:
         self.run, self.costs, self.options = run, costs, read_options(run.config)
         work, self._parts = costs.work, dict(costs.parts)
         self._between: dict[object, StageCost] = {}
+        self._keep_less()
         self._recompute_mlp()
+        self.hidden_exchange = self._hide_exchanges()
         mlp = block_parameters(work, "mlp")
         self._layers = {
             kind: in_turn([self._parts[MIXERS[kind]], self._parts["mlp"]]) for kind in work.model.layer_types
@@ -163,6 +167,37 @@ class Pricing:
         return [
             recomputed(in_turn(costs[first : first + size]), work.state_bytes) for first in range(0, len(costs), size)
         ]
+
+    def _change(self, block: Block, forward: float = 0, backward: float = 0, kept: float = 0) -> None:
+        """Adds to the cost of a block, in the decoder's layers and in the head."""
+        work, added = self.costs.work, Cost(forward, backward, kept, 0)
+        counts: dict[Part, int] = {"mtp": work.mtp_steps * (block in MTP_BLOCKS)}
+        for part, count in (counts | {block: not work.frozen_trunk}).items():
+            if cost := self._parts.get(part):
+                self._parts[part] = Cost(*(own + count * more for own, more in zip(cost, added, strict=True)))
+
+    def _keep_less(self) -> None:
+        """Takes out the modules that are offloaded, whose copies cost no time here, and the small recomputed ones."""
+        options, mlp = self.options, self._parts["mlp"]
+        for block in ("gdn", "attention", "mlp"):
+            for name, size in module_bytes(self.costs.work, block).items():
+                if name in options.offloaded_modules:  # Offload takes the activation's input, and not its output.
+                    self._change(block, kept=-size * (1 + (name == "moe_act")) * options.activation_offload_fraction)
+                if name in options.selectively_recomputed and block == "mlp" and mlp.kept:
+                    self._change(
+                        block, backward=(mlp.forward - self.costs.expert_exchange) * size / mlp.kept / 2, kept=-size
+                    )
+
+    def _hide_exchanges(self) -> float:
+        """Takes from each pass of a layer the all-to-all that hides behind another's arithmetic, and returns it."""
+        exchange = self.costs.expert_exchange
+        if not self.options.overlap_moe_expert_parallel_comm:
+            return 0.0
+        layer = in_turn(self._parts[part] for part in (MIXERS[self.costs.work.model.layer_types[-1]], "mlp"))
+        hidden = _OVERLAP_REACHED * min(exchange, (layer.forward + layer.backward) / 2 - exchange)
+        # Recomputation runs by itself, and hides nothing.
+        self._change("mlp", -hidden, -hidden + hidden * (self.options.recompute_granularity == "full"))
+        return hidden
 
     def _recompute_mlp(self) -> None:
         """Recomputes it selectively, in the MTP layer too. The norm before it is not recomputed."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mcore_qwen35.compat import offload
 from mcore_qwen35.compat.optimizer_state import owned_states
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.rehearsal import lone_rank
@@ -20,6 +21,7 @@ from mcore_qwen35.rehearsal.job.record import Holder, RankRecord, Request
 from mcore_qwen35.rehearsal.job.routing import force_routing
 from mcore_qwen35.rehearsal.job.samples import FullSequences
 from mcore_qwen35.training.checkpoint.state import pieces_on_host
+from mcore_qwen35.training.garbage import collections_paused
 from mcore_qwen35.training.megatron_config import attention_kernel_of
 from mcore_qwen35.training.settings import megatron_settings
 from mcore_qwen35.training.trainer import Trainer
@@ -58,10 +60,14 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
     tallies = []
     for microbatches in request.steps:
         phases[len(history)] = "a step"
+        _set_microbatches(trainer, run, microbatches)
+        if settings.transformer.fine_grained_activation_offloading:  # Its first step differs from the others.
+            offload.forget_order()
+            trainer.step(samples)
         COUNTS.clear()
         lone_rank.EVENTS.clear()
-        _set_microbatches(trainer, run, microbatches)
-        trainer.step(samples)
+        with collections_paused():
+            trainer.step(samples)
         tallies.append({name: counter.copy() for name, counter in vars(COUNTS).items()})
     events, phases[len(history)] = list(lone_rank.EVENTS), "a save"
     chunks = plan_chunks(pieces_on_host(trainer, copy=run.config.train.async_save))[1]

@@ -15,7 +15,7 @@ from transformer_engine.pytorch.triton import permutation as triton_permutation
 from mcore_qwen35.rehearsal.counts import source_line
 from mcore_qwen35.rehearsal.device_tensors import as_kernel
 from mcore_qwen35.rehearsal.hollow import tensors_in
-from mcore_qwen35.rehearsal.stand_ins import attention, fp8, gemm, multi_tensor, permutation, pointwise
+from mcore_qwen35.rehearsal.stand_ins import attention, fp8, gemm, multi_tensor, permutation, pointwise, router
 from mcore_qwen35.rehearsal.stand_ins.arguments import NoStandInError
 
 # These run on the host, and need no driver.
@@ -33,7 +33,7 @@ ORIGINALS = _COMPILED | {
 }
 STAND_INS = {
     name: value
-    for module in (attention, fp8, gemm, multi_tensor, permutation, pointwise)
+    for module in (attention, fp8, gemm, multi_tensor, permutation, pointwise, router)
     for name, value in vars(module).items()
     if name in ORIGINALS
 }

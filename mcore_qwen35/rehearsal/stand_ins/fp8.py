@@ -74,11 +74,33 @@ def _scale(values: Tensor, quantizer: Any) -> Tensor:
         return quantizer.scale
     if quantizer.with_amax_reduction:
         dist.all_reduce(amax, dist.ReduceOp.MAX, quantizer._canonicalized_amax_reduction_group())
-    amax = amax.clamp(min=quantizer.amax_epsilon)
-    scale = (torch.finfo(torch_dtype(quantizer.dtype)).max / amax).clamp(max=_LARGEST)
-    if quantizer.force_pow_2_scales:
+    largest = torch.finfo(torch_dtype(quantizer.dtype)).max
+    return _scale_for(amax, largest, quantizer.force_pow_2_scales, quantizer.amax_epsilon)
+
+
+def _scale_for(amax: Tensor, largest: float, force_pow_2_scales: bool, epsilon: float) -> Tensor:
+    amax = amax.clamp(min=epsilon)
+    scale = (largest / amax).clamp(max=_LARGEST)
+    if force_pow_2_scales:
         scale = torch.ldexp(torch.ones(1), torch.frexp(scale).exponent - 1)
     return scale.where(amax.isfinite() & (amax > 0), 1.0)
+
+
+def compute_amax(input: Tensor, amax: Tensor) -> None:
+    require(amax.dtype == torch.float32 and amax.numel() == 1, "amax must be one fp32 number")
+    amax.copy_(input.abs().amax())
+
+
+def multi_tensor_compute_scale_and_scale_inv(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: list[list[Tensor]],
+    max_fp8: float,
+    force_pow_2_scales: bool,
+    epsilon: float,
+) -> None:
+    for amax, scale, inverse in zip(*tensor_lists, strict=True):
+        inverse.copy_(1 / scale.copy_(_scale_for(amax, max_fp8, force_pow_2_scales, epsilon)))
 
 
 def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | None = None) -> Any:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
-from mcore_qwen35.compat.optimizer_state import allocate_state, owned_states
+from mcore_qwen35.compat.fp8_weights import is_quantised
+from mcore_qwen35.compat.optimizer_state import MASTER, allocate_state, owned_states
 from mcore_qwen35.hf.boxes import Source
 from mcore_qwen35.runtime.console import progress_bar
 from mcore_qwen35.training.checkpoint.fp8_state import fp8_pieces
@@ -26,21 +27,29 @@ def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
     They are views of the live tensors.
     """
     trainer.pipeline.gather_parameters()
+    by_parameter = {held.parameter: held for held in trainer.parameters}
+    states = [
+        (held, state)
+        for state in owned_states(trainer.optimizer)
+        for held in [by_parameter[state.parameter]]
+        if (held.is_first_replica if state.instance is None else held.is_original and state.instance == 0)
+    ]
+    for held, state in states:
+        if is_quantised(held.parameter):  # It is saved as the run without `fp8_param` would hold it.
+            for shard, box, view in held.views(state.read()[MASTER].to(held.parameter.dtype), state.start):
+                yield Piece(shard.key, shard.global_shape, box, view)
     for held in trainer.parameters:
-        if held.is_first_replica:
+        if held.is_first_replica and not is_quantised(held.parameter):
             yield from (
                 Piece(shard.key, shard.global_shape, box, view) for shard, box, view in held.views(held.parameter)
             )
     if not trainer.optimizer_steps:
         return
     yield from fp8_pieces(trainer)
-    by_parameter = {held.parameter: held for held in trainer.parameters}
-    for state in owned_states(trainer.optimizer):
-        held = by_parameter[state.parameter]
-        if held.is_first_replica if state.instance is None else held.is_original and state.instance == 0:
-            for name, values in state.read().items():
-                for shard, box, view in held.views(values, state.start):
-                    yield Piece(_state_key(name, shard.key), shard.global_shape, box, view)
+    for held, state in states:
+        for name, values in state.read().items():
+            for shard, box, view in held.views(values, state.start):
+                yield Piece(_state_key(name, shard.key), shard.global_shape, box, view)
 
 
 def pieces_on_host(trainer: Trainer, copy: bool) -> list[Piece]:

@@ -1,0 +1,60 @@
+"""Fine-grained offload of activations, on the virtual GPU."""
+
+import pytest
+
+from tests.support.commands import command
+from tests.support.compare import assert_same_training
+from tests.support.device import MEGATRON
+from tests.support.ranks import on_one_rank
+from tests.support.scenarios import merged, parallel, start_trainer, train
+from tests.support.tiny import ATTENTION, GDN
+
+pytestmark = [pytest.mark.te, pytest.mark.skipif(MEGATRON < (0, 19), reason="megatron-core 0.16 can't pause it")]
+MODULES = ["qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"]
+
+
+def offloading(modules=MODULES):
+    fields = {"fine_grained_activation_offloading": True, "offload_modules": modules, "min_offloaded_tensor_size": 1}
+    return {"megatron": fields}
+
+
+@pytest.fixture(scope="module")
+def short(base):
+    own = {"model": {"backend": "auto"}, "data": {"packing": True}, "train": {"global_batch_size": 4, "eval_iters": 1}}
+    return merged(base(layers=(GDN, ATTENTION)), own, {"mtp": {"num_steps": 2}})
+
+
+FAST = {
+    "megatron": {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True, "moe_router_fusion": True},
+    "ddp": {"overlap_param_gather": True},
+}
+
+
+@pytest.mark.parametrize(
+    "others",
+    [parallel("E|ttm|L"), pytest.param(FAST | parallel("Et|t|m|L", pp=2, ep=2), marks=pytest.mark.versions)],
+    ids=["alone", "with the other fast settings"],
+)
+def test_it_trains_as_one_rank_without_it(short, one_rank, others):
+    assert_same_training(train(short, offloading(), others), one_rank(short))
+
+
+def _bytes_kept(document):
+    import torch
+
+    trainer, data = start_trainer(document)
+    kept, before = [], torch.cuda.memory_allocated()
+    trainer.stages[0].register_forward_hook(lambda *_: kept.append(torch.cuda.memory_allocated() - before))
+    trainer.step(data.train)
+    return kept[0]
+
+
+def test_each_part_of_the_mixers_frees_memory(short):
+    document = merged(short, {"train": {"global_batch_size": 1}})
+    kept = [on_one_rank(_bytes_kept, merged(document, offloading(MODULES[:count]))) for count in (1, 2, 3)]
+    assert on_one_rank(_bytes_kept, document) > kept[0] > kept[1] > kept[2]
+
+
+def test_it_is_refused_where_nothing_is_kept(short):
+    result = command("check", short, offloading(), {"train": {"trainable": "mtp"}})
+    result.assert_refused("Frozen layers keep no activations")
