@@ -77,6 +77,7 @@ def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
 
     from mcore_qwen35.compat.communicator import PlannedCommunicator
     from mcore_qwen35.compat.device import quietly
+    from mcore_qwen35.model.config import apply_process_settings
     from mcore_qwen35.rehearsal.counts import COUNTS, MEMORY
     from mcore_qwen35.rehearsal.job.rank import extrapolated
     from mcore_qwen35.rehearsal.job.routing import force_routing
@@ -90,6 +91,7 @@ def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
     if experts := run.architecture.experts:
         force_routing(experts.num_experts, sizes.ep)
     settings, groups = megatron_settings(run, "cuda"), create_groups(run)
+    apply_process_settings(settings.transformer)
     _find_flash_linear()
     with quietly():
         layout = run.placement.layout.as_lists()

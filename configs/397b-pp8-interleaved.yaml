@@ -1,4 +1,5 @@
-# The 397B on 256 GPUs, with two chunks on each rank. The last chunk holds only MTP and the loss.
+# The 397B on 256 GPUs, with Megatron's fast settings and nothing recomputed. The last chunk holds only MTP and the loss.
+# It needs Transformer Engine, DeepEP, and megatron-core 0.19 or later.
 # It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
@@ -9,9 +10,9 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 8
-  pipeline_model_parallel_layout: "E(t*4|)*15mL"
+  pipeline_model_parallel_layout: "Et*3|(t*4|)*6t*3|t*4|t*3|t*4|(t*5|)*3t*4|mL"
   tensor_model_parallel_size: 2
-  expert_model_parallel_size: 8   # the experts exchange tokens within a node
+  expert_model_parallel_size: 32
 data:
   train: data/train.jsonl
   valid: data/valid.jsonl
@@ -29,9 +30,15 @@ optimizer:
   lr_wsd_decay_iters: 2000
   adam_beta2: 0.95
   weight_decay: 0.1
+  use_precision_aware_optimizer: true
+  exp_avg_dtype: bf16
+  exp_avg_sq_dtype: bf16
 ddp:
   overlap_param_gather: true
 megatron:
-  recompute_granularity: full
+  overlap_moe_expert_parallel_comm: true
+  delay_wgrad_compute: true
+  moe_token_dispatcher_type: flex
+  moe_router_fusion: true
 output:
   dir: runs/397b-pp8-interleaved

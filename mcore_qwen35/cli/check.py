@@ -18,6 +18,7 @@ from mcore_qwen35.config.without_te import without_transformer_engine
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.planning.auto import costs_for_any_sizes, settle_by_estimates
 from mcore_qwen35.planning.costs.workload import Rows
+from mcore_qwen35.planning.planner import Planner
 from mcore_qwen35.planning.remedies import memory_warning
 from mcore_qwen35.rehearsal.job.record import Request
 from mcore_qwen35.rehearsal.job.report import as_text, with_records
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
     rows = read_rows(arguments, job.config)
     if job.open_keys:
-        job = settle_by_estimates(job, newest_checkpoint(job.output_dir), note)
+        job = settle_by_estimates(job, newest_checkpoint(job.output_dir), note, rows, must_fit=not arguments.rehearse)
     request = _request(arguments, job, rows)
     with contextlib.redirect_stdout(sys.stderr):
         built, report = _inspect(job)
@@ -40,12 +41,12 @@ def run(arguments: Namespace) -> int:
         _show(job, report)
     records = rehearse_as(job, replace(request, run=built), costs_of) if request else []
     if arguments.json:
-        print(json.dumps(with_records(report, job, records), indent=2))
+        print(json.dumps(with_records(report, job, records, Planner(job, costs_of(job)).limit), indent=2))
     elif records:
         for part in as_text(job, records):
             say(part) if isinstance(part, str) else show_table(*part)
     if records:
-        require_fit(job, records, costs_of)
+        note(require_fit(job, records, costs_of))
     else:
         _check_state(job, report)
         if warning := memory_warning(job, costs_of):
@@ -58,6 +59,11 @@ def _request(arguments: Namespace, job: Run, rows: Rows) -> Request | None:
         if given := [name for name in ("imbalance", "pipeline_ranks") if getattr(arguments, name) is not None]:
             raise UserError(f"--{given[0].replace('_', '-')} is for a rehearsal. Add --rehearse.")
         return None
+    if (backend := _flex_backend(job)) not in (None, "deepep"):
+        raise UserError(
+            f"A rehearsal has no stand-in for the flex dispatcher's {backend} backend. "
+            "Rehearse with megatron.moe_flex_dispatcher_backend=deepep."
+        )
     ranks: Iterable[int] = range(job.sizes.pp)
     if (written := arguments.pipeline_ranks) is not None:
         if not re.fullmatch(r"[0-9]{1,6}(, ?[0-9]{1,6})*", written):
@@ -66,19 +72,29 @@ def _request(arguments: Namespace, job: Run, rows: Rows) -> Request | None:
     return Request(job, tuple(ranks), rows, 1.0 if arguments.imbalance is None else arguments.imbalance)
 
 
+def _flex_backend(job: Run) -> str | None:
+    asked = job.config.megatron
+    is_flex = asked.get("moe_token_dispatcher_type") == "flex"
+    return asked.get("moe_flex_dispatcher_backend", "deepep") if is_flex else None
+
+
 def _as_built_here(job: Run) -> Run:
     """A cluster has Transformer Engine more often than the machine on which its job is checked."""
+    from mcore_qwen35.compat.versions import HAS_EXPERT_OVERLAP
     from mcore_qwen35.training.settings import check_without_transformer_engine
 
     if job.config.model.backend == "torch" or is_installed("transformer_engine"):
         return job
     check_without_transformer_engine(job)
-    built, left_out = without_transformer_engine(job)
+    built, left_out = without_transformer_engine(job, HAS_EXPERT_OVERLAP)
+    needs_19 = "megatron.overlap_moe_expert_parallel_comm" in left_out
     if left_out or job.config.model.backend != "auto":
         note(
             "warning: Transformer Engine is absent here, so the torch backend stands in for it"
             + f", without {', '.join(left_out)}" * bool(left_out)
-            + ". The run itself needs Transformer Engine."
+            + ". The run itself needs Transformer Engine"
+            + ", and megatron-core 0.19 or later" * needs_19
+            + "."
         )
     return built
 
@@ -87,6 +103,11 @@ def _inspect(job: Run) -> tuple[Run, dict[str, Any]]:
     """Returns the run as this machine can build it, and the report."""
     from mcore_qwen35.compat.device import start_meta
 
+    if _flex_backend(job) == "deepep" and not is_installed("deep_ep"):
+        from mcore_qwen35.rehearsal.virtual_gpu import provide_deep_ep
+
+        provide_deep_ep()
+        note("warning: DeepEP is absent here, so a stand-in takes its place. The run itself needs DeepEP.")
     start_meta(with_transformer_engine=job.config.model.backend != "torch")
     from mcore_qwen35.training.inspection import count_stages, count_vision
     from mcore_qwen35.training.settings import megatron_settings

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mcore_qwen35.cli.rows import add_row_options, read_rows
 from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.loading import config_of, load_document
-from mcore_qwen35.config.run import Run, resolve_run
+from mcore_qwen35.config.run import LAYOUT_KEY, Run, resolve_run
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.planning.choices import SIZE_KEYS, WORLD, Changes, arithmetic_changes, is_given
@@ -201,8 +201,10 @@ def _plan(
         marks = "".join(
             f" That changes the arithmetic: {why}." for why in set(arithmetic_changes(job, changes).values())
         )
+        own = {key: getattr(job.sizes, name.lower()) for name, key in SIZE_KEYS.items()}
+        changes = {key: value for key, value in changes.items() if own.get(key) != value}
         say(
-            f"With {as_overrides(changes)}, a step would take "
+            f"With {as_overrides(changes | {LAYOUT_KEY: str(best.placement.layout)})}, a step would take "
             f"{1 - best.step_seconds / plan.best.step_seconds:.0%} less time.{marks}\n"
         )
     say(text.rstrip("\n"))

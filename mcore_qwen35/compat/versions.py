@@ -23,6 +23,7 @@ from mcore_qwen35.errors import UserError
 VERSION = Version(megatron.core.__version__.split("+")[0])
 _BEFORE_19 = VERSION.release < (0, 17)
 _BEFORE_21 = VERSION.release < (0, 21)
+HAS_EXPERT_OVERLAP = not _BEFORE_19
 
 
 def mend_missing_transformer_engine() -> None:

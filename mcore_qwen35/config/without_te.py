@@ -9,6 +9,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.schema import OptimizerSection
 
 _IN_MEGATRON = (*NEED_TRANSFORMER_ENGINE, "fp[48]_*", "*offload*", "gradient_accumulation_fusion")
+_OVERLAP = ("overlap_moe_expert_parallel_comm", "ep_overlap_*")
 _IN_OPTIMIZER = ("use_precision_aware_optimizer", "store_param_remainders", "*_dtype", "*offload*", "*cpu_optimizer*")
 
 
@@ -16,10 +17,10 @@ def _without(values: dict[str, Any], patterns: tuple[str, ...]) -> dict[str, Any
     return {key: value for key, value in values.items() if not any(fnmatchcase(key, each) for each in patterns)}
 
 
-def without_transformer_engine(run: Run) -> tuple[Run, list[str]]:
-    """Returns the stand-in, and the keys that it leaves out."""
+def without_transformer_engine(run: Run, can_overlap: bool) -> tuple[Run, list[str]]:
+    """Returns the stand-in, and the keys that it leaves out. The experts' overlap goes too, unless `can_overlap`."""
     config = run.config
-    megatron = _without(config.megatron, _IN_MEGATRON)
+    megatron = _without(config.megatron, _IN_MEGATRON + _OVERLAP * (not can_overlap))
     modules = megatron.get("recompute_modules")
     modules = [modules] if isinstance(modules, str) else modules
     if (

@@ -6,16 +6,24 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.config import set_experimental_flag
 from megatron.core.transformer import TransformerConfig
 
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.compat.device import quietly
 from mcore_qwen35.compat.packages import Backend, has_apex
-from mcore_qwen35.compat.versions import VERSION
+from mcore_qwen35.compat.versions import VERSION, require_19
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement
 from mcore_qwen35.model.attention_kernel import allow_attention_kernels
-from mcore_qwen35.model.config_checks import check_offload, check_overlap, check_settings, check_transfers, expert_ranks
+from mcore_qwen35.model.config_checks import (
+    check_flex,
+    check_offload,
+    check_overlap,
+    check_settings,
+    check_transfers,
+    expert_ranks,
+)
 
 
 def make_config(
@@ -29,14 +37,17 @@ def make_config(
     defaults: Mapping[str, Any],
 ) -> TransformerConfig:
     """`sizes`, `asked` and the caller's own `defaults` are fields of the config. What is asked replaces a default."""
-    check_settings(asked, sizes, backend, device_type)
+    check_settings(asked, backend, device_type)
     decided = decided_fields(model, placement, dtype, backend) | dict(sizes)
     values = _defaults(model, placement, sizes, backend, device_type, asked) | dict(defaults) | dict(asked) | decided
     values["init_model_with_meta_device"] = device_type == "meta"
+    if values.get("moe_token_dispatcher_type") == "flex" or values.get("moe_enable_deepep"):
+        check_flex(asked, sizes, dtype)
     if values.get("fine_grained_activation_offloading"):
         check_offload(asked, placement)
     if values.get("overlap_moe_expert_parallel_comm"):
-        check_overlap(model, placement, sizes)
+        check_overlap(model, placement, sizes["expert_model_parallel_size"])
+        require_19("megatron.overlap_moe_expert_parallel_comm", "overlaps only its own GPTModel")
         values["bf16"] = True  # Megatron asks for that, though nothing in its schedule depends on the dtype.
     config = construct(TransformerConfig, "megatron", values)
     config.bf16 = decided["bf16"]
@@ -59,8 +70,10 @@ def backend_of(config: TransformerConfig) -> Backend:
 
 
 def apply_process_settings(config: TransformerConfig) -> None:
-    """Megatron-Core only records these three. Megatron-LM's own script carries them out, and so do we."""
+    """Megatron-Core only records these. Megatron-LM's own script carries them out, and so do we."""
     allow_attention_kernels(config)
+    if config.moe_token_dispatcher_type == "flex" and config.moe_permute_fusion:
+        set_experimental_flag(True)  # It has one kernel read DeepEP's indices, in place of three waits of the host.
     if config.deterministic_mode:
         os.environ.update(NVTE_ALLOW_NONDETERMINISTIC_ALGO="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")
         torch.use_deterministic_algorithms(True)

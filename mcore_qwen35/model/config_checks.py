@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from megatron.core.transformer import TransformerConfig
 
 from mcore_qwen35.architecture.language_model import Architecture
@@ -22,6 +23,7 @@ _NEED_A_GPU = (
 _RECOMPUTABLE = {"core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act"}
 # The norm before attention is inside its first projection, and so goes with `qkv_linear`.
 _OFFLOADABLE = {"qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"}
+_DEEP_EP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _ROUTER_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
 _NO_FP8_WEIGHTS = {
     "delayed": "The delayed recipe has no history yet when weights are loaded, and would round them at a scale of 1.",
@@ -40,8 +42,8 @@ _SWITCHES = {
 }
 
 
-def check_settings(asked: Mapping[str, Any], sizes: Mapping[str, Any], backend: Backend, device_type: str) -> None:
-    _check_support(asked, sizes, backend, device_type)
+def check_settings(asked: Mapping[str, Any], backend: Backend, device_type: str) -> None:
+    _check_support(asked, backend, device_type)
     check_values(asked)
 
 
@@ -53,16 +55,32 @@ def check_transfers(config: TransformerConfig) -> None:
         raise UserError("megatron.overlap_p2p_comm and megatron.batch_p2p_comm exclude each other. Remove one.")
 
 
-def check_overlap(model: Architecture, placement: Placement, sizes: Mapping[str, Any]) -> None:
+def check_flex(asked: Mapping[str, Any], sizes: Mapping[str, Any], dtype: torch.dtype) -> None:
+    """DeepEP would fail on all but the first of these only in the first forward pass."""
+    key, kind = "megatron.moe_token_dispatcher_type: flex", asked.get("moe_flex_dispatcher_backend", "deepep")
+    if (ranks := expert_ranks(sizes)) == 1:
+        raise UserError(f"{key} needs parallel.expert_model_parallel_size above 1.")
+    if kind != "ncclep" and not is_installed("deep_ep"):
+        raise UserError(
+            f"{key} needs DeepEP, which is absent. Build it from its source (see docs/install.md), or use alltoall."
+        )
+    if kind == "deepep" and dtype != torch.bfloat16:
+        raise UserError(f"{key} needs model.dtype: bfloat16, the only one that DeepEP combines. Or use alltoall.")
+    if kind == "deepep" and ranks not in _DEEP_EP_RANKS:
+        raise UserError(f"{key}: DeepEP is configured for {_DEEP_EP_RANKS} ranks, and EP times expert TP is {ranks}.")
+    if kind == "deepep" and asked.get("deterministic_mode"):
+        raise UserError(f"{key} refuses deterministic_mode, whose filling of new memory races with DeepEP's stream.")
+
+
+def check_overlap(model: Architecture, placement: Placement, ep: int) -> None:
     key, layout = "megatron.overlap_moe_expert_parallel_comm", placement.layout
-    if not model.experts or sizes["expert_model_parallel_size"] == 1:
+    if not model.experts or ep == 1:
         raise UserError(f"{key} has no all-to-all to hide unless parallel.expert_model_parallel_size is above 1.")
     if layout.pp_size > 1 and layout.vp_size == 1:
         raise UserError(
             f"{key} needs an interleaved layout, with a multiple of {layout.pp_size} stages above {layout.pp_size}. "
             "Megatron's plain pipeline schedule never runs a forward pass beside a backward pass."
         )
-    require_19(key, "overlaps only its own GPTModel")
 
 
 def check_offload(asked: Mapping[str, Any], placement: Placement) -> None:
@@ -104,7 +122,7 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _check_support(asked: Mapping[str, Any], sizes: Mapping[str, Any], backend: Backend, device_type: str) -> None:
+def _check_support(asked: Mapping[str, Any], backend: Backend, device_type: str) -> None:
     recomputed = set(asked.get("recompute_modules", ()))
     if unknown := sorted(recomputed - _RECOMPUTABLE):
         raise UserError(f"megatron.recompute_modules holds {unknown[0]}; it takes {', '.join(sorted(_RECOMPUTABLE))}.")
@@ -124,12 +142,5 @@ def _check_support(asked: Mapping[str, Any], sizes: Mapping[str, Any], backend: 
         wanted := [key for key in _NEED_A_GPU if asked.get(key)] + ["moe_token_dispatcher_type: flex"] * flex
     ):
         raise UserError(f"megatron.{wanted[0]} needs a GPU, and this process sees none. Remove it.")
-    if flex and expert_ranks(sizes) == 1:
-        raise UserError("megatron.moe_token_dispatcher_type: flex needs parallel.expert_model_parallel_size above 1.")
-    if flex and not is_installed("deep_ep"):
-        raise UserError(
-            "megatron.moe_token_dispatcher_type: flex needs DeepEP, which is absent. "
-            "Build it from its source (see docs/install.md), or use alltoall."
-        )
     if asked.get("tp_comm_overlap"):
         raise UserError("megatron.tp_comm_overlap is not supported: the trainer sets up no buffers for it. Remove it.")

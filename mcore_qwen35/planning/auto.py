@@ -75,13 +75,14 @@ def settle_without_costs(run: Run, resumed: Checkpoint | None, tell: Tell) -> Ru
     return announce(with_choice(run, str(run.placement.layout), "last"), why, tell)
 
 
-def choose(run: Run, costs_of: CostsOf, tell: Tell) -> tuple[str, str, str]:
-    """Returns the layout, the loss stage, and why."""
+def choose(run: Run, costs_of: CostsOf, tell: Tell, must_fit: bool = True) -> tuple[str, str, str]:
+    """Returns the layout, the loss stage, and why. Unless it `must_fit`, the nearest layout will do."""
     planner = Planner(run, costs := costs_of(run))
     written = None if LAYOUT_KEY in run.open_keys else at_its_best(planner, run.placement.layout)
-    best = written if written and planner.fits(written) else planner.search(planner.vps(), loss_stages(run))
+    is_kept = written and (planner.fits(written) or not must_fit)
+    best = written if is_kept else planner.search(planner.vps(), loss_stages(run))
     assert best
-    if not planner.fits(best):
+    if must_fit and not planner.fits(best):
         raise nothing_fits(planner, best, costs_of)
     if written and written is not best:
         raise UserError(
@@ -95,12 +96,12 @@ def choose(run: Run, costs_of: CostsOf, tell: Tell) -> tuple[str, str, str]:
     return str(best.placement.layout), best.placement.mtp_loss_stage, why
 
 
-def settle_by_estimates(run: Run, resumed: Checkpoint | None, tell: Tell) -> Run:
+def settle_by_estimates(run: Run, resumed: Checkpoint | None, tell: Tell, rows: Rows, must_fit: bool) -> Run:
     """Chooses for a command that doesn't train, and so doesn't measure."""
     run = settle_without_costs(run, resumed, tell)
     if not run.open_keys:
         return run
     # With no device named, no memory is known to be short.
     device = run.config.cluster.device or DEFAULT_DEVICE.model_copy(update={"memory_gib": 1e9})
-    layout, loss_stage, why = choose(run, costs_for_any_sizes(None, device, Rows()), tell)
+    layout, loss_stage, why = choose(run, costs_for_any_sizes(None, device, rows), tell, must_fit)
     return announce(with_choice(run, layout, loss_stage), f"{why}. `train` measures, and may choose otherwise", tell)

@@ -4,6 +4,7 @@ Searching one job's layouts is slow, and pricing its perfect split is quick. So 
 price, until none that is left could reach the list.
 """
 
+import contextlib
 import heapq
 import itertools
 import math
@@ -26,8 +27,8 @@ from mcore_qwen35.planning.choices import (
     recompute_choices,
 )
 from mcore_qwen35.planning.planner import Planner, loss_stages
-from mcore_qwen35.planning.prediction import MAX_STAGES, Prediction
-from mcore_qwen35.planning.remedies import CostsOf, nothing_fits
+from mcore_qwen35.planning.prediction import MAX_STAGES
+from mcore_qwen35.planning.remedies import CostsOf, PlannedJob, nothing_fits
 
 LISTED = 5
 _MOST = {"TP": 8, "CP": 64}
@@ -37,12 +38,6 @@ _MOST_SEARCHES = 24
 _WORTH_IT = 0.95
 # Chunks take the perfect split's activations times about these: with few layers on the early ranks, and interleaved.
 _SKEWED, _INTERLEAVED = 0.75, 1.6
-
-
-class Ranked(NamedTuple):
-    changes: Changes
-    planner: Planner
-    best: Prediction
 
 
 class _Job(NamedTuple):
@@ -62,14 +57,14 @@ class JobSearch:
     """`given` holds the changes that every job has. `sizes` names those of `SIZE_KEYS` that are searched."""
 
     def __init__(self, run: Run, costs_of: CostsOf, given: Changes, sizes: Sequence[str], vp: int | None) -> None:
-        self.run, self.costs_of, self.given, self.vp = run, costs_of, given, vp
+        self.run, self.costs_of, self.given, self.sizes, self.vp = run, costs_of, given, sizes, vp
         self.world = given.get(WORLD, run.sizes.world)
         self._refusals: list[UserError] = []
         self._plain = list(filter(None, map(self._job, self._all_sizes(sizes))))
         if not self._plain:
             raise UserError(f"No TP, PP and EP work on {self.world} ranks. With the least of each: {self._refusals[0]}")
 
-    def fastest(self, count: int = LISTED, to_beat: float = math.inf) -> list[Ranked]:
+    def fastest(self, count: int = LISTED, to_beat: float = math.inf) -> list[PlannedJob]:
         """Returns the best job for each of the best parallel sizes, the fastest first."""
         ranked = self._rank(self._plain, count, to_beat, same_arithmetic=True)
         to_beat = min(to_beat, _WORTH_IT * ranked[0].best.step_seconds) if ranked else to_beat
@@ -97,8 +92,20 @@ class JobSearch:
         ranks = f"{self.world} rank{'s' * (self.world > 1)}"
         return UserError(
             f"No TP, PP and EP fit on {ranks}, whatever else the config leaves open. "
-            f"{nothing_fits(job.planner, nearest, costs_of, self._shown(job))}"
+            f"{nothing_fits(job.planner, nearest, costs_of, self._shown(job), self._on_more_ranks())}"
         )
+
+    def _on_more_ranks(self) -> PlannedJob | None:
+        for world in (2 * self.world, 4 * self.world, 8 * self.world):
+            with contextlib.suppress(UserError):
+                if found := JobSearch(
+                    self.run, self.costs_of, self.given | {WORLD: world}, self.sizes, self.vp
+                ).fastest(1):
+                    changes, planner, best = found[0]
+                    return PlannedJob(
+                        {WORLD: world} | changes | {LAYOUT_KEY: str(best.placement.layout)}, planner, best
+                    )
+        return None
 
     def _shown(self, job: _Job) -> Changes:
         return job.changes | {key: value for key, value in self.given.items() if key != WORLD}
@@ -158,8 +165,8 @@ class JobSearch:
             if each.fits(_INTERLEAVED) and each.planner.has_room(self.vp):
                 return
 
-    def _rank(self, jobs: list[_Job], count: int, to_beat: float, same_arithmetic: bool) -> list[Ranked]:
-        found: dict[tuple[int, ...], Ranked] = {}
+    def _rank(self, jobs: list[_Job], count: int, to_beat: float, same_arithmetic: bool) -> list[PlannedJob]:
+        found: dict[tuple[int, ...], PlannedJob] = {}
         order = itertools.count()
         # An entry with no iterator has yet to be given its recomputation and its micro-batch size.
         queue: list[tuple[float, int, _Job, Iterator[_Job] | None]] = []
@@ -190,7 +197,7 @@ class JobSearch:
                 searches += 1
                 best = planner.search([self.vp] if self.vp else planner.vps(), loss_stages(planner.run))
                 if best and planner.fits(best) and best.step_seconds < (known.best.step_seconds if known else to_beat):
-                    found[key] = Ranked(self._shown(job), planner, best)
+                    found[key] = PlannedJob(self._shown(job), planner, best)
         return sorted(found.values(), key=lambda each: each.best.step_seconds)[:count]
 
     def _micro_batches(self, job: _Job, same_arithmetic: bool) -> Iterator[_Job]:

@@ -29,6 +29,12 @@ _MOST_OFFERED = 3
 _PP = SIZE_KEYS["PP"]
 
 
+class PlannedJob(NamedTuple):
+    changes: Changes
+    planner: Planner
+    best: Prediction
+
+
 def in_units(size: float) -> str:
     return (
         f"{size / 2**30:,.1f} GiB"
@@ -75,24 +81,42 @@ def memory_warning(run: Run, costs_of: CostsOf) -> str | None:
     )
 
 
-def nothing_fits(planner: Planner, nearest: Prediction, costs_of: CostsOf, changed: Changes | None = None) -> UserError:
+def nothing_fits(
+    planner: Planner,
+    nearest: Prediction,
+    costs_of: CostsOf,
+    changed: Changes | None = None,
+    on_more_ranks: PlannedJob | None = None,
+) -> UserError:
     """`changed` is what the planner's run already has that the user's doesn't."""
     return UserError(
         f'No layout fits at {planner.run.sizes}. The nearest, "{nearest.placement.layout}", '
-        f"{_excess(planner, nearest)}.\n{mends(planner, nearest, costs_of, changed)}"
+        f"{_excess(planner, nearest)}.\n{mends(planner, nearest, costs_of, changed, on_more_ranks=on_more_ranks)}"
     )
 
 
 def mends(
-    planner: Planner, nearest: Prediction, costs_of: CostsOf, changed: Changes | None = None, margin: float = 0
+    planner: Planner,
+    nearest: Prediction,
+    costs_of: CostsOf,
+    changed: Changes | None = None,
+    margin: float = 0,
+    on_more_ranks: PlannedJob | None = None,
 ) -> str:
-    """Lists overrides under which the job fits with `margin` bytes to spare, the cheapest first."""
+    """Lists overrides under which the job fits with `margin` bytes to spare, the cheapest first.
+
+    `on_more_ranks` comes from a search of its own, and replaces those that would keep the planner's lean settings.
+    """
     run, ways = planner.run, []
-    for mend in _search(planner, nearest, costs_of, margin):
-        changes = (changed or {}) | mend.changes
+    found = [
+        mend._replace(changes=(changed or {}) | mend.changes) for mend in _search(planner, nearest, costs_of, margin)
+    ]
+    if on_more_ranks:
+        found = [*(mend for mend in found if mend.planner.run.sizes.world == run.sizes.world), on_more_ranks]
+    for changes, _, best in found:
         marks = "".join(f"; {why}" for why in dict.fromkeys(arithmetic_changes(run, changes).values()))
-        memory, seconds = in_units(mend.best.memory_bytes + margin), mend.best.step_seconds
-        ways.append(f"{as_overrides(changes)} ({memory}, {seconds:.3g} s a step{marks})")
+        memory = in_units(best.memory_bytes + margin)
+        ways.append(f"{as_overrides(changes)} ({memory}, {best.step_seconds:.3g} s a step{marks})")
     if run.config.cluster.device and not run.config.cluster.memory_limit_gib:
         needed = nearest.memory_bytes + margin
         larger = [name for name, other in DEVICES.items() if needed <= USABLE * other.memory_gib * 2**30]
@@ -107,13 +131,7 @@ def mends(
     )
 
 
-class _Mend(NamedTuple):
-    changes: Changes
-    planner: Planner
-    best: Prediction
-
-
-def _search(planner: Planner, nearest: Prediction, costs_of: CostsOf, margin: float) -> list[_Mend]:
+def _search(planner: Planner, nearest: Prediction, costs_of: CostsOf, margin: float) -> list[PlannedJob]:
     """Finds each change that is enough by itself. If none is, the one that saves most is kept, and so on."""
     kept: Changes = {}
     run, least = planner.run, nearest.memory_bytes
@@ -124,7 +142,7 @@ def _search(planner: Planner, nearest: Prediction, costs_of: CostsOf, margin: fl
                 with contextlib.suppress(UserError):
                     other = run.varied({LAYOUT_KEY: "auto", _PP: run.sizes.pp} | attempt)
                     (each := Planner(other, costs_of(other))).limit = planner.limit - margin
-                    tried.append(_Mend(kept | attempt, each, each.leanest()))
+                    tried.append(PlannedJob(kept | attempt, each, each.leanest()))
                     break
         if fitting := [_with_layout(mend, planner.run) for mend in tried if mend.planner.fits(mend.best)]:
             return _cheapest(fitting, planner.run)
@@ -135,9 +153,9 @@ def _search(planner: Planner, nearest: Prediction, costs_of: CostsOf, margin: fl
     return []
 
 
-def _cheapest(found: list[_Mend], run: Run) -> list[_Mend]:
+def _cheapest(found: list[PlannedJob], run: Run) -> list[PlannedJob]:
     """Fewer GPUs come first, then the same arithmetic, then speed. Of several counts of layers, one is offered."""
-    by_keys: dict[frozenset[str], _Mend] = {}
+    by_keys: dict[frozenset[str], PlannedJob] = {}
     for mend in sorted(
         found,
         key=lambda each: (
@@ -150,7 +168,7 @@ def _cheapest(found: list[_Mend], run: Run) -> list[_Mend]:
     return list(by_keys.values())[:_MOST_OFFERED]
 
 
-def _with_layout(mend: _Mend, run: Run) -> _Mend:
+def _with_layout(mend: PlannedJob, run: Run) -> PlannedJob:
     """The run keeps its layout if that fits, and is about as fast as the one found."""
     changes, planner, best = mend
     if LAYOUT_KEY in run.open_keys:
@@ -158,8 +176,8 @@ def _with_layout(mend: _Mend, run: Run) -> _Mend:
     if planner.run.sizes.pp == run.sizes.pp and (run.placement.layout.vp_size == 1 or planner.can_interleave):
         own = planner.predict(run.placement.layout, run.placement.mtp_loss_stage)
         if changes and planner.fits(own) and own.step_seconds < 1.03 * best.step_seconds:
-            return _Mend(changes, planner, own)
-    return _Mend(changes | {LAYOUT_KEY: str(best.placement.layout)}, planner, best)
+            return PlannedJob(changes, planner, own)
+    return PlannedJob(changes | {LAYOUT_KEY: str(best.placement.layout)}, planner, best)
 
 
 def _changes(run: Run, on_gpu: bool) -> Iterator[Changes]:

@@ -7,8 +7,7 @@ from mcore_qwen35.planning.choices import SIZE_KEYS, arithmetic_changes
 from mcore_qwen35.planning.plan import Plan
 from mcore_qwen35.planning.planner import Planner, is_bare
 from mcore_qwen35.planning.prediction import Prediction
-from mcore_qwen35.planning.ranking import Ranked
-from mcore_qwen35.planning.remedies import as_overrides, in_units
+from mcore_qwen35.planning.remedies import PlannedJob, as_overrides, in_units
 
 
 class Table(NamedTuple):
@@ -16,7 +15,7 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
 
 
-def as_json(planner: Planner, plan: Plan, ranking: Sequence[Ranked], warnings: Sequence[str]) -> dict[str, Any]:
+def as_json(planner: Planner, plan: Plan, ranking: Sequence[PlannedJob], warnings: Sequence[str]) -> dict[str, Any]:
     costs, sizes = planner.pricing.costs, planner.run.sizes
     return {
         **_prediction(planner, plan.best),
@@ -34,7 +33,7 @@ def as_json(planner: Planner, plan: Plan, ranking: Sequence[Ranked], warnings: S
     }
 
 
-def job_as_json(job: Ranked) -> dict[str, Any]:
+def job_as_json(job: PlannedJob) -> dict[str, Any]:
     marks = arithmetic_changes(job.planner.run, job.changes)
     return {"overrides": job.changes, "changes_arithmetic": marks, **_prediction(job.planner, job.best)}
 
@@ -69,7 +68,7 @@ def compared(plan: Plan, searched: bool) -> dict[str, Prediction]:
     return {name: prediction for name, prediction in named.items() if prediction}
 
 
-def as_text(planner: Planner, plan: Plan, ranking: Sequence[Ranked], searched: bool) -> Iterator[str | Table]:
+def as_text(planner: Planner, plan: Plan, ranking: Sequence[PlannedJob], searched: bool) -> Iterator[str | Table]:
     run, costs, columns = planner.run, planner.pricing.costs, compared(plan, searched)
     count = run.sizes.microbatches
     yield f"Costs are {costs}. Steps are simulated."
@@ -98,7 +97,7 @@ def as_text(planner: Planner, plan: Plan, ranking: Sequence[Ranked], searched: b
     yield from _advice(planner, plan)
 
 
-def _ranking(ranking: Sequence[Ranked]) -> Iterator[str | Table]:
+def _ranking(ranking: Sequence[PlannedJob]) -> Iterator[str | Table]:
     rows = [
         (
             *(getattr(planner.run.sizes, name.lower()) for name in (*SIZE_KEYS, "DP")),

@@ -13,6 +13,7 @@ from mcore_qwen35.runtime.console import note
 _OPTIONAL_PACKAGES = {
     "transformer_engine": "transformer_engine",
     "fla": "fla",
+    "deep_ep": "deep_ep",
     "apex": "fused_weight_gradient_mlp_cuda",
 }
 

@@ -11,9 +11,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from mcore_qwen35.rehearsal.counts import COUNTS, source_line
+from mcore_qwen35.rehearsal.counts import COUNTS, Allocation, source_line
 from mcore_qwen35.rehearsal.cuda_runtime import current_device
-from mcore_qwen35.rehearsal.device_tensors import VirtualGpuError, is_on_device, put_on_device
+from mcore_qwen35.rehearsal.device_tensors import VirtualGpuError, is_on_device
 from mcore_qwen35.rehearsal.dispatch import DeviceDispatch
 
 _CPU = torch.device("cpu")
@@ -168,11 +168,12 @@ def show_the_device_to_python() -> None:
             return run_backward(*args, **kwargs)
 
     def wrapper_subclass(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
-        """Transformer Engine's FP8 tensors are made by this call, which no mode sees."""
+        """FP8 tensors and the inputs of Megatron's nodes are made by this call, which no mode sees."""
         on_device = _names_the_gpu(device)
         kwargs["device"] = _CPU if on_device else device
         made = make_wrapper(*args, **kwargs)
-        put_on_device([made] if on_device else [])
+        if on_device:  # A wrapper has a shape and a device, and no memory of its own.
+            vars(Tensor.untyped_storage(made))["allocation"] = Allocation(0)
         return made
 
     def run_in_view(thread: threading.Thread) -> None:

@@ -9,7 +9,7 @@ from mcore_qwen35.rehearsal.device_tensors import DEVICE, count_resized_storages
 from mcore_qwen35.rehearsal.lone_rank import replace_network
 from mcore_qwen35.rehearsal.nccl import replace_nccl
 from mcore_qwen35.rehearsal.python_view import show_the_device_to_python
-from mcore_qwen35.rehearsal.stand_ins import apex
+from mcore_qwen35.rehearsal.stand_ins import apex, deep_ep
 from mcore_qwen35.rehearsal.stand_ins.compiled import replace_compiler
 from mcore_qwen35.rehearsal.triton_kernels import interpret_kernels
 
@@ -19,8 +19,9 @@ def plug_in(has_values: bool = True) -> None:
     DEVICE.has_values = has_values
     tune_cpu()
     sys.modules.setdefault("fused_weight_gradient_mlp_cuda", apex)
+    provide_deep_ep()
     # These are compiled throughout and have no stand-ins, and their users would prefer them to what has.
-    for package in ("flash_attn", "flash_attn_3", "causal_conv1d", "tilelang", "deep_ep", "apex", "amp_C"):
+    for package in ("flash_attn", "flash_attn_3", "causal_conv1d", "tilelang", "apex", "amp_C"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     if is_installed("triton"):
         interpret_kernels(H100)
@@ -34,3 +35,9 @@ def plug_in(has_values: bool = True) -> None:
             from mcore_qwen35.rehearsal.stand_ins.entry_points import replace_entry_points
 
         replace_entry_points()
+
+
+def provide_deep_ep() -> None:
+    """Call it before anything imports Megatron."""
+    for name in ("deep_ep", "deep_ep.utils"):
+        sys.modules[name] = sys.modules.get("deep_ep", deep_ep)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
@@ -13,7 +14,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.model.config import construct
-from mcore_qwen35.model.config_checks import check_values
+from mcore_qwen35.model.config_checks import check_overlap, check_values
 from mcore_qwen35.training.fields import typed_fields
 from mcore_qwen35.training.megatron_config import check_fp8_sizes, transformer_config
 
@@ -92,6 +93,8 @@ def check_without_transformer_engine(run: Run) -> None:
     optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
     _check_support(optimizer, typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp), "meta")
     check_values(asked := typed_fields(TransformerConfig, "megatron", run.config.megatron))
+    if asked.get("overlap_moe_expert_parallel_comm"):
+        check_overlap(run.architecture, run.placement, run.sizes.ep)
     if asked.get("fp8"):
         check_fp8_sizes(asked.get("fp8_recipe", TransformerConfig.fp8_recipe), run)
 
@@ -116,6 +119,9 @@ def _check_support(optimizer: dict[str, Any], ddp: dict[str, Any], device_type: 
             "optimizer.use_precision_aware_optimizer needs ddp.grad_reduce_in_fp32: true. Its kernel for the gradient "
             "norm takes one dtype, and some of GDN's parameters are fp32."
         )
+    for key in ("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
+        if optimizer.get(key, torch.float32) != torch.float32 and not optimizer.get("use_precision_aware_optimizer"):
+            raise UserError(f"optimizer.{key} needs optimizer.use_precision_aware_optimizer: true. Add that.")
     for key in _OFFLOAD_SETTINGS:
         if optimizer.get(key) and not optimizer.get("optimizer_cpu_offload"):
             raise UserError(f"optimizer.{key} has no effect without optimizer.optimizer_cpu_offload: true. Add that.")

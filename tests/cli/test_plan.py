@@ -219,6 +219,13 @@ def test_where_nothing_fits_it_says_by_how_much_and_each_remedy_works(plan, chan
     assert remedies and all(report(plan(document, "--json", "--vp", 1, *line.split()))["fits"] for line in remedies)
 
 
+def test_the_job_offered_on_more_gpus_is_the_one_that_a_search_there_finds(plan):
+    document = merged(THE_35B, {"cluster": {"world_size": 4}, "model": {"backend": "torch"}})
+    world, seconds = re.search(r"^  cluster.world_size=(\d+) .* ([\d.]+) s a step", plan(document).err, re.M).groups()
+    searched = report(plan(document, "--json", f"cluster.world_size={world}"))
+    assert float(seconds) == pytest.approx(searched["step_seconds"], rel=0.02)
+
+
 def test_given_figures_replace_a_named_devices(plan):
     def seconds(device):
         return report(plan(merged(ON_32, {"cluster": {"device": device}}), "--json", "--no-search"))["step_seconds"]

@@ -105,6 +105,16 @@ def test_launches_bytes_and_host_waits_are_counted_by_source_line():
     assert (peak, left) == (256 + 4, 0)
 
 
+def _wrap():
+    kind = type("Wrapper", (torch.Tensor,), {"__torch_dispatch__": classmethod(lambda *_: NotImplemented)})
+    wrapper = torch.Tensor._make_wrapper_subclass(kind, (1024,), device="cuda")
+    return wrapper.is_cuda, torch.cuda.memory_allocated()
+
+
+def test_a_wrapper_around_other_tensors_holds_no_memory():
+    assert on_one_rank(_wrap) == (True, 0)
+
+
 def _draw():
     torch.manual_seed(0)
     state, first = torch.cuda.get_rng_state(), torch.rand(4, device="cuda")

@@ -117,6 +117,8 @@ def test_a_job_that_does_not_fit_names_its_rank_and_a_mend_that_works():
         ("--imbalance 2", "Add --rehearse"),
         ("--rehearse --imbalance 0.5", "at least 1 and at most 2"),
         ("--rehearse --imbalance nan", "at least 1 and at most 2"),
+        ("--rehearse --imbalance 2 parallel.expert_model_parallel_size=1", "this job has none"),
+        ("optimizer.exp_avg_dtype=bf16 model.backend=auto", "needs optimizer.use_precision_aware_optimizer"),
         ("--rehearse --pipeline-ranks 2", "they are 0 to 1"),
         ("--rehearse --pipeline-ranks last", "such as 0,7"),
         ("--rehearse --supervised 0", "--supervised is 0.0"),
@@ -124,3 +126,12 @@ def test_a_job_that_does_not_fit_names_its_rank_and_a_mend_that_works():
 )
 def test_bad_options_are_named(base, options, words):
     command("check", base(), parallel(pp=2, ep=2), arguments=options.split()).assert_refused(words)
+
+
+def test_a_verdict_on_some_ranks_warns_of_the_others():
+    document = {"model": {"path": "qwen3.5-0.8b"}, "data": {"seq_length": 256}, "train": {"global_batch_size": 3}}
+    result = rehearsed(
+        document, parallel("Et*23|t|mL"), {"cluster": {"memory_limit_gib": 4}}, options="--pipeline-ranks 1"
+    ).succeeded()
+    assert "The ranks that were rehearsed fit" in result.err and "these others don't: 0, 2." in result.err
+    assert json.loads(result.out)["memory_limit_bytes"] == 4 * 2**30

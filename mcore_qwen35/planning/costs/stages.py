@@ -172,7 +172,9 @@ class Pricing:
         """Adds to the cost of a block, in the decoder's layers and in the head."""
         work, added = self.costs.work, Cost(forward, backward, kept, 0)
         counts: dict[Part, int] = {"mtp": work.mtp_steps * (block in MTP_BLOCKS)}
-        for part, count in (counts | {block: not work.frozen_trunk}).items():
+        if block != "join":
+            counts[block] = not work.frozen_trunk
+        for part, count in counts.items():
             if cost := self._parts.get(part):
                 self._parts[part] = Cost(*(own + count * more for own, more in zip(cost, added, strict=True)))
 

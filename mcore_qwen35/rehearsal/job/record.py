@@ -24,13 +24,13 @@ class Request:
         if absent := [rank for rank in self.pipeline_ranks if not 0 <= rank < run.sizes.pp]:
             raise UserError(f"--pipeline-ranks: there is no rank {absent[0]}; they are 0 to {run.sizes.pp - 1}.")
         most = min(run.sizes.ep, experts.num_experts / experts.num_experts_per_tok) if experts else 1
+        if most == 1 and self.imbalance != 1:
+            raise UserError("--imbalance loads one of the ranks that share out the experts, and this job has none.")
         if not 1 <= self.imbalance <= most:
-            why = (
-                "at which the busiest expert rank has all that it can get"
-                if most > 1
-                else "since no ranks share out experts"
+            raise UserError(
+                f"--imbalance is {self.imbalance:g}. It must be at least 1 and at most {most:g}, "
+                "at which the busiest expert rank has all that it can get."
             )
-            raise UserError(f"--imbalance is {self.imbalance:g}. It must be at least 1 and at most {most:g}, {why}.")
 
     @property
     def steps(self) -> list[int]:

@@ -14,7 +14,7 @@ _COUNTS = ("flops", "bytes_moved", "launches", "host_waits")
 _LISTED = 10
 
 
-def with_records(report: dict[str, Any], run: Run, records: Sequence[RankRecord]) -> dict[str, Any]:
+def with_records(report: dict[str, Any], run: Run, records: Sequence[RankRecord], limit: float) -> dict[str, Any]:
     """Returns `check`'s report, with the counts of each rank that was rehearsed."""
     ranks = list(report["ranks"])
     for record in records:
@@ -31,7 +31,7 @@ def with_records(report: dict[str, Any], run: Run, records: Sequence[RankRecord]
             "save_chunks": record.save_chunks,
             "save_bytes": record.save_bytes,
         }
-    return report | {"ranks": ranks, "microbatches": run.sizes.microbatches}
+    return report | {"ranks": ranks, "microbatches": run.sizes.microbatches, "memory_limit_bytes": int(limit)}
 
 
 def _bytes(size: float) -> str:

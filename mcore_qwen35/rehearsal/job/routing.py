@@ -23,7 +23,8 @@ def force_routing(experts: int, expert_ranks: int, imbalance: float = 1.0) -> No
     def route(scores: Tensor, count: int, *_: object) -> tuple[Tensor, Tensor] | None:
         if scores.dim() != 2 or scores.shape[1] != experts:
             return None
-        chosen = choices(len(scores), count).clone()
+        with torch._C._DisableTorchDispatch():  # Inside a hollow kernel, the places would all be zero.
+            chosen = choices(len(scores), count).clone()
         with inside_the_device():
             return scores.gather(1, chosen), chosen
 

@@ -7,13 +7,15 @@ from mcore_qwen35.rehearsal.device_tensors import DEVICE
 from mcore_qwen35.rehearsal.stand_ins.arguments import refuse, require, require_contiguous
 
 
-def _chosen(scores: Tensor, topk: int) -> Tensor:
-    """Returns the [tokens, experts] mask of the best."""
+def _best(scores: Tensor, topk: int) -> Tensor:
     require_contiguous(scores)
     require(0 < topk <= scores.shape[-1], "topk must be between 1 and the number of experts")
-    indices = ((DEVICE.forced_routing and DEVICE.forced_routing(scores, topk)) or scores.topk(topk))[1]
+    return ((DEVICE.forced_routing and DEVICE.forced_routing(scores, topk)) or scores.topk(topk))[1]
+
+
+def _as_mask(indices: Tensor, scores: Tensor) -> Tensor:
     with torch._C._DisableTorchDispatch():  # A hollow run needs its values too.
-        return torch.zeros(scores.shape, dtype=torch.bool).scatter_(-1, indices, True)
+        return torch.zeros(scores.shape, dtype=torch.bool).scatter_(-1, indices.long(), True)
 
 
 def _through_softmax(probabilities: Tensor, grad: Tensor) -> Tensor:
@@ -33,9 +35,13 @@ def fused_topk_with_score_function_fwd(
     topk_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     refuse(use_pre_softmax=use_pre_softmax, num_groups=num_groups, group_topk=group_topk, expert_bias=expert_bias)
-    refuse(score_function=score_function != "softmax", routing_map_format=routing_map_format, topk_indices=topk_indices)
-    routing_map = _chosen(logits, topk)
+    refuse(score_function=score_function != "softmax", routing_map_format=routing_map_format)
+    routing_map = _as_mask(indices := _best(logits, topk), logits)
     shares = logits.float().masked_fill(~routing_map, -torch.inf).softmax(-1)
+    if topk_indices is not None:
+        require(topk_indices.shape == indices.shape and topk_indices.is_contiguous(), "topk_indices is [tokens, topk]")
+        with torch._C._DisableTorchDispatch():
+            routing_map = topk_indices.copy_(indices)
     return (shares * (scaling_factor or 1.0)).to(logits.dtype), routing_map, shares
 
 
@@ -52,6 +58,7 @@ def fused_topk_with_score_function_bwd(
     routing_map_format: int = 0,
 ) -> None:
     require_contiguous(grad_probs, grad_logits)
+    routing_map = _as_mask(routing_map, grad_probs) if use_dense_indices else routing_map
     grad = grad_probs.float().masked_fill(~routing_map, 0) * (scaling_factor or 1.0)
     grad_logits.copy_(_through_softmax(intermediate_output, grad))
 
@@ -61,7 +68,7 @@ def fused_score_for_moe_aux_loss_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     refuse(score_function=score_function != "softmax", routing_map_format=routing_map_format)
     scores = logits.float().softmax(-1)
-    return scores, _chosen(scores, topk), scores.clone()
+    return scores, _as_mask(_best(scores, topk), scores), scores.clone()
 
 
 def fused_score_for_moe_aux_loss_bwd(
