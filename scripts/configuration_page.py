@@ -43,8 +43,8 @@ by name and type against the installed version. `use_distributed_optimizer` and 
 | `grad_reduce_in_fp32` | on |
 | `use_distributed_optimizer`, `overlap_grad_reduce` | on where any weight has data-parallel replicas |
 
-A field that one of the keys above decides is refused, naming that key. So are `tp_comm_overlap`,
-`overlap_param_gather_with_optimizer_step`, an `optimizer` other than `adam`, and these:
+A field that one of the keys above decides is refused, naming that key. So are
+`overlap_param_gather_with_optimizer_step`, an `optimizer` other than `adam` and `muon`, and these:
 
 | Section | Why: it | Fields |
 |---|---|---|"""

@@ -35,7 +35,7 @@ REFUSED = {
         _NARROW_WEIGHTS: "fp4_param",
         "is not supported: it needs a part of Megatron's GPTModel or attention that this trainer replaces": """
             overlap_dispatch_backward_with_experts_wgrad
-            *cuda_graph* fused_single_qkv_rope log_max_attention_logit gdn_*
+            *_cuda_graph* cuda_graph_[!imw]* fused_single_qkv_rope log_max_attention_logit gdn_*
             num_microbatches_with_partial_activation_checkpoints sequence_packing_scheduler use_kitchen*
             use_transformer_engine_op_fuser moe_use_legacy_grouped_gemm moe_single_grouped_* moe_megakernel_*
             moe_paged_stash* *gtp_* *_num_weight_shards tensor_parallel_num_sequence_shards keep_mtp_in_bf16""",
@@ -43,8 +43,10 @@ REFUSED = {
     "optimizer": {
         _TRAINER: "timers *loss_scale* hysteresis embedding_min_norm",
         _NARROW_WEIGHTS: "reuse_grad_buf_for_mxfp8_param_ag",
-        "is not supported: the optimizer is Adam": """muon_* adaptive_muon_* lion_* soap_* sgd_momentum
-            use_layer_wise_distributed_optimizer layer_wise_param_layout optimizer_cuda_graph""",
+        "is not supported: the optimizer is Adam, or Muon with Adam": """muon_scalar_optimizer adaptive_muon_* lion_*
+            soap_* sgd_momentum optimizer_cuda_graph""",
+        "is not supported: each data-parallel rank keeps all of Muon's state": """
+            use_layer_wise_distributed_optimizer layer_wise_param_layout""",
         "is set by megatron.fp8_recipe": "fp8_recipe",
         "is set by ddp.grad_reduce_in_fp32": "main_grads_dtype",
     },
@@ -70,6 +72,8 @@ NEED_TRANSFORMER_ENGINE = (
     "symmetric_ar_type",
     "attention_backend",
     "delay_wgrad_compute",
+    "tp_comm_overlap",
+    "cuda_graph_impl",
     "fine_grained_activation_offloading",
 )
 RECOMPUTED_ONLY_BY_TE = ("layernorm", "moe_act")

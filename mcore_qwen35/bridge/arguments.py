@@ -141,6 +141,9 @@ def _not_decided(fields: Mapping[str, Any], decided: Mapping[str, Any]) -> dict[
                 )
         elif value == defaults[name] and any(fnmatchcase(name, each) for each in _OFF_BY_DEFAULT):
             continue
+        elif name.startswith("cuda_graph_") and not why_refused("megatron", name):
+            if value != defaults[name]:
+                raise UserError(f"{name}: only our trainer captures CUDA graphs of these chunks. Remove it.")
         elif not (reason := why_refused("megatron", name)) or any(fnmatchcase(name, each) for each in _THE_HOSTS_OWN):
             asked[name] = value
         elif value != defaults[name]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MASTER = "fp32_param"
-_ADAMS_MASTER = "master_param"
+_ADAMS_MASTER, _MUONS_MOMENTUM = "master_param", "momentum_buffer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class OwnedState:
     def read(self) -> dict[str, Tensor]:
         """Returns the state in fp32, however the optimizer keeps it, so that a checkpoint has one form."""
         state = self.adam.state[self.updated]
-        names = [name for name in (*MOMENTS, _ADAMS_MASTER) if name in state]
+        names = [name for name in (*MOMENTS, _MUONS_MOMENTUM, _ADAMS_MASTER) if name in state]
         tensors = {
             name: self.adam.get_unscaled_state(self.updated, name) if self.scaled else state[name] for name in names
         }

@@ -29,6 +29,8 @@ class DelayedWeightGradients:
     def backward_dw(self) -> None:
         module: Any
         for module in (each for root in self._modules for each in root.modules()):
+            if replay := vars(module).get("replay_backward_dw"):  # It is in a CUDA graph.
+                replay()
             waiting = getattr(getattr(module, "wgrad_store", None), "context", None)
             if not waiting or waiting.empty():
                 continue

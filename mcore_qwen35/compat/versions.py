@@ -185,6 +185,18 @@ def update_fp32_shards_under_offload(optimizer: Any) -> None:
         optimizer.gpu_optimizer.register_step_pre_hook(hand_over_gradients)
 
 
+@contextlib.contextmanager
+def capturing_graphs() -> Iterator[None]:
+    """In this block DDP's hooks neither gather weights nor take gradients."""
+    from megatron.core.transformer import cuda_graphs
+
+    cuda_graphs._set_capture_start()
+    try:
+        yield
+    finally:
+        cuda_graphs._set_capture_end()
+
+
 def check_p2p(config: Any) -> None:
     interleaved_pair = config.pipeline_model_parallel_size == 2 and config.virtual_pipeline_model_parallel_size
     if _BEFORE_21 and interleaved_pair and config.batch_p2p_comm:
@@ -225,15 +237,23 @@ def check_recompute(config: Any, layers_of_stages: list[int] | None) -> None:
         )
 
 
-def take_router_losses() -> dict[str, torch.Tensor]:
-    """Returns this rank's router losses since the last call, each summed over layers and micro-batches, by name."""
+def take_router_losses(keep_buffers: bool = False) -> dict[str, torch.Tensor]:
+    """Returns this rank's router losses since the last call, each summed over layers and micro-batches, by name.
+
+    A CUDA graph goes on adding to the buffers that it was captured with.
+    """
     if _BEFORE_19:
         tracker = moe_utils.get_moe_layer_wise_logging_tracker()
-        losses = {name: entry["values"].sum() for name, entry in tracker.items()}
+        buffers = {name: entry["values"] for name, entry in tracker.items()}
     else:
         from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 
         tracker = get_moe_metrics_tracker().metrics
-        losses = {name: entry.values.sum() for name, entry in tracker.items()}
-    tracker.clear()
+        buffers = {name: entry.values for name, entry in tracker.items()}
+    losses = {name: values.sum() for name, values in buffers.items()}
+    if keep_buffers:
+        for values in buffers.values():
+            values.zero_()
+    else:
+        tracker.clear()
     return losses

@@ -18,6 +18,8 @@ def set_cuda_environment(config: RunConfig) -> None:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     elif splits_layers and config.megatron.get("pipeline_model_parallel_comm_backend") != "ucc":
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if config.megatron.get("cuda_graph_impl", "none") != "none":  # NCCL can't register expandable segments in a graph.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     # The experts' tensors have other sizes in every micro-batch, which fragments fixed segments. NCCL's registered
     # buffers come from a memory pool, which can't have expandable ones.
     if not any(name in os.environ for name in _ALLOCATOR) and not config.ddp.get("nccl_ub"):

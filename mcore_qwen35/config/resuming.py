@@ -13,6 +13,7 @@ from mcore_qwen35.sources.checkpoints import Checkpoint
 # They decide which tensors the optimizer holds, and in what form.
 OPTIMIZER_STATE_KEYS = (
     "model.dtype",
+    "optimizer.optimizer",
     "train.trainable",
     "mtp.num_steps",
     "lora.rank",
@@ -26,6 +27,7 @@ START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.see
 def changed_keys(run: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
     """A key that is newer than the checkpoint counts as having had its default."""
     defaults = run_config_type().model_validate({"model": {"path": ""}}).model_dump(mode="json")
+    defaults["optimizer"]["optimizer"] = "adam"
     then, now = (
         {
             f"{section}.{key}": value

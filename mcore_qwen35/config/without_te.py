@@ -8,9 +8,24 @@ from mcore_qwen35.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTE
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.schema import OptimizerSection
 
-_IN_MEGATRON = (*NEED_TRANSFORMER_ENGINE, "fp[48]_*", "*offload*", "gradient_accumulation_fusion")
+_IN_MEGATRON = (
+    *NEED_TRANSFORMER_ENGINE,
+    "fp[48]_*",
+    "tp_comm_*",
+    "cuda_graph_*",
+    "*offload*",
+    "gradient_accumulation_fusion",
+)
 _OVERLAP = ("overlap_moe_expert_parallel_comm", "ep_overlap_*")
-_IN_OPTIMIZER = ("use_precision_aware_optimizer", "store_param_remainders", "*_dtype", "*offload*", "*cpu_optimizer*")
+_IN_OPTIMIZER = (
+    "use_precision_aware_optimizer",
+    "store_param_remainders",
+    "*_dtype",
+    "*offload*",
+    "*cpu_optimizer*",
+    "optimizer",
+    "muon_*",
+)
 
 
 def _without(values: dict[str, Any], patterns: tuple[str, ...]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from mcore_qwen35.model.config_checks import (
     check_offload,
     check_overlap,
     check_settings,
+    check_tp_overlap,
     check_transfers,
     expert_ranks,
 )
@@ -43,6 +44,8 @@ def make_config(
     values["init_model_with_meta_device"] = device_type == "meta"
     if values.get("moe_token_dispatcher_type") == "flex" or values.get("moe_enable_deepep"):
         check_flex(asked, sizes, dtype)
+    if values.get("tp_comm_overlap"):
+        check_tp_overlap(values, dtype)
     if values.get("fine_grained_activation_offloading"):
         check_offload(asked, placement)
     if values.get("overlap_moe_expert_parallel_comm"):
@@ -154,6 +157,9 @@ def _defaults(
         "bias_activation_fusion": on_gpu and not asked.get("use_te_activation_func"),
         "apply_rope_fusion": fused,
         "gradient_accumulation_fusion": fused or (on_gpu and has_apex()),
+        # They hang on the weight's gradient, so they go wrong where that is delayed, or a host freezes the weight.
+        "tp_comm_bulk_dgrad": False,
+        "tp_comm_bulk_wgrad": False,
         "batch_p2p_comm": not interleaved,
         "batch_p2p_sync": False,  # It stalls the host after each transfer, for a race that torch has long since mended.
         "overlap_p2p_comm": interleaved and on_gpu and not asked.get("batch_p2p_comm"),

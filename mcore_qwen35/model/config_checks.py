@@ -35,6 +35,7 @@ _SWITCHES = {
     "fp4_*": "fp4",
     "recompute_[mn]*": "recompute_granularity",
     "cpu_offloading_*": "cpu_offloading",
+    "cuda_graph_[mw]*": "cuda_graph_impl",
     **dict.fromkeys(
         ("offload_modules", "*_offloaded_*", "*_offload_*", "fine_grained_offloading_*"),
         "fine_grained_activation_offloading",
@@ -70,6 +71,15 @@ def check_flex(asked: Mapping[str, Any], sizes: Mapping[str, Any], dtype: torch.
         raise UserError(f"{key}: DeepEP is configured for {_DEEP_EP_RANKS} ranks, and EP times expert TP is {ranks}.")
     if kind == "deepep" and asked.get("deterministic_mode"):
         raise UserError(f"{key} refuses deterministic_mode, whose filling of new memory races with DeepEP's stream.")
+
+
+def check_tp_overlap(values: Mapping[str, Any], dtype: torch.dtype) -> None:
+    if values["tensor_model_parallel_size"] == 1 or not values["sequence_parallel"]:
+        raise UserError("megatron.tp_comm_overlap needs TP above 1, with sequence_parallel: it hides their exchanges.")
+    if dtype != torch.bfloat16:
+        raise UserError("megatron.tp_comm_overlap needs model.dtype: bfloat16, the only one that Userbuffers sums.")
+    if values.get("delay_wgrad_compute") and (values["tp_comm_bulk_dgrad"] or values["tp_comm_bulk_wgrad"]):
+        raise UserError("megatron.tp_comm_bulk_* run beside the weight's gradient, which is delayed. Remove them.")
 
 
 def check_overlap(model: Architecture, placement: Placement, ep: int) -> None:
@@ -129,7 +139,7 @@ def _check_support(asked: Mapping[str, Any], backend: Backend, device_type: str)
     if asked.get("moe_grouped_gemm") is False:
         raise UserError("megatron.moe_grouped_gemm can't be false: the experts are always grouped. Remove it.")
     if backend == "torch":
-        wanted = [key for key in NEED_TRANSFORMER_ENGINE if asked.get(key)]
+        wanted = [key for key in NEED_TRANSFORMER_ENGINE if asked.get(key) and asked[key] != "none"]
         if wanted := wanted + [f"recompute_modules: [{name}]" for name in RECOMPUTED_ONLY_BY_TE if name in recomputed]:
             raise UserError(
                 f"megatron.{wanted[0]} needs model.backend: transformer_engine, and this run's backend is torch. "
@@ -142,5 +152,3 @@ def _check_support(asked: Mapping[str, Any], backend: Backend, device_type: str)
         wanted := [key for key in _NEED_A_GPU if asked.get(key)] + ["moe_token_dispatcher_type: flex"] * flex
     ):
         raise UserError(f"megatron.{wanted[0]} needs a GPU, and this process sees none. Remove it.")
-    if asked.get("tp_comm_overlap"):
-        raise UserError("megatron.tp_comm_overlap is not supported: the trainer sets up no buffers for it. Remove it.")

@@ -85,7 +85,8 @@ class GatedDeltaNet(MegatronModule):
             init_method=config.init_method,
             gather_output=False,
             skip_bias_add=False,
-            tp_comm_buffer_name="fc1",
+            # Not the shared expert's buffers, from which its delayed weight gradients have yet to be computed.
+            tp_comm_buffer_name="qkv",
             **linear,
         )
         self.conv1d = _Conv(config, self.sections[:3], self.cp_group, flash)
@@ -98,7 +99,7 @@ class GatedDeltaNet(MegatronModule):
             init_method=config.output_layer_init_method,
             input_is_parallel=True,
             skip_bias_add=True,
-            tp_comm_buffer_name="fc2",
+            tp_comm_buffer_name="proj",
             **linear,
         )
 

@@ -12,6 +12,7 @@ from mcore_qwen35.kernels.main_grad import allow_no_gradient
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
 
 _WHOLE_ON_EACH_TP_RANK = ("norm.weight", "layer_norm_weight", "router.weight", "gate_weight")
+_ROW_PARALLEL = (".linear_proj.", ".out_proj.", ".linear_fc2.")
 
 
 def is_routed_expert(name: str) -> bool:
@@ -25,11 +26,13 @@ def mark_parameters(stage: nn.Module, config: TransformerConfig, copies: dict[st
         config.expert_model_parallel_size > 1 or config.expert_tensor_parallel_size != config.tensor_model_parallel_size
     )
     for name, parameter in stage.named_parameters():
+        is_split = name.startswith((*TRUNK_PREFIXES, "mtp.")) and not name.endswith(_WHOLE_ON_EACH_TP_RANK)
         vars(parameter).update(
             allreduce=not (experts_have_own_group and is_routed_expert(name)),
             # The gradient norm counts these on every TP rank. Megatron sets it only as it initialises a weight.
-            tensor_model_parallel=name.startswith((*TRUNK_PREFIXES, "mtp."))
-            and not name.endswith(_WHOLE_ON_EACH_TP_RANK),
+            tensor_model_parallel=is_split,
+            # Muon gathers a matrix along this axis.
+            partition_dim=int(any(part in name for part in _ROW_PARALLEL)) if is_split else -1,
             is_embedding_or_output_parameter=name in (EMBEDDING, OUTPUT),
         )
         if name in (EMBEDDING, OUTPUT):

@@ -27,6 +27,8 @@ def caveats(run: Run, costs: Costs) -> list[str]:
         lines.append("measured costs don't tell the experts' exchanges apart, so the plan hides none of them.")
     if options.offloaded_modules:
         lines.append("the plan takes the copies of offloaded activations to cost no time.")
+    if options.optimizer == "muon":
+        lines.append("the plan gives Muon the memory of an unsharded Adam, which is up to half more, and its time.")
     if options.optimizer_cpu_offload:
         lines.append("the time of optimizer_cpu_offload is rough: it takes a rank's host to move 50 GB/s.")
     if run.vision:

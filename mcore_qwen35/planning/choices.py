@@ -52,6 +52,7 @@ def optimizer_choices(run: Run) -> list[Changes]:
     """Returns the ways to shrink the optimizer's state. They take Transformer Engine's Adam, and fp32 gradients."""
     config = run.config
     unsharded = False in (config.ddp.get(key := "use_distributed_optimizer"), passthrough(config)["optimizer"].get(key))
+    unsharded |= passthrough(config)["optimizer"].get("optimizer") == "muon"
     is_barred = config.model.backend == "torch" or config.ddp.get("grad_reduce_in_fp32") is False or unsharded
     return [] if is_barred or config.model.dtype != "bfloat16" else [BF16_MOMENTS, OFFLOAD]
 

@@ -112,7 +112,6 @@ def replace_cuda_runtime(card: Card) -> None:
         "default_stream": lambda device=None: stream,
         "stream": lambda stream: contextlib.nullcontext(),
         "set_stream": lambda stream: None,
-        "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: COUNTS.host_wait(),
         "empty_cache": COUNTS.host_wait,
         "memory_allocated": lambda device=None: MEMORY.allocated,

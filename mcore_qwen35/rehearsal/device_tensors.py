@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,19 @@ from mcore_qwen35.rehearsal.hollow import ShapesOnly, tensors_in
 _storage_of = Tensor.untyped_storage  # An FP8 tensor overrides it, to make up a new storage for each caller.
 
 
+class Launch(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Tensor]
+
+
 @dataclass
 class Device:
     has_values: bool = True  # Without them, its floats are hollow.
     # If it is set, it is asked for the result of each `topk`, and returns None to leave that as it is.
     forced_routing: Callable[..., tuple[Tensor, Tensor] | None] | None = None
+    capture: list[Launch] | None = None  # of the graph that is being captured
 
 
 DEVICE = Device()
@@ -57,6 +65,21 @@ def inside_the_device() -> Iterator[None]:
             yield
 
 
+def _as_captured(value: Any) -> Any:
+    """A graph keeps the addresses of the device's tensors, and the values of the host's."""
+    if isinstance(value, Tensor):
+        return value.data if is_on_device(value) else value.detach().clone()
+    return type(value)(map(_as_captured, value)) if type(value) in (list, tuple) else value
+
+
+def capture(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    """Adds a launch that has just run to the graph that is being captured, if there is one."""
+    if DEVICE.capture is not None:
+        with inside_the_device():
+            named = {name: _as_captured(value) for name, value in kwargs.items()}
+            DEVICE.capture.append(Launch(function, _as_captured(args), named, _as_captured(tensors_in([result]))))
+
+
 def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., list[Tensor]] = tensors_in) -> Any:
     """Returns `function` as one launch: every tensor that it takes must be on the device, and its results are."""
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
@@ -73,6 +96,7 @@ def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., lis
             # cuBLAS is lent tens of megabytes as scratch space, which says nothing of what it reads.
             scratch = set(map(id, tensors_in([dict(zip(names, args, strict=False)).get("workspace")])))
             COUNTS.launch(name, [tensor for tensor in given + made if id(tensor) not in scratch], flops_of(name, args))
+        capture(function, args, kwargs, result)
         return result
 
     return launch

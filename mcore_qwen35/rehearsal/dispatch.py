@@ -16,6 +16,7 @@ from mcore_qwen35.rehearsal.cuda_runtime import with_device_generator
 from mcore_qwen35.rehearsal.device_tensors import (
     DEVICE,
     VirtualGpuError,
+    capture,
     inside_the_device,
     is_on_device,
     put_on_device,
@@ -99,6 +100,7 @@ class DeviceDispatch(TorchDispatchMode):
                 nccl.check_collective(operator.name, args)
                 if not DEVICE.has_values:
                     return lone_rank.answer(func, args)
+                capture(functools.partial(_to_its_end, func), args, kwargs, None)
                 return func(*nccl.for_gloo(operator.name, args), **kwargs)
             return self._run(func, operator, args, kwargs)
 
@@ -128,6 +130,7 @@ class DeviceDispatch(TorchDispatchMode):
                 result.fill_(torch.nan)  # A GPU's allocator hands out whatever the memory last held.
         if operator.launches:
             COUNTS.launch(operator.name, _touched(operator.name, operands, made), flops_of(operator.name, args))
+            capture(GPU_ONLY.get(func, func), args, kwargs, result)
         return result
 
     def _place_of_result(self, operator: _Operator, places: list[bool]) -> bool:
@@ -142,6 +145,11 @@ class DeviceDispatch(TorchDispatchMode):
         if self.call:
             return any(map(is_on_device, tensors_in(self.call[1])))
         return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _to_its_end(collective: Any, *args: Any, **kwargs: Any) -> None:
+    result = collective(*args, **kwargs)
+    torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
 
 def _touched(name: str, operands: list[Tensor], made: list[Tensor]) -> list[Tensor]:

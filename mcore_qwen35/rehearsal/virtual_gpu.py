@@ -6,6 +6,7 @@ from mcore_qwen35.compat.device import quietly, tune_cpu
 from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.rehearsal.cuda_runtime import H100, replace_cuda_runtime
 from mcore_qwen35.rehearsal.device_tensors import DEVICE, count_resized_storages
+from mcore_qwen35.rehearsal.graphs import replace_graphs
 from mcore_qwen35.rehearsal.lone_rank import replace_network
 from mcore_qwen35.rehearsal.nccl import replace_nccl
 from mcore_qwen35.rehearsal.python_view import show_the_device_to_python
@@ -26,6 +27,7 @@ def plug_in(has_values: bool = True) -> None:
     if is_installed("triton"):
         interpret_kernels(H100)
     replace_cuda_runtime(H100)
+    replace_graphs()
     count_resized_storages()
     replace_compiler()
     replace_nccl() if has_values else replace_network()

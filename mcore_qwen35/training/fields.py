@@ -47,7 +47,10 @@ def _convert(value: Any, annotation: Any) -> Any:
         name = str(value).lower().removeprefix("torch.")
         value = getattr(torch, _DTYPES.get(name, name), None) or name
     for kind in kinds:
-        value = kind[value] if isinstance(kind, enum.EnumType) else as_number(value) if kind is int else value
+        if isinstance(kind, enum.EnumType) and str not in kinds:
+            value = kind[value]
+        elif kind is int:
+            value = as_number(value)
     adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
     try:
         return adapter.validate_python(value)

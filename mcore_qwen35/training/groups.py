@@ -97,4 +97,6 @@ def seed_generators(run: Run, groups: ProcessGroupCollection, iteration: int = 0
     stream = groups.pp.rank() * run.sizes.world + groups.dp_cp.rank()
     seed = hash((run.config.train.seed, stream, iteration)) % 2**48
     torch.manual_seed(seed)
-    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+    # With CUDA graphs nothing is drawn. This tracker never sets a generator's state, which a capture doesn't allow.
+    is_idle = run.config.megatron.get("cuda_graph_impl", "none") != "none"
+    tensor_parallel.model_parallel_cuda_manual_seed(seed, inference_rng_tracker=is_idle)

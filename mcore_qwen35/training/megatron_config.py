@@ -6,13 +6,16 @@ from megatron.core.transformer import TransformerConfig
 
 from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.compat.packages import Backend
-from mcore_qwen35.compat.versions import check_recompute
+from mcore_qwen35.compat.versions import check_recompute, require_19
 from mcore_qwen35.config.run import LAYOUT_KEY, Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.attention_kernel import find_attention_kernel
 from mcore_qwen35.model.config import make_config
+from mcore_qwen35.training.cuda_graphs import check_graphs
 from mcore_qwen35.training.fields import typed_fields
+
+_BULK_OVERLAPS = ("tp_comm_bulk_dgrad", "tp_comm_bulk_wgrad")
 
 
 def transformer_config(run: Run, backend: Backend, device_type: str) -> TransformerConfig:
@@ -39,11 +42,14 @@ def transformer_config(run: Run, backend: Backend, device_type: str) -> Transfor
         )
     if asked.get("apply_rope_fusion") and rotates_rows_apart(run):
         raise UserError("megatron.apply_rope_fusion with images needs data.packing, or train.micro_batch_size: 1.")
+    if any(key.startswith("cuda_graph_") for key in run.config.megatron):
+        require_19("megatron.cuda_graph_impl", "has other keys and scopes for its graphs")
     interleaved, working = run.placement.layout.vp_size > 1, choose_group_size(sizes.microbatches, sizes.pp)
     defaults = {
         # gloo still reads a tensor after an overlapped send returns.
         "deallocate_pipeline_outputs": device_type != "cpu" or not asked.get("overlap_p2p_comm"),
         "microbatch_group_size_per_vp_stage": working if interleaved else sizes.pp,
+        **dict.fromkeys(_BULK_OVERLAPS, not (trainable.has_adapters or asked.get("delay_wgrad_compute"))),
         **({"apply_rope_fusion": False} if rotates_rows_apart(run) else {}),
     }
     parallel = {
@@ -63,6 +69,8 @@ def transformer_config(run: Run, backend: Backend, device_type: str) -> Transfor
         )
     layers = [len(stage.layers) for stage in run.placement.stages]
     check_recompute(config, None if LAYOUT_KEY in run.open_keys else layers)
+    if config.cuda_graph_impl != "none":
+        check_graphs(run, config)
     if config.fp8:
         check_fp8_sizes(config.fp8_recipe, run)
     return config

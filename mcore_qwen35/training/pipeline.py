@@ -162,7 +162,7 @@ class Pipeline:
     def _sum_over_ranks(self, sums: Tensor) -> tuple[np.ndarray, float]:
         """Sums with the router loss, in one collective that every rank joins, whatever its stages hold."""
         all_sums = F.pad(sums.flatten() * (self.groups.tp.rank() == 0), (0, 1))
-        for name, value in take_router_losses().items():
+        for name, value in take_router_losses(keep_buffers=self.config.cuda_graph_impl != "none").items():
             if name.endswith("load_balancing_loss"):
                 all_sums[-1] += value
         dist.all_reduce(all_sums)

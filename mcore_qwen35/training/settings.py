@@ -17,6 +17,7 @@ from mcore_qwen35.model.config import construct
 from mcore_qwen35.model.config_checks import check_overlap, check_values
 from mcore_qwen35.training.fields import typed_fields
 from mcore_qwen35.training.megatron_config import check_fp8_sizes, transformer_config
+from mcore_qwen35.training.muon import MUON_DEFAULTS, check_muon
 
 _OUR_OPTIMIZER_FIELDS = ("lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad")
 _NEED_DISTRIBUTED_OPTIMIZER = ("use_precision_aware_optimizer", "optimizer_cpu_offload", "overlap_param_gather")
@@ -54,9 +55,13 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
     has_replicas = max(run.sizes.dp * run.sizes.cp, run.sizes.expert_dp) > 1
     needing = [key for key in _NEED_DISTRIBUTED_OPTIMIZER if optimizer.get(key) or ddp.get(key)]
     needing += ["fp8_param"] * transformer.fp8_param
+    if is_muon := optimizer.get("optimizer") == "muon":
+        asked = ["use_distributed_optimizer"] * _in_either("use_distributed_optimizer", optimizer, ddp, False)
+        check_muon(run, backend, optimizer, needing + asked)
+        optimizer = MUON_DEFAULTS | optimizer
     shared = {
         "use_distributed_optimizer": _in_either(
-            "use_distributed_optimizer", optimizer, ddp, has_replicas or bool(needing)
+            "use_distributed_optimizer", optimizer, ddp, (has_replicas and not is_muon) or bool(needing)
         ),
         "overlap_param_gather": _in_either("overlap_param_gather", optimizer, ddp, False),
     }
@@ -108,8 +113,10 @@ def _in_either(key: str, optimizer: dict[str, Any], ddp: dict[str, Any], default
 
 
 def _check_support(optimizer: dict[str, Any], ddp: dict[str, Any], device_type: str) -> None:
-    if optimizer.get("optimizer", "adam") != "adam":
-        raise UserError(f"optimizer.optimizer is {optimizer['optimizer']!r}; only adam (which is AdamW) is supported.")
+    if (kind := optimizer.get("optimizer", "adam")) not in ("adam", "muon"):
+        raise UserError(f"optimizer.optimizer is {kind!r}; only adam (which is AdamW) and muon are supported.")
+    if kind != "muon" and (idle := [key for key in optimizer if key.startswith("muon_")]):
+        raise UserError(f"optimizer.{idle[0]} has no effect without optimizer.optimizer: muon. Add that, or remove it.")
     if optimizer.get("optimizer_cpu_offload") and not optimizer.get("use_precision_aware_optimizer"):
         raise UserError(
             "optimizer.optimizer_cpu_offload needs optimizer.use_precision_aware_optimizer: true, and a GPU."

@@ -18,10 +18,12 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.hf.boxes import Source
+from mcore_qwen35.training.cuda_graphs import LayerGraphs, graphed_modules
 from mcore_qwen35.training.groups import create_groups, seed_generators
 from mcore_qwen35.training.megatron_config import make_bridge
 from mcore_qwen35.training.pipeline import Pipeline, Totals
 from mcore_qwen35.training.settings import Settings
+from mcore_qwen35.training.userbuffers import start_userbuffers
 
 Metrics = dict[str, float | int | None]
 
@@ -32,11 +34,15 @@ class Trainer:
         self.iteration = self.consumed_samples = self.optimizer_steps = 0
         instances = settings.ddp.num_distributed_optimizer_instances
         self.groups = create_groups(run, instances, settings.transformer.pipeline_model_parallel_comm_backend)
+        if settings.transformer.tp_comm_overlap:
+            start_userbuffers(run, settings.transformer)
         bridge = make_bridge(run, settings.transformer)
         self.stages = bridge.get_model()
         bridge.load_weights(self.stages, weights)
         self.parameters = [held for stage in self.stages for held in stage.sharded_parameters]
         self.pipeline = Pipeline(run, settings, bridge, self.stages)
+        config = settings.transformer
+        self._graphs = LayerGraphs(config, self.stages) if graphed_modules(config) else None
         self.optimizer = build_optimizer(settings.optimizer, self.pipeline.chunks)
         self.schedule = build_schedule(run, self.optimizer)
 
@@ -44,6 +50,8 @@ class Trainer:
         """`prefetch` promises that the next step reads on in the same samples."""
         started = time.perf_counter()
         seed_generators(self.run, self.groups, self.iteration)
+        if self._graphs:
+            self._graphs.begin_step()
         self.optimizer.zero_grad()
         totals = self.pipeline.forward_backward(samples, self.consumed_samples, prefetch)
         losses = self._losses(totals)

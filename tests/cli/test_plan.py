@@ -98,8 +98,8 @@ def test_the_text_sets_the_best_beside_the_users_and_ends_with_yaml_that_gives_i
 def test_it_says_whether_a_stage_without_decoder_layers_pays(plan):
     """On the 397B, MTP and the loss weigh about four layers: a quarter of a rank's share at PP4, and all at PP16."""
     document = {"model": {"path": "qwen3.5-397b-a17b"}, "train": {"global_batch_size": 1024}}
-    for pp, verdict in ((4, "does not pay"), (16, "pays")):
-        result = plan(merged(document, parallel(pp=pp, tp=2, ep=16, world=512), FULL), "--vp", 1).succeeded()
+    for pp, ep, verdict in ((4, 16, "does not pay"), (16, 8, "pays")):
+        result = plan(merged(document, parallel(pp=pp, tp=2, ep=ep, world=512), FULL), "--vp", 1).succeeded()
         assert f"A stage for MTP without decoder layers {verdict}" in result.out
         assert "the estimates are for h100" in result.err
 

@@ -36,13 +36,21 @@ def expected(trained):
     """The stop token; and each prompt's output, with the drafts accepted in each round for each number of drafts."""
     reference = Reference(trained["model"]["path"])
     endless = [reference.greedy(prompt, NEW + 5, None) for prompt in PROMPTS]
-    # The token that comes nearest to ending half of the rows.
-    stop = min(range(12), key=lambda token: abs(sum(token in output[:NEW] for output in endless) - 4.4))
-    outputs = [output[: [*output[: NEW - 1], stop].index(stop) + 1] for output in endless]
-    return stop, [
-        (output, reference.accepted_in_each_round(prompt, continuation, len(output), 5))
-        for prompt, continuation, output in zip(PROMPTS, endless, outputs, strict=True)
-    ]
+
+    def ending_at(stop):
+        outputs = [output[: [*output[: NEW - 1], stop].index(stop) + 1] for output in endless]
+        return stop, [
+            (output, reference.accepted_in_each_round(prompt, continuation, len(output), 5))
+            for prompt, continuation, output in zip(PROMPTS, endless, outputs, strict=True)
+        ]
+
+    # Of the tokens that end a row inside a draft, the one that comes nearest to ending half of the rows.
+    stops = sorted(range(12), key=lambda token: abs(sum(token in output[:NEW] for output in endless) - 4.4))
+    return next(
+        (stop, rows)
+        for stop, rows in map(ending_at, stops)
+        if any(output[-1] == stop and 1 + sum(rounds[5]) + len(rounds[5]) > len(output) for output, rounds in rows)
+    )
 
 
 def test_the_cases_hold_acceptance_rejection_and_an_end_inside_a_draft(expected):

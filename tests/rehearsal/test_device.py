@@ -115,6 +115,22 @@ def test_a_wrapper_around_other_tensors_holds_no_memory():
     assert on_one_rank(_wrap) == (True, 0)
 
 
+def _replay(waits):
+    x, factor, graph = torch.ones(2, device="cuda"), torch.tensor(2.0), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x * (x.sum().item() if waits else factor)
+    x.fill_(3), factor.fill_(5)
+    x = torch.zeros(2, device="cuda")
+    graph.replay()
+    return y.tolist()
+
+
+def test_a_graph_reads_the_memory_and_the_host_values_of_its_capture_and_lets_the_host_wait_for_nothing():
+    assert on_one_rank(_replay, False) == [6, 6]
+    with pytest.raises(RankError, match="can't wait for the GPU while a graph is captured"):
+        on_one_rank(_replay, True)
+
+
 def _draw():
     torch.manual_seed(0)
     state, first = torch.cuda.get_rng_state(), torch.rand(4, device="cuda")

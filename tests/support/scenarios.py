@@ -1,5 +1,6 @@
 """Trains for a few steps on real ranks, and brings back what every rank holds."""
 
+import sys
 from dataclasses import dataclass, field
 
 import torch
@@ -123,3 +124,8 @@ def train(*documents, steps=3, prepare=None, timeout=180):
 
 def without_times(row):
     return {name: value for name, value in row.items() if not name.endswith(("seconds", "memory_bytes"))}
+
+
+def hide_flash_linear():
+    """As `prepare`: in bf16 its kernels take seconds a layer in Triton's interpreter."""
+    sys.modules["fla"] = None

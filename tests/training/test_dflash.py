@@ -124,7 +124,7 @@ def test_a_drafter_for_random_weights_is_warned_of_and_a_trained_run_cannot_turn
 
 
 def test_the_defaults_for_the_35b_read_the_layers_that_its_published_drafter_does():
-    drafter = make_run(DFLASH, {"model": {"path": "qwen3.5-35b-a3b"}}).dflash
+    drafter = make_run(DFLASH, {"model": {"path": "qwen3.5-35b-a3b"}}).standalone.sizes
     assert (drafter.target_layer_ids, drafter.block_size) == ((1, 10, 19, 28, 37), 16)
 
 

@@ -1,7 +1,5 @@
 """The flex dispatcher, over a stand-in for DeepEP. That combines only bf16, so nothing here can be in fp32."""
 
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +7,7 @@ import torch.distributed as dist
 from tests.support.compare import assemble, assert_close
 from tests.support.device import HAS_TE, MEGATRON
 from tests.support.ranks import on_ranks
-from tests.support.scenarios import merged, parallel, train
+from tests.support.scenarios import hide_flash_linear, parallel, train
 from tests.support.tiny import ATTENTION, GDN
 
 pytestmark = pytest.mark.gpu
@@ -38,25 +36,26 @@ def test_a_token_goes_once_to_each_rank_that_has_any_of_its_experts():
     assert second[:2] == ([2, 3, 11, 12], [[-1, 0], [1, -1], [0, 1], [-1, 1]]) and second[3:] == ([2, 3], [11, 24, 0])
 
 
-def hide_flash_linear():
-    sys.modules["fla"] = None
-
-
 @pytest.fixture(scope="module")
 def gradients(base):
     own = {"model": {"backend": "auto", "dtype": "bfloat16"}, "data": {"valid": None, "packing": True}}
-    document = merged(base(layers=(GDN, ATTENTION)), own, {"mtp": {"num_steps": 2}})
-    return lambda *changes: assemble(train(document, *changes, steps=1, prepare=hide_flash_linear).gradients)
+
+    def first_step(layers, *changes):
+        return assemble(train(base(layers=layers), own, *changes, steps=1, prepare=hide_flash_linear).gradients)
+
+    return first_step
 
 
 @pytest.mark.versions
 def test_its_gradients_are_those_of_all_to_all_within_rounding(gradients):
-    assert_close(gradients(FLEX, parallel(ep=2)), gradients(parallel(ep=2)), 2**-4)
+    """In a second layer, rounding would send a token to another expert."""
+    job = (ATTENTION,), parallel(ep=2), {"mtp": {"num_steps": 0}}
+    assert_close(gradients(*job, FLEX), gradients(*job), 2**-6)
 
 
 @pytest.mark.versions
 @pytest.mark.skipif(not HAS_TE or MEGATRON < (0, 19), reason="needs Transformer Engine and megatron-core 0.19")
 def test_the_other_fast_settings_change_none_of_its_gradients(gradients):
     fields = {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True, "moe_router_fusion": True}
-    sizes = parallel("Et|t|m|L", pp=2, ep=2)
-    assert_close(gradients(FLEX, sizes, {"megatron": fields}), gradients(FLEX, sizes), 2**-6)
+    job = (GDN, ATTENTION), FLEX, parallel("Et|t|m|L", pp=2, ep=2), {"mtp": {"num_steps": 2}}
+    assert_close(gradients(*job, {"megatron": fields}), gradients(*job), 2**-6)

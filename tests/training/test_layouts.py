@@ -4,7 +4,7 @@ import pytest
 
 from mcore_qwen35.layout.placement import EMBEDDING
 from tests.support.compare import assemble, assert_close, assert_same_training, relative_error
-from tests.support.scenarios import parallel, train
+from tests.support.scenarios import merged, parallel, train
 from tests.support.tiny import ATTENTION, GDN
 
 versions = pytest.mark.versions
@@ -38,7 +38,8 @@ def test_dense_tied_model_trains_like_one_rank(base, one_rank, layout, pp):
 
 @pytest.mark.parametrize(("layout", "pp"), [("E(|tt)*3,|mL", 5), ("E(|tt)*3,||mL", 2), ("E(|tt)*3,|m|L", 3)])
 def test_model_that_ends_on_gdn_trains_like_one_rank(base, one_rank, layout, pp):
-    document = base(layers=(GDN, GDN, GDN, ATTENTION, GDN, GDN))
+    # Five GDN layers magnify rounding, and at the usual rate it would soon decide a router's choice.
+    document = merged(base(layers=(GDN, GDN, GDN, ATTENTION, GDN, GDN)), {"optimizer": {"lr": 1e-3}})
     assert_same_training(train(document, parallel(layout, pp)), one_rank(document))
 
 

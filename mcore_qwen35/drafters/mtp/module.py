@@ -26,7 +26,10 @@ from mcore_qwen35.model.rope import rotary_angles
 
 def build_head(chunk: Any, steps: int) -> torch.nn.Module:
     where = {"pg_collection": chunk.pg_collection, "vp_stage": chunk.vp_stage}
+    # Userbuffers has no buffer for the projection that joins two states, and Megatron would switch it off for good.
+    overlaps, chunk.config.tp_comm_overlap = chunk.config.tp_comm_overlap, False
     block = MultiTokenPredictionBlock(chunk.config, chunk.spec.mtp_block(chunk.plan), **where)
+    chunk.config.tp_comm_overlap = overlaps
     if steps > 1:
         _prepare_for_steps(block, steps)
     return block

@@ -18,7 +18,15 @@ _SLIGHT = (
 )
 _UNMEASURED = (
     *("recompute_*", "distribute_saved_activations", "*p2p_comm*", "*_per_vp_stage", "pipeline_*"),
-    *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute", "ep_overlap_*", "*offload*", "fp8_param"),
+    *(
+        "overlap_moe_expert_parallel_comm",
+        "delay_wgrad_compute",
+        "ep_overlap_*",
+        "*offload*",
+        "fp8_param",
+        "tp_comm_*",
+        "cuda_graph_*",
+    ),
 )
 
 
@@ -48,6 +56,7 @@ class Options(BaseModel):
     fine_grained_activation_offloading: bool = False
     offload_modules: Names = ()
     activation_offload_fraction: Annotated[Real, Field(le=1)] = 1.0
+    optimizer: str = "adam"
     grad_reduce_in_fp32: bool = True
     overlap_param_gather: bool = False
     use_distributed_optimizer: bool | None = None

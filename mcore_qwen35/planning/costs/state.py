@@ -28,7 +28,8 @@ def optimizer_shards(sizes: Sizes, options: Options, is_expert: bool) -> int:
     """
     replicas = sizes.expert_dp if is_expert else sizes.dp * sizes.cp
     instances = options.num_distributed_optimizer_instances
-    return 1 if options.use_distributed_optimizer is False else max(1, replicas // instances)
+    is_whole = options.use_distributed_optimizer is False or options.optimizer == "muon"
+    return 1 if is_whole else max(1, replicas // instances)
 
 
 def state_bytes(held: Parameters, sizes: Sizes, options: Options) -> StateBytes:

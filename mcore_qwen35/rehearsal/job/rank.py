@@ -1,6 +1,7 @@
 """Runs the real trainer as one process of a pipeline rank, and keeps account of it."""
 
 import bisect
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -40,6 +41,7 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
     if experts := run.architecture.experts:
         force_routing(experts.num_experts, run.sizes.ep, request.imbalance)
     settings, samples = megatron_settings(run, "cuda"), FullSequences(run, request.rows)
+    settings.transformer.cuda_graph_warmup_steps = sys.maxsize  # Its steps differ in length, and so stay eager.
     attention_kernel_of(run, settings.transformer, torch.device("cuda"))
     trainer = Trainer(run, settings, _NO_WEIGHTS)
     _set_microbatches(trainer, run, 1)

@@ -98,7 +98,7 @@ def fused_attn_fwd(
     _check_tensors((Q, K, V), cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
     refuse(p_dropout=p_dropout, page_table_k=page_table_k, page_table_v=page_table_v, Bias=Bias)
     refuse(s_quantizer=s_quantizer, o_quantizer=o_quantizer, SoftmaxOffset=SoftmaxOffset)
-    refuse(return_max_logit=return_max_logit, cuda_graph=cuda_graph)
+    refuse(return_max_logit=return_max_logit)  # `cuda_graph` only rules out some old releases of cuDNN.
     output = _attend(Q, K, V, attn_scale, attn_mask_type, cu_seqlens_q, min(max_seqlen_q, max_seqlen_kv))
     return [output, torch.full((*Q.shape[:-1], 1), torch.nan), torch.zeros(2, dtype=torch.int64)]
 
@@ -139,7 +139,7 @@ def fused_attn_bwd(
 ) -> list[Tensor | None]:
     _check_options(qkv_layout, (o_format, do_format), bias_type, softmax_type, window_size)
     _check_tensors((Q, K, V, output, dO), cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
-    refuse(p_dropout=p_dropout, dqkv_layout=dqkv_layout != qkv_layout, cuda_graph=cuda_graph)
+    refuse(p_dropout=p_dropout, dqkv_layout=dqkv_layout != qkv_layout)
     refuse(s_quantizer=s_quantizer, dp_quantizer=dp_quantizer, dqkv_quantizer=dqkv_quantizer)
     with torch.enable_grad():
         q, k, v = (x.detach().requires_grad_() for x in (Q, K, V))

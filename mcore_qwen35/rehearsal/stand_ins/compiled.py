@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mcore_qwen35.rehearsal.counts import COUNTS
 from mcore_qwen35.rehearsal.cuda_runtime import with_device_generator
-from mcore_qwen35.rehearsal.device_tensors import as_kernel, inside_the_device, put_on_device
+from mcore_qwen35.rehearsal.device_tensors import as_kernel, capture, inside_the_device, put_on_device
 from mcore_qwen35.rehearsal.hollow import tensors_in
 
 _POINTWISE = ("megatron.core.fusions.fused_bias_", "megatron.core.transformer.attention")
@@ -24,7 +24,7 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Tensor], arguments: tuple[Any, ...], *inputs: Tensor) -> Tensor:
-        needs_values = []
+        needs_values, places, wanted = [], list(map(id, inputs)), [x.requires_grad for x in inputs]
 
         def note(saved: Tensor) -> Tensor:
             needs_values.append(True)
@@ -32,8 +32,8 @@ class _Compiled(torch.autograd.Function):
 
         def compute(*inputs: Tensor) -> Tensor:
             # The eager graph lives on copies, which are not the device's memory.
-            ctx.copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
-            given = _replaced(arguments, dict(zip(map(id, inputs), ctx.copies, strict=True)))
+            ctx.copies = [x.detach().clone().requires_grad_(wants) for x, wants in zip(inputs, wanted, strict=True)]
+            given = _replaced(arguments, dict(zip(places, ctx.copies, strict=True)))
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
                 ctx.output = with_device_generator(function, given, {})
             return ctx.output.detach().clone()
@@ -45,11 +45,15 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (output, copies) = ctx.saved_tensors, (vars(ctx).pop(name) for name in ("output", "copies"))
-        with inside_the_device():
+        def differentiate(grad: Tensor) -> list[Tensor | None]:
+            output, copies = (vars(ctx).pop(name) for name in ("output", "copies"))
             found = iter(torch.autograd.grad(output, [x for x in copies if x.requires_grad], grad))
-            gradients = [next(found) if x.requires_grad else None for x in copies]
-            put_on_device(made := tensors_in(gradients))
+            return [next(found) if x.requires_grad else None for x in copies]
+
+        saved = ctx.saved_tensors
+        with inside_the_device():
+            put_on_device(made := tensors_in(gradients := differentiate(grad)))
+        capture(differentiate, (grad,), {}, gradients)
         if saved:  # A sum only hands its gradient on.
             COUNTS.launch(ctx.name, [grad, *saved, *made])
         return None, None, *gradients

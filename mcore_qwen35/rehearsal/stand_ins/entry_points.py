@@ -17,6 +17,7 @@ from mcore_qwen35.rehearsal.device_tensors import as_kernel
 from mcore_qwen35.rehearsal.hollow import tensors_in
 from mcore_qwen35.rehearsal.stand_ins import attention, fp8, gemm, multi_tensor, permutation, pointwise, router
 from mcore_qwen35.rehearsal.stand_ins.arguments import NoStandInError
+from mcore_qwen35.rehearsal.stand_ins.userbuffers import CommOverlap, CommOverlapHelper
 
 # These run on the host, and need no driver.
 _KEPT = ("get_cudnn_version", "get_cublasLt_version", "ubuf_built_with_mpi", "nvte_built_with_cublasmp")
@@ -24,6 +25,8 @@ _KEPT = ("get_cudnn_version", "get_cublasLt_version", "ubuf_built_with_mpi", "nv
 _QUERIES: dict[str, Callable[..., Any]] = {
     "get_fused_attn_backend": attention.get_fused_attn_backend,
     "get_num_cublas_streams": lambda: 4,
+    "device_supports_multicast": lambda device_id=-1: True,
+    "get_stream_priority_range": lambda device_id=-1: (0, -5),
 }
 _COMPILED = {name: value for name, value in vars(tex).items() if inspect.isbuiltin(value) and name not in _KEPT}
 ORIGINALS = _COMPILED | {
@@ -66,3 +69,6 @@ def replace_entry_points() -> None:
         if name.startswith("transformer_engine") and module:
             held = vars(module)
             held.update({key: replacements[id(value)] for key, value in held.items() if id(value) in replacements})
+    vars(tex).update(CommOverlapHelper=CommOverlapHelper, CommOverlap=CommOverlap, CommOverlapP2P=CommOverlap)
+    # It makes tensors from bare addresses, so that the graphs' pool may reuse their memory. There is no such pool here.
+    vars(sys.modules["transformer_engine.pytorch.graph"]).update(make_weak_ref=lambda tensors: tensors)

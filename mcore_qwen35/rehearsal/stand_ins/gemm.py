@@ -56,18 +56,24 @@ def generic_gemm(
     alpha: float = 1.0,
     beta: float | None = None,
 ) -> list[Any]:
-    refuse(bias=bias, gelu=gelu, gelu_in=gelu_in, comm_overlap=comm_overlap, extra_output=extra_output)
-    refuse(comm_type=comm_type is not None, bulk_overlap=bulk_overlap, D=is_fp8(D))
+    refuse(bias=bias, gelu=gelu, gelu_in=gelu_in, D=is_fp8(D), quantizer=D is not None and quantizer)
     beta = float(accumulate) if beta is None else beta
     require(accumulate or not beta, "A product has a beta but doesn't accumulate")
-    product = alpha * _product(A, transA, B, transB)
-    if D is None:
-        require(not accumulate, "A product accumulates into memory that was never written")
-        D = product.to(A.dtype if output_dtype is None else torch_dtype(output_dtype))
-        return [D if quantizer is None else quantize(D, quantizer), None, None, None]
-    refuse(quantizer=quantizer)
-    require(output_dtype is None or torch_dtype(output_dtype) == D.dtype, "A product's output has another dtype")
-    return [_store(D, product, beta), None, None, None]
+
+    def multiply() -> Any:
+        product = alpha * _product(A, transA, B, transB)
+        if D is None:
+            require(not accumulate, "A product accumulates into memory that was never written")
+            output = product.to(A.dtype if output_dtype is None else torch_dtype(output_dtype))
+            return output if quantizer is None else quantize(output, quantizer)
+        require(output_dtype is None or torch_dtype(output_dtype) == D.dtype, "A product's output has another dtype")
+        return _store(D, product, beta)
+
+    if comm_overlap is None:
+        return [multiply(), None, None, extra_output]
+    gathers = comm_type.name == "AG"
+    refuse(extra_output=extra_output if gathers or bulk_overlap else None)
+    return [comm_overlap.around(multiply, gathers, bulk_overlap, extra_output), None, None, extra_output]
 
 
 def te_general_grouped_gemm(
