@@ -72,12 +72,12 @@ def _chunks(run: Run, config: Any, pipeline_rank: int) -> Iterator[torch.nn.Modu
 
 
 def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
+    from megatron.core.config import set_experimental_flag
     from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
     from mcore_qwen35.compat.communicator import PlannedCommunicator
     from mcore_qwen35.compat.device import quietly
-    from mcore_qwen35.model.config import apply_process_settings
     from mcore_qwen35.rehearsal.counts import COUNTS, MEMORY
     from mcore_qwen35.rehearsal.job.rank import extrapolated
     from mcore_qwen35.rehearsal.job.routing import force_routing
@@ -91,7 +91,7 @@ def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
     if experts := run.architecture.experts:
         force_routing(experts.num_experts, sizes.ep)
     settings, groups = megatron_settings(run, "cuda"), create_groups(run)
-    apply_process_settings(settings.transformer)
+    set_experimental_flag(True)  # As ours does, for the kernel that reads DeepEP's indices.
     _find_flash_linear()
     with quietly():
         layout = run.placement.layout.as_lists()

@@ -190,6 +190,8 @@ def capturing_graphs() -> Iterator[None]:
     """In this block DDP's hooks neither gather weights nor take gradients."""
     from megatron.core.transformer import cuda_graphs
 
+    # DDP's autograd nodes were made on another stream. Older releases of torch lack this switch.
+    getattr(torch.autograd.graph, "set_override_stale_capture_stream", lambda _: None)(True)
     cuda_graphs._set_capture_start()
     try:
         yield

@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from mcore_qwen35.architecture.trainable import A, B, LoraSection
-from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.lora.modules import Adapter, DenseAdapter, ExpertsAdapter
 from mcore_qwen35.lora.table import Adapted
@@ -21,11 +20,6 @@ def attach_adapters(
     stage: Any, parameters: Sequence[ShardedParameter], adapted: Mapping[str, Adapted], lora: LoraSection
 ) -> list[ShardedParameter]:
     """Returns the adapters' parameters. Call it once for a model chunk, before DDP wraps that."""
-    if adapted and stage.config.tp_comm_overlap and stage.config.tp_comm_bulk_wgrad:
-        raise UserError(
-            "With tp_comm_bulk_wgrad, Transformer Engine never sums a frozen layer's input gradient over TP. "
-            "Set it to false for LoRA."
-        )
     own, added = {held.parameter: held for held in parameters}, []
     for linear in list(stage.modules()):
         weights = [own[weight] for weight in linear.parameters(recurse=False) if own[weight].shards[0].key in adapted]

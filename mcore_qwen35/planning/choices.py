@@ -34,9 +34,10 @@ def recomputing(modules: list[str]) -> Changes:
 def recompute_choices(run: Run) -> Iterator[Changes]:
     """Yields ways to recompute, roughly from the fastest to the leanest."""
     megatron = run.config.megatron
-    if megatron.get("overlap_moe_expert_parallel_comm") or megatron.get("fine_grained_activation_offloading"):
+    others = ("overlap_moe_expert_parallel_comm", "fine_grained_activation_offloading", "cuda_graph_modules")
+    if any(map(megatron.get, others)):
         if run.config.model.backend != "torch":  # Beside these, Megatron can't recompute the whole MoE.
-            yield recomputing(["moe_act", "layernorm"])
+            yield recomputing([*["moe_act"] * bool(run.architecture.experts), "layernorm"])
         return
     if run.placement.frozen_trunk:
         yield FULL_RECOMPUTE
@@ -53,8 +54,9 @@ def optimizer_choices(run: Run) -> list[Changes]:
     config = run.config
     unsharded = False in (config.ddp.get(key := "use_distributed_optimizer"), passthrough(config)["optimizer"].get(key))
     unsharded |= passthrough(config)["optimizer"].get("optimizer") == "muon"
+    has_fp8_weights = config.megatron.get("fp8_param") or config.ddp.get("fp8_param_gather")
     is_barred = config.model.backend == "torch" or config.ddp.get("grad_reduce_in_fp32") is False or unsharded
-    return [] if is_barred or config.model.dtype != "bfloat16" else [BF16_MOMENTS, OFFLOAD]
+    return [] if is_barred or config.model.dtype != "bfloat16" else [BF16_MOMENTS, *[OFFLOAD] * (not has_fp8_weights)]
 
 
 def left_open(config: RunConfig, choice: Changes) -> Changes | None:

@@ -5,6 +5,7 @@ Megatron's helper works that order out for its own `GPTModel`. Here it is record
 layout and schedule, and each replay is checked against it. Transformer Engine does the capture.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -67,6 +68,15 @@ def check_graphs(run: Run, config: TransformerConfig) -> None:
     }
     for reason in filter(reasons.get, reasons):
         raise UserError(f"megatron.cuda_graph_impl can't work with {reason}.")
+
+
+@contextlib.contextmanager
+def on_a_side_stream() -> Iterator[None]:
+    """DDP keeps autograd nodes that belong to the stream that made them, and no capture may touch the default one."""
+    (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        yield
+    torch.cuda.current_stream().wait_stream(side)
 
 
 class _Boundary(torch.autograd.Function):

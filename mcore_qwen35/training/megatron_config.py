@@ -19,6 +19,8 @@ _BULK_OVERLAPS = ("tp_comm_bulk_dgrad", "tp_comm_bulk_wgrad")
 
 
 def transformer_config(run: Run, backend: Backend, device_type: str) -> TransformerConfig:
+    if any(key.startswith("cuda_graph_") for key in run.config.megatron):
+        require_19("megatron.cuda_graph_impl", "has other keys and scopes for its graphs")
     asked, sizes = typed_fields(TransformerConfig, "megatron", run.config.megatron), run.sizes
     if gathers := run.config.ddp.get("fp8_param_gather"):
         asked.setdefault("fp8_param", True)
@@ -42,14 +44,12 @@ def transformer_config(run: Run, backend: Backend, device_type: str) -> Transfor
         )
     if asked.get("apply_rope_fusion") and rotates_rows_apart(run):
         raise UserError("megatron.apply_rope_fusion with images needs data.packing, or train.micro_batch_size: 1.")
-    if any(key.startswith("cuda_graph_") for key in run.config.megatron):
-        require_19("megatron.cuda_graph_impl", "has other keys and scopes for its graphs")
     interleaved, working = run.placement.layout.vp_size > 1, choose_group_size(sizes.microbatches, sizes.pp)
     defaults = {
         # gloo still reads a tensor after an overlapped send returns.
         "deallocate_pipeline_outputs": device_type != "cpu" or not asked.get("overlap_p2p_comm"),
         "microbatch_group_size_per_vp_stage": working if interleaved else sizes.pp,
-        **dict.fromkeys(_BULK_OVERLAPS, not (trainable.has_adapters or asked.get("delay_wgrad_compute"))),
+        **dict.fromkeys(_BULK_OVERLAPS, trainable.language_model == "full" and not asked.get("delay_wgrad_compute")),
         **({"apply_rope_fusion": False} if rotates_rows_apart(run) else {}),
     }
     parallel = {

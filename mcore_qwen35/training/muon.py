@@ -13,6 +13,14 @@ _KEY = "optimizer.optimizer: muon"
 MUON_DEFAULTS = {"muon_tp_mode": "duplicated"}
 
 
+def muon_overrides(config: Any) -> dict[Any, Any]:
+    """Megatron would take a table of positions, and the shared expert's gate of one row, for matrices."""
+    from megatron.core.optimizer import ParamKey, get_standard_config_overrides
+
+    by_adam = ParamKey(name=("*pos_embed.weight", "*shared_experts.gate_weight"))
+    return {**get_standard_config_overrides(config), by_adam: {"optimizer": "adam"}}
+
+
 def check_muon(run: Run, backend: Backend, optimizer: dict[str, Any], sharded: list[str]) -> None:
     """`sharded` names the settings that ask for the distributed optimizer."""
     require_19(_KEY, "builds Muon outside get_megatron_optimizer")

@@ -1,6 +1,7 @@
 """Runs a global batch through Megatron's schedule, and gives every rank its losses."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.pipeline.relay import packed_shape
+from mcore_qwen35.training.cuda_graphs import on_a_side_stream
 from mcore_qwen35.training.settings import Settings
 
 
@@ -46,7 +48,8 @@ class Pipeline:
     def __init__(self, run: Run, settings: Settings, bridge: Bridge, stages: Sequence[ModelChunk]) -> None:
         self.run, self.bridge, self.stages = run, bridge, stages
         self.config, self.groups, self.device = bridge.config, bridge.groups, bridge.device
-        self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
+        with on_a_side_stream() if self.config.cuda_graph_impl != "none" else nullcontext():
+            self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
         self._prefetched: dict[int, list[MicroBatch]] = {}
         if settings.ddp.overlap_grad_reduce:
             self.config.no_sync_func = self._one_for_each_chunk([chunk.no_sync for chunk in self.chunks])

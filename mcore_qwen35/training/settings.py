@@ -52,6 +52,12 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
         )
     _check_support(optimizer, ddp, device_type)
 
+    has_narrow_masters = optimizer.get("main_params_dtype", torch.float32) != torch.float32
+    if transformer.fp8_param and (optimizer.get("optimizer_cpu_offload") or has_narrow_masters):
+        raise UserError(
+            "megatron.fp8_param needs fp32 master weights on the GPU: Megatron keeps none for FP8 weights with "
+            "optimizer.optimizer_cpu_offload or a narrower optimizer.main_params_dtype. Remove one."
+        )
     has_replicas = max(run.sizes.dp * run.sizes.cp, run.sizes.expert_dp) > 1
     needing = [key for key in _NEED_DISTRIBUTED_OPTIMIZER if optimizer.get(key) or ddp.get(key)]
     needing += ["fp8_param"] * transformer.fp8_param
@@ -97,7 +103,9 @@ def check_without_transformer_engine(run: Run) -> None:
     """Checks as much of the settings that need Transformer Engine as can be known where it is absent."""
     optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
     _check_support(optimizer, typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp), "meta")
-    check_values(asked := typed_fields(TransformerConfig, "megatron", run.config.megatron))
+    # This machine's Megatron may be older than the cluster's, and lack the graphs' keys.
+    known = {key: value for key, value in run.config.megatron.items() if not key.startswith("cuda_graph_")}
+    check_values(asked := typed_fields(TransformerConfig, "megatron", known))
     if asked.get("overlap_moe_expert_parallel_comm"):
         check_overlap(run.architecture, run.placement, run.sizes.ep)
     if asked.get("fp8"):

@@ -137,6 +137,7 @@ def test_weights_in_fp8_start_from_the_loaded_ones_are_saved_unrounded_and_resum
     [
         (DELAYED, "would round them at a scale of 1"),
         ({"train": {"trainable": "lora"}}, "A frozen weight has no master"),
+        ({"optimizer": {"use_precision_aware_optimizer": True, "optimizer_cpu_offload": True}}, "master weights on"),
         ({"ddp": {"fp8_param_gather": False}}, "are one setting"),
     ],
 )

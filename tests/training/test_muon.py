@@ -31,6 +31,8 @@ def test_a_matrix_takes_an_orthogonal_step_and_a_table_takes_adams(job):
     steps = {key: (before[key] - weights[key]) / 1e-2 for key in before}
     table, matrix = (next(key for key in steps if word in key) for word in ("word_embeddings", "out_proj.weight"))
     assert_close({0: steps[table]}, {0: gradients[table] / (gradients[table].abs() + 1e-3)}, 1e-3)
+    gate = next(key for key in steps if "gate_weight" in key)
+    assert_close({0: steps[gate]}, {0: gradients[gate] / (gradients[gate].abs() + 1e-3)}, 1e-3)
     left, _, right = torch.linalg.svd(gradients[matrix], full_matrices=False)
     assert torch.cosine_similarity(steps[matrix].flatten(), (left @ right).flatten(), dim=0) > 0.95
 

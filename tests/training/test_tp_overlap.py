@@ -10,6 +10,7 @@ from tests.support.tiny import ATTENTION, GDN
 
 pytestmark = pytest.mark.te
 OVERLAP = {"megatron": {"tp_comm_overlap": True}}
+ROUTERS_ONLY = {"train": {"trainable": {"language_model": "frozen", "router": "full"}}}
 DELAYED = {"megatron": {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True}}
 
 
@@ -25,6 +26,7 @@ def job(base):
     [
         pytest.param({}, parallel(tp=2, ep=2), marks=pytest.mark.versions, id="experts"),
         pytest.param({"moe": False}, parallel(tp=2) | {"train": {"trainable": "lora"}}, id="dense, LoRA"),
+        pytest.param({}, parallel(tp=2) | ROUTERS_ONLY, id="through frozen layers"),
         pytest.param(
             {},
             parallel(tp=2, ep=2) | DELAYED,
@@ -42,6 +44,7 @@ def test_it_trains_as_without_it(job, model, others):
     ("changes", "words"),
     [
         (parallel(), "needs TP above 1, with sequence_parallel"),
+        (parallel(tp=2) | ROUTERS_ONLY | {"megatron": {"tp_comm_bulk_wgrad": True}}, "a frozen layer's input gradient"),
         (parallel(tp=2) | {"model": {"dtype": "float32"}}, "bfloat16"),
     ],
 )
