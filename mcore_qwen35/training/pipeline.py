@@ -110,7 +110,7 @@ class Pipeline:
             (inputs.real_tokens, len(inputs.lm_targets.rows), *(len(step.targets.rows) for step in inputs.drafts))
             for inputs in microbatches
         ]
-        totals = torch.tensor(counts, device=self.device).sum(0)
+        totals = torch.tensor(counts).sum(0).to(self.device, non_blocking=True)
         dist.all_reduce(totals, group=self.groups.dp_cp)
         tokens, *targets = totals.tolist()
 

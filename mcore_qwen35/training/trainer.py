@@ -58,8 +58,8 @@ class Trainer:
         losses = self._losses(totals)
         self._require_finite(None, **losses)
         lr = self.schedule.get_lr({})
-        _, grad_norm, _ = self.optimizer.step()
-        self._require_finite(grad_norm=float(grad_norm))
+        grad_norm = float(self.optimizer.step()[1])
+        self._require_finite(grad_norm=grad_norm)
         self.schedule.step(1)
         self.iteration += 1
         self.optimizer_steps += 1
@@ -68,7 +68,7 @@ class Trainer:
             "iteration": self.iteration,
             **losses,
             **({"router_loss": totals.router_loss} if self.run.architecture.experts else {}),
-            "grad_norm": float(grad_norm),
+            "grad_norm": grad_norm,
             "lr": lr,
             "tokens": totals.tokens,
             "supervised_tokens": int(totals.targets[0]),

@@ -127,7 +127,7 @@ def built_on_meta(document):
                 shapes.append(
                     {
                         (shard.key, shard.global_shape, shard.box)
-                        for held in sharded_parameters([stage])
+                        for held in sharded_parameters(stage)
                         for shard in held.shards
                     }
                 )
@@ -143,6 +143,7 @@ def built_on_meta(document):
 )
 def test_every_stage_of_the_397b_builds_from_fused_modules_with_the_torch_backends_keys(source):
     document = on_256(source) if isinstance(source, str) else yaml.safe_load(source.read_text())
+    document |= {"megatron": {}, "optimizer": {}}  # The torch backend lacks some of their settings.
     (fused, classes), (plain, _) = (
         on_one_rank(built_on_meta, merged(document, {"model": {"backend": name}}))
         for name in ("transformer_engine", "torch")

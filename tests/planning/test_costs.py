@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.fast_397b import modelled_steps
 from mcore_qwen35 import Layout
 from mcore_qwen35.config.cluster_section import Device
 from mcore_qwen35.planning.costs.estimates import estimate
@@ -122,3 +123,8 @@ def test_state_is_what_megatron_allocates(base, tied, sizes, options):
         weights, gradients, optimizer = zip(*found[number * each :][:each], strict=True)
         assert (rank.weights, rank.gradients) == (weights[0], gradients[0])
         assert rank.optimizer == pytest.approx(sum(optimizer) / each, abs=1)
+
+
+def test_the_fast_config_is_modelled_as_faster_than_recomputing_and_than_an_even_split():
+    fast, _, even, recomputing = (step.step_seconds for step in modelled_steps().values())
+    assert recomputing > 1.3 * fast and even > 1.1 * fast

@@ -7,6 +7,7 @@ import pytest
 from mcore_qwen35.layout.schedule import choose_group_size
 from mcore_qwen35.planning.programs import Exchange, Pass, Schedule
 from mcore_qwen35.planning.simulation import Simulation
+from tests.support.device import MEGATRON
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import merged, parallel, start_trainer
 
@@ -77,6 +78,32 @@ def test_passes_and_transfers_are_in_the_order_that_megatron_runs(base, layout, 
     }
     logs = on_ranks(schedule.pp, _what_megatron_does, merged(base(moe=False), parallel(layout, schedule.pp), options))
     assert logs == [as_logged(schedule, rank) for rank in range(schedule.pp)]
+
+
+def _paired_passes(document):
+    from mcore_qwen35.pipeline.schedule_plan import SchedulePlan
+
+    trainer, data = start_trainer(document)
+    log, run = [], SchedulePlan.run
+
+    def note(forward, backward, *others, **named):
+        for plan, is_backward in ((forward, False), (backward, True)):
+            if plan:
+                stage = plan.chunk.plan.index
+                log.append((stage, sum(each[::2] == (stage, is_backward) for each in log), is_backward))
+        return run(forward, backward, *others, **named)
+
+    SchedulePlan.run = staticmethod(note)
+    trainer.step(data.train)
+    return log
+
+
+@pytest.mark.versions
+@pytest.mark.skipif(MEGATRON < (0, 19), reason="megatron-core 0.16 overlaps only its GPTModel")
+def test_under_the_experts_overlap_passes_are_in_the_order_that_megatron_runs(base):
+    options = {"train": {"global_batch_size": 12}, "megatron": {"overlap_moe_expert_parallel_comm": True}}
+    logs = on_ranks(4, _paired_passes, merged(base(), parallel("Ett|tt|m|L", 2, ep=2), options))
+    assert logs[::2] == [list(Schedule(2, 2, 6, 2, False, paired=True).passes(rank)) for rank in range(2)]
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -178,7 +178,7 @@ FLEX = {"megatron": {"moe_token_dispatcher_type": "flex"}}
         ({}, functools.partial(hide, "fla.ops.gated_delta_rule"), "chunk_gated_delta_rule can't be imported"),
         (FLEX, None, "flex needs parallel.expert_model_parallel_size above 1"),
         (FLEX | parallel(ep=2), functools.partial(hide, "deep_ep"), "flex needs DeepEP"),
-        (FLEX | parallel(ep=2), None, "the only one that DeepEP combines"),
+        (FLEX | parallel(ep=2) | {"model": {"dtype": "float32"}}, None, "the only one that DeepEP combines"),
         ({"optimizer": {"optimizer_cpu_offload": True}}, None, "needs optimizer.use_precision_aware_optimizer"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
