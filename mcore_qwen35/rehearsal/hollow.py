@@ -103,6 +103,8 @@ def run_hollow(
     func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], on_device: bool, largest: int = _LARGEST_MASK
 ) -> Any:
     """Computes integers and masks of up to `largest` elements, and the host's small floats. The rest is hollow."""
+    if on_device and func is torch.ops.aten._local_scalar_dense.default and args[0].is_floating_point():
+        return func(*args) or 1e-30  # Megatron takes a short cut where a gradient's norm is exactly zero.
     if (name := _name(func)) is None:
         return func(*args, **kwargs)
     most, reads_floats = max(map(Tensor.numel, operands), default=0), any(map(Tensor.is_floating_point, operands))
