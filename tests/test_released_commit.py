@@ -14,9 +14,11 @@ import yaml
 from mcore_qwen35 import Layout, Placement, UserError, integrations
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import resolve_run
+from tests.support.chat import CHATML, write_tokenizer
 from tests.support.commands import command, into, read_metrics
 from tests.support.drafters import DFLASH
 from tests.support.scenarios import merged, parallel
+from tests.support.tiny import random_tensors, text_config, write_checkpoint, write_rows
 
 RELEASE, ROOT = "5831950", Path(__file__).parents[1]
 KINDS = {
@@ -77,6 +79,21 @@ def test_its_checkpoint_and_token_cache_resume_to_the_same_losses(release, store
         theirs = {name: value for name, value in theirs.items() if name != "step_seconds"}
         for name, value in theirs.items():
             assert ours[name] == (None if value is None else pytest.approx(value, rel=1e-4)), name
+
+
+def test_a_run_on_conversations_that_it_misread_goes_on_with_its_tokens_and_a_new_run_does_not(release, base, tmp_path):
+    said = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    rows = write_rows(tmp_path / "chat.jsonl", [{"messages": [said[0], said[1] | {"step_loss_mask": 0}, *said]}])
+    model = write_checkpoint(tmp_path / "model", config := text_config(vocab_size=300), random_tensors(config))
+    data = {"train": str(rows), "valid": None, "seq_length": 64, "cache_dir": str(tmp_path / "cache")}
+    own = {"model": {"path": str(write_tokenizer(model, ["a b"], 300, CHATML))}, "data": data}
+    document = merged(base(), own, {"train": {"train_iters": 1, "global_batch_size": 1}}, into(tmp_path / "old"))
+    (release / "chat.yaml").write_text(yaml.safe_dump(document))
+    subprocess.run([sys.executable, "-c", _TRAIN_EACH, "chat.yaml"], cwd=release, capture_output=True, check=True)
+    assert "as an earlier release read it" in command("train", document, {"train": {"train_iters": 2}}).succeeded().out
+    command("train", document, into(tmp_path / "new")).succeeded()
+    counts = [row["supervised_tokens"] for name in ("old", "new") for row in read_metrics(tmp_path / name)]
+    assert counts == [4, 4, 2]  # "b" and the end of its turn, once or twice
 
 
 def test_its_yaml_files_and_public_names_still_work(release):

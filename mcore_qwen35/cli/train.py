@@ -39,8 +39,8 @@ def run(arguments: Namespace) -> int:
 
 def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Checkpoint | None]:
     """Whatever needs no Megatron fails here, before any rank has spent seconds importing it."""
-    data = open_datasets(job)
     resumed = checkpoint_to_resume(job.output_dir, tell)
+    data = open_datasets(job, resumed.manifest.data_digest if resumed else None)
     done = (resumed.manifest.iteration, resumed.manifest.consumed_samples) if resumed else (0, 0)
     job = job.with_length(len(data.train or ()), *done)
     job = job.with_images(has_images=data.has_images, trains_on_images=data.trains_on_images, resumed=resumed)

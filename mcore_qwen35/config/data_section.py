@@ -104,6 +104,7 @@ class DataSection(Section):
         "all", "The assistant's turns that are learnt: `all`, the `last`, or `each` in a sample of its own."
     )
     supervise_empty_think: bool = key(True, "Learn the empty think block that opens a reply with no reasoning.")
+    drop_null_arguments: bool = key(False, "Leave out a tool call's arguments that are null, as Arrow's padding is.")
     images: bool | None = key(
         None, "Whether to hold the vision tower; `false` passes over image columns. Default: if a row has an image."
     )

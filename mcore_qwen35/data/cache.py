@@ -9,7 +9,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.files import clear_partials, lock, private_partial, publish
 
-# Part of a cache's name. Raise it when the same file would give other tokens, or the cache's files change.
+# Part of a cache's name. Raise it when the cache's files change.
 CACHE_VERSION = 3
 _NAME_LENGTH = 20
 
@@ -22,12 +22,16 @@ def cache_root(run: Run) -> Path:
     return run.config.data.cache_dir or run.output_dir / "cache"
 
 
+def folder_for(root: Path, identity: object) -> Path:
+    return root / digest_of(CACHE_VERSION, identity)[:_NAME_LENGTH]
+
+
 def cached(root: Path, identity: object, build: Callable[[Path], None]) -> Path:
     """Returns the folder for `identity`, which `build` fills if it is absent.
 
     Any number of processes may build at once. Each has its own folder, and all use the first that is finished.
     """
-    folder = root / digest_of(CACHE_VERSION, identity)[:_NAME_LENGTH]
+    folder = folder_for(root, identity)
     try:
         clear_partials(root, "[0-9a-f]" * _NAME_LENGTH)
         if not folder.exists():

@@ -12,7 +12,7 @@ import numpy as np
 
 from mcore_qwen35.architecture.vision import image_token_id
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.data.cache import cache_root, cached
+from mcore_qwen35.data.cache import cache_root, cached, folder_for
 from mcore_qwen35.data.chat.conversations import Conversation
 from mcore_qwen35.data.chat.tokenizer import chat_template, tokenizer_digest
 from mcore_qwen35.data.encoding import Piece, encode_conversations, encode_text, fit
@@ -24,6 +24,10 @@ from mcore_qwen35.data.readers.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Row, Text, Tokens, read_rows
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.sources.image_processor import processor_files
+
+# Part of the name of a cache of conversations or of a table. Raise it when the same file would give other tokens.
+_READING = 2
+_EARLIER = "as an earlier release read it, since this run began so (a new output.dir would honour more kinds of mask)"
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,16 @@ class Corpus:
         return "; ".join([sizes, *self.notes])
 
 
-def open_corpus(run: Run, location: Location) -> Corpus:
-    identity = (location.identity(), run.architecture.vocab_size, _options(run, location))
-    folder = cached(cache_root(run), identity, lambda folder: _build(folder, run, location))
+def open_corpus(run: Run, location: Location, as_first_read: bool = False) -> Corpus:
+    """With `as_first_read`, a cache from before `_READING` serves if there is one. Only a resumed run wants that."""
+    kind, root = _kind_of_rows(run, location), cache_root(run)
+    identity: tuple[Any, ...] = (location.identity(), run.architecture.vocab_size, _options(run, kind))
+    is_table = any({".csv", ".tsv"} & set(map(str.lower, path.suffixes)) for path in location.files)
+    is_read_anew = kind is Conversation or is_table
+    is_earlier = is_read_anew and as_first_read and folder_for(root, identity).exists()
+    if is_read_anew and not is_earlier:
+        identity += (_READING, run.config.data.drop_null_arguments)
+    folder = cached(root, identity, lambda folder: _build(folder, run, location))
 
     def mapped(name: str, dtype: type) -> np.ndarray:
         return np.memmap(folder / f"{name}.bin", dtype=dtype, mode="r")
@@ -58,17 +69,27 @@ def open_corpus(run: Run, location: Location) -> Corpus:
     labels = tokens if info["is_text"] else mapped("labels", np.int32)
     images = ImageTable(folder, Processor(run, f"{location} has images")) if info.get("images") else None
     bounds = mapped("bounds", np.int64)
-    return Corpus(location, tokens, labels, bounds, info["is_text"], info["notes"], info["digest"], images=images)
+    return Corpus(
+        location,
+        tokens,
+        labels,
+        bounds,
+        info["is_text"],
+        info["notes"] + [_EARLIER] * is_earlier,
+        info["digest"],
+        images=images,
+    )
 
 
-def _options(run: Run, location: Location) -> list[Any]:
-    """Returns the settings that these rows' tokens depend on.
+def _kind_of_rows(run: Run, location: Location) -> type:
+    """A dataset is not opened to see, since it may be remote. It is taken for the kind that most settings bear on."""
+    return Conversation if location.kind == "dataset" else type(next(_rows(run, location, Notes())))
 
-    A dataset is not opened to see which: it may be remote.
-    """
+
+def _options(run: Run, kind: type) -> list[Any]:
+    """Returns the settings that such rows' tokens depend on."""
     data = run.config.data
-    first = None if location.kind == "dataset" else next(_rows(run, location, Notes()))
-    if isinstance(first, Text):
+    if kind is Text:
         return [tokenizer_digest(run.tokenizer_folder())]
     options: list[Any] = [data.seq_length, data.too_long, data.images is False, data.image_dir, data.image_max_pixels]
     if (placeholder := image_token_id(run.source.config)) is not None:
@@ -77,7 +98,7 @@ def _options(run: Run, location: Location) -> list[Any]:
             run.source.config["vision_config"],
             processor_files(run.source.folder, run.tokenizer_folder()),
         ]
-    if isinstance(first, Tokens):
+    if kind is Tokens:
         return options
     template = data.chat_template and chat_template(data.chat_template, None)
     return [

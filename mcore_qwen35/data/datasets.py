@@ -42,11 +42,14 @@ class Datasets:
 Corpora = dict[str, Corpus]  # by name
 
 
-def open_datasets(run: Run) -> Datasets:
+def open_datasets(run: Run, resumed_digest: str | None = None) -> Datasets:
+    """A run that began with an earlier release's tokens, and has the digest of those, goes on with them."""
+    if resumed_digest and (earlier := arrange(run, *open_corpora(run, as_first_read=True))).digest == resumed_digest:
+        return earlier
     return arrange(run, *open_corpora(run))
 
 
-def open_corpora(run: Run) -> tuple[Corpora, Corpora]:
+def open_corpora(run: Run, as_first_read: bool = False) -> tuple[Corpora, Corpora]:
     """Returns the sources of data.train and data.valid, whole. All are found before any is read."""
     data = run.config.data
     if data.train is None and run.config.train.train_iters != 0:
@@ -58,7 +61,9 @@ def open_corpora(run: Run) -> tuple[Corpora, Corpora]:
         raise UserError(f"{error}.") from None
     train, valid = (
         {
-            name: (open_indexed if location.kind == "indexed" else open_corpus)(run, location)
+            name: open_indexed(run, location)
+            if location.kind == "indexed"
+            else open_corpus(run, location, as_first_read)
             for name, location in zip(_names(locations), locations, strict=True)
         }
         for locations in found

@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 
 from tests.support.chat import CHATML, documents, opened, write_tokenizer
-from tests.support.tiny import text_config, write_checkpoint
+from tests.support.tiny import text_config, write_checkpoint, write_rows
 
 # The library reports each load to its makers unless it is offline.
 os.environ["HF_DATASETS_OFFLINE"] = "1"
@@ -41,3 +41,13 @@ def marked(tokenizer):
         return "".join(f"«{text}»" if learnt else text for learnt, text in texts)
 
     return lambda sequences: [mark(*document) for document in documents(sequences)]
+
+
+@pytest.fixture(params=["think", "nothink"])
+def template(request, shared_data):
+    return shared_data / "templates" / f"qwen3_5_{request.param}.jinja"
+
+
+@pytest.fixture
+def chat(data, tmp_path):
+    return lambda *rows, **keys: data(train=write_rows(tmp_path / "chat.jsonl", rows), **keys)

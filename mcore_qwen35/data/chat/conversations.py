@@ -1,10 +1,12 @@
 """Turns each way of writing a conversation into the OpenAI messages that a chat template takes."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
+from mcore_qwen35.data.chat import masks
 from mcore_qwen35.data.images.files import ImageFile
-from mcore_qwen35.data.images.rows import PLACEHOLDER, image_sources, is_image_part, take_images
+from mcore_qwen35.data.images.rows import IMAGE_KEYS, PLACEHOLDER, image_sources, is_image_part, take_images
 from mcore_qwen35.data.readers.columns import fold, is_blank, structured
 from mcore_qwen35.errors import UserError
 
@@ -20,8 +22,10 @@ _ROLES = {
     for alias in aliases.split()
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_LOSS_KEYS = ("loss", "weight", "train", "loss_mask", "loss_weight", "trainable")
-_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_OPENING_THINK = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+# Two keys of a message, until `read_conversation` removes them.
+_UNREAD, _SHADOW = "unread fields", "shadow of the content"
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Conversation:
     supervised: list[int]  # the assistant's messages that the row lets us learn
     variables: dict[str, Any]  # for the template, `tools` among them
     files: tuple[ImageFile, ...] = ()  # an image for each placeholder in the messages
+    shadows: dict[int, str] = field(default_factory=dict)  # `masks.shadow_of` the messages that are learnt in part
+    unread: tuple[str, ...] = ()  # the fields of its messages, parts and calls that only a template could read
 
 
 _Message = tuple[dict[str, Any], bool]  # and whether it may be learnt
@@ -48,10 +54,19 @@ def read_conversation(parts: dict[str, Any], where: str) -> Conversation:
     if not isinstance(variables, dict):
         raise UserError(f"{where}: `chat_template_kwargs` must be an object; it is {repr(variables)[:40]}.")
     if tools := _objects(parts.get("tools", []), f"{where}: `tools`"):
-        variables = variables | {"tools": tools}
+        variables = variables | {"tools": [_tool(tool) for tool in tools]}
+    unread = dict.fromkeys(name for message, _ in listed for name in message.pop(_UNREAD, ()))
+    shadows = {index: message.pop(_SHADOW) for index, (message, _) in enumerate(listed) if _SHADOW in message}
     files = take_images([message for message, _ in listed], parts, where)
     supervised = [index for index, (message, learnt) in enumerate(listed) if learnt and _is_a_reply(message)]
-    return Conversation(where, [message for message, _ in listed], supervised, variables, files)
+    return Conversation(where, [message for message, _ in listed], supervised, variables, files, shadows, tuple(unread))
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """A server hands its template each function's schema wrapped."""
+    if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    return {"type": "function", "function": {name: value for name, value in tool.items() if name != "type"}}
 
 
 def _is_a_reply(message: dict[str, Any]) -> bool:
@@ -84,7 +99,8 @@ def _reply(parts: dict[str, Any], asked: dict[str, Any], where: str) -> _Message
     text, reasoning = _content(parts["response"], f"{where}: the response")
     if "reasoning" in parts:
         reasoning = _content(parts["reasoning"], f"{where}: the reasoning")[0]
-    reply = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+    reply = {"role": "assistant", "content": text, **_of_parts(parts["response"], None, f"{where}: the response")}
+    reply |= {"reasoning_content": reasoning} if reasoning else {}
     # A table's stray cell, such as a note below it, has only one of the two.
     return reply, bool(text.strip() and asked["content"].strip())
 
@@ -113,37 +129,78 @@ def _messages(value: Any, where: str) -> list[_Message]:
             # A call that is written as a message of its own belongs to the reply before it.
             if listed[-1][1] != learnt:
                 raise UserError(f"{where}: message {number} is a part of the reply before it, but has another `loss`.")
-            listed[-1][0]["tool_calls"] = listed[-1][0].get("tool_calls", []) + message["tool_calls"]
+            _join_call(listed[-1][0], message, f"{where}: message {number}")
         else:
             listed.append((message | {"role": "assistant"}, learnt))
     return listed
 
 
+def _join_call(reply: dict[str, Any], call: dict[str, Any], where: str) -> None:
+    thought, said = call.get("reasoning_content"), call["content"].strip()
+    if (thought or said) and (_SHADOW in reply or _SHADOW in call):
+        raise UserError(f"{where} adds text to a reply that is learnt only in part. Write the two as one message.")
+    if thought:
+        if "reasoning_content" not in reply and (opening := _OPENING_THINK.fullmatch(reply["content"])):
+            reply["reasoning_content"], reply["content"] = opening[1].strip(), opening[2]
+        reply["reasoning_content"] = "\n\n".join(filter(None, (reply.get("reasoning_content"), thought)))
+    if said:
+        reply["content"] = "\n\n".join(filter(None, (reply["content"].strip(), said)))
+    for name in ("tool_calls", _UNREAD):
+        reply[name] = reply.get(name, []) + call.get(name, [])
+
+
 def _message(written: dict[str, Any], where: str) -> _Message:
-    fields = {fold(str(name)): value for name, value in written.items() if value is not None and value == value}
+    given = {str(name): value for name, value in written.items() if value is not None and value == value}
+    fields = {fold(name): value for name, value in given.items()}
     name, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
     if (role := _ROLES.get(fold(str(name)))) is None:
         raise UserError(f"{where} has the role {repr(name)[:40]}. The roles are system, user, assistant and tool.")
-    learnt = all([_flag(fields.pop(flag, True), f"{where}: `{flag}`") for flag in _LOSS_KEYS])  # noqa: C419
-    learnt &= not _flag(fields.pop("masked", False), f"{where}: `masked`")
-    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None) or []
-    if role == "call":
-        calls, content = calls or content, ""
-    text, thought = _content(content, where)
-    if calls := [_call(call, where) for call in _objects(calls, f"{where}: its tool calls")]:
-        fields["tool_calls"] = calls
+    flags = {flag: fields.pop(flag) for flag in masks.FLAGS if flag in fields}
+    learnt = masks.is_learnt(flags, where)
+    details = next(filter(None, [structured(fields.pop(name, None)) for name in masks.DETAILS]), None)
+    calls: Any = next(filter(None, [fields.pop(name, None) for name in ("tool_calls", "function_call")]), [])
     reasons = [_content(fields.pop(name), f"{where}: `{name}`")[0] for name in _REASONING if name in fields]
-    if reasoning := next(filter(str.strip, [*reasons, thought]), ""):
-        fields["reasoning_content"] = reasoning
+    if role == "call" and not calls:
+        calls, content = content, ""
+        if isinstance(calls, str) and (opening := _OPENING_THINK.fullmatch(calls)):
+            reasons, calls = [*reasons, opening[1].strip()], opening[2]
+    text, thought = _content(content, where)
+    extras = _of_parts(content, details, where)
+    unread = extras.setdefault(_UNREAD, [])
+    unread += [name for name in given if fold(name) in fields.keys() - {"images"}]
+    if calls := [_call(call, unread, where) for call in _objects(calls, f"{where}: its tool calls")]:
+        fields["tool_calls"] = calls
+    masks.refuse_unknown_masks(unread, where)
+    if reasoning := list(dict.fromkeys(filter(str.strip, [*reasons, thought]))):
+        fields["reasoning_content"] = reasoning[0]
     if content is None and not (calls or any(reasons)):
         raise UserError(f"{where} has no `content`.")
-    return {"role": role, "content": text, **fields, **image_sources(content)}, learnt
+    if len(set(map(str.strip, reasoning))) > 1:
+        unread.append("a second, different reasoning")
+    if role not in ("assistant", "call") and learnt and (flags or details):
+        unread.append(f"a mark to learn a {role} message")
+    return {"role": role, "content": text, **fields, **image_sources(content), **extras}, learnt
 
 
-def _flag(value: Any, what: str) -> bool:
-    if (flag := _FLAGS.get(fold(str(value)))) is None:
-        raise UserError(f"{what} must be true or false, or 1 or 0; it is {repr(value)[:40]}.")
-    return flag
+def _of_parts(content: Any, details: Any, where: str) -> dict[str, Any]:
+    """Returns a message's `_UNREAD` for the parts of its content, and its `_SHADOW` if some of that is context only."""
+    unread, learnt = list[str](), list[bool]()
+    for part in content if isinstance(content, list) else ():
+        fields = {fold(str(name)): value for name, value in part.items()} if isinstance(part, dict) else {}
+        text, thought = _content([part], where)
+        if not (kept := masks.is_learnt(fields, where)) and thought:
+            raise UserError(f"{where}: a part that is reasoning can't be masked alone. Write it as a think block.")
+        learnt += [kept] * len(text)
+        known = ("type", "text", *_REASONING, *masks.FLAGS, *(IMAGE_KEYS if is_image_part(part) else ()))
+        unread += [name for name, value in fields.items() if name not in known and value is not None]
+    masks.refuse_unknown_masks(unread, where)
+    if not details and all(learnt):
+        return {_UNREAD: unread}
+    text = _content(content, where)[0]
+    if details:
+        by_details = masks.marked_by_details(details, len(text), where)
+        learnt = [one and other for one, other in zip(by_details, learnt or by_details, strict=True)]
+    return {_UNREAD: unread, _SHADOW: masks.shadow_of(text, learnt)}
 
 
 def _content(value: Any, what: str) -> tuple[str, str]:
@@ -173,14 +230,19 @@ def _content(value: Any, what: str) -> tuple[str, str]:
     return text, reasoning
 
 
-def _call(call: dict[str, Any], where: str) -> dict[str, Any]:
+def _call(call: dict[str, Any], unread: list[str], where: str) -> dict[str, Any]:
     """OpenAI's API writes the arguments as a JSON string, and templates want the object."""
     function = structured(call.get("function", call))
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise UserError(f"{where} has a tool call with no `name`.")
-    arguments = structured(function.get("arguments", function.get("parameters")))
+    key = next((name for name in _ARGUMENTS if not is_blank(function.get(name))), "arguments")
+    arguments = structured(function.get(key))
     if not (isinstance(arguments, dict) or is_blank(arguments)):
         raise UserError(f"{where}: the arguments of {function['name']} are no JSON object: {repr(arguments)[:40]}.")
+    others = (call | function).items()
+    unread += [
+        str(name) for name, value in others if name not in (key, "type", "function", "name") and not is_blank(value)
+    ]
     function = function | {"arguments": {} if is_blank(arguments) else arguments}
     return call | {"function": function} if "function" in call else {"type": "function", "function": function}
 

@@ -3,10 +3,11 @@
 import inspect
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mcore_qwen35.config.data_section import DataSection
+from mcore_qwen35.data.chat import masks
 from mcore_qwen35.data.chat.conversations import Conversation
 from mcore_qwen35.data.images.files import ImageFile
 from mcore_qwen35.data.images.rows import IMAGE_TOKEN, TAG, count_placeholders, with_image_parts
@@ -16,6 +17,8 @@ from mcore_qwen35.errors import UserError
 
 _REPLY = re.compile(r"<\|im_start\|>assistant\n(.*?<\|im_end\|>)", re.DOTALL)
 _EMPTY_THINK = re.compile(r"<think>\s*</think>\n*")
+_THINK_TAG = re.compile("</?think>")
+_MOST_NAMED = 20
 _TOOL_RESPONSE = re.compile(r"<tool_response>.*</tool_response>", re.DOTALL)  # Qwen's template takes it for no query
 
 
@@ -32,6 +35,8 @@ class Renderer:
         self.tokenizer, self.template, self.data, self.notes = tokenizer, template, data, notes
         options = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*options, "messages", "conversations"} - {"tools", "documents"}
+        self._read_by_template = set(re.findall(r"""(?:\.|\[['"]|get\(['"])(\w+)""", template))
+        self._named: set[str] = set()
 
     def prompt(self, row: Conversation) -> str:
         """Returns the text after which the assistant's next reply begins."""
@@ -41,6 +46,11 @@ class Renderer:
 
     def samples(self, row: Conversation) -> Iterator[Rendered]:
         self._check_variables(row)
+        self._name_unread(row)
+        if (without := [_without_null_arguments(message) for message in row.messages]) != row.messages:
+            fate = "dropped" if self.data.drop_null_arguments else "kept (see data.drop_null_arguments)"
+            self.notes.add(f"rows with null arguments in a tool call, {fate}", row.where)
+            row = replace(row, messages=without) if self.data.drop_null_arguments else row
         if not (planned := self._plan(row)):
             self.notes.add("rows with nothing supervised dropped", row.where)
         elif _disarmed([row.messages, row.variables]) != [row.messages, row.variables]:
@@ -49,6 +59,14 @@ class Renderer:
             self.notes.add(f"rows with {TAG} read as text", row.where)
         for end, supervised in planned:
             yield self._sample(row, row.messages[:end], supervised)
+
+    def _name_unread(self, row: Conversation) -> None:
+        unread = [name[:40] for name in row.unread if name not in self._read_by_template]
+        self._named.update(unread[: _MOST_NAMED - len(self._named)])
+        for name in dict.fromkeys(name if name in self._named else "yet other fields" for name in unread):
+            self.notes.add(
+                f"rows with {name if ' ' in name else f'`{name}`'} in a message, which is not read", row.where
+            )
 
     def _check_variables(self, row: Conversation) -> None:
         if reserved := sorted(self._reserved & row.variables.keys()):
@@ -86,17 +104,41 @@ class Renderer:
                 f"{row.where}: the chat template must write each of the assistant's {len(indices)} messages between "
                 "`<|im_start|>assistant\\n` and `<|im_end|>`, and nothing else so. Check data.chat_template."
             )
-        spans, lost_reasoning = [], False
+        spans, lost_reasoning, lost_text, shadow = [], False, False, self._shadow(row, messages, text)
         for index, reply in zip(indices, replies, strict=True):
             if index in supervised:
                 start, end = reply.span(1)
                 lost_reasoning |= _reasoning(messages[index]) not in text[start:end]
+                pieces = set(map(str.strip, _THINK_TAG.split(messages[index]["content"]))) - {
+                    _reasoning(messages[index])
+                }
+                lost_text |= any(piece not in text[start:end] for piece in pieces)
                 if not self.data.supervise_empty_think and (empty := _EMPTY_THINK.match(text, start, end)):
                     start = empty.end()
-                spans.append((start, end))
+                spans += masks.learnt_spans(shadow, start, end) if index in row.shadows else [(start, end)]
+        if lost_text:
+            self.notes.add("rows with text of a reply that the template leaves out, as before a think block", row.where)
         if lost_reasoning:
             self.notes.add("rows with reasoning that the template leaves out (see data.supervised_turns)", row.where)
         return Rendered(row.where, text, spans, row.files[: count_placeholders(messages)])
+
+    def _shadow(self, row: Conversation, messages: list[dict[str, Any]], text: str) -> str:
+        """Returns the sample with `masks.SKIPPED` for each character that a reply marks as context."""
+        if not row.shadows:
+            return text
+        marked = [
+            message | {"content": row.shadows.get(index, message["content"])}
+            if message["role"] == "assistant"
+            else message
+            for index, message in enumerate(messages)
+        ]
+        shadow = self._render(marked, row.variables, row.where)
+        if masks.SKIPPED in text or len(shadow) != len(text):
+            raise UserError(
+                f"{row.where}: the marked parts of a reply can't be found in what the chat template writes. "
+                "Mark the whole message, with `loss`."
+            )
+        return shadow
 
     def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any], where: str) -> str:
         if IMAGE_TOKEN in self.template:
@@ -114,6 +156,21 @@ class Renderer:
 def _reasoning(message: dict[str, Any]) -> str:
     before, closed, _ = message["content"].partition("</think>")
     return message.get("reasoning_content", before.rpartition("<think>")[2] if closed else "").strip()
+
+
+def _without_null_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives every call the arguments of all others, as nulls."""
+
+    def pruned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: pruned(held) for name, held in value.items() if held is not None}
+        return [pruned(held) for held in value] if isinstance(value, list) else value
+
+    calls = [
+        call | {"function": call["function"] | {"arguments": pruned(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _disarmed(value: Any) -> Any:

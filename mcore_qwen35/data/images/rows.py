@@ -10,7 +10,7 @@ IMAGE_TOKEN = "<|image_pad|>"
 PLACEHOLDER = f"<|vision_start|>{IMAGE_TOKEN}<|vision_end|>"
 TAG = "<image>"  # as LLaVA, LLaMA-Factory and ms-swift write it
 SOURCES = "image sources"  # a message's key, until `take_images` removes it
-_KEYS = ("bytes", "image", "image_url", "url", "path")
+IMAGE_KEYS = ("bytes", "image", "image_url", "url", "path")
 
 
 def is_image_part(part: Any) -> bool:
@@ -32,7 +32,7 @@ def image_sources(content: Any) -> dict[str, list[Any]]:
 def _source(value: Any, where: str) -> str | bytes | None:
     """Returns None for a part that only marks the place."""
     if isinstance(value, dict):
-        return next(filter(None, (_source(value.get(key), where) for key in _KEYS)), None)
+        return next(filter(None, (_source(value.get(key), where) for key in IMAGE_KEYS)), None)
     if isinstance(value, str | bytes):
         return value if value.strip() else None
     if is_blank(value):

@@ -22,6 +22,8 @@ def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool]
     if not any(line.strip() for line in top):
         return
     above, delimiter = _find_header(top, is_header)
+    if any(line.strip() for line in top[:above]):
+        notes.add("files with a title above the header, which is not read", f"{path}, line {above + 1}")
     csv.field_size_limit(streams.MAX_ROW_CHARACTERS)
     reader = csv.reader(
         chain(top[above:], rest), delimiter=delimiter, strict=True, skipinitialspace=_is_spaced(top[above], delimiter)
@@ -63,6 +65,7 @@ def _is_spaced(header: str, delimiter: str) -> bool:
 def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
     """Returns the lines above the header, such as a title or Excel's `sep=;`, and the delimiter."""
     splits = []
+    widths: list[int] = []
     for index, line in enumerate(top):
         if line.strip():
             found = {}
@@ -70,7 +73,15 @@ def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> tupl
                 with contextlib.suppress(csv.Error):
                     found[delimiter] = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             delimiter = max(found, key=lambda delimiter: len(found[delimiter]), default=",")
-            if is_header(found.get(delimiter, [])):
+            cells = found.get(delimiter, [])
+            if is_header(cells) and not _continues_a_table(cells, widths):
                 return index, delimiter
+            widths.append(len(cells) if all(map(str.strip, cells)) else 0)
             splits.append((index, delimiter))
     return splits[0]
+
+
+def _continues_a_table(cells: list[str], widths_above: list[int]) -> bool:
+    """A title may hold a comma. Two full lines as wide as this one are a table, and so is one above a number."""
+    as_wide = widths_above.count(len(cells)) if len(cells) > 1 else 0
+    return as_wide + any(cell.strip().isdigit() for cell in cells) > 1

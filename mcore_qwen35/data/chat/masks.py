@@ -1,0 +1,73 @@
+"""Reads what a message says about being learnt, as each trainer's format writes it."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from mcore_qwen35.data.readers.columns import fold, structured
+from mcore_qwen35.errors import UserError
+
+_LEARNT = (
+    "loss",
+    "weight",
+    "train",
+    "training",
+    "trainable",
+    "loss_mask",
+    "step_loss_mask",
+    "loss_weight",
+    "loss_scale",
+)
+FLAGS = (*_LEARNT, "masked")
+DETAILS = ("train_detail", "training_detail")
+_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_LIKE_A_MASK = re.compile(r"(?<![a-z])(loss(es)?|mask(s|ed)?|weights?|train(ing|able)?|learn|supervised?)(?![a-z])")
+# It stands for each character that isn't learnt, in a copy of the text that goes through the template too.
+SKIPPED = "\ue000"
+_ACTED_ON = re.compile(r"^\s+|\s+$|\s*</?think>\s*|<\|\w+\|>")  # by templates, and so left as they are
+
+
+def is_learnt(fields: dict[str, Any], where: str) -> bool:
+    """`fields` are those of a message or of one of its parts."""
+    given = {name: _VALUES.get(fold(str(fields[name]))) for name in FLAGS if fields.get(name) is not None}
+    for name in (name for name, flag in given.items() if flag is None):
+        raise UserError(f"{where}: `{name}` must be true or false, or 1 or 0; it is {repr(fields[name])[:40]}.")
+    return all(flag != (name == "masked") for name, flag in given.items())
+
+
+def refuse_unknown_masks(names: Iterable[str], where: str) -> None:
+    for name in names:
+        if _LIKE_A_MASK.search(fold(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))):
+            raise UserError(
+                f"{where}: `{name[:40]}` looks like a mask or a weight, and isn't one that is read here. "
+                "Write `loss: false` on what is context only, or rename the field."
+            )
+
+
+def marked_by_details(details: Any, length: int, where: str) -> list[bool]:
+    """Returns whether each character is learnt. As in Axolotl, a span holds its end, and unlisted text is context."""
+    learnt, spans = [False] * length, structured(details)
+    for span in spans if isinstance(spans, list) else [spans]:
+        begin, end = (span.get(f"{name}_offset") if isinstance(span, dict) else None for name in ("begin", "end"))
+        if not (isinstance(begin, int) and isinstance(end, int) and 0 <= begin <= end <= length):
+            raise UserError(
+                f"{where}: each span of `train_detail` needs a begin_offset and an end_offset within the content's "
+                f"{length} characters; one is {repr(span)[:60]}."
+            )
+        learnt[begin : end + 1] = [is_learnt(span, where)] * (min(end + 1, length) - begin)
+    return learnt
+
+
+def shadow_of(text: str, learnt: list[bool]) -> str:
+    """Returns a text of the same length, with `SKIPPED` for what isn't learnt."""
+    characters = [character if kept else SKIPPED for character, kept in zip(text, learnt, strict=True)]
+    for match in _ACTED_ON.finditer(text):
+        characters[match.start() : match.end()] = match[0]
+    return "".join(characters)
+
+
+def learnt_spans(shadow: str, start: int, end: int) -> list[tuple[int, int]]:
+    """Cuts what is skipped out of a rendered reply. A think block with nothing to learn goes with its tags."""
+    skipped = re.compile(rf"<think>\s*{SKIPPED}*\s*</think>\s*|{SKIPPED}+").finditer(shadow, start, end)
+    edges = [start, *(edge for match in skipped for edge in match.span()), end]
+    return [(first, last) for first, last in zip(edges[::2], edges[1::2], strict=True) if first < last]

@@ -1,0 +1,135 @@
+"""Conversations as slime, ms-swift, Axolotl and LangChain write them. Nothing in them is passed over in silence."""
+
+import json
+import random
+
+import pytest
+
+from mcore_qwen35 import UserError
+from tests.data.test_chat import HELLO, TOOLS, call, say, short
+from tests.support.chat import documents
+
+WELL = "I'm doing very well, thank you!"
+
+
+def part(text, **more):
+    return {"type": "text", "text": text, **more}
+
+
+def spans(*listed):
+    return [{"begin_offset": begin, "end_offset": end, "train": train} for begin, end, train in listed]
+
+
+@pytest.mark.parametrize("flag", [{"step_loss_mask": 0}, {"loss_scale": 0}, {"training": False}], ids=str)
+def test_a_masked_reply_is_context(chat, marked, flag):
+    (text,) = marked(chat({"messages": [HELLO[0], HELLO[1] | flag, *HELLO]}).train)
+    assert short(text) == "[user\nHi]\n[assistant\nHello]\n[user\nHi]\n[assistant\n«Hello]»\n"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        say("assistant", WELL, train_detail=spans((0, 8, False), (9, 18, True), (19, 30, False))),
+        say("assistant", WELL, training_detail=json.dumps(spans((9, 18, True)))),
+        say("assistant", [part("I'm doing", train=False), part(" very well"), part(", thank you!", weight=0)]),
+    ],
+    ids=["spans", "unlisted text", "parts"],
+)
+def test_only_the_marked_text_of_a_reply_and_its_end_are_learnt(chat, marked, reply):
+    (text,) = marked(chat({"messages": [HELLO[0], reply]}).train)
+    assert short(text) == "[user\nHi]\n[assistant\nI'm doing« very well», thank you!«]»\n"
+
+
+def test_marks_follow_the_text_through_a_template_that_trims_it_and_moves_its_think_block(chat, marked, template):
+    reply = say("assistant", [part(" <think>Hm.</think>", train=False), part("Hm. ")])
+    (text,) = marked(chat({"messages": [HELLO[0], reply]}, chat_template=template).train)
+    assert short(text) == "[user\nHi]\n[assistant\n<think>\nHm.\n</think>\n\n«Hm.]»\n"
+
+
+ADD = {"name": "add", "arguments": {"a": 1}}
+CALLING = say("assistant", "So.", reasoning_content="Add.", tool_calls=[call("add", {"a": 1})])
+
+
+@pytest.mark.parametrize(
+    ("replies", "tools", "keys"),
+    [
+        ([CALLING | {"tool_calls": [{"name": "add", "args": {"a": 1}}]}], TOOLS, {}),
+        ([say("assistant", "So."), say("tool_call", json.dumps(ADD), reasoning_content="Add.")], TOOLS, {}),
+        ([say("assistant", "So."), say("function_call", f"<think>Add.</think>\n{json.dumps(ADD)}")], TOOLS, {}),
+        ([CALLING | {"role": "tool_call"}], TOOLS, {}),
+        ([CALLING], [TOOLS[0]["function"]], {}),
+        ([CALLING], [{"type": "function", **TOOLS[0]["function"]}], {}),
+        ([CALLING | {"tool_calls": [call("add", {"a": 1, "b": None})]}], TOOLS, {"drop_null_arguments": True}),
+    ],
+    ids=["args", "reasoning", "think block", "text beside a call", "bare schema", "flat schema", "nulls"],
+)
+def test_a_call_gives_the_tokens_of_openais_form(chat, tokenizer, template, replies, tools, keys):
+    train = chat({"messages": [HELLO[0], *replies], "tools": tools}, chat_template=template, **keys).train
+    options = {"tools": TOOLS, "chat_template": template.read_text(), "return_dict": False}
+    assert documents(train)[0][0] == tokenizer.apply_chat_template([HELLO[0], CALLING], **options)
+
+
+@pytest.mark.parametrize(
+    ("messages", "words"),
+    [
+        ([HELLO[0], CALLING | {"tool_calls": [call("add", {"b": None})]}], "null arguments in a tool call, kept"),
+        ([HELLO[0], say("assistant", "First. <think>Hm.</think> Then.")], "text of a reply that the template leaves"),
+        ([HELLO[0], HELLO[1] | {"score": 3}], "`score` in a message, which is not read"),
+        ([say("user", [part("Hi", cache_control={})]), HELLO[1]], "`cache_control`"),
+        ([HELLO[0], CALLING | {"tool_calls": [ADD | {"argz": {"a": 1}}]}], "`argz`"),
+        ([HELLO[0] | {"train": True}, HELLO[1]], "a mark to learn a user message"),
+        ([HELLO[0], CALLING | {"thinking": "Other."}], "a second, different reasoning"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_used_is_counted(chat, template, messages, words):
+    assert f"1 rows with {words}" in chat({"messages": messages}, chat_template=template).summary[0]
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (HELLO[1] | {"lossMask": 0}, "`lossMask` looks like a mask"),
+        (say("assistant", [part("a", token_weights=[1])]), "`token_weights` looks like a mask"),
+        (CALLING | {"tool_calls": [ADD | {"loss": False}]}, "`loss` looks like a mask"),
+        (HELLO[1] | {"loss_scale": 0.5}, "`loss_scale` must be true or false"),
+        (HELLO[1] | {"train_detail": spans((2, 9, True))}, "within the content's 5 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mask_that_cannot_be_honoured_is_refused(chat, reply, words):
+    with pytest.raises(UserError, match=f"line 1: message 2.*{words}"):
+        chat({"messages": [HELLO[0], reply]})
+
+
+def test_in_generated_conversations_each_word_is_learnt_or_context_as_it_is_marked(chat, marked, template):
+    generator, rows, expected = random.Random(0), [], []
+    for _ in range(40):
+        words, messages, learnt = iter(range(100, 1000)), [], {}
+
+        def word(is_learnt, words=words, learnt=learnt):
+            learnt[text := f"{next(words)};"] = is_learnt
+            return text
+
+        for is_last in [False] * generator.randrange(3) + [True]:
+            kept = is_last or generator.random() < 0.6
+            marks = [generator.random() < 0.6 for _ in range(3)]
+            flag = {generator.choice(["loss", "training", "step_loss_mask", "loss_scale"]): int(kept)}
+            added = {"name": "f", generator.choice(["args", "arguments", "parameters"]): {"a": word(kept)}}
+            reply = say("assistant", [part(word(kept and mark), train=mark) for mark in marks], **flag)
+            messages += [say("user", word(False)), reply, say("tool_call", json.dumps(added), **flag)]
+        rows.append({"messages": messages})
+        expected.append(learnt)
+    for text, learnt in zip(marked(chat(*rows, chat_template=template).train), expected, strict=True):
+        assert {
+            word: text[: text.index(word)].count("«") > text[: text.index(word)].count("»") for word in learnt
+        } == learnt
+
+
+@pytest.mark.parametrize("rows", [["first doc", "second doc", "Text", "fourth doc"], ["Text", "second doc"]])
+def test_a_cell_that_reads_like_a_header_stays_a_cell(data, marked, tmp_path, rows):
+    (path := tmp_path / "a.csv").write_text("id,body\n" + "".join(f"{at},{row}\n" for at, row in enumerate(rows, 1)))
+    texts = marked(data(train={"path": path, "columns": {"text": "body"}}).train)
+    assert [text[1:].partition("<|")[0] for text in texts] == rows
+    with pytest.raises(UserError, match="this has id, body"):
+        data(train=path)
