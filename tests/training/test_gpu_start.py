@@ -80,7 +80,7 @@ def record_events(folder):
 
     GridExecutor.__call__ = launch
     announcing(torch.cuda, "empty_cache"), announcing(dist, "batch_isend_irecv"), announcing(loop, "load_optimizer")
-    announcing(trainer.Trainer, "step"), announcing(saving, "pieces_to_save")
+    announcing(trainer.Trainer, "step"), announcing(saving, "pieces_on_host")
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_every_stage_compiles_all_its_kernels_before_any_waits_for_another(start
 @pytest.mark.fla
 def test_the_cache_is_released_after_loading_and_before_saving(started):
     for own in started[1]:
-        assert own[own.index("load_optimizer") + 1] == own[own.index("pieces_to_save") - 1] == "empty_cache"
+        assert own[own.index("load_optimizer") + 1] == own[own.index("pieces_on_host") - 1] == "empty_cache"
 
 
 @pytest.mark.te
