@@ -1,10 +1,11 @@
-"""How full packed conversations are, and how preparing them grows with the data.
+"""How full packed conversations are, and how preparing them scales with the data and the cores.
 
 python -m benchmarks.data_preparation GSM8K.jsonl TOKENIZER [--chat-template FILE]
 """
 
 import argparse
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
@@ -14,18 +15,19 @@ from typing import Any
 
 from mcore_qwen35.config.loading import validate_config
 from mcore_qwen35.config.run import resolve_run
-from mcore_qwen35.data.datasets import open_datasets
+from mcore_qwen35.data.datasets import arrange, open_corpora
 
 SEQ_LENGTH = 4096
 
 
-def _open(arguments: argparse.Namespace, rows: Path, cache: str, shuffle: bool = True) -> Any:
+def _open(arguments: argparse.Namespace, rows: Path, cache: str, shuffle: bool = True, workers: int = 1) -> Any:
     data = {"train": rows, "seq_length": SEQ_LENGTH, "shuffle": shuffle, "chat_template": arguments.chat_template}
     document = {
         "model": {"path": "qwen3.5-0.8b", "tokenizer": arguments.tokenizer},
         "data": data | {"cache_dir": cache},
     }
-    return open_datasets(resolve_run(validate_config(document))).train
+    run = resolve_run(validate_config(document))
+    return arrange(run, *open_corpora(run, workers=workers)).train
 
 
 def fill(arguments: argparse.Namespace, shuffle: bool) -> float:
@@ -34,18 +36,19 @@ def fill(arguments: argparse.Namespace, shuffle: bool) -> float:
         return sum(map(sum, packs.batch(range(len(packs))).lengths)) / (len(packs) * SEQ_LENGTH)
 
 
-def prepare(arguments: argparse.Namespace, copies: int) -> tuple[int, float, float, int]:
-    """Tokens, wall and CPU seconds, and the process's peak resident bytes. A first row pays for the imports."""
+def prepare(arguments: argparse.Namespace, copies: int, workers: int) -> tuple[int, float, int]:
+    """Returns the tokens, the seconds, and the largest process's peak resident bytes. A first row pays for imports."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.cores])
     text = arguments.rows.read_text().strip() + "\n"
     with tempfile.TemporaryDirectory() as folder:
         (first := Path(folder, "first.jsonl")).write_text(text.partition("\n")[0])
         _open(arguments, first, folder)
         with (rows := Path(folder, "rows.jsonl")).open("w") as file:
             file.writelines(text for _ in range(copies))
-        wall, cpu = time.perf_counter(), time.process_time()
-        tokens = _open(arguments, rows, folder).size
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return tokens, time.perf_counter() - wall, time.process_time() - cpu, peak
+        started = time.perf_counter()
+        tokens = _open(arguments, rows, folder, workers=workers).size
+        peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return tokens, time.perf_counter() - started, peak * 1024
 
 
 def main() -> None:
@@ -54,15 +57,17 @@ def main() -> None:
     parser.add_argument("tokenizer")
     parser.add_argument("--chat-template")
     parser.add_argument("--copies", type=int, default=4, help="of the rows, in the smaller file")
+    parser.add_argument("--cores", type=int, default=2)
     arguments = parser.parse_args()
     results = []
-    for copies in (arguments.copies, 10 * arguments.copies):
+    for times, workers in ((1, arguments.cores), (10, arguments.cores), (10, 1)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            results.append(fresh.submit(prepare, arguments, copies).result())
-        tokens, wall, cpu, peak = results[-1]
-        print(f"{copies} copies, {tokens:,} tokens: {wall:.1f} s, {cpu:.1f} CPU-s, peak {peak / 1e6:,.0f} MB")
-    _, wall, cpu, memory = (large / small for small, large in zip(*results, strict=True))
-    print(f"ten times the data: {wall:.1f}x the time, {cpu:.1f}x the CPU time, {memory:.2f}x the memory")
+            results.append(fresh.submit(prepare, arguments, times * arguments.copies, workers).result())
+        tokens, seconds, peak = results[-1]
+        print(f"{tokens:,} tokens, {workers} workers: {seconds:.1f} s, peak {peak / 1e6:,.0f} MB")
+    small, large, alone = results
+    print(f"ten times the data: {large[1] / small[1]:.1f}x the time, {large[2] / small[2]:.2f}x the memory")
+    print(f"{arguments.cores} workers are {alone[1] / large[1]:.2f} times as fast as one")
     print(f"fill at {SEQ_LENGTH}: {fill(arguments, True):.2%} shuffled, {fill(arguments, False):.2%} in file order")
 
 

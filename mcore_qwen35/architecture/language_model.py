@@ -13,6 +13,7 @@ from pydantic import (
     ValidationError,
 )
 
+from mcore_qwen35.architecture.rope import Yarn, read_yarn, rope_of, with_rope_scaling
 from mcore_qwen35.architecture.values import problem_of
 from mcore_qwen35.errors import UserError
 
@@ -33,7 +34,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "use_sliding_window": (False,),
     "mtp_num_hidden_layers": (0, 1),
     "mtp_use_dedicated_embeddings": (False,),
-    "rope_type": ("default",),
+    "rope_type": ("default", "yarn"),
 }
 
 
@@ -68,6 +69,7 @@ class Architecture(BaseModel):
     tie_word_embeddings: bool = False
     rms_norm_eps: PositiveFloat = 1e-6
     rope_theta: PositiveFloat = 10000.0
+    yarn: Yarn | None = None
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (11, 11, 10)
     partial_rotary_factor: float = Field(0.25, gt=0, le=1)
     attention_dropout: float = Field(0.0, ge=0, lt=1)
@@ -81,6 +83,10 @@ class Architecture(BaseModel):
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.partial_rotary_factor)
 
+    def padded_vocab_size(self, tp: int) -> int:
+        """Returns the rows that TP splits. If some must be added, each rank gets a multiple of 16, for fast GEMMs."""
+        return self.vocab_size + (-self.vocab_size % (16 * tp) if self.vocab_size % tp else 0)
+
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the language model's part of a wrapped config, or all of a flat one."""
@@ -93,15 +99,15 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
     model_type = config.get("model_type")
     if model_type not in _MODEL_TYPES:
         raise UserError(f"{where}: model_type is {model_type!r}; the supported ones are {', '.join(_MODEL_TYPES)}.")
-    fields = {key: value for key, value in text_config(config).items() if value is not None}
-    rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    fields = {key: value for key, value in text_config(with_rope_scaling(config)).items() if value is not None}
+    rope = rope_of(fields)
     if not isinstance(rope, dict):
         raise UserError(f"{where}: rope_parameters must be an object; it is {rope!r}.")
     fields |= {"rope_type": rope.get("type", "default"), **rope}
     require_values(fields, _ONLY, f"{where}: ")
     # As in transformers, the outer config decides whether a wrapped model ties its embeddings.
     fields["tie_word_embeddings"] = config.get("tie_word_embeddings", fields.get("tie_word_embeddings", False))
-    fields["layer_types"] = _layer_types(fields, where)
+    fields["layer_types"], fields["yarn"] = _layer_types(fields, where), read_yarn(fields)
     if "moe" in model_type or model_type == "qwen3_next":
         fields |= {"experts": dict(fields), "intermediate_size": None}
     elif "intermediate_size" not in fields:
@@ -112,6 +118,13 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
         raise config_fault(error, f"{where}: ") from None
     _check_sizes(architecture, where)
     return architecture
+
+
+def trained_positions(config: dict[str, Any], model: Architecture) -> int | None:
+    """Returns the length of the longest sequence that the model is made for, if its config says."""
+    stated = text_config(config).get("max_position_embeddings")
+    stretched = int(model.yarn.factor * model.yarn.original_max_position_embeddings) if model.yarn else 0
+    return max(stated if isinstance(stated, int) else 0, stretched) or None
 
 
 def require_values(fields: dict[str, Any], only: dict[str, tuple[Any, ...]], before: str) -> None:

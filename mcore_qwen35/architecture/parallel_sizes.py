@@ -22,7 +22,6 @@ def _check_heads(model: Architecture, tp: int, cp: int) -> None:
         heads["GDN key heads"] = model.linear_num_key_heads
     kv_heads = model.num_key_value_heads
     widths = {
-        "vocabulary entries": model.vocab_size,
         "hidden units": model.hidden_size,
         "MLP units": model.experts.shared_expert_intermediate_size if model.experts else model.intermediate_size or 0,
         # Above the KV heads, the rows of the fused projection are still split evenly.

@@ -64,6 +64,7 @@ Targets = Annotated[
 class LoraSection(Section):
     rank: Annotated[Positive, Field(le=4096)] = key(16, "Of each adapter, where `train.trainable` asks for `lora`.")
     alpha: Annotated[Real, Field(gt=0)] = key(32.0, "An adapter's output is scaled by `alpha / rank`.")
+    dropout: Annotated[Real, Field(lt=1)] = key(0.0, "The share of an adapter's input that training drops.")
     targets: Targets = key(
         ["attention", "experts", "gdn", "mlp"],
         "Which projections get adapters. `mlp` covers shared experts and MTP's `fc`.",

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from mcore_qwen35.architecture.language_model import Architecture, config_fault, require_values, text_config
+from mcore_qwen35.architecture.rope import rope_of
 from mcore_qwen35.errors import UserError
 
 _IMAGE_TOKEN_ID = 248056
@@ -35,14 +36,13 @@ def read_vision(config: dict[str, Any], model: Architecture, wanted_by: str) -> 
             "or to read the text alone set data.images: false."
         )
     where, text = "The model's vision_config: ", text_config(config)
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     only: dict[str, tuple[Any, ...]] = {
         "in_channels": (3,),
         "deepstack_visual_indexes": ([],),
         "mrope_interleaved": (True,),
         "out_hidden_size": (model.hidden_size,),
     }
-    require_values(tower | rope, only, where)
+    require_values(tower | rope_of(text), only, where)
     try:
         vision = Vision.model_validate(tower | {"config": tower, "image_token_id": image_token_id(config)})
     except ValidationError as error:

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.architecture.parallel_sizes import check_parallel_sizes
 from mcore_qwen35.architecture.refused import why_refused
+from mcore_qwen35.architecture.rope import checked_override
 from mcore_qwen35.architecture.values import problem_of
 from mcore_qwen35.compat.packages import Backend, choose_backend
 from mcore_qwen35.compat.versions import check_recompute, check_stock_transfers, swaps_shapes
@@ -26,6 +27,7 @@ from mcore_qwen35.hf.tensor_files import list_tensors
 from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.syntax import from_lists
 from mcore_qwen35.model.config import decided_fields, make_config
+from mcore_qwen35.sources.adapters import ADAPTER_HEAD
 from mcore_qwen35.sources.models import ModelSource
 
 # Our trainer sets these by itself, and a host may.
@@ -78,7 +80,16 @@ def _has_head(source: ModelSource) -> bool:
     """Qwen3-Next ships a head that its config doesn't mention, so the weights decide where there are any."""
     if source.checkpoint:
         return source.checkpoint.has_mtp
+    if source.adapter and (source.adapter / ADAPTER_HEAD).is_file():
+        return True
     return not source.has_weights or any(name.startswith(MTP_PREFIX) for name in list_tensors(source.weights_folder()))
+
+
+def read_rope_scaling(written: Any) -> dict[str, Any] | None:
+    try:
+        return None if written is None else checked_override(written)
+    except ValueError as error:
+        raise UserError(f"rope_scaling is {written!r}: {error}.") from None
 
 
 def read_layout(written: Any, model: Architecture, mtp: bool) -> Layout:

@@ -20,7 +20,13 @@ from torch import Tensor, nn
 from mcore_qwen35.architecture.language_model import Architecture, read_architecture
 from mcore_qwen35.architecture.trainable import VISION_PREFIX, LoraSection, Trainable
 from mcore_qwen35.architecture.vision import Vision
-from mcore_qwen35.bridge.arguments import config_for_host, in_the_librarys_words, read_layout, take_mtp_settings
+from mcore_qwen35.bridge.arguments import (
+    config_for_host,
+    in_the_librarys_words,
+    read_layout,
+    read_rope_scaling,
+    take_mtp_settings,
+)
 from mcore_qwen35.bridge.initial import InitialWeights, pretrained_weights, random_weights
 from mcore_qwen35.compat.device import quietly, setup
 from mcore_qwen35.compat.versions import gather_parameters
@@ -87,18 +93,20 @@ class Bridge:
         dtype: torch.dtype = torch.bfloat16,
         pipeline_model_parallel_layout: str | Sequence[Sequence[str]] | None = None,
         backend: str = "auto",
+        rope_scaling: dict[str, Any] | None = None,
         **fields: Any,
     ) -> "Bridge":
         """Describes a Hub id, a Hugging Face folder, one of our checkpoints, a config.json or a preset.
 
         `fields` are those of Megatron's `TransformerConfig`. The parallel sizes come from Megatron's state, and the
         default layout is an even split. `mtp_num_layers` is the number of draft steps: 1 if the source has a head.
+        `rope_scaling` replaces the config's, as in `{"rope_type": "yarn", "factor": 4}`.
         """
         setup()
         if not parallel_state.model_parallel_is_initialized():
             raise UserError("Call Megatron's parallel_state.initialize_model_parallel before Bridge.from_pretrained.")
         with in_the_librarys_words():
-            source = locate_model(os.fspath(path))
+            source = locate_model(os.fspath(path)).with_rope_scaling(read_rope_scaling(rope_scaling))
             model, mtp = read_architecture(source.config, source.name), take_mtp_settings(source, fields)
             layout = read_layout(pipeline_model_parallel_layout, model, mtp.num_steps > 0)
             placement = Placement(layout, model.tie_word_embeddings, mtp_steps=mtp.num_steps)
@@ -156,6 +164,7 @@ class Bridge:
         lengths: Sequence[Sequence[int]],
         *,
         packed: bool,
+        weights: Tensor | None = None,
         images: Sequence[Sequence[Image]] | None = None,
         first_sample: int = 0,
         seed: int = 0,
@@ -163,7 +172,8 @@ class Bridge:
         """Returns this rank's share of a micro-batch, for a chunk's `microbatch` argument.
 
         `tokens` and the unshifted `labels` are the whole [batch, seq] on the host. `lengths` are those of each row's
-        documents, which padding follows. A drafter that samples does so by `seed` and the first row's number.
+        documents, which padding follows. `weights` lie as the labels do, and scale each one's losses. A drafter that
+        samples does so by `seed` and the first row's number.
         """
         rows, seq = tokens.shape
         spans = [length for row in lengths for length in (*row, seq - sum(row)) if length]
@@ -175,6 +185,8 @@ class Bridge:
         )
         host = HostBatch(tokens, labels, real, spans, packed, *where, samples=samples, seed=seed)
         host = replace(host, labels=labels.roll(-1, 1).where(host.has_ahead(1), IGNORE))
+        if weights is not None:
+            host = replace(host, weights=weights.float().reshape(tokens.shape).roll(-1, 1))
         inputs = host.microbatch(*self.drafter.prepare(host) if self.drafter else ())
         if not self.vision:
             assert not any(images or ()), "the model was made without its vision tower"
@@ -249,7 +261,8 @@ class Bridge:
                 }
                 merged = replace(first, trunk=merged, head=merged, others={VISION_PREFIX: first.checkpoint})
             check_destination(
-                Path(path), (self.source.folder if self.source.has_weights else None, first.origin.folder)
+                Path(path),
+                (self.source.folder if self.source.has_weights else None, first.origin.folder, self.source.adapter),
             )
             plan = ExportPlan(self.source.config, first.origin, self.placement.has_mtp, False, tower)
             with replacing(Path(path), iteration=0) as folder:
@@ -274,7 +287,8 @@ class Bridge:
     def _pretrained(self, loads_head: bool) -> InitialWeights:
         with in_the_librarys_words():
             model, mtp = self.architecture, self.placement.has_mtp
-            weights = pretrained_weights(self.source, model, mtp, self.vision, self.random_weights(), not loads_head)
+            others = self.random_weights(), not loads_head, self._adapted, self.lora.scale
+            weights = pretrained_weights(self.source, model, mtp, self.vision, *others)
         self._origin = weights.origin
         return weights
 

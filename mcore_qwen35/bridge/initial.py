@@ -12,9 +12,9 @@ from mcore_qwen35.drafters.protocol import Drafter, StandaloneDrafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box, Source
 from mcore_qwen35.hf.folder import NO_HEAD_ADVICE, HuggingFaceWeights
-from mcore_qwen35.hf.origin import origin_tensors, part_of, pretrained_origin
-from mcore_qwen35.hf.quantised import open_weights
+from mcore_qwen35.hf.origin import origin_tensors, origin_weights, part_of, pretrained_origin
 from mcore_qwen35.hf.table import MTP_PREFIX, Naming, weight_table
+from mcore_qwen35.lora.continued import ContinuedAdapters
 from mcore_qwen35.lora.table import Adapted, Merged
 from mcore_qwen35.sources.checkpoints import Origin
 from mcore_qwen35.sources.models import ModelSource
@@ -49,16 +49,26 @@ def pretrained_weights(
     vision: Vision | None,
     random: Source,
     random_head: bool = False,
+    adapted: Mapping[str, Adapted] | None = None,
+    lora_scale: float = 1.0,
 ) -> InitialWeights:
-    """Opens a Hugging Face folder or one of our checkpoints. New adapters, and a `random_head`, come from `random`."""
+    """Opens a Hugging Face folder or one of our checkpoints. New adapters, and a `random_head`, come from `random`.
+
+    A PEFT adapter goes on in the `adapted` layers, and elsewhere is merged.
+    """
     loads_head = mtp and not random_head
     if not (checkpoint := source.checkpoint):
-        found = HuggingFaceWeights(source.weights_folder(), source.config, model, loads_head)
-        origin = pretrained_origin(found, model).model_copy(update={"name": source.name})
+        found = HuggingFaceWeights(source.weights_folder(), source.config, model, loads_head, source.adapter)
+        origin = pretrained_origin(found, model).model_copy(update={"name": source.base_name or source.name})
+        adapters, is_plain = random, True
+        if adapter := found.adapter:
+            adapters = continued = ContinuedAdapters(adapter, adapted or {}, lora_scale, random)
+            found.weights = adapter.merged(left_out=continued.names)
+            is_plain = not adapter.replaced and continued.names == adapter.updates.keys()
         tower = (
             {VISION_PREFIX: stored_tower(found.folder, found.weights, tower_shapes(vision.config))} if vision else {}
         )
-        return InitialWeights(found, found if loads_head else random, random, origin, True, others=tower)
+        return InitialWeights(found, found if loads_head else random, adapters, origin, is_plain, others=tower)
     origin = checkpoint.manifest.origin
     if loads_head and not checkpoint.has_mtp:
         raise UserError(f"The checkpoint {checkpoint.folder} has no MTP head. {NO_HEAD_ADVICE}")
@@ -82,7 +92,7 @@ def with_tower(weights: InitialWeights, source: ModelSource, vision: Vision | No
             "have one. Start from a model that has, or set data.images: false."
         )
     stored = origin_tensors(origin, {"vision"}, "A run with images", "Put that model back.")
-    found = open_weights(stored, source.config.get("quantization_config") or {})
+    found = origin_weights(origin, stored, {"vision"}, source.config)
     return replace(weights, others={VISION_PREFIX: stored_tower(origin.folder, found, tower_shapes(vision.config))})
 
 

@@ -31,6 +31,8 @@ from mcore_qwen35.training.display import show_layout
 def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
     rows = read_rows(arguments, job.config)
+    for line in job.warnings():
+        note(line)
     if job.open_keys:
         job = settle_by_estimates(job, newest_checkpoint(job.output_dir), note, rows, must_fit=not arguments.rehearse)
     request = _request(arguments, job, rows)
@@ -158,7 +160,11 @@ def _check_files(job: Run) -> None:
     if model.init == "pretrained" and job.source.kind not in ("hub", "checkpoint"):
         if folder and any(folder.glob("*.safetensors")):
             found = HuggingFaceWeights(
-                folder, job.source.config, job.architecture, job.placement.has_mtp and model.init_mtp == "pretrained"
+                folder,
+                job.source.config,
+                job.architecture,
+                job.placement.has_mtp and model.init_mtp == "pretrained",
+                job.source.adapter,
             )
             if job.vision:
                 stored_tower(folder, found.weights, tower_shapes(job.vision.config))

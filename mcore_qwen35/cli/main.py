@@ -7,11 +7,13 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mcore_qwen35 import __version__
 from mcore_qwen35.cli import plan, prepare
 from mcore_qwen35.cli.rows import add_row_options
+from mcore_qwen35.config.loading import UnknownKeysError
+from mcore_qwen35.config.schema import OptimizerSection
 from mcore_qwen35.runtime.console import show_notes
 from mcore_qwen35.runtime.failure import report_failure
 
@@ -69,9 +71,26 @@ def run_command(words: Sequence[str]) -> int:
     show_notes()
     try:
         status: int = importlib.import_module(f"mcore_qwen35.cli.{arguments.command}").run(arguments)
+    except UnknownKeysError as error:
+        if arguments.command in ("train", "check"):
+            error.lines += _unknown_to_megatron(error.document)
+        return report_failure(error)
     except (Exception, KeyboardInterrupt) as error:
         return report_failure(error)
     return status
+
+
+def _unknown_to_megatron(document: dict[str, Any]) -> list[str]:
+    """Importing Megatron takes seconds, which is less than a second failed launch does."""
+    optimizer = document["optimizer"] if isinstance(document.get("optimizer"), dict) else {}
+    if not (document.get("megatron") or document.get("ddp") or optimizer.keys() - OptimizerSection.model_fields.keys()):
+        return []
+    from mcore_qwen35.compat.device import start_meta
+
+    start_meta(with_transformer_engine=False)
+    from mcore_qwen35.training.fields import unknown_keys
+
+    return unknown_keys(document)
 
 
 def main() -> NoReturn:

@@ -1,11 +1,13 @@
 """`mcore-qwen35 prepare`"""
 
+import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.console import note
 
 if TYPE_CHECKING:
     from mcore_qwen35.data.datasets import Corpora
@@ -15,6 +17,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--show", type=int, default=0, metavar="N", help="print each source's first N samples, supervised tokens marked"
     )
+    parser.add_argument("--workers", type=int, metavar="N", help="processes that tokenise; default: one for each core")
     parser.add_argument("--output-prefix", metavar="PREFIX", help="also write text as Megatron's PREFIX.bin and .idx")
 
 
@@ -25,8 +28,12 @@ def run(arguments: Namespace) -> int:
 
     if arguments.show < 0:
         raise UserError(f"--show is {arguments.show}: it must be a number of samples.")
+    if arguments.workers is not None and arguments.workers < 1:
+        raise UserError(f"--workers is {arguments.workers}: it must be at least 1.")
     job = resolve_run(load_config(arguments.config, arguments.overrides))
-    train, valid = open_corpora(job)
+    for warning in job.warnings():
+        note(warning)
+    train, valid = open_corpora(job, workers=arguments.workers or len(os.sched_getaffinity(0)))
     data = arrange(job, train, valid)
     for source in data.train.sources if isinstance(data.train, Blend) else [data.train]:
         if isinstance(source, GPTSamples):

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mcore_qwen35.architecture.language_model import Architecture, read_architecture, text_config
+from mcore_qwen35.architecture.language_model import Architecture, read_architecture, text_config, trained_positions
 from mcore_qwen35.architecture.parallel_sizes import check_parallel_sizes
 from mcore_qwen35.architecture.values import MAX_SEQ_LENGTH, problem_of
 from mcore_qwen35.architecture.vision import Vision
@@ -80,6 +80,7 @@ class Decoding:
 
 def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) -> Decoding:
     source, is_random = _source(config, note)
+    source = source.with_rope_scaling(config.model.rope_scaling)
     architecture = read_architecture(source.config, f"The model {source.name}")
     drafts, standalone = _drafting(config, source, architecture)
     for warning in standalone.warnings(architecture) if standalone else ():
@@ -119,13 +120,12 @@ def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) 
         _DEFAULTS,
         *(held.model_dump(include=set(_DEFAULTS), exclude_none=True) for held in (from_model, config.generate)),
     ]
-    context = text.get("max_position_embeddings")
     return Decoding(
         run,
         drafts,
         Sampling(**given[0] | given[1] | given[2]),
         tuple(from_model.stop_token_ids or ()),
-        context if isinstance(context, int) and context > 0 else MAX_SEQ_LENGTH,
+        trained_positions(source.config, architecture) or MAX_SEQ_LENGTH,
     )
 
 

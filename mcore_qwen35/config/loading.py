@@ -17,6 +17,7 @@ from mcore_qwen35.sources.text_files import read_text
 
 MAX_YAML_BYTES = 2**20
 MAX_YAML_VALUES = 100_000
+_MOST_UNKNOWN_KEYS = 50
 _SOURCE_KEYS = ("data.train", "data.valid", "generate.prompts")
 # An override of these is taken as typed: YAML would make something else of `runs/a: b`, `007` or `*`.
 _TEXT_KEYS = (
@@ -33,6 +34,17 @@ _TEXT_KEYS = (
     "generate.output_dir",
     "output.dir",
 )
+
+
+class UnknownKeysError(UserError):
+    """It keeps the document, since only Megatron knows which of the keys that are passed on to it exist."""
+
+    def __init__(self, lines: list[str], document: dict[str, Any] | None = None) -> None:
+        super().__init__(lines, document)
+        self.lines, self.document = lines, document or {}
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
 
 
 class _Loader(yaml.SafeLoader):
@@ -93,8 +105,10 @@ def validate_config(document: dict[str, Any]) -> RunConfig:
     try:
         config = run_config_type().model_validate(document)
     except ValidationError as error:
-        # An unknown key comes first: it is often the misspelling of the key that is missing.
-        raise _explain(min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")) from None
+        # Unknown keys come first: one is often the misspelling of the key that is missing.
+        if unknown := [found for found in error.errors() if found["type"] == "extra_forbidden"]:
+            raise UnknownKeysError([str(_explain(found)) for found in unknown[:_MOST_UNKNOWN_KEYS]], document) from None
+        raise _explain(error.errors()[0]) from None
     check_reserved(config)
     return config
 

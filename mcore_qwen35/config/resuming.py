@@ -51,6 +51,9 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
     """Returns a line for each key that has changed and may."""
     manifest = checkpoint.manifest
     saved = read_architecture(checkpoint.model_config(), str(checkpoint.folder))
+    if saved.yarn != run.architecture.yarn:
+        was, now = (model.yarn or "off" for model in (saved, run.architecture))
+        raise refusal(checkpoint, f"YaRN (model.rope_scaling, or the model's config) was {was} and is now {now}")
     for field in Architecture.model_fields:
         if (was := getattr(saved, field)) != (now := getattr(run.architecture, field)):
             raise refusal(checkpoint, f"model.path is another model, whose {field} is {now} and not {was}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mcore_qwen35.architecture.language_model import Architecture, read_architecture
+from mcore_qwen35.architecture.language_model import Architecture, read_architecture, trained_positions
 from mcore_qwen35.architecture.presets import config_with_tower
 from mcore_qwen35.architecture.trainable import LoraSection
 from mcore_qwen35.architecture.vision import Vision, read_vision
@@ -19,7 +19,8 @@ from mcore_qwen35.drafters.registry import STANDALONE, drafter_to_train
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.placement import LossStage
-from mcore_qwen35.sources.checkpoints import Checkpoint
+from mcore_qwen35.sources.adapters import read_adapter_config
+from mcore_qwen35.sources.checkpoints import Checkpoint, newest_checkpoint
 from mcore_qwen35.sources.models import ModelSource, locate_model, locate_tokenizer
 
 LAYOUT_KEY = "parallel.pipeline_model_parallel_layout"
@@ -74,11 +75,14 @@ class Run:
         return self
 
     def with_length(self, sequences: int, iteration: int = 0, consumed: int = 0) -> "Run":
-        """Returns the run with `train.epochs` turned into iterations. Earlier ones may have had another batch size."""
-        if not (epochs := self.config.train.epochs):
+        """Returns the run with its epochs or samples turned into iterations. Earlier ones may have had other sizes."""
+        train = self.config.train
+        if not (total := train.train_samples or (train.epochs or 0) * sequences):
             return self
-        left = math.ceil(round((epochs * sequences - consumed) / self.sizes.global_batch, 6))
+        left = (math.ceil if train.epochs else math.floor)(round(self.sizes.steps_until(consumed, total), 9))
         run = replace(self, train_iters=iteration + max(left, 0))
+        if train.train_samples and not run.train_iters:
+            raise UserError(f"train.train_samples is {total}, which is less than one global batch. Raise it.")
         _check_final_decay(run)
         return run
 
@@ -91,9 +95,25 @@ class Run:
         optimizer = self.config.optimizer
         return optimizer.lr_decay_iters or max(self.train_iters, optimizer.lr_warmup_iters + 1)
 
+    @property
+    def lr_warmup_iters(self) -> float:
+        optimizer = self.config.optimizer
+        return optimizer.lr_warmup_iters or (optimizer.lr_warmup_fraction or 0) * self.lr_decay_iters
+
+    def warnings(self) -> list[str]:
+        length, most = self.config.data.seq_length, trained_positions(self.source.config, self.architecture)
+        if most is None or length <= most:
+            return []
+        original = self.architecture.yarn.original_max_position_embeddings if self.architecture.yarn else most
+        return [
+            f"warning: data.seq_length is {length}, and the model is made for {most} positions. For longer documents, "
+            f"stretch them with YaRN: model.rope_scaling: {{rope_type: yarn, factor: {math.ceil(length / original)}, "
+            f"original_max_position_embeddings: {original}}}."
+        ]
+
     def tokenizer_folder(self) -> Path | None:
         name = self.config.model.tokenizer
-        return locate_tokenizer(name) if name else self.source.folder
+        return locate_tokenizer(name) if name else self.source.tokenizer_folder
 
     def resolved(self) -> dict[str, Any]:
         """Returns the config as plain values, with the defaults that depend on other keys filled in."""
@@ -104,21 +124,24 @@ class Run:
             "pipeline_model_parallel_layout": "auto" if LAYOUT_KEY in self.open_keys else str(self.placement.layout),
             "sequence_parallel": self.sizes.sequence_parallel,
         }
-        values["train"]["train_iters"] = None if self.config.train.epochs else self.train_iters
+        values["train"]["train_iters"] = None if _length_keys(self.config) else self.train_iters
         return values
 
 
 def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: ModelSource | None = None) -> Run:
     _check_schedule(config)
-    if config.train.epochs and "train_iters" in config.train.model_fields_set:
-        raise UserError("train.epochs and train.train_iters both say how long to train. Give one.")
-    source = source or locate_model(config.model.path, config.output.dir)
+    if (
+        len(given := _length_keys(config) + ["train.train_iters"] * ("train_iters" in config.train.model_fields_set))
+        > 1
+    ):
+        raise UserError(f"{given[0]} and {given[1]} both say how long to train. Give one.")
+    source = (source or locate_model(config.model.path, config.output.dir)).with_rope_scaling(config.model.rope_scaling)
     if config.model.load_optimizer and (source.kind != "checkpoint" or config.model.init == "random"):
         raise UserError(
             "model.load_optimizer needs model.path to name one of our checkpoints, with model.init: pretrained."
         )
     architecture = read_architecture(source.config, f"model.path ({source.name})")
-    standalone = None
+    config, standalone = _with_adapters_settings(config, source, architecture), None
     if name := config.train.trainable.drafter:
         standalone = drafter_to_train(name, getattr(config, name), architecture, source.config, config.output.dir)
         config = config.model_copy(update={"mtp": MtpSection(num_steps=0)})
@@ -127,7 +150,7 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: Mo
     check_trainable(config, architecture)
     reason = why_vision(config, source)
     if reason and source.kind == "preset":
-        source = replace(source, config=config_with_tower(source.name))
+        source = replace(source, config=config_with_tower(source.name)).with_rope_scaling(config.model.rope_scaling)
     vision = read_vision(source.config, architecture, reason) if reason else None
     loss_stage: LossStage = "mtp" if config.mtp.loss_stage == "mtp" else "last"
     placement = Placement(
@@ -142,14 +165,34 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: Mo
     )
     drafter = MtpDrafter(config.mtp) if config.mtp.num_steps else standalone
     run = Run(config, source, architecture, placement, sizes, config.train.train_iters, drafter=drafter, vision=vision)
-    if not config.train.epochs:
+    if not _length_keys(config):
         _check_final_decay(run)
     return run
 
 
+def _with_adapters_settings(config: RunConfig, source: ModelSource, model: Architecture) -> RunConfig:
+    """In a LoRA run that begins from a PEFT adapter, the keys of `lora:` default to the adapter's."""
+    if config.train.trainable.language_model != "lora" or config.model.init == "random":
+        return config
+    resumed = (
+        newest_checkpoint(config.output.dir) if config.output.dir and (source.adapter or source.checkpoint) else None
+    )
+    if resumed:
+        defaults = resumed.lora.model_dump() if resumed.manifest.origin.adapter else {}
+    else:
+        defaults = read_adapter_config(source.adapter).as_lora_section(model.num_layers) if source.adapter else {}
+    given = config.lora.model_dump(exclude_unset=True)
+    return config.model_copy(update={"lora": LoraSection.model_validate(defaults | given)})
+
+
+def _length_keys(config: RunConfig) -> list[str]:
+    """Returns the keys that are given in place of `train.train_iters`."""
+    return [f"train.{name}" for name in ("epochs", "train_samples") if getattr(config.train, name)]
+
+
 def _check_final_decay(run: Run) -> None:
     optimizer = run.config.optimizer
-    needed = optimizer.lr_warmup_iters + (optimizer.lr_wsd_decay_iters or 0)
+    needed = math.ceil(run.lr_warmup_iters) + (optimizer.lr_wsd_decay_iters or 0)
     if optimizer.lr_decay_style == "WSD" and run.train_iters and needed > run.lr_decay_iters:
         raise UserError(
             f"optimizer.lr_warmup_iters and lr_wsd_decay_iters add up to {needed}, but the schedule has "
@@ -177,6 +220,8 @@ def _layout(config: RunConfig, architecture: Architecture) -> Layout:
 
 def _check_schedule(config: RunConfig) -> None:
     optimizer = config.optimizer
+    if optimizer.lr_warmup_iters and optimizer.lr_warmup_fraction:
+        raise UserError("optimizer.lr_warmup_iters and lr_warmup_fraction both say how long to warm up. Give one.")
     for key in ("min_lr", "lr_warmup_init"):
         if getattr(optimizer, key) > optimizer.lr:
             raise UserError(f"optimizer.{key} ({getattr(optimizer, key)}) is above optimizer.lr ({optimizer.lr}).")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, create_model
 
+from mcore_qwen35.architecture.rope import checked_override
 from mcore_qwen35.architecture.trainable import LoraSection, Trainable
 from mcore_qwen35.architecture.values import BatchSize, Count, Positive, Ranks, Real, Section, UserPath, key, one_of
 from mcore_qwen35.config.cluster_section import ClusterSection
@@ -23,7 +24,9 @@ WsdStyle = Literal["exponential", "linear", "cosine", "minus_sqrt"]
 
 
 class ModelSection(Section):
-    path: str = key(..., "A Hub id, a Hugging Face folder, one of our checkpoints, a `config.json` or a preset.")
+    path: str = key(
+        ..., "A Hub id, a Hugging Face folder, a PEFT adapter, one of our checkpoints, a `config.json` or a preset."
+    )
     init: Annotated[Init, one_of(Init)] = key("pretrained", "`pretrained` or `random`.")
     init_mtp: Annotated[Init, one_of(Init)] = key(
         "pretrained", "`random` starts a new MTP head on a pretrained model, as a source without one needs."
@@ -36,6 +39,9 @@ class ModelSection(Section):
         "auto", "`transformer_engine` or `torch`. `auto` takes the first on a GPU where it is installed."
     )
     tokenizer: str | None = key(None, "A folder or Hub id, where `path` has no tokenizer. Token rows need none.")
+    rope_scaling: Annotated[dict[str, Any], BeforeValidator(checked_override)] | None = key(
+        None, "[YaRN](training.md#longer-sequences), as `{rope_type: yarn, factor: 4}`. Default: the model's own."
+    )
 
 
 def _auto_in_any_case(written: Any) -> Any:
@@ -79,13 +85,26 @@ def _expand_trainable(value: Any) -> Any:
     return {"mtp": "lora", **value} if value.get("language_model") == "lora" else value
 
 
+def _three_numbers(value: Any) -> Any:
+    parts = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple) or len(parts) != 3:
+        raise ValueError("it must be [start, increment, samples], such as [32, 32, 100000]")
+    return parts
+
+
 class TrainSection(Section):
     train_iters: Count = key(1000, "Optimizer steps in all.")
     epochs: Annotated[Real, Field(gt=0, le=10**6)] | None = key(
         None, "In place of `train_iters`: passes over `data.train`, rounded up to whole steps."
     )
+    train_samples: Positive | None = key(
+        None, "In place of `train_iters`: sequences in all, rounded down to whole steps."
+    )
     micro_batch_size: BatchSize = key(1, "Sequences in a forward pass.")
     global_batch_size: BatchSize = key(16, "Sequences in a step. A pack is one.")
+    rampup_batch_size: Annotated[tuple[BatchSize, BatchSize, Count], BeforeValidator(_three_numbers)] | None = key(
+        None, "`[start, increment, samples]`: the global batch grows evenly from `start` over the first `samples`."
+    )
     seed: Annotated[Count, Field(lt=2**31)] = key(1234, "For random weights, data order and dropout.")
     trainable: Annotated[Trainable, BeforeValidator(_expand_trainable)] = key(
         Trainable(), "`all`, `mtp`, `lora`, `dflash`, or [a mode for each part](training.md#what-trains)."
@@ -97,6 +116,7 @@ class TrainSection(Section):
     keep_checkpoints: Positive = key(3, "How many of the newest checkpoints stay.")
     save_retain_interval: Positive | None = key(None, "Checkpoints of iterations that are multiples of this stay too.")
     async_save: bool = key(False, "Copy the state to host memory, and write it while training goes on.")
+    no_save_optim: bool = key(False, "Save only the weights. A run that resumes from them starts a new optimizer.")
     exit_duration_in_mins: Annotated[Real, Field(gt=0)] | None = key(
         None, "Save and exit, resumable, at the first iteration that ends this long after the launch."
     )
@@ -114,6 +134,9 @@ class OptimizerSection(Section):
     )
     lr_decay_iters: Positive | None = key(None, "The iteration at which the decay ends. Default: `train_iters`.")
     lr_warmup_iters: Count = key(0, "Iterations of linear warm-up.")
+    lr_warmup_fraction: Annotated[Real, Field(lt=1)] | None = key(
+        None, "In place of `lr_warmup_iters`: the warm-up's share of `lr_decay_iters`."
+    )
     lr_warmup_init: Real = key(0.0, "The first iteration's learning rate under warm-up.")
     lr_wsd_decay_iters: Positive | None = key(None, "The length of WSD's final decay. WSD needs it.")
     lr_wsd_decay_style: Annotated[WsdStyle, one_of(WsdStyle)] = key(

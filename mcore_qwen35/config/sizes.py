@@ -1,7 +1,7 @@
 """Parallel and batch sizes, worked out and checked against the model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.architecture.parallel_sizes import check_parallel_sizes
@@ -21,6 +21,7 @@ class Sizes:
     sequence_parallel: bool
     micro_batch: int
     global_batch: int
+    rampup: tuple[int, int, int] | None = None  # the first global batch, its increment, and the samples to grow over
 
     @property
     def dp(self) -> int:
@@ -34,6 +35,28 @@ class Sizes:
     def microbatches(self) -> int:
         """Returns the forward passes of each data-parallel rank in a step."""
         return self.global_batch // (self.micro_batch * self.dp)
+
+    def after(self, consumed: int) -> "Sizes":
+        """Returns the sizes of the step that follows so many samples, as Megatron's ramp-up has them."""
+        return replace(self, global_batch=self._stage(consumed)[0], rampup=None) if self.rampup else self
+
+    def steps_until(self, consumed: int, total: float) -> float:
+        """Returns the steps from `consumed` samples to `total`. The last may be a fraction of one."""
+        steps = 0
+        while True:
+            size, end = self._stage(consumed)
+            if end is None or total - consumed <= (whole := -((consumed - end) // size)) * size:
+                return steps + (total - consumed) / size
+            steps, consumed = steps + whole, consumed + whole * size
+
+    def _stage(self, consumed: int) -> tuple[int, int | None]:
+        """Returns the global batch after so many samples, and the number of samples at which it next grows."""
+        start, increment, samples = self.rampup or (self.global_batch, 1, 0)
+        increments = -((start - self.global_batch) // increment)
+        if consumed >= samples or not increments:
+            return self.global_batch, None
+        done = consumed * increments // samples
+        return start + done * increment, -(-(done + 1) * samples // increments)
 
     def __str__(self) -> str:
         sizes = {"PP": self.pp, "TP": self.tp, "CP": self.cp, "DP": self.dp, "EP": self.ep, "ETP": self.etp}
@@ -75,15 +98,23 @@ def resolve_sizes(config: RunConfig, model: Architecture, layout: Layout, launch
     dp = world // (pp * tp * cp)
     unit = train.micro_batch_size * dp
     global_batch = train.global_batch_size
-    _require_multiple(
-        "train.global_batch_size", global_batch, unit, f"micro_batch_size {train.micro_batch_size} * DP {dp}"
-    )
-    if layout.vp_size > 1 and global_batch // unit < pp:
+    first_name, first = "train.global_batch_size", global_batch
+    batches = {first_name: first}
+    if train.rampup_batch_size:
+        first_name, first = "train.rampup_batch_size's start", train.rampup_batch_size[0]
+        batches |= {first_name: first, "train.rampup_batch_size's increment": train.rampup_batch_size[1]}
+    for name, size in batches.items():
+        _require_multiple(name, size, unit, f"micro_batch_size {train.micro_batch_size} * DP {dp}")
+    if first > global_batch:
+        raise UserError(f"{first_name} ({first}) is above train.global_batch_size ({global_batch}), where it ends.")
+    if layout.vp_size > 1 and first // unit < pp:
         raise UserError(
-            f"An interleaved layout needs at least PP ({pp}) micro-batches a step, and train.global_batch_size "
-            f"{global_batch} gives {global_batch // unit}. Make it at least {unit * pp}."
+            f"An interleaved layout needs at least PP ({pp}) micro-batches a step, and {first_name} "
+            f"{first} gives {first // unit}. Make it at least {unit * pp}."
         )
-    return Sizes(world, pp, tp, cp, ep, etp, sequence_parallel, train.micro_batch_size, global_batch)
+    return Sizes(
+        world, pp, tp, cp, ep, etp, sequence_parallel, train.micro_batch_size, global_batch, train.rampup_batch_size
+    )
 
 
 def _require_multiple(name: str, value: int, unit: int, why: str) -> None:

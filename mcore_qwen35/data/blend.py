@@ -35,7 +35,11 @@ class Blend:
             for position in positions
         ]
         tokens, labels = np.concatenate([row.tokens for row in rows]), np.concatenate([row.labels for row in rows])
-        return Batch(tokens, labels, [row.lengths[0] for row in rows], [row.images[0] for row in rows])
+        weights = None
+        if any(row.weights is not None for row in rows):
+            ones = np.ones_like(rows[0].labels, np.float32)
+            weights = np.concatenate([ones if row.weights is None else row.weights for row in rows])
+        return Batch(tokens, labels, [row.lengths[0] for row in rows], [row.images[0] for row in rows], weights)
 
     def _row(self, position: int) -> Batch:
         """Each source takes its fraction of the positions that those before it leave, and the last takes the rest."""

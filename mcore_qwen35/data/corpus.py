@@ -15,17 +15,18 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.cache import cache_root, cached, folder_for
 from mcore_qwen35.data.chat.conversations import Conversation
 from mcore_qwen35.data.chat.tokenizer import chat_template, tokenizer_digest
-from mcore_qwen35.data.encoding import Piece, encode_conversations, encode_text, fit
-from mcore_qwen35.data.images.patches import Processor, place_images
+from mcore_qwen35.data.encoding import Encoder, Piece
+from mcore_qwen35.data.images.patches import Processor
 from mcore_qwen35.data.images.rows import counted
 from mcore_qwen35.data.images.table import PLACES, RECORDS, ImageTable, write_image
 from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.readers.notes import Notes
-from mcore_qwen35.data.rows import IGNORE, Row, Text, Tokens, read_rows
+from mcore_qwen35.data.rows import IGNORE, Row, Text, Tokens, kind_of, read_rows
+from mcore_qwen35.data.workers import map_batches
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.sources.image_processor import processor_files
 
-# Part of the name of a cache of conversations or of a table. Raise it when the same file would give other tokens.
+# Part of the name of a cache of anything but plain text. Raise it when the same file would give other tokens.
 _READING = 2
 _EARLIER = "as an earlier release read it, since this run began so (a new output.dir would honour more kinds of mask)"
 
@@ -41,6 +42,7 @@ class Corpus:
     digest: str  # of the tokens, labels, bounds and images
     first_document: int = 0  # the number in its source of the first, where this is a part of one
     images: ImageTable | None = None
+    weights: np.ndarray | None = None  # of each label's loss, if any row has them; 0 stands for none
 
     @property
     def size(self) -> int:
@@ -51,16 +53,16 @@ class Corpus:
         return "; ".join([sizes, *self.notes])
 
 
-def open_corpus(run: Run, location: Location, as_first_read: bool = False) -> Corpus:
+def open_corpus(run: Run, location: Location, as_first_read: bool = False, workers: int = 1) -> Corpus:
     """With `as_first_read`, a cache from before `_READING` serves if there is one. Only a resumed run wants that."""
     kind, root = _kind_of_rows(run, location), cache_root(run)
     identity: tuple[Any, ...] = (location.identity(), run.architecture.vocab_size, _options(run, kind))
     is_table = any({".csv", ".tsv"} & set(map(str.lower, path.suffixes)) for path in location.files)
-    is_read_anew = kind is Conversation or is_table
+    is_read_anew = kind is not Text or is_table
     is_earlier = is_read_anew and as_first_read and folder_for(root, identity).exists()
     if is_read_anew and not is_earlier:
         identity += (_READING, run.config.data.drop_null_arguments)
-    folder = cached(root, identity, lambda folder: _build(folder, run, location))
+    folder = cached(root, identity, lambda folder: _build(folder, run, location, workers))
 
     def mapped(name: str, dtype: type) -> np.ndarray:
         return np.memmap(folder / f"{name}.bin", dtype=dtype, mode="r")
@@ -78,12 +80,13 @@ def open_corpus(run: Run, location: Location, as_first_read: bool = False) -> Co
         info["notes"] + [_EARLIER] * is_earlier,
         info["digest"],
         images=images,
+        weights=mapped("weights", np.float32) if info.get("is_weighted") else None,
     )
 
 
 def _kind_of_rows(run: Run, location: Location) -> type:
     """A dataset is not opened to see, since it may be remote. It is taken for the kind that most settings bear on."""
-    return Conversation if location.kind == "dataset" else type(next(_rows(run, location, Notes())))
+    return Conversation if location.kind == "dataset" else kind_of(next(_rows(run, location, Notes())))
 
 
 def _options(run: Run, kind: type) -> list[Any]:
@@ -111,34 +114,39 @@ def _options(run: Run, kind: type) -> list[Any]:
 
 
 def _rows(run: Run, location: Location, notes: Notes) -> Iterator[Row]:
-    return read_rows(location, run.architecture.vocab_size, notes, run.config.data.images is not False)
+    return read_rows(location, notes, run.config.data.images is not False)
 
 
-def _build(folder: Path, run: Run, location: Location) -> None:
-    notes = Notes()
+def _build(folder: Path, run: Run, location: Location, workers: int) -> None:
+    # The reader runs ahead by a number of batches that depends on the workers, so its notes are kept apart.
+    notes, encoding_notes = Notes(), Notes()
     rest = _rows(run, location, notes)
     first = next(rest)
-    rows: Any = chain([first], rest)
-    if is_text := isinstance(first, Text):
-        pieces = encode_text(rows, run)
-    else:
-        is_chat = isinstance(first, Conversation)
-        placed = place_images(encode_conversations(rows, run, notes) if is_chat else rows, run, IGNORE)
-        pieces = fit(placed, run.config.data, notes, keep_unsupervised=not is_chat)
-    digest, supervised, images = _write(folder, pieces, is_text, notes)
+    is_text = isinstance(first, Text)
+
+    def pieces() -> Iterator[Piece]:
+        for encoded, noted in map_batches(Encoder(run, location, kind_of(first)), chain([first], rest), workers):
+            encoding_notes.extend(noted)
+            yield from encoded
+
+    digest, supervised, images, weighted = _write(folder, pieces(), is_text, encoding_notes)
+    notes.extend(encoding_notes)
     if not supervised:
         raise UserError("; ".join([f"{location} has no supervised token to learn from", *notes.lines()]) + ".")
     lines = ([] if is_text else [f"{supervised:,} supervised tokens"]) + [counted(images, "image")] * bool(images)
+    lines += [f"{counted(weighted, 'sample')} with loss weights"] * bool(weighted)
     info = {"is_text": is_text, "notes": lines + notes.lines(), "digest": digest, "images": images}
+    info["is_weighted"] = bool(weighted)
     (folder / "info.json").write_text(json.dumps(info))
 
 
-def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -> tuple[str, int, int]:
-    """Returns the digest, and the numbers of supervised tokens and of images."""
-    digest, start, end, supervised, images = hashlib.sha256(), 0, 0, 0, 0
+def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -> tuple[str, int, int, int]:
+    """Returns the digest, and the numbers of supervised tokens, of images and of rows with weights."""
+    digest, start, end, supervised, images, weighted = hashlib.sha256(), 0, 0, 0, 0, 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "labels.bin").open("wb") as labels,
+        (folder / "weights.bin").open("wb") as weights,
         (folder / "bounds.bin").open("wb") as bounds,
         (folder / PLACES).open("wb") as places,
         (folder / RECORDS).open("wb") as records,
@@ -154,6 +162,11 @@ def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -
             put(tokens, row.ids, np.int32)
             if not is_text:
                 put(labels, row.labels, np.int32)
+            if row.weights is not None:
+                # All other rows are holes in the file, and read as 0.
+                weights.seek(end * np.dtype(np.float32).itemsize)
+                put(weights, row.weights, np.float32)
+                weighted += 1
             for image in row.images:
                 write_image(places, records, image, end)
                 digest.update(f"{image.digest} {image.grid}".encode())
@@ -163,4 +176,5 @@ def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -
                 notes.add("empty rows skipped", row.where)
             elif ends_document:
                 put(bounds, start := end, np.int64)
-    return digest.hexdigest(), supervised, images
+        weights.truncate(end * np.dtype(np.float32).itemsize if weighted else 0)
+    return digest.hexdigest(), supervised, images, weighted

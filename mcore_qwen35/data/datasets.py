@@ -49,7 +49,7 @@ def open_datasets(run: Run, resumed_digest: str | None = None) -> Datasets:
     return arrange(run, *open_corpora(run))
 
 
-def open_corpora(run: Run, as_first_read: bool = False) -> tuple[Corpora, Corpora]:
+def open_corpora(run: Run, as_first_read: bool = False, workers: int = 1) -> tuple[Corpora, Corpora]:
     """Returns the sources of data.train and data.valid, whole. All are found before any is read."""
     data = run.config.data
     if data.train is None and run.config.train.train_iters != 0:
@@ -63,7 +63,7 @@ def open_corpora(run: Run, as_first_read: bool = False) -> tuple[Corpora, Corpor
         {
             name: open_indexed(run, location)
             if location.kind == "indexed"
-            else open_corpus(run, location, as_first_read)
+            else open_corpus(run, location, as_first_read, workers)
             for name, location in zip(_names(locations), locations, strict=True)
         }
         for locations in found

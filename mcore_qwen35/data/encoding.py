@@ -1,7 +1,9 @@
 """Turns rows into tokens and labels, a bounded batch at a time."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -10,67 +12,67 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.chat.conversations import Conversation
 from mcore_qwen35.data.chat.template import Rendered, Renderer
 from mcore_qwen35.data.chat.tokenizer import chat_template, end_of_document, load_tokenizer
+from mcore_qwen35.data.images.patches import place_images
+from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.readers.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Text, Tokens, check_vocabulary
+from mcore_qwen35.data.workers import batches
 from mcore_qwen35.errors import UserError
 
-_BATCH_CHARACTERS = 2**19
-
 Piece = tuple[Tokens, bool]  # and whether it ends its document
-_Written = TypeVar("_Written", Text, Rendered)
 
 
-def encode_text(rows: Iterable[Text], run: Run) -> Iterator[Piece]:
-    tokenizer = load_tokenizer(run.tokenizer_folder())
-    ending, continued = end_of_document(tokenizer), False
-    for batch in _batches(rows):
-        for row, ids in zip(batch, _encode(tokenizer, batch)["input_ids"], strict=True):
-            if not (continued or row.text.strip()):
+class Encoder:
+    """What it makes of a batch depends on no other, so any process may take any batch."""
+
+    def __init__(self, run: Run, location: Location, kind: type) -> None:
+        self.run, self.location, self.kind, folder = run, location, kind, run.tokenizer_folder()
+        self.template = chat_template(run.config.data.chat_template, folder) if kind is Conversation else ""
+        self.tokenizer: Any = None if kind is Tokens else load_tokenizer(folder)
+        self.ending = end_of_document(self.tokenizer) if kind is Text else []
+
+    def __call__(self, batch: list[Any]) -> tuple[list[Piece], Notes]:
+        run, notes = self.run, Notes()
+        if self.kind is Text:
+            return list(self._texts(batch)), notes
+        rows: Any = (row.parse(self.location, run.architecture.vocab_size) for row in batch)
+        placed = place_images(rows if self.kind is Tokens else self._conversations(rows, notes), run, IGNORE)
+        return list(_fit(placed, run.config.data, notes, keep_unsupervised=self.kind is Tokens)), notes
+
+    def _texts(self, rows: list[Text]) -> Iterator[Piece]:
+        for row, ids in zip(rows, self._tokenise(rows)["input_ids"], strict=True):
+            if row.begins_document and not row.text.strip():
                 ids = []
             elif row.ends_document:
-                ids = ids + ending
-            tokens, continued = np.array(ids, dtype=np.int64), not row.ends_document
-            check_vocabulary(tokens, run.architecture.vocab_size, row.where, "token id")
+                ids = ids + self.ending
+            tokens = self._checked(ids, row.where)
             yield Tokens(row.where, tokens, tokens), row.ends_document
 
+    def _conversations(self, rows: Iterable[Conversation], notes: Notes) -> Iterator[Tokens]:
+        """A sample is tokenised whole, as when it is served. Its labels follow from where each token's text lies."""
+        renderer = Renderer(self.tokenizer, self.template, self.run.config.data, notes)
+        # A conversation may give a sample for each of its turns, which are then many times its own size.
+        for samples in batches((sample for row in rows for sample in renderer.samples(row)), lambda x: len(x.text)):
+            encoded = self._tokenise(samples, return_offsets_mapping=True)
+            for sample, ids, offsets in zip(samples, encoded["input_ids"], encoded["offset_mapping"], strict=True):
+                tokens, edges = self._checked(ids, sample.where), np.fromiter(chain.from_iterable(offsets), np.int64)
+                weights = np.zeros(len(tokens), np.float32)
+                for start, end, weight in sample.spans:
+                    weights[(edges[1::2] > start) & (edges[::2] < end)] = weight
+                labels, is_weighted = np.where(weights > 0, tokens, IGNORE), any(span[2] != 1 for span in sample.spans)
+                yield Tokens(sample.where, tokens, labels, sample.files, weights=weights if is_weighted else None)
 
-def encode_conversations(rows: Iterable[Conversation], run: Run, notes: Notes) -> Iterator[Tokens]:
-    """A sample is tokenised whole, as it is when served, and its labels follow from where each token's text lies."""
-    data, folder = run.config.data, run.tokenizer_folder()
-    template = chat_template(data.chat_template, folder)
-    tokenizer = load_tokenizer(folder)
-    renderer = Renderer(tokenizer, template, data, notes)
-    for batch in _batches(sample for row in rows for sample in renderer.samples(row)):
-        encoded = _encode(tokenizer, batch, return_offsets_mapping=True)
-        for sample, ids, offsets in zip(batch, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            tokens, (starts, ends) = np.array(ids, dtype=np.int64), np.array(offsets).T
-            check_vocabulary(tokens, run.architecture.vocab_size, sample.where, "token id")
-            labels = np.full_like(tokens, IGNORE)
-            for start, end in sample.spans:
-                inside = (ends > start) & (starts < end)
-                labels[inside] = tokens[inside]
-            yield Tokens(sample.where, tokens, labels, sample.files)
+    def _tokenise(self, rows: Sequence[Text | Rendered], **options: bool) -> Any:
+        texts = [row.text for row in rows]
+        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
-
-def _encode(tokenizer: Any, batch: list[_Written], **options: bool) -> Any:
-    texts = [row.text for row in batch]
-    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
-
-
-def _batches(rows: Iterable[_Written]) -> Iterator[list[_Written]]:
-    batch: list[_Written] = []
-    characters = 0
-    for row in rows:
-        batch.append(row)
-        characters += len(row.text) + 100
-        if characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+    def _checked(self, ids: list[int], where: str) -> np.ndarray:
+        tokens = np.array(ids, dtype=np.int64)
+        check_vocabulary(tokens, self.run.architecture.vocab_size, where, "token id")
+        return tokens
 
 
-def fit(rows: Iterable[Tokens], data: DataSection, notes: Notes, keep_unsupervised: bool) -> Iterator[Piece]:
+def _fit(rows: Iterable[Tokens], data: DataSection, notes: Notes, keep_unsupervised: bool) -> Iterator[Piece]:
     for row in rows:
         limit = data.seq_length
         if len(row.ids) > limit:
@@ -91,4 +93,4 @@ def fit(rows: Iterable[Tokens], data: DataSection, notes: Notes, keep_unsupervis
             if not keep_unsupervised:
                 continue
         images = tuple(image for image in row.images if image.end <= limit)
-        yield Tokens(row.where, row.ids[:limit], row.labels[:limit], images=images), True
+        yield replace(row.select(slice(limit)), files=(), images=images), True

@@ -8,11 +8,12 @@ from typing import Any, TextIO, TypeVar
 import numpy as np
 
 from mcore_qwen35.data.chat.conversations import Conversation, read_conversation
+from mcore_qwen35.data.chat.masks import MAX_WEIGHT
 from mcore_qwen35.data.images.files import ImageFile
 from mcore_qwen35.data.images.patches import Image
 from mcore_qwen35.data.images.rows import column_images
 from mcore_qwen35.data.readers.arrow_records import dataset_records, parquet_records
-from mcore_qwen35.data.readers.columns import LOSS_MASKS, Table, fitting_shapes, fold, structured
+from mcore_qwen35.data.readers.columns import LOSS_MASKS, LOSS_WEIGHTS, Table, fitting_shapes, fold, structured
 from mcore_qwen35.data.readers.csv_records import csv_records
 from mcore_qwen35.data.readers.json_records import json_records
 from mcore_qwen35.data.readers.locations import Location
@@ -31,6 +32,7 @@ class Text:
     where: str
     text: str
     ends_document: bool = True  # a text file is one document, read in blocks
+    begins_document: bool = True
 
 
 @dataclass(frozen=True)
@@ -40,26 +42,49 @@ class Tokens:
     labels: np.ndarray
     files: tuple[ImageFile, ...] = ()
     images: tuple[Image, ...] = ()  # the same, once `place_images` has made room for them
+    weights: np.ndarray | None = None  # of each label's loss, where they are not all 1
+
+    def select(self, places: Any) -> "Tokens":
+        weights = None if self.weights is None else self.weights[places]
+        return replace(self, ids=self.ids[places], labels=self.labels[places], weights=weights)
 
 
-Row = Text | Tokens | Conversation
+@dataclass(frozen=True)
+class RawRow:
+    """A row whose columns have been found. Most of the work is still to do, and another process may do it."""
+
+    where: str
+    parts: dict[str, Any]
+    file_number: int
+
+    def parse(self, location: Location, vocab_size: int) -> "Tokens | Conversation":
+        is_tokens = "input_ids" in self.parts
+        row = token_row(self.parts, self.where, vocab_size) if is_tokens else read_conversation(self.parts, self.where)
+        return beside(row, location, self.file_number) if row.files else row
+
+
+Row = Text | RawRow
 _Pictured = TypeVar("_Pictured", bound=Tokens | Conversation)
 _KINDS = {Text: "text", Tokens: "token rows", Conversation: "conversations"}
 
 
-def read_rows(location: Location, vocab_size: int, notes: Notes, images: bool = True) -> Iterator[Row]:
+def kind_of(row: Row) -> type:
+    return Text if isinstance(row, Text) else Tokens if "input_ids" in row.parts else Conversation
+
+
+def read_rows(location: Location, notes: Notes, images: bool = True) -> Iterator[Row]:
     kind, source = None, location.source
     columns: set[str] = set()
     for number, part in enumerate(read_parts(location, lambda names: bool(fitting_shapes(source, names)), notes)):
         table = Table(source, notes, images)
         for item in part:
-            row = item if isinstance(item, Text) else _row(table.parts(*item), item[0], vocab_size)
-            if type(row) is not (kind := kind or type(row)):
+            row = item if isinstance(item, Text) else _row(table.parts(*item), item[0], number)
+            if kind_of(row) is not (kind := kind or kind_of(row)):
                 raise UserError(
-                    f"{row.where}: this file holds {_KINDS[type(row)]}, and those before it {_KINDS[kind]}. "
+                    f"{row.where}: this file holds {_KINDS[kind_of(row)]}, and those before it {_KINDS[kind]}. "
                     "Make them two sources."
                 )
-            yield row if isinstance(row, Text) or not row.files else beside(row, location, number)
+            yield row
         table.finish()
         columns.update(table.columns)
     if kind is None:
@@ -113,7 +138,7 @@ def _read_file(
 
 def _text_blocks(file: TextIO, path: Path) -> Iterator[Text]:
     """Blocks end where a line ends and a word begins, which Qwen's tokenizers never join."""
-    pending = ""
+    pending, is_first = "", True
     while more := file.read(_TEXT_BLOCK_CHARACTERS):
         if "\0" in more:
             raise holds_nul(str(path))
@@ -123,15 +148,15 @@ def _text_blocks(file: TextIO, path: Path) -> Iterator[Text]:
             while cut >= 0 and pending[cut + 1].isspace():
                 cut = pending.rfind("\n", 0, cut)
             cut = cut + 1 or max(pending.rfind(" "), 0) or len(pending) - 1
-            yield Text(str(path), pending[:cut], ends_document=False)
-            pending = pending[cut:]
-    yield Text(str(path), pending)
+            yield Text(str(path), pending[:cut], ends_document=False, begins_document=is_first)
+            pending, is_first = pending[cut:], False
+    yield Text(str(path), pending, begins_document=is_first)
 
 
-def _row(parts: dict[str, Any], where: str, vocab_size: int) -> Row:
+def _row(parts: dict[str, Any], where: str, file_number: int) -> Row:
     if "text" in parts:
         return Text(where, checked_text(parts["text"], where, "`text`"))
-    return token_row(parts, where, vocab_size) if "input_ids" in parts else read_conversation(parts, where)
+    return RawRow(where, parts, file_number)
 
 
 def token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
@@ -141,13 +166,25 @@ def token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
         raise UserError(f"{where}: {len(ids)} input_ids but {len(labels)} labels. Labels are unshifted, one a token.")
     check_vocabulary(ids, vocab_size, where, "token id")
     check_vocabulary(labels[labels != IGNORE], vocab_size, where, "label")
-    for column in row.keys() & LOSS_MASKS:
-        labels = np.where(_mask(row, column, len(ids), where), labels, IGNORE)
-    if "attention_mask" in row:
-        # A row that a tokenizer padded: the padding is no part of the document.
-        kept = _mask(row, "attention_mask", len(ids), where)
-        ids, labels = ids[kept], labels[kept]
-    return Tokens(where, ids, labels, column_images(row.get("images"), where))
+    weights = np.ones(len(ids), np.float32)
+    for column in (*LOSS_MASKS, *LOSS_WEIGHTS):
+        if column in row:
+            weights *= _weights(row, column, len(ids), where)
+    labels = np.where(weights > 0, labels, IGNORE)
+    is_weighted = (weights[labels != IGNORE] != 1).any()
+    tokens = Tokens(where, ids, labels, column_images(row.get("images"), where), (), weights if is_weighted else None)
+    # A row that a tokenizer padded: the padding is no part of the document.
+    return tokens.select(_mask(row, "attention_mask", len(ids), where)) if "attention_mask" in row else tokens
+
+
+def _weights(row: dict[str, Any], column: str, length: int, where: str) -> np.ndarray:
+    values, most = structured(row[column]), 1 if column in LOSS_MASKS else MAX_WEIGHT
+    if column in LOSS_WEIGHTS and type(values) in (int, float):
+        values = [values] * length
+    is_numbers = isinstance(values, list) and len(values) == length and set(map(type, values)) <= {bool, int, float}
+    if not (is_numbers and all(0 <= value <= most for value in values)):
+        raise UserError(f"{where}: `{column}` must hold a number from 0 to {most} for each of the {length} input_ids.")
+    return np.array(values, dtype=np.float32)
 
 
 def _mask(row: dict[str, Any], column: str, length: int, where: str) -> np.ndarray:

@@ -18,6 +18,7 @@ class Batch:
     labels: np.ndarray  # [batch, seq], unshifted
     lengths: list[list[int]]  # each row's documents; padding follows them
     images: list[list[Image]]  # each row's
+    weights: np.ndarray | None = None  # [batch, seq], unshifted: of each label's loss, where they are not all 1
 
 
 class Samples:
@@ -51,16 +52,20 @@ class Samples:
         rows = [self._pieces(position) if repeat or position < len(self) else [] for position in positions]
         tokens = np.zeros((len(rows), self.seq_length), dtype=np.int64)
         labels = np.full_like(tokens, IGNORE)
+        weights = np.zeros(tokens.shape, np.float32)
         images: list[list[Image]] = [[] for _ in rows]
         for row, pieces in enumerate(rows):
             at = 0
             for start, length in pieces:
                 tokens[row, at : at + length] = self.corpus.tokens[start : start + length]
                 labels[row, at : at + length] = self.corpus.labels[start : start + length]
+                if self.corpus.weights is not None:
+                    weights[row, at : at + length] = self.corpus.weights[start : start + length]
                 if self.corpus.images:
                     images[row] += self.corpus.images.between(start, start + length, at)
                 at += length
-        return Batch(tokens, labels, [[length for _, length in pieces] for pieces in rows], images)
+        lengths = [[length for _, length in pieces] for pieces in rows]
+        return Batch(tokens, labels, lengths, images, np.where(weights > 0, weights, 1) if weights.any() else None)
 
     def _pieces(self, position: int) -> list[tuple[int, int]]:
         epoch, index = divmod(position, len(self))

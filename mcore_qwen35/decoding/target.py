@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 import torch
-import torch.nn.functional as F
-from megatron.core import tensor_parallel
 from torch import Tensor
 
 from mcore_qwen35.config.decoding import Sampling
@@ -52,8 +50,7 @@ class TargetStage:
         if not work.draws:
             return []
         rows = [draw.at + ahead for draw in work.draws for ahead in range(1 + len(draw.drafts))]
-        logits = F.linear(hidden[rows, 0], self._stage.output_weight)
-        logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self._stage.tp_group).float()
+        logits = self._stage.output_layer.logits(hidden[rows, 0], self._stage.output_weight, gathered=True).float()
         if not logits.amax().isfinite():
             raise RunError("The model's logits are not finite, so decoding stops. Look for weights that are not.")
         tokens, verdicts = iter(draw_tokens(logits, work.draws, sampling).tolist()), []

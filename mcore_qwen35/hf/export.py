@@ -14,9 +14,9 @@ from mcore_qwen35.architecture.language_model import Architecture, read_architec
 from mcore_qwen35.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.hf.boxes import BLOCK_ELEMENTS, Box, Source
 from mcore_qwen35.hf.export_config import exclude_head, export_config
-from mcore_qwen35.hf.folder import HEAD, tower_prefix
-from mcore_qwen35.hf.origin import naming_of, origin_tensors, part_of
-from mcore_qwen35.hf.quantised import Weight, open_weights
+from mcore_qwen35.hf.folder import HEAD, exported_name, tower_prefix
+from mcore_qwen35.hf.origin import naming_of, origin_tensors, origin_weights, part_of
+from mcore_qwen35.hf.quantised import Weight
 from mcore_qwen35.hf.table import MTP_PREFIX, Entry, RowRange, Shapes, hugging_face_shapes, weight_table, whole_entries
 from mcore_qwen35.hf.tensor_files import StoredTensor
 from mcore_qwen35.hf.tensor_writer import Planned, create_shard, shard_name, split_into_shards, write_box, write_index
@@ -33,7 +33,7 @@ Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 def trained_entries(model: Architecture, origin: Origin, has_mtp: bool, tower: Shapes) -> dict[str, Entry]:
     """Returns the table of all that a model holds, spelt as in its origin."""
     entries = weight_table(model, naming_of(origin), has_mtp)
-    entries |= whole_entries(tower, VISION_PREFIX, tower_prefix(origin.others))
+    entries |= whole_entries(tower, VISION_PREFIX, exported_name(tower_prefix(origin.others)))
     if origin.head_is_stored:
         entries[HEAD] = Entry(EMBEDDING, (RowRange(HEAD, 0, model.vocab_size),), (model.hidden_size,))
     return entries
@@ -64,10 +64,9 @@ class ExportPlan:
             self.trained = {key: entry for key, entry in self.trained.items() if key.startswith(MTP_PREFIX)}
             self._pass_trunk_through(_origin_tensors(origin, origin.fingerprints.keys() - {"mtp"}))
         elif wanted:
-            weights = open_weights(
-                _origin_tensors(origin, set(map(part_of, wanted))), config.get("quantization_config") or {}
-            )
-            self.carried = {name: weights[name] for name in wanted}
+            parts = set(map(part_of, wanted))
+            weights = origin_weights(origin, _origin_tensors(origin, parts), parts, config)
+            self.carried = {exported_name(name): weights[name] for name in wanted}
         shapes = hugging_face_shapes(self.trained) | {name: weight.shape for name, weight in self.carried.items()}
         self.written = {name: Planned(tensor.dtype, tensor.shape) for name, tensor in self.untouched.items()}
         for name, shape in shapes.items():
@@ -79,8 +78,8 @@ class ExportPlan:
         for name, tensor in stored.items():
             by_file.setdefault(tensor.path, {})[name] = tensor
         for tensors in by_file.values():
-            trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith(MTP_PREFIX)}
-            if len(trunk) == len(tensors):
+            trunk = {exported_name(name): tensor for name, tensor in tensors.items() if not name.startswith(MTP_PREFIX)}
+            if trunk.keys() == tensors.keys():
                 self.linked.append(tensors)
             else:
                 self.untouched |= trunk

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.adapter import Adapter
 from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.hf.quantised import Weight, open_weights
 from mcore_qwen35.hf.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
 from mcore_qwen35.hf.tensor_files import list_tensors
+from mcore_qwen35.sources.adapters import MERGE_ADVICE
 
-VISION_PREFIXES = ("model.visual.", "visual.")
+_MISPLACED_TOWER = "model.language_model.visual."  # where one release of transformers saved it
+VISION_PREFIXES = ("model.visual.", "visual.", _MISPLACED_TOWER)
 HEAD = "lm_head.weight"
 NO_HEAD_ADVICE = "Set model.init_mtp: random to start one, or mtp.num_steps: 0 to train without."
 
@@ -39,10 +42,15 @@ def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping
 class HuggingFaceWeights:
     """Opening it checks every name and shape against the architecture, from the files' headers."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], model: Architecture, mtp: bool) -> None:
+    def __init__(
+        self, folder: Path, config: dict[str, Any], model: Architecture, mtp: bool, adapter: Path | None = None
+    ) -> None:
         self.folder = folder
         self.stored = list_tensors(folder)
         self.weights = open_weights(self.stored, config.get("quantization_config") or {})
+        self.adapter = Adapter(adapter, self.weights) if adapter else None
+        self.unadapted = self.adapter.base if self.adapter else self.weights
+        self.weights = self.adapter.merged() if self.adapter else self.weights
         self.naming = Naming.of_tensors(self.weights)
         self.table = weight_table(model, self.naming, mtp)
         self._check(model, mtp)
@@ -55,6 +63,11 @@ class HuggingFaceWeights:
     def _check(self, model: Architecture, mtp: bool) -> None:
         if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
             raise UserError(f"{self.folder} has no MTP head (no {MTP_PREFIX}* tensors). {NO_HEAD_ADVICE}")
+        if model.tie_word_embeddings and self.adapter and {"embed_tokens.weight", HEAD} & self.adapter.updates.keys():
+            raise UserError(
+                f"The adapter in {self.adapter.folder} changes the embedding or the output projection alone, and the "
+                f"model ties the two. {MERGE_ADVICE}"
+            )
         expected = hugging_face_shapes(self.table)
         if model.tie_word_embeddings and HEAD in self.weights:
             expected[HEAD] = (model.vocab_size, model.hidden_size)
@@ -86,3 +99,8 @@ def tower_prefix(names: Collection[str]) -> str:
     """Returns the prefix of the tower's tensors among Hugging Face's `names`."""
     used = (prefix for prefix in VISION_PREFIXES if any(name.startswith(prefix) for name in names))
     return next(used, VISION_PREFIXES[0])
+
+
+def exported_name(name: str) -> str:
+    """transformers would not find a misplaced tower, and would serve a random one."""
+    return name.replace(_MISPLACED_TOWER, VISION_PREFIXES[0])

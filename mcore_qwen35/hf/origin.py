@@ -3,11 +3,14 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.adapter import Adapter, adapter_tensors, plain_name
 from mcore_qwen35.hf.folder import HEAD, VISION_PREFIXES, HuggingFaceWeights
+from mcore_qwen35.hf.quantised import Weight, open_weights
 from mcore_qwen35.hf.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
 from mcore_qwen35.hf.tensor_files import StoredTensor, list_tensors
 from mcore_qwen35.sources.checkpoints import Origin
@@ -34,7 +37,7 @@ def random_origin(config: dict[str, Any], model: Architecture, dtype: str, visio
 
 def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin:
     """A quantised tensor counts as bf16, which is what it is exported as."""
-    plain = {name: weight for name, weight in source.weights.items() if isinstance(weight, StoredTensor)}
+    plain = {name: weight for name, weight in source.unadapted.items() if isinstance(weight, StoredTensor)}
     dtypes = {
         name: str(plain[name].dtype).removeprefix("torch.") if name in plain else "bfloat16" for name in source.weights
     }
@@ -48,6 +51,8 @@ def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin
         others=[name for name in source.weights if name.startswith((*VISION_PREFIXES, MTP_PREFIX))],
         head_is_stored=model.tie_word_embeddings and HEAD in source.weights,
         quantised=len(plain) < len(source.weights),
+        adapter=source.adapter.folder.resolve() if source.adapter else None,
+        adapter_fingerprints=adapter_fingerprints(source.adapter.folder if source.adapter else None),
     )
 
 
@@ -66,6 +71,22 @@ def origin_tensors(origin: Origin, parts: set[str], taker: str, remedy: str) -> 
     if any(found.get(part) != origin.fingerprints.get(part) for part in parts):
         raise UserError(f"{advice}, which now holds others. {remedy}")
     return stored
+
+
+def origin_weights(
+    origin: Origin, stored: dict[str, StoredTensor], parts: set[str], config: dict[str, Any]
+) -> dict[str, Weight]:
+    """Returns the weights in what `origin_tensors` gave. Those of `parts` have the origin's adapter in them."""
+    weights = open_weights(stored, config.get("quantization_config") or {})
+    if not (origin.adapter and (adapted := sorted(parts & origin.adapter_fingerprints.keys()))):
+        return weights
+    if not origin.adapter.is_dir() or adapter_fingerprints(origin.adapter) != origin.adapter_fingerprints:
+        raise UserError(f"The {adapted[0]} tensors need the adapter that was in {origin.adapter}. Put it back.")
+    return Adapter(origin.adapter, weights).merged()
+
+
+def adapter_fingerprints(folder: Path | None) -> dict[str, str]:
+    return fingerprints({plain_name(name): held for name, held in adapter_tensors(folder).items()}) if folder else {}
 
 
 def fingerprints(stored: dict[str, StoredTensor]) -> dict[str, str]:

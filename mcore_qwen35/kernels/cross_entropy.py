@@ -17,6 +17,7 @@ from mcore_qwen35.kernels.norm import widened
 # Each block reads and writes the whole weight gradient, so a GPU needs larger blocks than a CPU to stay compute-bound.
 _BLOCK_LOGITS = {"cpu": 2**22, "cuda": 2**29}
 _MIN_BLOCK_TOKENS = 128
+_PADDING_LOGIT = -1e9  # Its probability is just 0, and a product with that is too, as it wouldn't be with -inf.
 _HAS_TRITON = find_spec("triton") is not None
 
 
@@ -27,6 +28,7 @@ def linear_cross_entropy(
     scales: Tensor,
     group: dist.ProcessGroup | None = None,
     backward_scale: float | Tensor | None = None,
+    padding: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Returns `sum(scales * losses)`, which is differentiable, and the [tokens] losses, which are not.
 
@@ -34,40 +36,51 @@ def linear_cross_entropy(
     its rows in `group`; the gradient of `hidden` is then this rank's part of a sum. targets: [tokens] labels, or a
     teacher's [tokens, hidden] states, and then a loss is the KL divergence from the teacher's distribution, which
     gets no gradient. `backward_scale` promises one backward pass, with that gradient for the sum. A weight that has a
-    `main_grad` then gets its gradient there, at once.
+    `main_grad` then gets its gradient there, at once. The last `padding` rows of `weight` stand for no token.
     """
     group = group if group is not None and group.size() > 1 else None
     return _LinearCrossEntropy.apply(
-        hidden, weight, targets.detach(), scales, group, torch.is_grad_enabled(), backward_scale
+        hidden, weight, targets.detach(), scales, group, torch.is_grad_enabled(), backward_scale, padding
     )
 
 
-def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+def without_padding(logits: Tensor, padding: int) -> Tensor:
+    """Makes the last `padding` tokens impossible, in place."""
+    if padding:
+        logits[..., -padding:].fill_(_PADDING_LOGIT)
+    return logits
+
+
+def token_losses(
+    hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None, padding: int = 0
+) -> Tensor:
     """Returns the [tokens] losses, which are differentiable. The backward pass computes the logits again."""
-    return _TokenLosses.apply(hidden, weight, labels, group)
+    return _TokenLosses.apply(hidden, weight, labels, group, padding)
 
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        ctx.group = group
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None, padding: int
+    ) -> Tensor:
+        ctx.group, ctx.padding = group, padding
         ctx.save_for_backward(hidden, weight, labels)
-        return linear_cross_entropy(hidden, weight, labels, hidden.new_ones(len(hidden)), group)[1]
+        return linear_cross_entropy(hidden, weight, labels, hidden.new_ones(len(hidden)), group, padding=padding)[1]
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         *saved, labels = ctx.saved_tensors
         hidden, weight = map(as_leaf, saved)
         with torch.enable_grad():
-            total, _ = linear_cross_entropy(hidden, weight, labels, d_losses, ctx.group, 1.0)
+            total, _ = linear_cross_entropy(hidden, weight, labels, d_losses, ctx.group, 1.0, ctx.padding)
         total.backward()
-        return hidden.grad, weight.grad, None, None
+        return hidden.grad, weight.grad, None, None, None
 
 
 @torch.no_grad()
-def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | None = None, padding: int = 0) -> Tensor:
     """Returns each row's likeliest token; of equals, the first."""
-    blocks = [(block @ weight.T).max(-1) for block in hidden.split(_block_tokens(weight))]
+    blocks = [without_padding(block @ weight.T, padding).max(-1) for block in hidden.split(_block_tokens(weight))]
     peaks, tokens = (torch.cat(parts) for parts in zip(*blocks, strict=True))
     if group is None or group.size() == 1:
         return tokens
@@ -162,6 +175,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         group: dist.ProcessGroup | None,
         training: bool,
         backward_scale: float | Tensor | None,
+        padding: int,
     ) -> tuple[Tensor, Tensor]:
         tokens, vocabulary = len(hidden), len(weight)
         wide = torch.promote_types(hidden.dtype, torch.float32)
@@ -178,8 +192,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
         for start in range(0, tokens, size):
             rows = slice(start, start + size)
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: min(size, tokens - start)])
-            wanted = targets[rows] @ weight.T if targets.is_floating_point() else targets[rows]
+            logits = without_padding(torch.mm(hidden[rows], weight.T, out=buffer[: min(size, tokens - start)]), padding)
+            wanted = targets[rows]
+            if wanted.is_floating_point():
+                wanted = without_padding(wanted @ weight.T, padding)
             factor = scales[rows, None]  # It goes on the narrow side of each product.
             if hidden.is_cuda and _HAS_TRITON:
                 from mcore_qwen35.kernels.triton_loss import losses_and_gradient
@@ -210,7 +226,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             is_kept = (d_total - ctx.promised).abs() <= 1e-5 * d_total.abs()
             torch._assert_async(is_kept, "The loss's backward pass has another scale than its forward pass was told.")
         scaled = (None if gradient is None else _scaled(gradient, d_total, ctx.dtype) for gradient in gradients)
-        return *scaled, None, None, None, None, None
+        return *scaled, None, None, None, None, None, None
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

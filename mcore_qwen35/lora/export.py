@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from mcore_qwen35.hf.table import MTP_PREFIX, hugging_face_shapes, weight_table
 from mcore_qwen35.hf.tensor_writer import Planned, create_shard, write_box
 from mcore_qwen35.lora.table import Adapted, Merged
 from mcore_qwen35.sources.checkpoints import Checkpoint
+from mcore_qwen35.sources.models import TOKENIZER_FILES
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 
 
@@ -37,7 +39,7 @@ def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
     if reason := why_no_adapter(checkpoint):
         raise UserError(f"{checkpoint.folder} can't be a PEFT adapter: {reason}. Export it without --adapter.")
     manifest, model = checkpoint.manifest, read_architecture(checkpoint.model_config(), str(checkpoint.folder))
-    check_destination(destination, (checkpoint.folder, manifest.origin.folder))
+    check_destination(destination, (checkpoint.folder, manifest.origin.folder, manifest.origin.adapter))
     dtype = getattr(torch, manifest.config["model"]["dtype"])
     with (
         contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors,
@@ -55,6 +57,10 @@ def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
         for name, factor in (named for layer in layers for named in _factors(layer, merged)):
             write_box(targets[name], Box.whole(factor.shape), factor)
         (folder / "adapter_config.json").write_text(json.dumps(_peft_config(checkpoint, layers), indent=2) + "\n")
+        if manifest.config["data"]["chat_template"]:  # The base model's tokenizer has another.
+            for name in TOKENIZER_FILES:
+                if (checkpoint.model_folder / name).is_file():
+                    shutil.copyfile(checkpoint.model_folder / name, folder / name)
         if checkpoint.has_mtp:  # even a frozen one may have been trained by the run that this one branched from
             table = weight_table(model, naming_of(manifest.origin), mtp=True)
             head = {key: entry for key, entry in table.items() if key.startswith(MTP_PREFIX)}
@@ -95,7 +101,8 @@ def _peft_config(checkpoint: Checkpoint, layers: list[Adapted]) -> dict[str, obj
         "base_model_name_or_path": checkpoint.manifest.origin.name,
         "r": checkpoint.lora.rank,
         "lora_alpha": checkpoint.lora.alpha,
-        "lora_dropout": 0.0,
+        # PEFT refuses dropout on the experts' parameters.
+        "lora_dropout": checkpoint.lora.dropout * all(name.endswith(".weight") for name in names),
         "bias": "none",
         "inference_mode": True,
         "target_modules": [name.removesuffix(".weight") for name in names if name.endswith(".weight")],

@@ -4,6 +4,7 @@ A fused layer holds several of Hugging Face's projections, and each has an A of 
 stack, and each row of B reads the rank-sized slice that belongs to its projection.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -31,11 +32,19 @@ class Adapter(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.scale, self.group, self.splits_rows = config, lora.scale, group, splits_rows
+        self.dropout = lora.dropout
         self.A, self.B = (new_parameter(*shape, dtype=config.params_dtype) for shape in (a_shape, b_shape))
 
     @property
     def whole_factor(self) -> nn.Parameter:
         return self.A if self.splits_rows else self.B
+
+    def dropped(self, x: Tensor, stream: str | None) -> Tensor:
+        """`stream` names one of Megatron's generators that differ over TP. Ranks that hold the same input name none."""
+        if not (self.dropout and self.training):
+            return x
+        with tensor_parallel.get_cuda_rng_tracker().fork(stream) if stream else nullcontext():
+            return F.dropout(x, self.dropout)
 
     def attach(self, linear: nn.Module) -> None:
         def add(module: nn.Module, arguments: tuple[Any, ...], output: tuple[Tensor, None]) -> tuple[Tensor, None]:
@@ -62,7 +71,8 @@ class DenseAdapter(Adapter):
     def forward(self, linear: Any, x: Tensor) -> Tensor:
         if hasattr(linear, "layer_norm_weight"):
             x = zero_centred_norm(self.config, x, linear.layer_norm_weight, self.config.layernorm_epsilon)
-        low = F.linear(x, self.A)
+        is_split = self.config.sequence_parallel or not self.splits_rows
+        low = F.linear(self.dropped(x, "model-parallel-rng" if is_split else None), self.A)
         across_tp = {
             (True, True): tensor_parallel.gather_from_sequence_parallel_region,
             (True, False): tensor_parallel.copy_to_tensor_model_parallel_region,
@@ -86,4 +96,5 @@ class ExpertsAdapter(Adapter):
         counts = counts.tolist() if torch.is_tensor(counts) else counts
         whole = tensor_parallel.copy_to_tensor_model_parallel_region(self.whole_factor, group=self.group)
         a, b = (whole, self.B) if self.splits_rows else (self.A, whole)
+        x = self.dropped(x, tensor_parallel.get_expert_parallel_rng_tracker_name())
         return grouped_linear(grouped_linear(x, counts, a) * self.scale, counts, b)

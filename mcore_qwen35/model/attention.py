@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
 from megatron.core.transformer import TransformerConfig
@@ -30,11 +31,18 @@ def core_attention_config(config: TransformerConfig) -> TransformerConfig:
 
 
 class GatedAttention(SelfAttention):
-    def __init__(self, config: TransformerConfig, submodules: SelfAttentionSubmodules, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: SelfAttentionSubmodules,
+        rotary_amplitude: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
         def core_attention(config: TransformerConfig, **arguments: Any) -> Any:
             return submodules.core_attention(config=core_attention_config(config), **arguments)
 
         super().__init__(config, replace(submodules, core_attention=core_attention), **kwargs)
+        self._rotary_amplitude = rotary_amplitude
         self._draft_steps: list[tuple[Tensor, Tensor]] | None = None  # the keys and values of each step so far
 
     @contextlib.contextmanager
@@ -71,6 +79,10 @@ class GatedAttention(SelfAttention):
         query, gate, key, value = self._project(hidden)
         query = apply_rotary_pos_emb(self.q_layernorm(query), angles, self.config, cp_group=self.pg_collection.cp)
         key = apply_rotary_pos_emb(self.k_layernorm(key), angles, self.config, cp_group=self.pg_collection.cp)
+        if self._rotary_amplitude != 1:
+            # The fused rotation takes no amplitude. The scores are the same if the queries carry the keys' too.
+            rotated, plain = query.tensor_split([angles.shape[-1]], dim=-1)
+            query = torch.cat([rotated * self._rotary_amplitude**2, plain], dim=-1)
         return query, gate, key, value
 
     def project_back(self, attended: Tensor, gate: Tensor) -> tuple[Tensor, None]:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from mcore_qwen35.kernels.cross_entropy import linear_argmax, linear_cross_entropy
+from mcore_qwen35.architecture.language_model import Architecture
+from mcore_qwen35.kernels.cross_entropy import linear_argmax, linear_cross_entropy, token_losses, without_padding
 from mcore_qwen35.model.backends import new_parameter
 
 
@@ -21,10 +23,11 @@ class LossTerm(NamedTuple):
 
 
 class OutputLayer(nn.Module):
-    def __init__(self, config: TransformerConfig, vocab_size: int, tp_group: Any, has_weight: bool) -> None:
+    def __init__(self, config: TransformerConfig, model: Architecture, tp_group: Any, has_weight: bool) -> None:
         super().__init__()
         self.sequence_parallel, self.tp_group = config.sequence_parallel, tp_group
-        rows = vocab_size // tp_group.size()
+        self.vocab_size, rows = model.vocab_size, model.padded_vocab_size(tp_group.size()) // tp_group.size()
+        self.padding = min(rows, max(0, (tp_group.rank() + 1) * rows - model.vocab_size))  # of this rank's rows
         self.weight = new_parameter(rows, config.hidden_size, dtype=config.params_dtype) if has_weight else None
 
     def forward(self, tied: Tensor | None) -> Tensor:
@@ -39,12 +42,24 @@ class OutputLayer(nn.Module):
         scales = torch.cat([hidden.new_full((len(term.hidden),), term.scale, dtype=torch.float32) for term in terms])
         weights = None if terms[0].weights is None else torch.cat([cast(Tensor, term.weights) for term in terms])
         scales = scales if weights is None else scales * weights
-        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, self.tp_group, backward_scale)
+        objective, losses = linear_cross_entropy(
+            hidden, weight, targets, scales, self.tp_group, backward_scale, self.padding
+        )
         losses = losses if weights is None else losses * weights
         return objective, torch.stack([part.sum() for part in losses.split([len(term.hidden) for term in terms])])
 
     def likeliest(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return linear_argmax(hidden, weight, self.tp_group)
+        return linear_argmax(hidden, weight, self.tp_group, self.padding)
+
+    def token_losses(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        return token_losses(hidden, weight, labels, self.tp_group, self.padding)
+
+    def logits(self, hidden: Tensor, weight: Tensor, gathered: bool) -> Tensor:
+        """Returns this TP rank's share of the padded vocabulary, or `gathered`, all of the real one."""
+        logits = without_padding(F.linear(hidden, weight), self.padding)
+        if not gathered:
+            return logits
+        return tensor_parallel.gather_from_tensor_model_parallel_region(logits, self.tp_group)[..., : self.vocab_size]
 
     def flattened(self, hidden: Tensor) -> Tensor:
         """Returns [seq * batch, hidden] on each TP rank. The backward pass sums the vocabulary shards' gradients."""
@@ -55,4 +70,7 @@ class OutputLayer(nn.Module):
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
         state = self.state_dict(keep_vars=True)
-        return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets, **groups)
+        sharded = make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets, **groups)
+        for shard in sharded.values():
+            shard.allow_shape_mismatch = True  # As with Megatron's embedding, the padding depends on TP.
+        return sharded

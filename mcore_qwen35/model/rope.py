@@ -15,7 +15,12 @@ def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
     in turn, and time alone once height's or width's section is used up.
     """
     steps = torch.arange(0, model.rotary_dim, 2, dtype=torch.float32, device=positions.device)
-    angles = positions.float()[..., None] * (1.0 / model.rope_theta ** (steps / model.rotary_dim))
+    frequencies = 1.0 / model.rope_theta ** (steps / model.rotary_dim)
+    if yarn := model.yarn:
+        first, last = yarn.ramp(model.rotary_dim, model.rope_theta)
+        slowed = ((steps / 2 - first) / (last - first)).clamp(0, 1)
+        frequencies = frequencies / yarn.factor * slowed + frequencies * (1 - slowed)
+    angles = positions.float()[..., None] * frequencies
     if positions.dim() == 1:
         return torch.cat([angles, angles], dim=-1)[:, None, None]
     for axis in (1, 2):

@@ -63,7 +63,7 @@ def _layer(kind: LayerType, model: Architecture, provider: Any) -> ModuleSpec:
     return ModuleSpec(
         TransformerLayer,
         submodules=TransformerLayerSubmodules(
-            self_attention=_attention(provider) if kind == "full_attention" else _gated_delta_net(provider),
+            self_attention=_attention(model, provider) if kind == "full_attention" else _gated_delta_net(provider),
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=provider.layer_norm(rms_norm=True) if model.experts else IdentityOp,
             mlp=moe_spec(provider, mlp) if model.experts else dense_mlp_spec(mlp),
@@ -72,7 +72,7 @@ def _layer(kind: LayerType, model: Architecture, provider: Any) -> ModuleSpec:
     )
 
 
-def _attention(provider: Any) -> ModuleSpec:
+def _attention(model: Architecture, provider: Any) -> ModuleSpec:
     norm = provider.layer_norm(rms_norm=True, for_qk=True)
     submodules = SelfAttentionSubmodules(
         linear_qkv=provider.column_parallel_layer_norm_linear(),
@@ -81,7 +81,8 @@ def _attention(provider: Any) -> ModuleSpec:
         q_layernorm=norm,
         k_layernorm=norm,
     )
-    return ModuleSpec(GatedAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=submodules)
+    params = {"attn_mask_type": AttnMaskType.causal, "rotary_amplitude": model.yarn.amplitude if model.yarn else 1.0}
+    return ModuleSpec(GatedAttention, params=params, submodules=submodules)
 
 
 def _gated_delta_net(provider: Any) -> ModuleSpec:

@@ -78,14 +78,14 @@ class ModelChunk(MegatronModule):
         if plan.has_vision and vision:
             self.vision = build_tower(vision, config)
         if plan.has_embedding:
-            self.embedding = build_embedding(config, architecture.vocab_size, groups.tp)
+            self.embedding = build_embedding(config, architecture.padded_vocab_size(groups.tp.size()), groups.tp)
         self.decoder = _Decoder(config, spec.decoder_block(plan), pg_collection=groups, vp_stage=plan.vp_stage)
         if plan.has_drafter and drafter:
             self.add_module(drafter.name, module := drafter.build(self))
             if plan.standalone_drafter:
                 adopt(module, config)
         if plan.projects:
-            self.output_layer = OutputLayer(config, architecture.vocab_size, groups.tp, plan.has_output_weight)
+            self.output_layer = OutputLayer(config, architecture, groups.tp, plan.has_output_weight)
             self.objective = Objective(self.output_layer, groups.cp, drafter, placement.frozen_trunk)
         mark_parameters(self, config, self.copies)
         self.adapters = nn.ModuleList()

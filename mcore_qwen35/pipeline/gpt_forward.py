@@ -4,15 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from torch import Tensor
 
 from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.kernels.cross_entropy import token_losses
 from mcore_qwen35.layout.placement import HIDDEN, mtp_hiddens
 from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
 from mcore_qwen35.pipeline import relay
@@ -105,15 +102,11 @@ def _losses_or_logits(chunk: Any, hidden: Tensor, gathered: Gathered, gathers_lo
     whole = gather_from_sequence_parallel_region(chunk.output_layer.flattened(hidden), group=chunk.pg_collection.cp)
     rows = (own_places * batch + torch.arange(batch)[:, None]).flatten()
     if labels is None:
-        logits = F.linear(whole.index_select(0, host.to_device(rows)), weight).unflatten(0, (batch, -1))
-        return (
-            tensor_parallel.gather_from_tensor_model_parallel_region(logits, chunk.tp_group)
-            if gathers_logits
-            else logits
-        )
+        logits = chunk.output_layer.logits(whole.index_select(0, host.to_device(rows)), weight, gathers_logits)
+        return logits.unflatten(0, (batch, -1))
     if labels.max() >= chunk.architecture.vocab_size:
         raise UserError(f"The label {int(labels.max())} is outside the vocabulary of {chunk.architecture.vocab_size}.")
     supervised = (labels.flatten() >= 0).nonzero()[:, 0]
     at, rows, wanted = map(host.to_device, (supervised, rows[supervised], labels.flatten()[supervised]))
-    losses = token_losses(whole.index_select(0, rows), weight, wanted, chunk.tp_group)
+    losses = chunk.output_layer.token_losses(whole.index_select(0, rows), weight, wanted)
     return losses.new_zeros(labels.numel()).index_copy(0, at, losses).view(labels.shape)

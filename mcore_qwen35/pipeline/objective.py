@@ -48,7 +48,10 @@ class Objective:
         targets = inputs.lm_targets
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen_trunk):
             lm = LossTerm(
-                self.head.flattened(hidden).index_select(0, targets.rows), targets.labels, accumulator.scales[0]
+                self.head.flattened(hidden).index_select(0, targets.rows),
+                targets.labels,
+                accumulator.scales[0],
+                targets.weights,
             )
             if drafted and self.drafts_move_weight and not self.uses_teacher_logits:
                 return self._add(

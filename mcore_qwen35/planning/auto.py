@@ -61,7 +61,7 @@ def settle_without_costs(run: Run, resumed: Checkpoint | None, tell: Tell) -> Ru
         ]
         saved = resumed.manifest.config
         layout = saved["parallel"]["pipeline_model_parallel_layout"]
-        if layout.count("|") >= run.sizes.pp > run.sizes.microbatches:
+        if layout.count("|") >= run.sizes.pp > run.sizes.after(0).microbatches:
             changed.append("train.global_batch_size")
         if not changed:
             return announce(with_choice(run, layout, saved["mtp"]["loss_stage"]), "as it chose before", tell, "keeps")

@@ -84,7 +84,8 @@ class Planner:
         sizes, options = self.run.sizes, self.pricing.options
         group = options.microbatch_group_size_per_vp_stage or sizes.microbatches
         # Before 0.21, Megatron mixes up two interleaved ranks' batched transfers.
-        return sizes.pp > 1 + bool(options.batch_p2p_comm) and is_valid_group_size(group, sizes.microbatches, sizes.pp)
+        is_deep = sizes.after(0).microbatches >= sizes.pp > 1 + bool(options.batch_p2p_comm)
+        return is_deep and is_valid_group_size(group, sizes.microbatches, sizes.pp)
 
     def vps(self) -> list[int]:
         """Returns those that Megatron takes with this run's settings, and whose chunks aren't too thin to balance."""

@@ -52,6 +52,7 @@ def run_to_measure(run: Run, ranks: int) -> Run:
         "cluster.world_size": ranks,
         "parallel.pipeline_model_parallel_size": 1,
         "train.global_batch_size": ranks * sizes.micro_batch,
+        "train.rampup_batch_size": None,
         LAYOUT_KEY: None,
         LOSS_STAGE_KEY: "last",
     }

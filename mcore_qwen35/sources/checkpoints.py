@@ -36,6 +36,8 @@ class Origin(BaseModel):
     others: list[str] = []  # its tensors outside the language model: the vision tower's and the MTP head's
     head_is_stored: bool = False  # it holds lm_head.weight though the embeddings are tied
     quantised: bool = False
+    adapter: Path | None = None  # the PEFT adapter that lay over it
+    adapter_fingerprints: dict[str, str] = {}
 
 
 class Manifest(BaseModel):
@@ -55,6 +57,7 @@ class Manifest(BaseModel):
     trunk_is_the_origins: bool  # the trunk's own weights, whatever adapters lie over them
     chosen: list[str] = []  # the keys of `config` that were `auto`, and hold the planner's choice
     has_vision: bool = False
+    has_optimizer: bool = True
     files: dict[str, int] = {}  # sizes in bytes
     sha256: dict[str, str] = {}  # of the small files. Each chunk of a tensor has a CRC of its own.
 

@@ -2,12 +2,14 @@
 
 import copy
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from mcore_qwen35.architecture.presets import PRESETS, RELEASES
+from mcore_qwen35.architecture.rope import with_rope_scaling
 from mcore_qwen35.errors import UserError, did_you_mean
+from mcore_qwen35.sources.adapters import ADAPTER_CONFIG, ADAPTER_HEAD, ADAPTER_WEIGHTS, read_adapter_config
 from mcore_qwen35.sources.checkpoints import Checkpoint, find_checkpoint, newest_checkpoint
 from mcore_qwen35.sources.hub import download_once
 from mcore_qwen35.sources.text_files import read_json_object
@@ -41,15 +43,25 @@ class ModelSource:
     config: dict[str, Any]
     folder: Path | None  # holds the side files, and a Hub model's weights once they are fetched
     checkpoint: Checkpoint | None = None
+    adapter: Path | None = None  # the folder of a PEFT adapter that lies over the weights
+    base_name: str | None = None  # of the model, where `name` is only an adapter's
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """Trainers save the tokenizer beside an adapter, with any change that they made to it."""
+        return self.adapter if self.adapter and (self.adapter / "tokenizer.json").is_file() else self.folder
 
     @property
     def has_weights(self) -> bool:
         return self.kind in ("hub", "checkpoint") or bool(self.folder and any(self.folder.glob("*.safetensors")))
 
+    def with_rope_scaling(self, override: dict[str, Any] | None) -> "ModelSource":
+        return replace(self, config=with_rope_scaling(self.config, override))
+
     def weights_folder(self) -> Path:
         """Returns the folder with the safetensors files, fetched first if they are on the Hub."""
         if self.kind == "hub":
-            return fetch(self.name, "model.path", _WEIGHT_FILES, collective=True)
+            return fetch(self.base_name or self.name, "model.path", _WEIGHT_FILES, collective=True)
         if self.folder is None:
             release = f"Qwen/{PRESETS[self.name.lower()]}"
             raise UserError(
@@ -63,13 +75,17 @@ def locate_model(name: str, output_dir: Path | None = None, key: str = "model.pa
     path = Path(name).expanduser()
     if path.is_file():
         return ModelSource("config", name, read_json_object(path, key), path.parent)
-    if (path / "config.json").is_file():
-        return ModelSource("folder", name, read_json_object(path / "config.json", key), path)
+    adapter = path if (path / ADAPTER_CONFIG).is_file() else None
+    # A trainer may put the base's config beside an adapter, without its weights.
+    if (path / "config.json").is_file() and (not adapter or any(path.glob("model*.safetensors"))):
+        return ModelSource("folder", name, read_json_object(path / "config.json", key), path, adapter=adapter)
     if not path.is_dir() and name.lower() in PRESETS:
         return ModelSource("preset", name, copy.deepcopy(RELEASES[PRESETS[name.lower()]]), None)
     # A run that has a checkpoint resumes without its source, which may be gone, or changed on the Hub.
     checkpoint = newest_checkpoint(output_dir) if output_dir else None
     if not checkpoint or checkpoint.manifest.config["model"]["path"] != name:
+        if adapter:
+            return _over_its_base(adapter, name, key)
         checkpoint = find_checkpoint(path, key) if path.is_dir() else None
     if checkpoint:
         return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint)
@@ -80,8 +96,23 @@ def locate_model(name: str, output_dir: Path | None = None, key: str = "model.pa
             f"{key}: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)})."
             + did_you_mean(name.lower(), PRESETS)
         )
-    folder = fetch(name, key, ("config.json", *SIDE_FILES))
-    return ModelSource("hub", name, read_json_object(folder / "config.json", key), folder)
+    folder = fetch(name, key, ("config.json", ADAPTER_CONFIG, *SIDE_FILES))
+    adapter = fetch(name, key, (ADAPTER_WEIGHTS, ADAPTER_HEAD)) if (folder / ADAPTER_CONFIG).is_file() else None
+    if adapter and not (folder / "config.json").is_file():
+        return _over_its_base(adapter, name, key)
+    return ModelSource("hub", name, read_json_object(folder / "config.json", key), folder, adapter=adapter)
+
+
+def _over_its_base(adapter: Path, name: str, key: str) -> ModelSource:
+    key = f"{key}: base_model_name_or_path in {adapter / ADAPTER_CONFIG}"
+    base_name = read_adapter_config(adapter).base_model_name_or_path
+    is_usable = base_name not in ("", name) and not (Path(base_name).expanduser() / ADAPTER_CONFIG).is_file()
+    base = locate_model(base_name, key=key) if is_usable else None
+    if not base or base.kind not in ("folder", "hub") or base.adapter:
+        raise UserError(
+            f"{key} is {base_name!r}; it must be a Hugging Face folder or Hub id with no adapter of its own."
+        )
+    return replace(base, name=name, adapter=adapter, base_name=base_name)
 
 
 def locate_tokenizer(name: str) -> Path:

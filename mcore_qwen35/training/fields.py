@@ -8,25 +8,45 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from mcore_qwen35.architecture.values import as_number
 from mcore_qwen35.compat.versions import VERSION
 from mcore_qwen35.config.loading import suggest_key
+from mcore_qwen35.config.schema import OptimizerSection
 from mcore_qwen35.errors import UserError, did_you_mean
 
+_KINDS = {"megatron": TransformerConfig, "optimizer": OptimizerConfig, "ddp": DistributedDataParallelConfig}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "uint8"}  # as Megatron-LM's flags have it
 
 
+def unknown_keys(document: Mapping[str, Any]) -> list[str]:
+    """Returns a line for each key of these sections that is neither ours nor a field of Megatron's config."""
+    lines = []
+    for section, kind in _KINDS.items():
+        fields = [field.name for field in dataclasses.fields(kind) if field.init]
+        ours = OptimizerSection.model_fields if section == "optimizer" else ()
+        for key in document[section] if isinstance(document.get(section), dict) else ():
+            if key not in fields and key not in ours:
+                hint = suggest_key(f"{section}.{key}") or did_you_mean(str(key), fields, f"{section}.")
+                lines.append(
+                    f"Unknown key {section}.{key}: megatron-core {VERSION}'s {kind.__name__} has no such field.{hint}"
+                )
+    return lines
+
+
+def require_known_keys(document: Mapping[str, Any]) -> None:
+    if lines := unknown_keys(document):
+        raise UserError("\n".join(lines))
+
+
 def typed_fields(kind: type, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
-    typed = {}
+    require_known_keys({section: values})
+    fields, typed = {field.name: field for field in dataclasses.fields(kind)}, {}
     for key, value in values.items():
-        if key not in fields:
-            hint = suggest_key(f"{section}.{key}") or did_you_mean(key, fields, f"{section}.")
-            raise UserError(
-                f"Unknown key {section}.{key}: megatron-core {VERSION}'s {kind.__name__} has no such field.{hint}"
-            )
         try:
             typed[key] = _convert(value, fields[key].type)
         except (ValueError, TypeError, KeyError, OverflowError, PydanticUserError):

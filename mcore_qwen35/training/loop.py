@@ -49,7 +49,9 @@ def train(
         drafter = run.standalone
         read = Path(drafter.settings.path).expanduser() if drafter and drafter.settings.path else None
         for name in (drafter.name,) if drafter else (output_folder.EXPORT, output_folder.ADAPTER):
-            check_destination(run.output_dir / name, (start.weights.origin.folder, run.source.folder, read))
+            check_destination(
+                run.output_dir / name, (start.weights.origin.folder, run.source.folder, run.source.adapter, read)
+            )
     join_world(device, run.config.cluster.distributed_timeout_minutes)
     group = host_group(run)
     _require_same_view(start, data, group)
@@ -161,6 +163,8 @@ def _introduce_gpu(run: Run, settings: Settings, device: torch.device) -> None:
 
 
 def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.device) -> None:
+    for warning in run.warnings():
+        note(warning)
     if run.config.model.backend == "auto":
         note(f"model.backend: auto chose {settings.backend}, on the {'GPU' if device.type == 'cuda' else 'CPU'}")
     if settings.transformer.moe_router_force_load_balancing:

@@ -19,6 +19,7 @@ from mcore_qwen35.compat.communicator import PlannedCommunicator
 from mcore_qwen35.compat.versions import take_router_losses
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
+from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
@@ -50,6 +51,7 @@ class Pipeline:
         self.config, self.groups, self.device = bridge.config, bridge.groups, bridge.device
         with on_a_side_stream() if self.config.cuda_graph_impl != "none" else nullcontext():
             self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
+        self._group_size, self._last_count = self.config.microbatch_group_size_per_vp_stage, 0
         self._prefetched: dict[int, list[MicroBatch]] = {}
         if settings.ddp.overlap_grad_reduce:
             self.config.no_sync_func = self._one_for_each_chunk([chunk.no_sync for chunk in self.chunks])
@@ -62,7 +64,7 @@ class Pipeline:
 
         def make_next() -> None:
             if prefetch:
-                following = first + self.run.sizes.global_batch
+                following = first + self.run.sizes.after(first).global_batch
                 self._prefetched[following] = self.inputs(samples, following, repeat=True)
 
         for chunk in self.chunks:
@@ -72,6 +74,9 @@ class Pipeline:
             if chunk.ddp_config.overlap_param_gather and chunk.ddp_config.align_param_gather:
                 chunk.start_param_sync()
         microbatches = self._prefetched.pop(first, None) or self.inputs(samples, first, repeat=True)
+        if self.config.fine_grained_activation_offloading and self._last_count not in (0, len(microbatches)):
+            offload.forget_order()
+        self._last_count = len(microbatches)
         return self._run(microbatches, forward_only=False, before_waiting=make_next)
 
     @torch.no_grad()
@@ -91,13 +96,19 @@ class Pipeline:
 
     def inputs(self, samples: Sequences, first: int, repeat: bool) -> list[MicroBatch]:
         """Consecutive samples share a micro-batch at any DP, so the router loss doesn't depend on DP."""
-        sizes, config, microbatches = self.run.sizes, self.run.config, []
+        sizes, config, microbatches = self.run.sizes.after(first) if repeat else self.run.sizes, self.run.config, []
         for start in range(first, first + sizes.global_batch, sizes.micro_batch)[self.groups.dp.rank() :: sizes.dp]:
             batch = samples.batch(range(start, start + sizes.micro_batch), repeat)
             rows = torch.from_numpy(batch.tokens), torch.from_numpy(batch.labels), batch.lengths
+            weights = None if batch.weights is None else torch.from_numpy(batch.weights)
             microbatches.append(
                 self.bridge.make_microbatch(
-                    *rows, packed=config.data.packing, images=batch.images, first_sample=start, seed=config.train.seed
+                    *rows,
+                    packed=config.data.packing,
+                    weights=weights,
+                    images=batch.images,
+                    first_sample=start,
+                    seed=config.train.seed,
                 )
             )
         return microbatches
@@ -105,7 +116,12 @@ class Pipeline:
     def _run(
         self, microbatches: list[MicroBatch], forward_only: bool, before_waiting: Callable[[], None] = lambda: None
     ) -> Totals:
-        sizes, drafter = self.run.sizes, self.run.drafter
+        sizes, drafter, number = self.run.sizes, self.run.drafter, len(microbatches)
+        if len(self.chunks) > 1:  # A step of a ramp-up may have too few micro-batches for the usual groups.
+            fits = is_valid_group_size(self._group_size, number, sizes.pp)
+            self.config.microbatch_group_size_per_vp_stage = (
+                self._group_size if fits else choose_group_size(number, sizes.pp)
+            )
         counts = [
             (inputs.real_tokens, len(inputs.lm_targets.rows), *(len(step.targets.rows) for step in inputs.drafts))
             for inputs in microbatches
@@ -115,14 +131,14 @@ class Pipeline:
         tokens, *targets = totals.tolist()
 
         # Each loss is a mean over the global batch's targets. Megatron goes on to average over micro-batches and DP.
-        averaged_over = sizes.microbatches * sizes.dp
+        averaged_over = number * sizes.dp
         weights = (
             [1.0, *(share * drafter.loss_scaling_factor for share in drafter.shares(targets[1:]))] if drafter else [1.0]
         )
         scales = [averaged_over / max(1, count) * weight for count, weight in zip(targets, weights, strict=True)]
         sums = torch.zeros(2, len(targets), dtype=torch.float64, device=self.device)
         accumulator = LossAccumulator(
-            scales, sums[0], sums[1] if forward_only else None, lambda: sizes.cp / sizes.microbatches, in_place=True
+            scales, sums[0], sums[1] if forward_only else None, lambda: sizes.cp / number, in_place=True
         )
 
         def forward_step(remaining: Iterator[MicroBatch], chunk: Any, return_schedule_plan: bool = False) -> Any:
@@ -135,7 +151,7 @@ class Pipeline:
             forward_step_func=forward_step,
             data_iterator=[iter(microbatches) for _ in self.chunks],
             model=self.chunks,
-            num_microbatches=len(microbatches),
+            num_microbatches=number,
             seq_length=seq * sizes.cp,
             micro_batch_size=batch,
             forward_only=forward_only,
@@ -158,7 +174,7 @@ class Pipeline:
             self.groups.pp,
             self.config,
             self.run.placement,
-            self.run.sizes.microbatches,
+            len(microbatches),
             lambda names, number: self.boundary_shape(names, microbatches[number]),
         )
 

@@ -15,7 +15,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.model.config import construct
 from mcore_qwen35.model.config_checks import check_overlap, check_values
-from mcore_qwen35.training.fields import typed_fields
+from mcore_qwen35.training.fields import require_known_keys, typed_fields
 from mcore_qwen35.training.megatron_config import check_fp8_sizes, transformer_config
 from mcore_qwen35.training.muon import MUON_DEFAULTS, check_muon
 
@@ -38,6 +38,7 @@ class Settings:
 
 def megatron_settings(run: Run, device_type: str) -> Settings:
     backend = choose_backend(run.config.model.backend, device_type)
+    require_known_keys(passthrough(run.config))
     transformer = transformer_config(run, backend, device_type)
     if uses_flash_linear(transformer, device_type):
         flash_linear.functions()
@@ -101,10 +102,11 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
 
 def check_without_transformer_engine(run: Run) -> None:
     """Checks as much of the settings that need Transformer Engine as can be known where it is absent."""
-    optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
-    _check_support(optimizer, typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp), "meta")
     # This machine's Megatron may be older than the cluster's, and lack the graphs' keys.
     known = {key: value for key, value in run.config.megatron.items() if not key.startswith("cuda_graph_")}
+    require_known_keys(passthrough(run.config) | {"megatron": known})
+    optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
+    _check_support(optimizer, typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp), "meta")
     check_values(asked := typed_fields(TransformerConfig, "megatron", known))
     if asked.get("overlap_moe_expert_parallel_comm"):
         check_overlap(run.architecture, run.placement, run.sizes.ep)

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -57,7 +58,8 @@ def iteration_to_measure(run: Run, done: int) -> int | None:
 @contextlib.contextmanager
 def measured(trainer: Trainer, group: dist.ProcessGroup) -> Iterator[None]:
     """All ranks put it around a step. Their clocks start together, and each pipeline rank's first process reports."""
-    run, config = trainer.run, trainer.settings.transformer
+    run = replace(trainer.run, sizes=trainer.run.sizes.after(trainer.consumed_samples))
+    config = trainer.settings.transformer
     dist.barrier(group)
     config.timers = timers = _Timers(Clock(trainer.pipeline.device))
     timers.start("iteration")
@@ -68,7 +70,9 @@ def measured(trainer: Trainer, group: dist.ProcessGroup) -> Iterator[None]:
     timers.stop("iteration")
     reports = group.rank() % (run.sizes.world // run.sizes.pp) == 0
     gathered: list[Any] | None = [None] * group.size() if group.rank() == 0 else None
-    dist.gather_object(list(_events(trainer, timers)) if reports else [], gathered, dst=0, group=group)
+    dist.gather_object(
+        list(_events(trainer, timers, run.sizes.microbatches)) if reports else [], gathered, dst=0, group=group
+    )
     if events := [event for some in gathered or () for event in some]:
         if run.sizes.pp > 1:
             say(f"In iteration {trainer.iteration}, {slowest(run, events)}")
@@ -77,13 +81,9 @@ def measured(trainer: Trainer, group: dist.ProcessGroup) -> Iterator[None]:
             say(f"Wrote that iteration's timeline to {run.output_dir / TRACE}")
 
 
-def _events(trainer: Trainer, timers: _Timers) -> Iterator[Event]:
+def _events(trainer: Trainer, timers: _Timers, microbatches: int) -> Iterator[Event]:
     rank, stages = trainer.groups.pp.rank(), [stage.plan.index for stage in trainer.stages]
-    order = (
-        len(stages),
-        trainer.run.sizes.microbatches,
-        trainer.settings.transformer.microbatch_group_size_per_vp_stage,
-    )
+    order = len(stages), microbatches, trainer.settings.transformer.microbatch_group_size_per_vp_stage
     orders = {name: iter(chunk_order(*order, backward)) for name, backward in _PASSES.items()}
     names, *marks = zip(*timers.spans, strict=True)
     for name, start, end in zip(names, *map(timers.clock.seconds, marks), strict=True):

@@ -51,7 +51,8 @@ class Trainer:
         """`prefetch` promises that the next step reads on in the same samples."""
         started = time.perf_counter()
         seed_generators(self.run, self.groups, self.iteration)
-        if self._graphs:
+        batch = self.run.sizes.after(self.consumed_samples).global_batch
+        if self._graphs and batch == self.run.sizes.global_batch:  # The steps of a ramp-up differ, and so stay eager.
             self._graphs.begin_step()
         self.optimizer.zero_grad()
         totals = self.pipeline.forward_backward(samples, self.consumed_samples, prefetch)
@@ -63,7 +64,7 @@ class Trainer:
         self.schedule.step(1)
         self.iteration += 1
         self.optimizer_steps += 1
-        self.consumed_samples += self.run.sizes.global_batch
+        self.consumed_samples += batch
         return {
             "iteration": self.iteration,
             **losses,
@@ -137,7 +138,7 @@ def build_schedule(run: Run, optimizer: MegatronOptimizer) -> OptimizerParamSche
         init_lr=section.lr_warmup_init,
         max_lr=section.lr,
         min_lr=section.min_lr,
-        lr_warmup_steps=section.lr_warmup_iters,
+        lr_warmup_steps=run.lr_warmup_iters,
         lr_decay_steps=run.lr_decay_iters,
         lr_decay_style=section.lr_decay_style,
         start_wd=section.weight_decay,

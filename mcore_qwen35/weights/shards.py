@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mcore_qwen35.compat.fp8_weights import is_quantised, set_quantised
 from mcore_qwen35.hf.boxes import Box, Source
+from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class ShardedParameter:
         )
         for shard, box, view in self.views(parameter if wide is None else wide):
             source.read_into(shard.key, box, view)
+        if (held := sum(shard.box.size for shard in self.shards)) < parameter.numel():
+            parameter.detach().view(-1)[held:].zero_()
         if wide is not None:
             set_quantised(parameter, wide)
 
@@ -59,10 +62,24 @@ def sharded_parameters(chunk: Any) -> list[ShardedParameter]:
     entries = nested_values(chunk.sharded_state_dict())
     by_id = {id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)}
     return [
-        ShardedParameter(parameter, _shards(entry), not any(entry.replica_id[:2]), is_main_replica(entry.replica_id))
+        ShardedParameter(
+            parameter,
+            tuple(_unpadded(shard, chunk.architecture.vocab_size) for shard in _shards(entry)),
+            not any(entry.replica_id[:2]),
+            is_main_replica(entry.replica_id),
+        )
         for parameter in chunk.parameters()
         for entry in [by_id[id(parameter)]]
     ]
+
+
+def _unpadded(shard: Shard, vocab_size: int) -> Shard:
+    """The rows that pad the vocabulary are in no shard, and so in no checkpoint or export. They hold zeros."""
+    if shard.key not in (EMBEDDING, OUTPUT):
+        return shard
+    first, rows = shard.box.offset[0], shard.box.shape[0]
+    box = shard.box.along(0, first, min(rows, max(0, vocab_size - first)))
+    return Shard(shard.key, (vocab_size, *shard.global_shape[1:]), box, shard.start)
 
 
 def _shards(entry: ShardedTensor | ShardedTensorFactory) -> tuple[Shard, ...]:

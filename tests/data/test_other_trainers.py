@@ -8,6 +8,7 @@ import pytest
 from mcore_qwen35 import UserError
 from tests.data.test_chat import HELLO, TOOLS, call, say, short
 from tests.support.chat import documents
+from tests.support.tiny import write_rows
 
 WELL = "I'm doing very well, thank you!"
 
@@ -92,7 +93,9 @@ def test_what_is_not_used_is_counted(chat, template, messages, words):
         (HELLO[1] | {"lossMask": 0}, "`lossMask` looks like a mask"),
         (say("assistant", [part("a", token_weights=[1])]), "`token_weights` looks like a mask"),
         (CALLING | {"tool_calls": [ADD | {"loss": False}]}, "`loss` looks like a mask"),
-        (HELLO[1] | {"loss_scale": 0.5}, "`loss_scale` must be true or false"),
+        (HELLO[1] | {"loss_scale": -0.5}, "`loss_scale` must be a number from 0"),
+        (HELLO[1] | {"weight": "nan"}, "`weight` must be a number from 0"),
+        (say("assistant", [part("a", weight=0.5)]), "Weigh the message"),
         (HELLO[1] | {"train_detail": spans((2, 9, True))}, "within the content's 5 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -133,3 +136,13 @@ def test_a_cell_that_reads_like_a_header_stays_a_cell(data, marked, tmp_path, ro
     assert [text[1:].partition("<|")[0] for text in texts] == rows
     with pytest.raises(UserError, match="this has id, body"):
         data(train=path)
+
+
+def test_a_replys_weight_lies_on_its_own_tokens_through_truncation_and_a_blend(data, tokenizer, tmp_path):
+    messages = [HELLO[0], HELLO[1] | {"loss_scale": 0.25}, HELLO[0], say("assistant", WELL, weight=0.5)]
+    files = [write_rows(tmp_path / f"{at}.jsonl", [{"messages": row}]) for at, row in enumerate((messages, HELLO))]
+    length = len(tokenizer.apply_chat_template(messages, return_dict=False)) - 2
+    batch = data(train=files, seq_length=length).train.batch(range(2))
+    learnt = {weight: (batch.weights == weight) & (batch.labels != -100) for weight in (0.25, 0.5, 1)}
+    texts = {weight: tokenizer.decode(batch.tokens[at]) for weight, at in learnt.items()}
+    assert texts == {0.25: "Hello<|im_end|>", 0.5: WELL, 1: "Hello<|im_end|>"}

@@ -77,3 +77,13 @@ def test_each_part_is_one_launch_each_way_and_only_in_the_captured_order(job):
 )
 def test_where_they_cannot_work_the_reason_is_given(base, changes, words):
     command("check", base(moe=False), {"model": {"backend": "auto"}}, graphs("attn"), changes).assert_refused(words)
+
+
+def test_they_wait_for_a_growing_batch_which_offload_follows(job, one_rank):
+    ramp = {"train": {"rampup_batch_size": [1, 1, 1], "global_batch_size": 2}}
+    offload = {
+        "fine_grained_activation_offloading": True,
+        "offload_modules": ["moe_act"],
+        "min_offloaded_tensor_size": 1,
+    }
+    assert_same_training(train(job, ramp, graphs("attn"), {"megatron": offload}), one_rank(job, ramp))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.commands import assert_identical, command, into, read_checkpoint, read_safetensors
+from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics, read_safetensors
 from tests.support.compare import assemble, assert_close, assert_same_training, relative_error
 from tests.support.ranks import on_one_rank
 from tests.support.reference import Reference
@@ -187,3 +187,20 @@ def test_detached_head_trains_and_the_trunk_gets_the_gradients_of_a_run_without_
     assert_close(detached, assemble(one_rank(*documents, {"mtp": {"num_steps": 0}}, steps=1).gradients))
     attached = assemble(one_rank(*documents, steps=1).gradients)
     assert_close(head, {key: attached[key] for key in head})
+
+
+def test_dropout_changes_training_and_survives_recompute(base):
+    """Comparing the runs also requires the copies of a factor on TP ranks to stay equal."""
+    documents, dropout = (base(moe=False), LORA, {"train": {"micro_batch_size": 4}}), {"lora": {"dropout": 0.3}}
+    sizes = parallel(tp=2, sp=False)
+    plain, dropped = train(*documents, sizes), train(*documents, dropout, sizes)
+    assert dropped.metrics[0]["lm_loss"] == plain.metrics[0]["lm_loss"]  # B is still zero.
+    assert dropped.metrics[0]["grad_norm"] != pytest.approx(plain.metrics[0]["grad_norm"], rel=1e-3)
+    assert_same_training(train(*documents, dropout, sizes, {"megatron": {"recompute_granularity": "full"}}), dropped)
+
+
+def test_with_dropout_validation_sees_the_merged_model(base, rows, tmp_path):
+    document = merged(base(), LORA, {"lora": {"dropout": 0.5}, "optimizer": {"lr": 0.05}}, into(tmp_path, export=True))
+    command("train", document, {"train": {"micro_batch_size": 4}}, parallel(tp=2, etp=2)).succeeded()
+    expected = Reference(tmp_path / "hf").losses(rows[:5])[0].item()
+    assert read_metrics(tmp_path)[-1]["valid_lm_loss"] == pytest.approx(expected, rel=1e-5)

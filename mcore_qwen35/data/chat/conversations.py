@@ -32,14 +32,14 @@ _UNREAD, _SHADOW = "unread fields", "shadow of the content"
 class Conversation:
     where: str
     messages: list[dict[str, Any]]
-    supervised: list[int]  # the assistant's messages that the row lets us learn
+    supervised: dict[int, float]  # the assistant's messages that the row lets us learn, with their weights
     variables: dict[str, Any]  # for the template, `tools` among them
     files: tuple[ImageFile, ...] = ()  # an image for each placeholder in the messages
     shadows: dict[int, str] = field(default_factory=dict)  # `masks.shadow_of` the messages that are learnt in part
     unread: tuple[str, ...] = ()  # the fields of its messages, parts and calls that only a template could read
 
 
-_Message = tuple[dict[str, Any], bool]  # and whether it may be learnt
+_Message = tuple[dict[str, Any], float]  # and the weight of its losses
 
 
 def read_conversation(parts: dict[str, Any], where: str) -> Conversation:
@@ -58,7 +58,7 @@ def read_conversation(parts: dict[str, Any], where: str) -> Conversation:
     unread = dict.fromkeys(name for message, _ in listed for name in message.pop(_UNREAD, ()))
     shadows = {index: message.pop(_SHADOW) for index, (message, _) in enumerate(listed) if _SHADOW in message}
     files = take_images([message for message, _ in listed], parts, where)
-    supervised = [index for index, (message, learnt) in enumerate(listed) if learnt and _is_a_reply(message)]
+    supervised = {index: weight for index, (message, weight) in enumerate(listed) if weight and _is_a_reply(message)}
     return Conversation(where, [message for message, _ in listed], supervised, variables, files, shadows, tuple(unread))
 
 
@@ -122,16 +122,18 @@ def _is_messages(value: Any) -> bool:
 def _messages(value: Any, where: str) -> list[_Message]:
     listed: list[_Message] = []
     for number, written in enumerate(_objects(value, f"{where}: the conversation"), start=1):
-        message, learnt = _message(written, f"{where}: message {number}")
+        message, weight = _message(written, f"{where}: message {number}")
         if message["role"] != "call":
-            listed.append((message, learnt))
+            listed.append((message, weight))
         elif listed and listed[-1][0]["role"] == "assistant":
             # A call that is written as a message of its own belongs to the reply before it.
-            if listed[-1][1] != learnt:
-                raise UserError(f"{where}: message {number} is a part of the reply before it, but has another `loss`.")
+            if listed[-1][1] != weight:
+                raise UserError(
+                    f"{where}: message {number} is a part of the reply before it, but has another `loss` or weight."
+                )
             _join_call(listed[-1][0], message, f"{where}: message {number}")
         else:
-            listed.append((message | {"role": "assistant"}, learnt))
+            listed.append((message | {"role": "assistant"}, weight))
     return listed
 
 
@@ -156,7 +158,7 @@ def _message(written: dict[str, Any], where: str) -> _Message:
     if (role := _ROLES.get(fold(str(name)))) is None:
         raise UserError(f"{where} has the role {repr(name)[:40]}. The roles are system, user, assistant and tool.")
     flags = {flag: fields.pop(flag) for flag in masks.FLAGS if flag in fields}
-    learnt = masks.is_learnt(flags, where)
+    weight = masks.weight_of(flags, where)
     details = next(filter(None, [structured(fields.pop(name, None)) for name in masks.DETAILS]), None)
     calls: Any = next(filter(None, [fields.pop(name, None) for name in ("tool_calls", "function_call")]), [])
     reasons = [_content(fields.pop(name), f"{where}: `{name}`")[0] for name in _REASONING if name in fields]
@@ -177,9 +179,9 @@ def _message(written: dict[str, Any], where: str) -> _Message:
         raise UserError(f"{where} has no `content`.")
     if len(set(map(str.strip, reasoning))) > 1:
         unread.append("a second, different reasoning")
-    if role not in ("assistant", "call") and learnt and (flags or details):
+    if role not in ("assistant", "call") and weight and (flags or details):
         unread.append(f"a mark to learn a {role} message")
-    return {"role": role, "content": text, **fields, **image_sources(content), **extras}, learnt
+    return {"role": role, "content": text, **fields, **image_sources(content), **extras}, weight
 
 
 def _of_parts(content: Any, details: Any, where: str) -> dict[str, Any]:

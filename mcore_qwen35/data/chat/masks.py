@@ -1,5 +1,6 @@
 """Reads what a message says about being learnt, as each trainer's format writes it."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -7,32 +8,40 @@ from typing import Any
 from mcore_qwen35.data.readers.columns import fold, structured
 from mcore_qwen35.errors import UserError
 
-_LEARNT = (
-    "loss",
-    "weight",
-    "train",
-    "training",
-    "trainable",
-    "loss_mask",
-    "step_loss_mask",
-    "loss_weight",
-    "loss_scale",
-)
-FLAGS = (*_LEARNT, "masked")
+_SWITCHES = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask", "masked")
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+FLAGS = (*_SWITCHES, *_WEIGHTS)
+MAX_WEIGHT = 1000
 DETAILS = ("train_detail", "training_detail")
-_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_WORDS = {"true": 1, "false": 0}
 _LIKE_A_MASK = re.compile(r"(?<![a-z])(loss(es)?|mask(s|ed)?|weights?|train(ing|able)?|learn|supervised?)(?![a-z])")
 # It stands for each character that isn't learnt, in a copy of the text that goes through the template too.
 SKIPPED = "\ue000"
 _ACTED_ON = re.compile(r"^\s+|\s+$|\s*</?think>\s*|<\|\w+\|>")  # by templates, and so left as they are
 
 
+def weight_of(fields: dict[str, Any], where: str) -> float:
+    """Returns the factor on a message's losses, which is 0 for context."""
+    factors = set()
+    for name in (name for name in FLAGS if fields.get(name) is not None):
+        try:
+            value = float(_WORDS.get(written := fold(str(fields[name])), written))
+        except ValueError:
+            value = math.nan
+        if not (0 <= value <= MAX_WEIGHT if name in _WEIGHTS else value in (0, 1)):
+            allowed = f"a number from 0 to {MAX_WEIGHT}" if name in _WEIGHTS else "true or false, or 1 or 0"
+            raise UserError(f"{where}: `{name}` must be {allowed}; it is {repr(fields[name])[:40]}.")
+        factors.add(1 - value if name == "masked" else value)
+    return math.prod(factors)
+
+
 def is_learnt(fields: dict[str, Any], where: str) -> bool:
-    """`fields` are those of a message or of one of its parts."""
-    given = {name: _VALUES.get(fold(str(fields[name]))) for name in FLAGS if fields.get(name) is not None}
-    for name in (name for name, flag in given.items() if flag is None):
-        raise UserError(f"{where}: `{name}` must be true or false, or 1 or 0; it is {repr(fields[name])[:40]}.")
-    return all(flag != (name == "masked") for name, flag in given.items())
+    """`fields` are those of a part or a span of a message."""
+    if (weight := weight_of(fields, where)) not in (0, 1):
+        raise UserError(
+            f"{where}: a part of a reply is learnt or not, and this one weighs {weight}. Weigh the message."
+        )
+    return bool(weight)
 
 
 def refuse_unknown_masks(names: Iterable[str], where: str) -> None:

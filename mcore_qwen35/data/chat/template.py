@@ -11,14 +11,13 @@ from mcore_qwen35.data.chat import masks
 from mcore_qwen35.data.chat.conversations import Conversation
 from mcore_qwen35.data.images.files import ImageFile
 from mcore_qwen35.data.images.rows import IMAGE_TOKEN, TAG, count_placeholders, with_image_parts
-from mcore_qwen35.data.readers.notes import Notes
+from mcore_qwen35.data.readers.notes import UNREAD, Notes
 from mcore_qwen35.data.readers.streams import checked_text
 from mcore_qwen35.errors import UserError
 
 _REPLY = re.compile(r"<\|im_start\|>assistant\n(.*?<\|im_end\|>)", re.DOTALL)
 _EMPTY_THINK = re.compile(r"<think>\s*</think>\n*")
 _THINK_TAG = re.compile("</?think>")
-_MOST_NAMED = 20
 _TOOL_RESPONSE = re.compile(r"<tool_response>.*</tool_response>", re.DOTALL)  # Qwen's template takes it for no query
 
 
@@ -26,7 +25,7 @@ _TOOL_RESPONSE = re.compile(r"<tool_response>.*</tool_response>", re.DOTALL)  # 
 class Rendered:
     where: str
     text: str
-    spans: list[tuple[int, int]]  # the supervised characters
+    spans: list[tuple[int, int, float]]  # the supervised characters, and their weight
     files: tuple[ImageFile, ...]
 
 
@@ -36,7 +35,6 @@ class Renderer:
         options = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*options, "messages", "conversations"} - {"tools", "documents"}
         self._read_by_template = set(re.findall(r"""(?:\.|\[['"]|get\(['"])(\w+)""", template))
-        self._named: set[str] = set()
 
     def prompt(self, row: Conversation) -> str:
         """Returns the text after which the assistant's next reply begins."""
@@ -53,7 +51,7 @@ class Renderer:
             row = replace(row, messages=without) if self.data.drop_null_arguments else row
         if not (planned := self._plan(row)):
             self.notes.add("rows with nothing supervised dropped", row.where)
-        elif _disarmed([row.messages, row.variables]) != [row.messages, row.variables]:
+        elif _has_marker([row.messages, row.variables]):
             self.notes.add("rows with a turn marker typed in them", row.where)
         if any(TAG in message["content"] for message in row.messages):
             self.notes.add(f"rows with {TAG} read as text", row.where)
@@ -61,12 +59,8 @@ class Renderer:
             yield self._sample(row, row.messages[:end], supervised)
 
     def _name_unread(self, row: Conversation) -> None:
-        unread = [name[:40] for name in row.unread if name not in self._read_by_template]
-        self._named.update(unread[: _MOST_NAMED - len(self._named)])
-        for name in dict.fromkeys(name if name in self._named else "yet other fields" for name in unread):
-            self.notes.add(
-                f"rows with {name if ' ' in name else f'`{name}`'} in a message, which is not read", row.where
-            )
+        for name in dict.fromkeys(name[:40] for name in row.unread if name not in self._read_by_template):
+            self.notes.add(UNREAD.format(name if " " in name else f"`{name}`"), row.where)
 
     def _check_variables(self, row: Conversation) -> None:
         if reserved := sorted(self._reserved & row.variables.keys()):
@@ -75,7 +69,7 @@ class Renderer:
     def _plan(self, row: Conversation) -> list[tuple[int, list[int]]]:
         """Returns how many messages each sample holds, and which of them it trains on."""
         if self.data.supervised_turns == "all":
-            return [(len(row.messages), row.supervised)] if row.supervised else []
+            return [(len(row.messages), list(row.supervised))] if row.supervised else []
         # A turn is all that the assistant says between two of the user's messages. A greeting joins the first.
         turns: dict[int, list[int]] = {}
         asked = 0
@@ -90,8 +84,8 @@ class Renderer:
     def _sample(self, row: Conversation, messages: list[dict[str, Any]], supervised: list[int]) -> Rendered:
         text = outline = checked_text(self._render(messages, row.variables, row.where), row.where, "a message")
         # Replies are looked for in a copy whose only markers are the template's own. It has the same length.
-        if (disarmed := _disarmed([messages, row.variables])) != [messages, row.variables]:
-            outline = self._render(disarmed[0], disarmed[1], row.where)
+        if _has_marker([messages, row.variables]):
+            outline = self._render(_disarmed(messages), _disarmed(row.variables), row.where)
             if _disarmed(outline) != _disarmed(text):
                 raise UserError(
                     f"{row.where}: the chat template acts on a turn marker that is typed in a message, "
@@ -115,7 +109,8 @@ class Renderer:
                 lost_text |= any(piece not in text[start:end] for piece in pieces)
                 if not self.data.supervise_empty_think and (empty := _EMPTY_THINK.match(text, start, end)):
                     start = empty.end()
-                spans += masks.learnt_spans(shadow, start, end) if index in row.shadows else [(start, end)]
+                learnt = masks.learnt_spans(shadow, start, end) if index in row.shadows else [(start, end)]
+                spans += [(*span, row.supervised[index]) for span in learnt]
         if lost_text:
             self.notes.add("rows with text of a reply that the template leaves out, as before a think block", row.where)
         if lost_reasoning:
@@ -171,6 +166,11 @@ def _without_null_arguments(message: dict[str, Any]) -> dict[str, Any]:
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _has_marker(value: Any) -> bool:
+    written = repr(value)
+    return "<|im_start|>" in written or "<|im_end|>" in written
 
 
 def _disarmed(value: Any) -> Any:

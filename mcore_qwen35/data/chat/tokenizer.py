@@ -1,6 +1,7 @@
 """The model's tokenizer and chat template."""
 
 import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from mcore_qwen35.sources.text_files import read_json_object, read_text
 # Qwen's tokenizers name the chat marker <|im_end|> as their end of sequence; documents end with this.
 _END_OF_TEXT = "<|endoftext|>"
 _MAX_TEMPLATE_BYTES = 2**20
+_HOLD_A_TEMPLATE = ("tokenizer_config.json", "chat_template.json")
 
 
 class NoTemplateError(UserError):
@@ -59,7 +61,7 @@ def chat_template(own: Path | None, folder: Path | None) -> str:
         return read_text(own, "data.chat_template", _MAX_TEMPLATE_BYTES)
     if folder and (folder / "chat_template.jinja").is_file():
         return read_text(folder / "chat_template.jinja", "The chat template", _MAX_TEMPLATE_BYTES)
-    for name in ("tokenizer_config.json", "chat_template.json"):
+    for name in _HOLD_A_TEMPLATE:
         if folder and (folder / name).is_file():
             template = read_json_object(folder / name, "The tokenizer").get("chat_template")
             if isinstance(template, str):
@@ -68,3 +70,15 @@ def chat_template(own: Path | None, folder: Path | None) -> str:
         f"Conversations need a chat template, and {folder or 'a preset'} has none. "
         "Set model.tokenizer to a chat model's, or data.chat_template to a Jinja file."
     )
+
+
+def with_chat_template(files: dict[str, bytes], own: Path) -> dict[str, bytes]:
+    """Returns a model's side files with the user's template in each place where a server may look for one."""
+    template = chat_template(own, None)
+    held = {name: json.loads(files[name]) for name in _HOLD_A_TEMPLATE if name in files}
+    replaced = {
+        name: json.dumps(values | {"chat_template": template}, indent=2).encode()
+        for name, values in held.items()
+        if "chat_template" in values
+    }
+    return files | replaced | {"chat_template.jinja": template.encode()}

@@ -114,8 +114,8 @@ def _placed(row: "Tokens", processor: Processor, run: Run, ignore: int) -> "Toke
     repeats, marked = np.ones_like(row.ids), row.ids == placeholder
     if marked.sum() == len(images):
         repeats[marked] = sizes
-    ids, labels = row.ids.repeat(repeats), np.where(marked, ignore, row.labels).repeat(repeats)
-    places, ends = np.flatnonzero(ids == placeholder), sizes.cumsum()
+    row = replace(row, labels=np.where(marked, ignore, row.labels)).select(np.arange(len(repeats)).repeat(repeats))
+    places, ends = np.flatnonzero(row.ids == placeholder), sizes.cumsum()
     if len(places) != ends[-1] or (places[ends - 1] - places[ends - sizes] != sizes - 1).any():
         raise UserError(
             f"{row.where}: the row has {counted(len(images), 'image')}, of {', '.join(map(str, sizes))} tokens, but "
@@ -123,4 +123,4 @@ def _placed(row: "Tokens", processor: Processor, run: Run, ignore: int) -> "Toke
             f"of as many as it has tokens. The tokenizer must give {IMAGE_TOKEN} that id."
         )
     placed = (replace(image, start=int(start)) for image, start in zip(images, places[ends - sizes], strict=True))
-    return replace(row, ids=ids, labels=labels, images=tuple(placed))
+    return replace(row, images=tuple(placed))

@@ -13,6 +13,7 @@ from mcore_qwen35.errors import UserError
 _Names = dict[str, tuple[str, ...]]  # for each part of a row, the usual names of its column
 
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+LOSS_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "token_weights", "weights")
 IMAGES: _Names = {"images": ("images", "image", "image_paths", "image_path")}
 _CHAT: _Names = IMAGES | {
     "system": ("system", "system_prompt"),
@@ -24,7 +25,7 @@ _PAIR: _Names = _CHAT | {"history": ("history",), "reasoning": ("reasoning_conte
 _FORMATS: dict[Format, tuple[_Names, _Names]] = {
     "tokens": (
         {"input_ids": ("input_ids",)},
-        IMAGES | {name: (name,) for name in ("labels", "attention_mask", *LOSS_MASKS)},
+        IMAGES | {name: (name,) for name in ("labels", "attention_mask", *LOSS_MASKS, *LOSS_WEIGHTS)},
     ),
     "messages": ({"messages": ("messages", "conversations", "conversation")}, _CHAT),
     "alpaca": (

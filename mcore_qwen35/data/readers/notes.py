@@ -3,6 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+UNREAD = "rows with {} in a message, which is not read"
+_MOST_KINDS = 30
+
 
 @dataclass
 class Notes:
@@ -13,6 +16,16 @@ class Notes:
     def add(self, what: str, where: str) -> None:
         self.counts[what] += 1
         self.first.setdefault(what, where)
+
+    def extend(self, later: "Notes") -> None:
+        """Rows may have any number of unread fields, so only the first few are counted by name."""
+        for what, count in later.counts.items():
+            is_one_more = what not in self.counts and len(self.counts) >= _MOST_KINDS
+            name = (
+                UNREAD.format("yet other fields") if is_one_more and what.endswith(UNREAD.partition("{}")[2]) else what
+            )
+            self.counts[name] += count
+            self.first.setdefault(name, later.first[what])
 
     def lines(self) -> list[str]:
         counted = [f"{count:,} {what} (first: {self.first[what]})" for what, count in self.counts.items()]

@@ -72,7 +72,9 @@ def make_blocks(host: HostBatch, drafter: DFlashConfig, most: int) -> tuple[tupl
         blocks = (targets != IGNORE).nonzero()[:, 0]
         before, (batch, length) = anchors[blocks] + slot - 1, host.tokens.shape
         teacher_rows = before % length * batch + before // length
-        return DraftStep(None, Targets(moved(blocks * size + slot), moved(targets[blocks])), moved(teacher_rows))
+        weights = () if host.weights is None else (host.weights.flatten()[before],)
+        own = Targets(*map(moved, (blocks * size + slot, targets[blocks], *weights)))
+        return DraftStep(None, own, moved(teacher_rows))
 
     starts = own - positions[own]
     count = max(1, _ROWS_AT_ONCE // size)

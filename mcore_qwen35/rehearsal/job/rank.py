@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mcore_qwen35.compat import offload
 from mcore_qwen35.compat.optimizer_state import owned_states
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.rehearsal import lone_rank
@@ -64,7 +63,6 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
         phases[len(history)] = "a step"
         _set_microbatches(trainer, run, microbatches)
         if settings.transformer.fine_grained_activation_offloading:  # Its first step differs from the others.
-            offload.forget_order()
             trainer.step(samples)
         COUNTS.clear()
         lone_rank.EVENTS.clear()
@@ -87,7 +85,7 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
 
 
 def _set_microbatches(trainer: Trainer, run: Run, count: int) -> None:
-    sizes = replace(run.sizes, global_batch=count * run.sizes.micro_batch * run.sizes.dp)
+    sizes = replace(run.sizes, global_batch=count * run.sizes.micro_batch * run.sizes.dp, rampup=None)
     trainer.run = trainer.pipeline.run = replace(run, sizes=sizes)
 
 

@@ -14,10 +14,10 @@ from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 def export(checkpoint: Checkpoint, destination: Path, progress: Progress, source: Path | None = None) -> None:
     manifest, origin = checkpoint.manifest, checkpoint.manifest.origin
     origin = origin.model_copy(update={"folder": source}) if source and origin.folder else origin
-    check_destination(destination, (checkpoint.folder, origin.folder))
+    check_destination(destination, (checkpoint.folder, origin.folder, origin.adapter))
     with contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors:
         # A run of no steps was asked to convert, so it gets plain weights.
-        untouched = checkpoint.trunk_is_untouched and manifest.optimizer_steps > 0
+        untouched = checkpoint.trunk_is_untouched and max(manifest.optimizer_steps, manifest.iteration) > 0
         tower = tensors.shapes_under(VISION_PREFIX)
         plan = ExportPlan(checkpoint.model_config(), origin, checkpoint.has_mtp, untouched, tower)
         with replacing(destination, manifest.iteration) as folder:

@@ -57,6 +57,7 @@ class Saver:
             config=self.run.resolved(),
             chosen=list(self.run.chosen),
             origin=self.start.weights.origin,
+            has_optimizer=not self.run.config.train.no_save_optim,
             has_vision=bool(self.run.vision),
             trunk_is_the_origins=self.start.weights.trunk_is_the_origins
             and not (self.run.config.train.trainable.changes_trunk_weights and trainer.iteration),

@@ -1,7 +1,7 @@
 """Where a run starts: its own newest checkpoint, else `model.path`. All of it is checked before a model is built."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,14 +10,15 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.bridge.initial import InitialWeights, pretrained_weights, random_weights, with_tower
 from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, refusal
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.data.chat.tokenizer import with_chat_template
 from mcore_qwen35.drafters.files import stored_drafter
 from mcore_qwen35.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.drafters.registry import saved_drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Source
-from mcore_qwen35.hf.origin import fingerprints, random_origin
+from mcore_qwen35.hf.origin import adapter_fingerprints, fingerprints, random_origin
 from mcore_qwen35.hf.tensor_files import list_tensors
-from mcore_qwen35.lora.table import adapted_layers
+from mcore_qwen35.lora.table import Adapted, adapted_layers
 from mcore_qwen35.runtime.console import note
 from mcore_qwen35.sources.checkpoints import Checkpoint, Origin, find_checkpoint
 from mcore_qwen35.sources.image_processor import PROCESSOR_FILE, processor_config
@@ -43,7 +44,10 @@ def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None) 
     if resumed:
         files = _model_files(resumed.model_config(), resumed.model_folder, run)
         weights = saved_weights(run, resumed, _same_origin(run, resumed))
-        return Start(weights, files, resumed.manifest.optimizer_steps, resumed, resumed.manifest.parent_id)
+        manifest = resumed.manifest
+        if not manifest.has_optimizer and 0 < manifest.iteration < run.train_iters:
+            note(f"warning: {resumed.folder} was saved with train.no_save_optim, so the optimizer starts anew.")
+        return Start(weights, files, manifest.optimizer_steps * manifest.has_optimizer, resumed, manifest.parent_id)
     steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
     parent = run.source.checkpoint
     if parent:
@@ -55,9 +59,11 @@ def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None) 
 
 def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> dict[str, bytes]:
     places = dict.fromkeys(SIDE_FILES, folder)
-    if run.config.model.tokenizer:
+    if run.config.model.tokenizer or run.source.adapter:
         places |= dict.fromkeys(TOKENIZER_FILES, run.tokenizer_folder())
     files = {name: (place / name).read_bytes() for name, place in places.items() if place and (place / name).is_file()}
+    if run.config.data.chat_template:
+        files = with_chat_template(files, run.config.data.chat_template)
     if run.vision and PROCESSOR_FILE not in files:
         files[PROCESSOR_FILE] = json.dumps(processor_config(run.vision, folder, run.tokenizer_folder())).encode()
     return files | {"config.json": json.dumps(config, indent=2).encode()}
@@ -70,8 +76,10 @@ def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
         return origin
     moved, folder = "model.path" in changed_keys(run, resumed), source.weights_folder()
     try:
-        if fingerprints(list_tensors(folder)) == origin.fingerprints:
-            return origin.model_copy(update={"folder": folder.resolve()})
+        adapter = source.adapter.resolve() if source.adapter else None
+        found = fingerprints(list_tensors(folder)), adapter_fingerprints(adapter)
+        if found == (origin.fingerprints, origin.adapter_fingerprints):
+            return origin.model_copy(update={"folder": folder.resolve(), "adapter": adapter})
     except UserError:
         if moved:
             raise
@@ -84,6 +92,10 @@ def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
 def _branched_optimizer_steps(run: Run) -> int:
     checkpoint = run.source.checkpoint
     assert checkpoint
+    if not checkpoint.manifest.has_optimizer:
+        raise UserError(
+            f"model.load_optimizer: {checkpoint.folder} was saved with train.no_save_optim. Remove that key."
+        )
     changes = changed_keys(run, checkpoint)
     for key in changes.keys() & set(OPTIMIZER_STATE_KEYS):
         raise UserError(f"model.load_optimizer needs {key} as the checkpoint has it ({changes[key][0]}). Change one.")
@@ -105,7 +117,7 @@ def initial_weights(run: Run, std: float, embedding_std: float, note: Callable[[
     model, config = run.architecture, run.config
     adapted = adapted_layers(run.source.config, model, run.placement.has_mtp, config.train.trainable, config.lora)
     random = random_weights(run.source, model, adapted, run.vision, run.drafter, config.train.seed, std, embedding_std)
-    weights = _model_weights(run, random, note)
+    weights = _model_weights(run, random, adapted, note)
     if run.standalone and (drafter := _drafter_weights(run, run.standalone, random, note)):
         return replace(weights, others={**weights.others, f"{run.standalone.name}.": drafter})
     return weights
@@ -129,7 +141,9 @@ def _drafter_weights(
     return None
 
 
-def _model_weights(run: Run, random: Source, note: Callable[[str], None]) -> InitialWeights:
+def _model_weights(
+    run: Run, random: Source, adapted: Mapping[str, Adapted], note: Callable[[str], None]
+) -> InitialWeights:
     source, section, mtp = run.source, run.config.model, run.placement.has_mtp
     if section.init == "random":
         origin = random_origin(source.config, run.architecture, section.dtype, bool(run.vision))
@@ -140,7 +154,12 @@ def _model_weights(run: Run, random: Source, note: Callable[[str], None]) -> Ini
             return saved_weights(run, checkpoint, checkpoint.manifest.origin)
         if checkpoint.has_mtp and not run.drafter:
             note("warning: with mtp.num_steps: 0 the checkpoint's MTP head is left behind, and exports will have none.")
-    weights = pretrained_weights(source, run.architecture, mtp, run.vision, random, section.init_mtp == "random")
+    others = random, section.init_mtp == "random", adapted, run.config.lora.scale
+    weights = pretrained_weights(source, run.architecture, mtp, run.vision, *others)
+    if source.adapter:
+        fate = "goes on training" if weights.trunk_is_the_origins else "is merged into the weights"
+        partly = " wherever `lora:` has no room for it" * bool(adapted and not weights.trunk_is_the_origins)
+        note(f"The PEFT adapter in {source.adapter} {fate}{partly}.")
     if not checkpoint and weights.origin.quantised:
         note(f"{source.name} is quantised; it is dequantised to {section.dtype} as it loads.")
     elif not checkpoint and section.dtype == "bfloat16" != (stored := weights.origin.dtype):

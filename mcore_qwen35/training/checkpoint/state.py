@@ -43,7 +43,7 @@ def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
             yield from (
                 Piece(shard.key, shard.global_shape, box, view) for shard, box, view in held.views(held.parameter)
             )
-    if not trainer.optimizer_steps:
+    if not trainer.optimizer_steps or trainer.run.config.train.no_save_optim:
         return
     yield from fp8_pieces(trainer)
     for held, state in states:
