@@ -105,6 +105,8 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
         raise UserError(f"{where}: rope_parameters must be an object; it is {rope!r}.")
     fields |= {"rope_type": rope.get("type", "default"), **rope}
     require_values(fields, _ONLY, f"{where}: ")
+    if fields["rope_type"] != "yarn" and (rope.get("type") == "yarn" or rope.get("factor") not in (None, 1)):
+        raise UserError(f"{where}: rope_type is 'default', so the keys of YaRN would be ignored. Make it 'yarn'.")
     # As in transformers, the outer config decides whether a wrapped model ties its embeddings.
     fields["tie_word_embeddings"] = config.get("tie_word_embeddings", fields.get("tie_word_embeddings", False))
     fields["layer_types"], fields["yarn"] = _layer_types(fields, where), read_yarn(fields)

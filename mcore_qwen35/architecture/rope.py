@@ -57,9 +57,8 @@ def with_rope_scaling(config: dict[str, Any], override: dict[str, Any] | None = 
     outside `text_config`. Whoever adds YaRN in those places means neither.
     """
     text = inner if isinstance(inner := config.get("text_config"), dict) else config
-    scaling = override or next(
-        (rope for rope in (text.get("rope_scaling"), config.get("rope_scaling")) if rope_type(rope) == "yarn"), None
-    )
+    entries = (level.get(key) for level in (text, config) for key in reversed(_KEYS))
+    scaling = override or next((rope for rope in entries if rope_type(rope) == "yarn"), None)
     if not scaling:
         return config
     ropes = [rope for key in _KEYS if isinstance(rope := text.get(key), dict)]

@@ -48,7 +48,7 @@ from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.replicas import finalize_model_grads, replica_groups, unwrapped
 from mcore_qwen35.runtime.console import progress_bar
 from mcore_qwen35.sources.checkpoints import Origin
-from mcore_qwen35.sources.models import ModelSource, locate_model
+from mcore_qwen35.sources.models import ModelSource, copy_tokenizer, locate_model
 from mcore_qwen35.vision.inputs import Image, with_images
 from mcore_qwen35.vision.tower import tower_shapes
 from mcore_qwen35.weights.live import LiveWeights
@@ -267,6 +267,8 @@ class Bridge:
             plan = ExportPlan(self.source.config, first.origin, self.placement.has_mtp, False, tower)
             with replacing(Path(path), iteration=0) as folder:
                 write_model(plan, merged, dtypes.__getitem__, self.source.folder, folder, progress_bar)
+                if self.source.adapter:
+                    copy_tokenizer(self.source.adapter, folder)
 
         with contextlib.closing(self._first_weights()) as first:
             live.on_first_rank(write)

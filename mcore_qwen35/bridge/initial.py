@@ -64,7 +64,8 @@ def pretrained_weights(
         if adapter := found.adapter:
             adapters = continued = ContinuedAdapters(adapter, adapted or {}, lora_scale, random)
             found.weights = adapter.merged(left_out=continued.names)
-            is_plain = not adapter.replaced and continued.names == adapter.updates.keys()
+            # transformers never loads a base without the adapter that lies in its folder.
+            is_plain = bool(source.base_name) and not adapter.replaced and continued.names == adapter.updates.keys()
         tower = (
             {VISION_PREFIX: stored_tower(found.folder, found.weights, tower_shapes(vision.config))} if vision else {}
         )

@@ -101,6 +101,14 @@ class Run:
         return optimizer.lr_warmup_iters or (optimizer.lr_warmup_fraction or 0) * self.lr_decay_iters
 
     def warnings(self) -> list[str]:
+        template = self.source.adapter and self.source.adapter / "chat_template.jinja"
+        is_chosen = self.config.data.chat_template or self.config.model.tokenizer
+        if template and template.is_file() and template.parent != self.source.tokenizer_folder and not is_chosen:
+            unread = f"warning: {template} has no tokenizer.json beside it. To use it, name it as data.chat_template."
+            return [unread, *self._length_warnings()]
+        return self._length_warnings()
+
+    def _length_warnings(self) -> list[str]:
         length, most = self.config.data.seq_length, trained_positions(self.source.config, self.architecture)
         if most is None or length <= most:
             return []

@@ -58,7 +58,11 @@ class Encoder:
                 tokens, edges = self._checked(ids, sample.where), np.fromiter(chain.from_iterable(offsets), np.int64)
                 weights = np.zeros(len(tokens), np.float32)
                 for start, end, weight in sample.spans:
-                    weights[(edges[1::2] > start) & (edges[::2] < end)] = weight
+                    inside = np.flatnonzero((edges[1::2] > start) & (edges[::2] < end))
+                    # A word that follows the span isn't learnt for the sake of the space before it.
+                    first, last = offsets[inside[-1]] if len(inside) else (0, 0)
+                    is_next_word = sample.text[first:end].isspace() and bool(sample.text[end:last].strip())
+                    weights[inside[: len(inside) - is_next_word]] = weight
                 labels, is_weighted = np.where(weights > 0, tokens, IGNORE), any(span[2] != 1 for span in sample.spans)
                 yield Tokens(sample.where, tokens, labels, sample.files, weights=weights if is_weighted else None)
 

@@ -8,7 +8,7 @@ from typing import Any, TextIO, TypeVar
 import numpy as np
 
 from mcore_qwen35.data.chat.conversations import Conversation, read_conversation
-from mcore_qwen35.data.chat.masks import MAX_WEIGHT
+from mcore_qwen35.data.chat.masks import MAX_WEIGHT, looks_like_a_mask
 from mcore_qwen35.data.images.files import ImageFile
 from mcore_qwen35.data.images.patches import Image
 from mcore_qwen35.data.images.rows import column_images
@@ -74,11 +74,13 @@ def kind_of(row: Row) -> type:
 
 def read_rows(location: Location, notes: Notes, images: bool = True) -> Iterator[Row]:
     kind, source = None, location.source
-    columns: set[str] = set()
+    columns, named = set[str](), [fold(name) for name in source.columns.model_dump(exclude_none=True).values()]
     for number, part in enumerate(read_parts(location, lambda names: bool(fitting_shapes(source, names)), notes)):
         table = Table(source, notes, images)
         for item in part:
             row = item if isinstance(item, Text) else _row(table.parts(*item), item[0], number)
+            if kind_of(row) is Tokens and not isinstance(item, Text):
+                _refuse_unread_masks(*item, named)
             if kind_of(row) is not (kind := kind or kind_of(row)):
                 raise UserError(
                     f"{row.where}: this file holds {_KINDS[kind_of(row)]}, and those before it {_KINDS[kind]}. "
@@ -159,6 +161,17 @@ def _row(parts: dict[str, Any], where: str, file_number: int) -> Row:
     return RawRow(where, parts, file_number)
 
 
+def _refuse_unread_masks(where: str, columns: dict[str, Any], named: list[str]) -> None:
+    """A tokenizer's own masks say nothing about the loss."""
+    for name, value in columns.items():
+        is_known = fold(name) in (*LOSS_MASKS, *LOSS_WEIGHTS, "attention_mask", "special_tokens_mask")
+        if not is_known and looks_like_a_mask(name) and fold(name) not in named and isinstance(structured(value), list):
+            raise UserError(
+                f"{where}: `{name[:40]}` looks like a mask or a weight, and isn't one that is read here. "
+                "Call it `loss_mask` or `loss_scale`, with a value for each of the input_ids, or drop it."
+            )
+
+
 def token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
     ids = _integers(row, "input_ids", where)
     labels = ids if row.get("labels") is None else _integers(row, "labels", where)
@@ -179,8 +192,9 @@ def token_row(row: dict[str, Any], where: str, vocab_size: int) -> Tokens:
 
 def _weights(row: dict[str, Any], column: str, length: int, where: str) -> np.ndarray:
     values, most = structured(row[column]), 1 if column in LOSS_MASKS else MAX_WEIGHT
-    if column in LOSS_WEIGHTS and type(values) in (int, float):
-        values = [values] * length
+    if column in LOSS_WEIGHTS and not isinstance(values, list):
+        values = structured(f"[{values}]")  # A table's cell is text.
+        values = values * length if isinstance(values, list) and len(values) == 1 else None
     is_numbers = isinstance(values, list) and len(values) == length and set(map(type, values)) <= {bool, int, float}
     if not (is_numbers and all(0 <= value <= most for value in values)):
         raise UserError(f"{where}: `{column}` must hold a number from 0 to {most} for each of the {length} input_ids.")

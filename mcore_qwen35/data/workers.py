@@ -12,7 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from mcore_qwen35.errors import RunError
+from mcore_qwen35.errors import RunError, UserError
 
 _BATCH_SIZE, _ROW_OVERHEAD = 2**18, 100
 _Item = TypeVar("_Item")
@@ -37,7 +37,7 @@ def map_batches(work: _Work[_Item], rows: Iterable[Any], workers: int) -> Iterat
 
     Workers are forked, and so share the tokenizer and the imports, which take seconds to load.
     """
-    pickled = batches(map(pickle.dumps, rows), len)
+    pickled = batches(map(_pickled, rows), len)
     first = list(islice(pickled, workers))
     if len(first) < 2:
         yield from (_run(batch, work) for batch in chain(first, pickled))
@@ -53,6 +53,13 @@ def map_batches(work: _Work[_Item], rows: Iterable[Any], workers: int) -> Iterat
             yield from (result.result() for result in pending)
         except BrokenProcessPool:
             raise RunError("A process that tokenises was killed, perhaps for memory. Try fewer --workers.") from None
+
+
+def _pickled(row: Any) -> bytes:
+    try:
+        return pickle.dumps(row)
+    except RecursionError:
+        raise UserError(f"{row.where}: the row is nested too deeply.") from None
 
 
 def _run(batch: list[bytes], work: _Work[Any] | None = None) -> Any:

@@ -81,6 +81,7 @@ class Adapter:
         head = {name: tensor for name, tensor in self.stored.items() if name.startswith(MTP_PREFIX)}
         self.base = {name: weight for name, weight in base.items() if not (head and name.startswith(MTP_PREFIX))} | head
         self._shapes = {plain_name(name): weight.shape for name, weight in self.base.items()}
+        self._shapes.setdefault("lm_head.weight", self._shapes.get("embed_tokens.weight", ()))  # if they are tied
         self.replaced: dict[str, StoredTensor] = {}  # PEFT's `modules_to_save`, by plain name
         self.updates: dict[str, Update] = {}  # by plain name
         self._last: tuple[Update, tuple[Tensor, Tensor]] | None = None
@@ -124,6 +125,16 @@ class Adapter:
         return UserError(
             f"The adapter in {self.folder} has the tensor {name}, {list(self.stored[name].shape)}, which fits none of "
             f"its base model's. Is the base the one that it was trained on? If so: {MERGE_ADVICE}"
+        )
+
+    def keeps_the_tie(self) -> bool:
+        """PEFT adapts the embedding and the output projection apart, even where they were one tensor."""
+        both = {"embed_tokens.weight", "lm_head.weight"}
+        saved = [self.replaced[name] for name in both & self.replaced.keys()]
+        if both & self.updates.keys() or len(saved) == 1:
+            return False
+        return not saved or all(
+            saved[0].read(box).equal(saved[1].read(box)) for box in Box.whole(saved[0].shape).blocks()
         )
 
     def factors_of(self, update: Update) -> tuple[Tensor, Tensor]:

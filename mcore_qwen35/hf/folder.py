@@ -63,9 +63,9 @@ class HuggingFaceWeights:
     def _check(self, model: Architecture, mtp: bool) -> None:
         if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
             raise UserError(f"{self.folder} has no MTP head (no {MTP_PREFIX}* tensors). {NO_HEAD_ADVICE}")
-        if model.tie_word_embeddings and self.adapter and {"embed_tokens.weight", HEAD} & self.adapter.updates.keys():
+        if model.tie_word_embeddings and self.adapter and not self.adapter.keeps_the_tie():
             raise UserError(
-                f"The adapter in {self.adapter.folder} changes the embedding or the output projection alone, and the "
+                f"The adapter in {self.adapter.folder} makes the embedding differ from the output projection, and the "
                 f"model ties the two. {MERGE_ADVICE}"
             )
         expected = hugging_face_shapes(self.table)

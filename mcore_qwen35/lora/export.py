@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mcore_qwen35.architecture.language_model import read_architecture
+from mcore_qwen35.architecture.language_model import read_architecture, text_config
+from mcore_qwen35.architecture.rope import rope_of
 from mcore_qwen35.architecture.trainable import A, B
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box
@@ -19,8 +19,10 @@ from mcore_qwen35.hf.origin import naming_of
 from mcore_qwen35.hf.table import MTP_PREFIX, hugging_face_shapes, weight_table
 from mcore_qwen35.hf.tensor_writer import Planned, create_shard, write_box
 from mcore_qwen35.lora.table import Adapted, Merged
+from mcore_qwen35.runtime.console import note
+from mcore_qwen35.sources.adapters import ADAPTER_ROPE
 from mcore_qwen35.sources.checkpoints import Checkpoint
-from mcore_qwen35.sources.models import TOKENIZER_FILES
+from mcore_qwen35.sources.models import copy_tokenizer
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 
 
@@ -57,10 +59,10 @@ def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
         for name, factor in (named for layer in layers for named in _factors(layer, merged)):
             write_box(targets[name], Box.whole(factor.shape), factor)
         (folder / "adapter_config.json").write_text(json.dumps(_peft_config(checkpoint, layers), indent=2) + "\n")
-        if manifest.config["data"]["chat_template"]:  # The base model's tokenizer has another.
-            for name in TOKENIZER_FILES:
-                if (checkpoint.model_folder / name).is_file():
-                    shutil.copyfile(checkpoint.model_folder / name, folder / name)
+        copy_tokenizer(checkpoint.model_folder, folder)
+        if model.yarn:
+            (folder / ADAPTER_ROPE).write_text(json.dumps(rope_of(text_config(checkpoint.model_config())), indent=2))
+            note(f"The adapter was trained with YaRN. Give its base the rotary settings in {ADAPTER_ROPE} to serve it.")
         if checkpoint.has_mtp:  # even a frozen one may have been trained by the run that this one branched from
             table = weight_table(model, naming_of(manifest.origin), mtp=True)
             head = {key: entry for key, entry in table.items() if key.startswith(MTP_PREFIX)}

@@ -12,7 +12,8 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.sources.text_files import read_json_object
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-ADAPTER_HEAD = "mtp.safetensors"  # Our exports keep the MTP head beside the adapter.
+# Our exports keep the MTP head and any YaRN beside the adapter, since PEFT has no place for them.
+ADAPTER_HEAD, ADAPTER_ROPE = "mtp.safetensors", "rope_scaling.json"
 MERGE_ADVICE = "Merge it with PEFT's merge_and_unload, and name the result."
 # With any of these, the adapted weight is more than the base's plus a product of two factors.
 _NOT_PLAIN = ("use_dora", "use_qalora", "lora_bias", "layer_replication", "alora_invocation_tokens", "arrow_config")

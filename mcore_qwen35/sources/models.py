@@ -2,14 +2,22 @@
 
 import copy
 import re
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from mcore_qwen35.architecture.language_model import text_config
 from mcore_qwen35.architecture.presets import PRESETS, RELEASES
-from mcore_qwen35.architecture.rope import with_rope_scaling
+from mcore_qwen35.architecture.rope import rope_of, rope_type, with_rope_scaling
 from mcore_qwen35.errors import UserError, did_you_mean
-from mcore_qwen35.sources.adapters import ADAPTER_CONFIG, ADAPTER_HEAD, ADAPTER_WEIGHTS, read_adapter_config
+from mcore_qwen35.sources.adapters import (
+    ADAPTER_CONFIG,
+    ADAPTER_HEAD,
+    ADAPTER_ROPE,
+    ADAPTER_WEIGHTS,
+    read_adapter_config,
+)
 from mcore_qwen35.sources.checkpoints import Checkpoint, find_checkpoint, newest_checkpoint
 from mcore_qwen35.sources.hub import download_once
 from mcore_qwen35.sources.text_files import read_json_object
@@ -97,7 +105,9 @@ def locate_model(name: str, output_dir: Path | None = None, key: str = "model.pa
             + did_you_mean(name.lower(), PRESETS)
         )
     folder = fetch(name, key, ("config.json", ADAPTER_CONFIG, *SIDE_FILES))
-    adapter = fetch(name, key, (ADAPTER_WEIGHTS, ADAPTER_HEAD)) if (folder / ADAPTER_CONFIG).is_file() else None
+    adapter = (
+        fetch(name, key, (ADAPTER_WEIGHTS, ADAPTER_HEAD, ADAPTER_ROPE)) if (folder / ADAPTER_CONFIG).is_file() else None
+    )
     if adapter and not (folder / "config.json").is_file():
         return _over_its_base(adapter, name, key)
     return ModelSource("hub", name, read_json_object(folder / "config.json", key), folder, adapter=adapter)
@@ -112,7 +122,19 @@ def _over_its_base(adapter: Path, name: str, key: str) -> ModelSource:
         raise UserError(
             f"{key} is {base_name!r}; it must be a Hugging Face folder or Hub id with no adapter of its own."
         )
-    return replace(base, name=name, adapter=adapter, base_name=base_name)
+    rope = None
+    if (adapter / ADAPTER_ROPE).is_file():
+        rope = read_json_object(adapter / ADAPTER_ROPE, "The adapter")
+    elif (adapter / "config.json").is_file():
+        rope = rope_of(text_config(with_rope_scaling(read_json_object(adapter / "config.json", "The adapter"))))
+    source = replace(base, name=name, adapter=adapter, base_name=base_name)
+    return source.with_rope_scaling(rope if rope_type(rope) == "yarn" else None)
+
+
+def copy_tokenizer(source: Path, destination: Path) -> None:
+    for name in TOKENIZER_FILES:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, destination / name)
 
 
 def locate_tokenizer(name: str) -> Path:

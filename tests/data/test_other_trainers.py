@@ -21,7 +21,9 @@ def spans(*listed):
     return [{"begin_offset": begin, "end_offset": end, "train": train} for begin, end, train in listed]
 
 
-@pytest.mark.parametrize("flag", [{"step_loss_mask": 0}, {"loss_scale": 0}, {"training": False}], ids=str)
+@pytest.mark.parametrize(
+    "flag", [{"step_loss_mask": 0}, {"train_detail": []}, {"loss_scale": 0}, {"training": False}], ids=str
+)
 def test_a_masked_reply_is_context(chat, marked, flag):
     (text,) = marked(chat({"messages": [HELLO[0], HELLO[1] | flag, *HELLO]}).train)
     assert short(text) == "[user\nHi]\n[assistant\nHello]\n[user\nHi]\n[assistant\n«Hello]»\n"
@@ -58,11 +60,17 @@ CALLING = say("assistant", "So.", reasoning_content="Add.", tool_calls=[call("ad
         ([say("assistant", "So."), say("tool_call", json.dumps(ADD), reasoning_content="Add.")], TOOLS, {}),
         ([say("assistant", "So."), say("function_call", f"<think>Add.</think>\n{json.dumps(ADD)}")], TOOLS, {}),
         ([CALLING | {"role": "tool_call"}], TOOLS, {}),
+        ([CALLING | {"tool_calls": [{"function": {"name": "add"}, "arguments": {"a": 1}}]}], TOOLS, {}),
+        ([CALLING | {"tool_calls": [{"name": "add", "arguments": {}, "Args": {"a": 1}}]}], TOOLS, {}),
+        (
+            [say("gpt", "So."), say("function_call", f"<think>Add.</think><tool_call>{json.dumps(ADD)}</tool_call>")],
+            TOOLS,
+            {},
+        ),
         ([CALLING], [TOOLS[0]["function"]], {}),
         ([CALLING], [{"type": "function", **TOOLS[0]["function"]}], {}),
         ([CALLING | {"tool_calls": [call("add", {"a": 1, "b": None})]}], TOOLS, {"drop_null_arguments": True}),
     ],
-    ids=["args", "reasoning", "think block", "text beside a call", "bare schema", "flat schema", "nulls"],
 )
 def test_a_call_gives_the_tokens_of_openais_form(chat, tokenizer, template, replies, tools, keys):
     train = chat({"messages": [HELLO[0], *replies], "tools": tools}, chat_template=template, **keys).train
@@ -78,6 +86,15 @@ def test_a_call_gives_the_tokens_of_openais_form(chat, tokenizer, template, repl
         ([HELLO[0], HELLO[1] | {"score": 3}], "`score` in a message, which is not read"),
         ([say("user", [part("Hi", cache_control={})]), HELLO[1]], "`cache_control`"),
         ([HELLO[0], CALLING | {"tool_calls": [ADD | {"argz": {"a": 1}}]}], "`argz`"),
+        ([HELLO[0], HELLO[1] | {"value": "Other", "name": "x"}], "`value`"),
+        ([HELLO[0], HELLO[1] | {"name": "x"}], "`name`"),
+        ([HELLO[0], say("assistant", [part("Hi", reasoning_content="Hm.")])], "`reasoning_content`"),
+        ([HELLO[0] | {"reasoning": "Hm."}, HELLO[1]], "reasoning or a call of the user"),
+        ([say("user", [part("Hi", train=True)]), HELLO[1]], "a mark to learn a user message"),
+        (
+            [HELLO[0], say("assistant", "A <think>b</think> c", loss=0), *HELLO],
+            "text of a reply that the template leaves",
+        ),
         ([HELLO[0] | {"train": True}, HELLO[1]], "a mark to learn a user message"),
         ([HELLO[0], CALLING | {"thinking": "Other."}], "a second, different reasoning"),
     ],
@@ -94,6 +111,8 @@ def test_what_is_not_used_is_counted(chat, template, messages, words):
         (say("assistant", [part("a", token_weights=[1])]), "`token_weights` looks like a mask"),
         (CALLING | {"tool_calls": [ADD | {"loss": False}]}, "`loss` looks like a mask"),
         (HELLO[1] | {"loss_scale": -0.5}, "`loss_scale` must be a number from 0"),
+        (HELLO[1] | {"train_detail": [{"begin_offset": 0, "end_offset": 2, "mask": 0}]}, "`mask` looks like a mask"),
+        (HELLO[1] | {"weight": 0.5, "loss_scale": 0.25}, "two different weights"),
         (HELLO[1] | {"weight": "nan"}, "`weight` must be a number from 0"),
         (say("assistant", [part("a", weight=0.5)]), "Weigh the message"),
         (HELLO[1] | {"train_detail": spans((2, 9, True))}, "within the content's 5 characters"),
@@ -146,3 +165,45 @@ def test_a_replys_weight_lies_on_its_own_tokens_through_truncation_and_a_blend(d
     learnt = {weight: (batch.weights == weight) & (batch.labels != -100) for weight in (0.25, 0.5, 1)}
     texts = {weight: tokenizer.decode(batch.tokens[at]) for weight, at in learnt.items()}
     assert texts == {0.25: "Hello<|im_end|>", 0.5: WELL, 1: "Hello<|im_end|>"}
+
+
+def test_a_masked_word_is_not_learnt_for_the_space_before_it(chat, marked):
+    reply = say("assistant", [part("What is the "), part("weather", train=False), part("?")])
+    assert "«What is the» weather«?" in marked(chat({"messages": [HELLO[0], reply]}).train)[0]
+
+
+def test_in_generated_conversations_no_word_disappears_without_a_count(chat, marked, template):
+    """A word is put in a random field of a random message, part or call, under templates that drop different things."""
+    generator = random.Random(0)
+    names = ["content", "value", "text", "reasoning_content", "thinking", "name", "arguments", "args", "input", "note"]
+    for own in [template, None] * 30:
+        asked, said, called = say("user", [part("Hi")]), say("assistant", [part("So.")]), {"name": "f"}
+        reply = said | {"tool_calls": [{"function": called}]}
+        messages = [asked, reply, *HELLO * generator.randrange(2)]
+        holder = generator.choice(
+            [asked, reply, asked["content"][0], said["content"][0], reply["tool_calls"][0], called]
+        )
+        name = generator.choice(names)
+        holder[name] = {"7319": 1} if name in ("arguments", "args", "input") else "7319"
+        data = chat({"messages": messages}, chat_template=own)
+        counted = data.summary[0].count("1 rows with") > (own is None and "7319" not in str(reply["tool_calls"]))
+        assert "7319" in marked(data.train)[0] or counted, messages
+
+
+@pytest.mark.parametrize("text", ["body\nfirst\nsecond\nText\nmore\n", "id,body,note\n1,a,\n2,b,\nx,Text,\n4,d,\n"])
+def test_rows_are_never_taken_for_a_title(data, tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UserError, match="this has .*body.*line 4 is the header"):
+        data(train=path)
+
+
+def test_a_title_as_wide_as_its_table_ends_at_a_blank_line(data, marked, tmp_path):
+    (path := tmp_path / "a.csv").write_text("Exported,today\nAuthor,us\n\nid,text\n1,Hello\n")
+    assert marked(data(train=path).train) == ["«Hello<|endoftext|>»"]
+
+
+def test_a_token_rows_weight_may_be_one_cell_and_an_unknown_mask_is_refused(data, chat, tmp_path):
+    (path := tmp_path / "a.csv").write_text('input_ids,weight\n"[5, 6, 7]",0.5\n')
+    assert data(train=path).train.batch([0]).weights[0, :3].tolist() == [0.5] * 3
+    with pytest.raises(UserError, match="`response_mask` looks like a mask"):
+        chat({"input_ids": [5, 6], "response_mask": [0, 1]})

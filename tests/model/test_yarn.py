@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from mcore_qwen35 import UserError
 from tests.support.commands import command, into
 from tests.support.compare import relative_error
 from tests.support.decoding import decode
@@ -59,6 +60,7 @@ def test_each_way_to_ask_for_it_keeps_the_models_theta(base, tmp_path):
         edited(source, tmp_path / "a", rope_parameters=PLAIN | YARN),
         edited(source, tmp_path / "b", rope_scaling=YARN),
         edited(source, tmp_path / "c", rope_scaling=old, max_position_embeddings=64),
+        edited(source, tmp_path / "d", rope_parameters=PLAIN | YARN, rope_scaling={"rope_type": "default"}),
         {"model": {"rope_scaling": YARN}},
     ]
     (model,) = {make_run(base(), way).architecture for way in ways}
@@ -94,3 +96,15 @@ def test_a_sequence_past_the_models_positions_gets_a_warning_that_names_it():
     assert "YaRN" in warning and "factor: 2, original_max_position_embeddings: 262144" in warning
     assert not make_run(long, {"model": {"rope_scaling": {"rope_type": "yarn", "factor": 2}}}).warnings()
     assert not make_run(long, {"data": {"seq_length": 262144}}).warnings()
+
+
+def test_an_exported_adapter_keeps_it(base, tmp_path):
+    lora = {"model": {"rope_scaling": YARN}, "train": {"trainable": "lora", "train_iters": 1}}
+    command("train", base(), ONE_ROW, lora, into(tmp_path, export=True)).succeeded()
+    assert make_run(base(), {"model": {"path": str(tmp_path / "adapter")}}).architecture.yarn.factor == 4
+
+
+@pytest.mark.parametrize("keys", [{"type": "yarn"}, {"factor": 4}], ids=str)
+def test_its_keys_under_the_default_type_are_refused(base, tmp_path, keys):
+    with pytest.raises(UserError, match="keys of YaRN would be ignored"):
+        make_run(base(), edited(base()["model"]["path"], tmp_path / "model", rope_parameters=PLAIN | keys))

@@ -113,8 +113,10 @@ def test_it_goes_on_training_with_its_own_settings_and_is_exported_over_its_base
         ({}, {"base_model_name_or_path": "/no/such/model"}, ["base_model_name_or_path", "/no/such/model"]),
         ({"target_modules": ["conv1d"], "r": 160}, {}, ["conv1d.lora_A", "fits none"]),
         ({"target_modules": ["embed_tokens"], "family": "qwen3.5-dense"}, {}, ["ties the two"]),
+        ({"modules_to_save": ["embed_tokens"], "family": "qwen3.5-dense"}, {}, ["ties the two"]),
+        ({"modules_to_save": ["embed_tokens", "lm_head"], "family": "qwen3.5-dense"}, {}, ["ties the two"]),
     ],
-    ids=["DoRA", "PiSSA", "no base", "convolution", "tied"],
+    ids=["DoRA", "PiSSA", "no base", "convolution", "tied", "tied, one side saved", "tied, both saved"],
 )
 def test_one_that_cannot_be_applied_is_refused(base, tmp_path, settings, edits, words):
     write_adapter(tmp_path, **{"target_modules": ["q_proj"]} | settings)

@@ -24,6 +24,7 @@ _ROLES = {
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _OPENING_THINK = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+_TAGGED_CALL = re.compile("<tool_call>(.*?)</tool_call>", re.DOTALL)
 # Two keys of a message, until `read_conversation` removes them.
 _UNREAD, _SHADOW = "unread fields", "shadow of the content"
 
@@ -36,7 +37,8 @@ class Conversation:
     variables: dict[str, Any]  # for the template, `tools` among them
     files: tuple[ImageFile, ...] = ()  # an image for each placeholder in the messages
     shadows: dict[int, str] = field(default_factory=dict)  # `masks.shadow_of` the messages that are learnt in part
-    unread: tuple[str, ...] = ()  # the fields of its messages, parts and calls that only a template could read
+    # What only a template could read: each is `message`, `call` or `part`, and the name of its field.
+    unread: tuple[tuple[str, str], ...] = ()
 
 
 _Message = tuple[dict[str, Any], float]  # and the weight of its losses
@@ -154,48 +156,78 @@ def _join_call(reply: dict[str, Any], call: dict[str, Any], where: str) -> None:
 def _message(written: dict[str, Any], where: str) -> _Message:
     given = {str(name): value for name, value in written.items() if value is not None and value == value}
     fields = {fold(name): value for name, value in given.items()}
-    name, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
+    name, content = (
+        fields.pop("role", fields.pop("from", None)),
+        fields.pop("content" if "content" in fields else "value", None),
+    )
     if (role := _ROLES.get(fold(str(name)))) is None:
         raise UserError(f"{where} has the role {repr(name)[:40]}. The roles are system, user, assistant and tool.")
     flags = {flag: fields.pop(flag) for flag in masks.FLAGS if flag in fields}
     weight = masks.weight_of(flags, where)
-    details = next(filter(None, [structured(fields.pop(name, None)) for name in masks.DETAILS]), None)
-    calls: Any = next(filter(None, [fields.pop(name, None) for name in ("tool_calls", "function_call")]), [])
+    listed = [structured(fields.pop(name)) for name in masks.DETAILS if name in fields]
+    details = next(filter(None, listed), None)
+    if [] in listed and not (details or flags):  # As in Axolotl, no span means nothing to learn.
+        weight = 0
+    calls: Any = [
+        call
+        for name in ("tool_calls", "function_call")
+        if (held := fields.pop(name, None))
+        for call in _objects(held, f"{where}: its tool calls")
+    ]
+    if len(calls) > 1 and calls[-1] == calls[0].get("function"):  # Some clients write a call both ways.
+        calls.pop()
     reasons = [_content(fields.pop(name), f"{where}: `{name}`")[0] for name in _REASONING if name in fields]
     if role == "call" and not calls:
         calls, content = content, ""
         if isinstance(calls, str) and (opening := _OPENING_THINK.fullmatch(calls)):
             reasons, calls = [*reasons, opening[1].strip()], opening[2]
+        if isinstance(calls, str) and calls.strip() and not _TAGGED_CALL.sub("", calls).strip():
+            calls = _TAGGED_CALL.findall(calls)
     text, thought = _content(content, where)
     extras = _of_parts(content, details, where)
     unread = extras.setdefault(_UNREAD, [])
-    unread += [name for name in given if fold(name) in fields.keys() - {"images"}]
+    unread += [("message", name) for name in given if fold(name) in fields.keys() - {"images"}]
     if calls := [_call(call, unread, where) for call in _objects(calls, f"{where}: its tool calls")]:
         fields["tool_calls"] = calls
-    masks.refuse_unknown_masks(unread, where)
+    masks.refuse_unknown_masks((name for _, name in unread), where)
     if reasoning := list(dict.fromkeys(filter(str.strip, [*reasons, thought]))):
         fields["reasoning_content"] = reasoning[0]
     if content is None and not (calls or any(reasons)):
         raise UserError(f"{where} has no `content`.")
-    if len(set(map(str.strip, reasoning))) > 1:
-        unread.append("a second, different reasoning")
-    if role not in ("assistant", "call") and weight and (flags or details):
-        unread.append(f"a mark to learn a {role} message")
+    is_reply, marks_a_part = role in ("assistant", "call"), _marks_a_part(content)
+    passed_over = {
+        "a second, different reasoning": len(set(map(str.strip, reasoning))) > 1,
+        f"a mark to learn a {role} message": not is_reply and ((weight and (flags or details)) or marks_a_part),
+        "a mark to learn a part of a masked reply": is_reply and not weight and marks_a_part,
+        f"reasoning or a call of the {role}": not is_reply and (reasoning or calls),
+    }
+    unread += [("part", what) for what, holds in passed_over.items() if holds]
     return {"role": role, "content": text, **fields, **image_sources(content), **extras}, weight
+
+
+def _marks_a_part(content: Any) -> bool:
+    parts = (part for part in content if isinstance(part, dict)) if isinstance(content, list) else ()
+    return any(part.get(flag) and flag != "masked" for part in parts for flag in masks.FLAGS)
 
 
 def _of_parts(content: Any, details: Any, where: str) -> dict[str, Any]:
     """Returns a message's `_UNREAD` for the parts of its content, and its `_SHADOW` if some of that is context only."""
-    unread, learnt = list[str](), list[bool]()
+    unread, learnt = list[tuple[str, str]](), list[bool]()
     for part in content if isinstance(content, list) else ():
         fields = {fold(str(name)): value for name, value in part.items()} if isinstance(part, dict) else {}
         text, thought = _content([part], where)
         if not (kept := masks.is_learnt(fields, where)) and thought:
             raise UserError(f"{where}: a part that is reasoning can't be masked alone. Write it as a think block.")
         learnt += [kept] * len(text)
-        known = ("type", "text", *_REASONING, *masks.FLAGS, *(IMAGE_KEYS if is_image_part(part) else ()))
-        unread += [name for name, value in fields.items() if name not in known and value is not None]
-    masks.refuse_unknown_masks(unread, where)
+        known = ("type", *masks.FLAGS, *(IMAGE_KEYS if is_image_part(part) else ()))
+        unread += [
+            ("part", name)
+            for name, value in fields.items()
+            if name not in known
+            and value is not None
+            and not (name in ("text", *_REASONING) and value in ("", text, thought))
+        ]
+    masks.refuse_unknown_masks((name for _, name in unread), where)
     if not details and all(learnt):
         return {_UNREAD: unread}
     text = _content(content, where)[0]
@@ -232,18 +264,22 @@ def _content(value: Any, what: str) -> tuple[str, str]:
     return text, reasoning
 
 
-def _call(call: dict[str, Any], unread: list[str], where: str) -> dict[str, Any]:
+def _call(call: dict[str, Any], unread: list[tuple[str, str]], where: str) -> dict[str, Any]:
     """OpenAI's API writes the arguments as a JSON string, and templates want the object."""
     function = structured(call.get("function", call))
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise UserError(f"{where} has a tool call with no `name`.")
-    key = next((name for name in _ARGUMENTS if not is_blank(function.get(name))), "arguments")
-    arguments = structured(function.get(key))
+    fields = call | {name: value for name, value in function.items() if name not in call or not is_blank(value)}
+    given = [name for usual in _ARGUMENTS for name in fields if fold(str(name)) == usual and not is_blank(fields[name])]
+    key = next((name for name in given if structured(fields[name]) != {}), "arguments")
+    arguments = structured(fields.get(key))
     if not (isinstance(arguments, dict) or is_blank(arguments)):
         raise UserError(f"{where}: the arguments of {function['name']} are no JSON object: {repr(arguments)[:40]}.")
-    others = (call | function).items()
+    read = (key, "type", "function", "name")
     unread += [
-        str(name) for name, value in others if name not in (key, "type", "function", "name") and not is_blank(value)
+        ("call", str(name))
+        for name, value in fields.items()
+        if name not in read and not is_blank(value) and value != {}
     ]
     function = function | {"arguments": {} if is_blank(arguments) else arguments}
     return call | {"function": function} if "function" in call else {"type": "function", "function": function}

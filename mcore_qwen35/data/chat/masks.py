@@ -14,7 +14,9 @@ FLAGS = (*_SWITCHES, *_WEIGHTS)
 MAX_WEIGHT = 1000
 DETAILS = ("train_detail", "training_detail")
 _WORDS = {"true": 1, "false": 0}
-_LIKE_A_MASK = re.compile(r"(?<![a-z])(loss(es)?|mask(s|ed)?|weights?|train(ing|able)?|learn|supervised?)(?![a-z])")
+_LIKE_A_MASK = re.compile(
+    r"(?<![a-z])((loss)?(mask(s|ed)?|weights?)|loss(es)?|(train|learn)(ing|able|ed)?|supervised?)(?![a-z]|_id$)"
+)
 # It stands for each character that isn't learnt, in a copy of the text that goes through the template too.
 SKIPPED = "\ue000"
 _ACTED_ON = re.compile(r"^\s+|\s+$|\s*</?think>\s*|<\|\w+\|>")  # by templates, and so left as they are
@@ -32,6 +34,8 @@ def weight_of(fields: dict[str, Any], where: str) -> float:
             allowed = f"a number from 0 to {MAX_WEIGHT}" if name in _WEIGHTS else "true or false, or 1 or 0"
             raise UserError(f"{where}: `{name}` must be {allowed}; it is {repr(fields[name])[:40]}.")
         factors.add(1 - value if name == "masked" else value)
+    if len(factors - {0, 1}) > 1:
+        raise UserError(f"{where} has two different weights. Keep one.")
     return math.prod(factors)
 
 
@@ -44,9 +48,13 @@ def is_learnt(fields: dict[str, Any], where: str) -> bool:
     return bool(weight)
 
 
+def looks_like_a_mask(name: str) -> bool:
+    return bool(_LIKE_A_MASK.search(fold(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))))
+
+
 def refuse_unknown_masks(names: Iterable[str], where: str) -> None:
     for name in names:
-        if _LIKE_A_MASK.search(fold(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))):
+        if looks_like_a_mask(name):
             raise UserError(
                 f"{where}: `{name[:40]}` looks like a mask or a weight, and isn't one that is read here. "
                 "Write `loss: false` on what is context only, or rename the field."
@@ -63,6 +71,7 @@ def marked_by_details(details: Any, length: int, where: str) -> list[bool]:
                 f"{where}: each span of `train_detail` needs a begin_offset and an end_offset within the content's "
                 f"{length} characters; one is {repr(span)[:60]}."
             )
+        refuse_unknown_masks((name for name in span if name not in FLAGS), where)
         learnt[begin : end + 1] = [is_learnt(span, where)] * (min(end + 1, length) - begin)
     return learnt
 

@@ -1,6 +1,7 @@
 """Renders a conversation with its chat template, and finds the text that the assistant wrote."""
 
 import inspect
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -34,7 +35,12 @@ class Renderer:
         self.tokenizer, self.template, self.data, self.notes = tokenizer, template, data, notes
         options = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*options, "messages", "conversations"} - {"tools", "documents"}
-        self._read_by_template = set(re.findall(r"""(?:\.|\[['"]|get\(['"])(\w+)""", template))
+        self._read_by_template = {
+            (holder, name)
+            for holder, listed in (("message", "messages"), ("call", "tool_calls"))
+            for variable in re.findall(rf"for (\w+) in [\w.]*{listed}", template)
+            for name in re.findall(rf"""\b{variable}(?:\.get\(['"]|\.|\[['"])(\w+)""", template)
+        }
 
     def prompt(self, row: Conversation) -> str:
         """Returns the text after which the assistant's next reply begins."""
@@ -59,7 +65,9 @@ class Renderer:
             yield self._sample(row, row.messages[:end], supervised)
 
     def _name_unread(self, row: Conversation) -> None:
-        for name in dict.fromkeys(name[:40] for name in row.unread if name not in self._read_by_template):
+        for name in dict.fromkeys(
+            name[:40] for holder, name in row.unread if (holder, name) not in self._read_by_template
+        ):
             self.notes.add(UNREAD.format(name if " " in name else f"`{name}`"), row.where)
 
     def _check_variables(self, row: Conversation) -> None:
@@ -98,21 +106,24 @@ class Renderer:
                 f"{row.where}: the chat template must write each of the assistant's {len(indices)} messages between "
                 "`<|im_start|>assistant\\n` and `<|im_end|>`, and nothing else so. Check data.chat_template."
             )
-        spans, lost_reasoning, lost_text, shadow = [], False, False, self._shadow(row, messages, text)
+        spans, shadow = [], self._shadow(row, messages, text)
+        lost_reasoning = lost_text = lost_call = False
         for index, reply in zip(indices, replies, strict=True):
+            (start, end), message = reply.span(1), messages[index]
+            written, reasoning = text[start:end], _reasoning(message)
+            pieces = set(map(str.strip, _THINK_TAG.split(message["content"]))) - {reasoning}
+            lost_text |= any(piece not in written for piece in pieces)
+            lost_call |= not all(_is_written(call["function"], written) for call in message.get("tool_calls", ()))
             if index in supervised:
-                start, end = reply.span(1)
-                lost_reasoning |= _reasoning(messages[index]) not in text[start:end]
-                pieces = set(map(str.strip, _THINK_TAG.split(messages[index]["content"]))) - {
-                    _reasoning(messages[index])
-                }
-                lost_text |= any(piece not in text[start:end] for piece in pieces)
+                lost_reasoning |= reasoning not in written
                 if not self.data.supervise_empty_think and (empty := _EMPTY_THINK.match(text, start, end)):
                     start = empty.end()
                 learnt = masks.learnt_spans(shadow, start, end) if index in row.shadows else [(start, end)]
                 spans += [(*span, row.supervised[index]) for span in learnt]
         if lost_text:
             self.notes.add("rows with text of a reply that the template leaves out, as before a think block", row.where)
+        if lost_call:
+            self.notes.add("rows with a tool call that the template leaves out, or some of its arguments", row.where)
         if lost_reasoning:
             self.notes.add("rows with reasoning that the template leaves out (see data.supervised_turns)", row.where)
         return Rendered(row.where, text, spans, row.files[: count_placeholders(messages)])
@@ -151,6 +162,14 @@ class Renderer:
 def _reasoning(message: dict[str, Any]) -> str:
     before, closed, _ = message["content"].partition("</think>")
     return message.get("reasoning_content", before.rpartition("<think>")[2] if closed else "").strip()
+
+
+def _is_written(function: dict[str, Any], reply: str) -> bool:
+    """Templates spell values in their own ways, so only names are looked for. One that writes JSON escapes them."""
+    names = map(str, [function["name"], *function["arguments"]])
+    return all(
+        name in reply or json.dumps(name) in reply or json.dumps(name, ensure_ascii=False) in reply for name in names
+    )
 
 
 def _without_null_arguments(message: dict[str, Any]) -> dict[str, Any]:

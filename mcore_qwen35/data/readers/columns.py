@@ -13,7 +13,7 @@ from mcore_qwen35.errors import UserError
 _Names = dict[str, tuple[str, ...]]  # for each part of a row, the usual names of its column
 
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-LOSS_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "token_weights", "weights")
+LOSS_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "token_weights", "weight", "weights")
 IMAGES: _Names = {"images": ("images", "image", "image_paths", "image_path")}
 _CHAT: _Names = IMAGES | {
     "system": ("system", "system_prompt"),

@@ -21,7 +21,7 @@ def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool]
     top = list(islice(rest, _HEADER_WITHIN_LINES))
     if not any(line.strip() for line in top):
         return
-    above, delimiter = _find_header(top, is_header)
+    above, delimiter = _find_header(top, is_header, path)
     if any(line.strip() for line in top[:above]):
         notes.add("files with a title above the header, which is not read", f"{path}, line {above + 1}")
     csv.field_size_limit(streams.MAX_ROW_CHARACTERS)
@@ -62,11 +62,14 @@ def _is_spaced(header: str, delimiter: str) -> bool:
     return f"{delimiter} " in header and header.count(f"{delimiter} ") == header.count(delimiter)
 
 
-def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+def _find_header(top: list[str], is_header: Callable[[list[str]], bool], path: Path) -> tuple[int, str]:
     """Returns the lines above the header, such as a title or Excel's `sep=;`, and the delimiter."""
-    splits = []
-    widths: list[int] = []
+    splits: list[tuple[int, str, list[str]]] = []
+    widths: list[int] = []  # of the lines since the last blank one
+    doubtful = None
     for index, line in enumerate(top):
+        if not line.strip(_DELIMITERS + " \n"):
+            widths = []
         if line.strip():
             found = {}
             for delimiter in _DELIMITERS:
@@ -74,14 +77,21 @@ def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> tupl
                     found[delimiter] = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             delimiter = max(found, key=lambda delimiter: len(found[delimiter]), default=",")
             cells = found.get(delimiter, [])
-            if is_header(cells) and not _continues_a_table(cells, widths):
-                return index, delimiter
-            widths.append(len(cells) if all(map(str.strip, cells)) else 0)
-            splits.append((index, delimiter))
-    return splits[0]
+            if is_header(cells):
+                if not _continues_a_table(cells, widths):
+                    return index, delimiter
+                doubtful = doubtful or index + 1
+            # A spreadsheet pads a title with empty cells.
+            widths += [len(cells)] * (sum(bool(cell.strip()) for cell in cells) >= min(2, len(cells)))
+            splits.append((index, delimiter, cells))
+    if doubtful:
+        raise UserError(
+            f"{path}: the first line is no header that is known; this has {', '.join(splits[0][2])[:200]}. Name the "
+            f"columns under the source's `columns`. Or if line {doubtful} is the header, put a blank line above it."
+        )
+    return splits[0][:2]
 
 
 def _continues_a_table(cells: list[str], widths_above: list[int]) -> bool:
-    """A title may hold a comma. Two full lines as wide as this one are a table, and so is one above a number."""
-    as_wide = widths_above.count(len(cells)) if len(cells) > 1 else 0
-    return as_wide + any(cell.strip().isdigit() for cell in cells) > 1
+    """A title may hold a comma. Two lines as wide as this one are a table, and so is one above a number."""
+    return widths_above.count(len(cells)) + any(cell.strip().isdigit() for cell in cells) > 1

@@ -157,9 +157,8 @@ def _model_weights(
     others = random, section.init_mtp == "random", adapted, run.config.lora.scale
     weights = pretrained_weights(source, run.architecture, mtp, run.vision, *others)
     if source.adapter:
-        fate = "goes on training" if weights.trunk_is_the_origins else "is merged into the weights"
-        partly = " wherever `lora:` has no room for it" * bool(adapted and not weights.trunk_is_the_origins)
-        note(f"The PEFT adapter in {source.adapter} {fate}{partly}.")
+        fate = "goes on training. Any part that `lora:` has no room for is merged" if adapted else "is merged"
+        note(f"The PEFT adapter in {source.adapter} {fate} into the weights.")
     if not checkpoint and weights.origin.quantised:
         note(f"{source.name} is quantised; it is dequantised to {section.dtype} as it loads.")
     elif not checkpoint and section.dtype == "bfloat16" != (stored := weights.origin.dtype):
