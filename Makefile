@@ -21,8 +21,10 @@ demo: .venv/stamp
 test: .venv/stamp
 	$(BIN)/pytest -m 'not te and not gpu'
 
+# The second run is for the one test that needs Triton and no Transformer Engine.
 test-gpu: .venv/stamp
 	VIRTUAL_GPU=1 $(BIN)/pytest -m gpu
+	VIRTUAL_GPU=1 $(MAKE) test-in-megatron-0.21.0 TESTS="tests/rehearsal -k 'hollow_counts and interleaved'"
 
 test-versions: test-in-megatron-0.19.2 test-in-megatron-0.21.0
 

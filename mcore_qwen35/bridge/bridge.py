@@ -78,6 +78,11 @@ class Bridge:
         self.source, self.architecture, self.config, self.placement = source, architecture, config, placement
         self.drafter, self.vision = drafter, vision
         self.trainable, self.lora = trainable or Trainable(), lora or LoraSection()
+        if config.tp_comm_overlap and config.tp_comm_bulk_wgrad and self.trainable.language_model != "full":
+            raise UserError(
+                "With tp_comm_bulk_wgrad, Transformer Engine never sums a frozen layer's input gradient over TP. "
+                "Set it to false, or train the whole language model."
+            )
         self.groups = ProcessGroupCollection.use_mpu_process_groups()
         self.device = torch.device(torch.cuda.current_device())
         self._adapted = adapted_layers(source.config, architecture, placement.has_mtp, self.trainable, self.lora)
@@ -146,11 +151,6 @@ class Bridge:
         with quietly():
             parts = self.architecture, self.placement, plan, spec, self.groups, self.drafter, self.vision
             chunk = ModelChunk(self.config, *parts).to(self.device)
-        if self.config.tp_comm_overlap and self.config.tp_comm_bulk_wgrad and self.trainable.language_model != "full":
-            raise UserError(
-                "With tp_comm_bulk_wgrad, Transformer Engine never sums a frozen layer's input gradient over TP. "
-                "Set it to false, or train the whole language model."
-            )
         for name, parameter in chunk.named_parameters():
             parameter.requires_grad_(self.trainable.mode_of(name) == "full")
         own = sharded_parameters(chunk)

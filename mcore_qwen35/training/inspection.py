@@ -1,5 +1,6 @@
 """`check`: builds each distinct stage on the meta device, and says what every rank would hold."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,7 +31,9 @@ class StageCount:
 
 def build_on_meta(run: Run, settings: Settings, plan: StagePlan) -> ModelChunk:
     with torch.device("meta"):
-        return make_bridge(run, settings.transformer).build_chunk(plan)
+        bridge = make_bridge(run, config := copy.copy(settings.transformer))
+        config.tp_comm_overlap = False  # Its layers need buffers on a GPU, and have the same parameters without.
+        return bridge.build_chunk(plan)
 
 
 def count_stages(run: Run, settings: Settings) -> dict[StagePlan, StageCount]:

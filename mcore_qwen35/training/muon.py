@@ -11,14 +11,8 @@ from mcore_qwen35.errors import UserError
 _KEY = "optimizer.optimizer: muon"
 # Megatron 0.19's own default orthogonalises each TP rank's block by itself, which is another optimizer at each TP.
 MUON_DEFAULTS = {"muon_tp_mode": "duplicated"}
-
-
-def muon_overrides(config: Any) -> dict[Any, Any]:
-    """Megatron would take a table of positions, and the shared expert's gate of one row, for matrices."""
-    from megatron.core.optimizer import ParamKey, get_standard_config_overrides
-
-    by_adam = ParamKey(name=("*pos_embed.weight", "*shared_experts.gate_weight"))
-    return {**get_standard_config_overrides(config), by_adam: {"optimizer": "adam"}}
+# Megatron would take a table of positions, and the shared expert's gate of one row, for matrices.
+NOT_MATRICES = ("*pos_embed.weight", "*shared_experts.gate_weight")
 
 
 def check_muon(run: Run, backend: Backend, optimizer: dict[str, Any], sharded: list[str]) -> None:

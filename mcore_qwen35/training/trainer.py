@@ -13,6 +13,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from mcore_qwen35.compat.device import quietly
 from mcore_qwen35.compat.gradient_norm import use_torch_for_gradient_norm
+from mcore_qwen35.compat.muon import leave_to_adam
 from mcore_qwen35.compat.versions import detached_fp32_shards, update_fp32_shards_under_offload
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
@@ -21,7 +22,7 @@ from mcore_qwen35.hf.boxes import Source
 from mcore_qwen35.training.cuda_graphs import LayerGraphs, graphed_modules
 from mcore_qwen35.training.groups import create_groups, seed_generators
 from mcore_qwen35.training.megatron_config import make_bridge
-from mcore_qwen35.training.muon import muon_overrides
+from mcore_qwen35.training.muon import NOT_MATRICES
 from mcore_qwen35.training.pipeline import Pipeline, Totals
 from mcore_qwen35.training.settings import Settings
 from mcore_qwen35.training.userbuffers import start_userbuffers
@@ -119,8 +120,9 @@ class Trainer:
 def build_optimizer(config: OptimizerConfig, chunks: list[Any]) -> MegatronOptimizer:
     use_torch_for_gradient_norm()
     with quietly(), detached_fp32_shards(parameter for chunk in chunks for parameter in chunk.parameters()):
-        overrides = muon_overrides(config) if config.optimizer == "muon" else None
-        optimizer = get_megatron_optimizer(config, chunks, overrides, use_gloo_process_groups=False)
+        if config.optimizer == "muon":
+            leave_to_adam(NOT_MATRICES)
+        optimizer = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
     for part in optimizer.chained_optimizers:
         update_fp32_shards_under_offload(part.optimizer)
         # Without Transformer Engine or apex, Megatron takes torch's AdamW in its slowest form.

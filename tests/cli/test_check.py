@@ -40,7 +40,11 @@ def test_the_real_397b_config_counts_each_tensor_once(shared_data):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_shipped_config_passes(path, backend):
-    found = report(yaml.safe_load(path.read_text()), {"model": {"backend": backend}})
+    document = yaml.safe_load(path.read_text())
+    if backend == "torch" and document.get("megatron", {}).get("moe_router_fusion"):
+        command("check", document, {"model": {"backend": backend}}).assert_refused("needs model.backend: transformer")
+        return
+    found = report(document, {"model": {"backend": backend}})
     assert found["backend"] == backend
     assert "397b" not in path.stem or found["parameters"] == THE_397B | {"vision": 0}
 

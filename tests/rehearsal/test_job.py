@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,7 @@ def _counted_with_values(document):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("triton"), reason="a rehearsal counts our Triton loss, which can't run here")
 @pytest.mark.parametrize(
     ("sizes", "batch"),
     [

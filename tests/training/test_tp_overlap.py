@@ -50,3 +50,7 @@ def test_it_trains_as_without_it(job, model, others):
 )
 def test_where_it_cannot_work_the_reason_is_given(job, changes, words):
     command("check", job(), OVERLAP, changes).assert_refused(words)
+
+
+def test_check_builds_it_without_its_buffers(job):
+    assert "Every stage builds" in command("check", job(), OVERLAP, parallel(tp=2)).succeeded().out
