@@ -1,8 +1,8 @@
 """Turns rows into tokens and labels, a bounded batch at a time."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,9 @@ class Encoder:
         self.run, self.location, self.kind, folder = run, location, kind, run.tokenizer_folder()
         self.template = chat_template(run.config.data.chat_template, folder) if kind is Conversation else ""
         self.tokenizer: Any = None if kind is Tokens else load_tokenizer(folder)
+        if self.tokenizer is not None:
+            # Calling the tokenizer turns each token's offsets into Python objects, which takes a tenth of all the time.
+            self.tokenizer([""])  # This hands its settings to the backend, and turns padding and truncation off.
         self.ending = end_of_document(self.tokenizer) if kind is Text else []
 
     def __call__(self, batch: list[Any]) -> tuple[list[Piece], Notes]:
@@ -40,7 +43,8 @@ class Encoder:
         return list(_fit(placed, run.config.data, notes, keep_unsupervised=self.kind is Tokens)), notes
 
     def _texts(self, rows: list[Text]) -> Iterator[Piece]:
-        for row, ids in zip(rows, self._tokenise(rows)["input_ids"], strict=True):
+        for row, encoding in zip(rows, self._tokenise(rows), strict=True):
+            ids = encoding.ids
             if row.begins_document and not row.text.strip():
                 ids = []
             elif row.ends_document:
@@ -53,27 +57,30 @@ class Encoder:
         renderer = Renderer(self.tokenizer, self.template, self.run.config.data, notes)
         # A conversation may give a sample for each of its turns, which are then many times its own size.
         for samples in batches((sample for row in rows for sample in renderer.samples(row)), lambda x: len(x.text)):
-            encoded = self._tokenise(samples, return_offsets_mapping=True)
-            for sample, ids, offsets in zip(samples, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-                tokens, edges = self._checked(ids, sample.where), np.fromiter(chain.from_iterable(offsets), np.int64)
+            for sample, encoding in zip(samples, self._tokenise(samples), strict=True):
+                tokens = self._checked(encoding.ids, sample.where)
                 weights = np.zeros(len(tokens), np.float32)
                 for start, end, weight in sample.spans:
-                    inside = np.flatnonzero((edges[1::2] > start) & (edges[::2] < end))
-                    # A word that follows the span isn't learnt for the sake of the space before it.
-                    first, last = offsets[inside[-1]] if len(inside) else (0, 0)
-                    is_next_word = sample.text[first:end].isspace() and bool(sample.text[end:last].strip())
-                    weights[inside[: len(inside) - is_next_word]] = weight
+                    weights[_tokens_of(encoding, sample.text, start, end)] = weight
                 labels, is_weighted = np.where(weights > 0, tokens, IGNORE), any(span[2] != 1 for span in sample.spans)
                 yield Tokens(sample.where, tokens, labels, sample.files, weights=weights if is_weighted else None)
 
-    def _tokenise(self, rows: Sequence[Text | Rendered], **options: bool) -> Any:
-        texts = [row.text for row in rows]
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
+    def _tokenise(self, rows: Sequence[Text | Rendered]) -> Any:
+        return self.tokenizer.backend_tokenizer.encode_batch([row.text for row in rows], add_special_tokens=False)
 
     def _checked(self, ids: list[int], where: str) -> np.ndarray:
         tokens = np.array(ids, dtype=np.int64)
         check_vocabulary(tokens, self.run.architecture.vocab_size, where, "token id")
         return tokens
+
+
+def _tokens_of(encoding: Any, text: str, start: int, end: int) -> slice:
+    """Returns the tokens that touch these characters, less a next word that does so only by the space before it."""
+    tokens, offsets = range(len(encoding)), encoding.token_to_chars
+    first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+    stop = bisect_left(tokens, end, first, key=lambda token: offsets(token)[0])
+    begins, ends = offsets(stop - 1) if stop > first else (end, end)
+    return slice(first, stop - (text[begins:end].isspace() and bool(text[end:ends].strip())))
 
 
 def _fit(rows: Iterable[Tokens], data: DataSection, notes: Notes, keep_unsupervised: bool) -> Iterator[Piece]:

@@ -1,5 +1,6 @@
 """Shares batches of rows among processes, and gives back the results in the rows' order."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -74,5 +75,6 @@ def _start_worker(work: _Work[Any]) -> None:
         os._exit(1)
 
     _inherited.append(work)
+    gc.freeze()  # A collection would walk through, and so copy, all that was imported.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
