@@ -81,9 +81,9 @@ def run_command(words: Sequence[str]) -> int:
 
 
 def _unknown_to_megatron(document: dict[str, Any]) -> list[str]:
-    """Importing Megatron takes seconds, which is less than a second failed launch does."""
+    """Megatron takes seconds to import. That is spent only where `optimizer:` has keys that may be ours misspelt."""
     optimizer = document["optimizer"] if isinstance(document.get("optimizer"), dict) else {}
-    if not (document.get("megatron") or document.get("ddp") or optimizer.keys() - OptimizerSection.model_fields.keys()):
+    if optimizer.keys() <= OptimizerSection.model_fields.keys():
         return []
     from mcore_qwen35.compat.device import start_meta
 

@@ -138,10 +138,8 @@ class Run:
 
 def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: ModelSource | None = None) -> Run:
     _check_schedule(config)
-    if (
-        len(given := _length_keys(config) + ["train.train_iters"] * ("train_iters" in config.train.model_fields_set))
-        > 1
-    ):
+    given = _length_keys(config) + ["train.train_iters"] * ("train_iters" in config.train.model_fields_set)
+    if len(given) > 1:
         raise UserError(f"{given[0]} and {given[1]} both say how long to train. Give one.")
     source = (source or locate_model(config.model.path, config.output.dir)).with_rope_scaling(config.model.rope_scaling)
     if config.model.load_optimizer and (source.kind != "checkpoint" or config.model.init == "random"):

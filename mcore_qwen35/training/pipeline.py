@@ -118,7 +118,7 @@ class Pipeline:
     ) -> Totals:
         sizes, drafter, number = self.run.sizes, self.run.drafter, len(microbatches)
         if len(self.chunks) > 1:  # A step of a ramp-up may have too few micro-batches for the usual groups.
-            fits = is_valid_group_size(self._group_size, number, sizes.pp)
+            fits = number == sizes.microbatches or is_valid_group_size(self._group_size, number, sizes.pp)
             self.config.microbatch_group_size_per_vp_stage = (
                 self._group_size if fits else choose_group_size(number, sizes.pp)
             )

@@ -156,10 +156,8 @@ def _join_call(reply: dict[str, Any], call: dict[str, Any], where: str) -> None:
 def _message(written: dict[str, Any], where: str) -> _Message:
     given = {str(name): value for name, value in written.items() if value is not None and value == value}
     fields = {fold(name): value for name, value in given.items()}
-    name, content = (
-        fields.pop("role", fields.pop("from", None)),
-        fields.pop("content" if "content" in fields else "value", None),
-    )
+    name = fields.pop("role", fields.pop("from", None))
+    content = fields.pop("content" if "content" in fields else "value", None)
     if (role := _ROLES.get(fold(str(name)))) is None:
         raise UserError(f"{where} has the role {repr(name)[:40]}. The roles are system, user, assistant and tool.")
     flags = {flag: fields.pop(flag) for flag in masks.FLAGS if flag in fields}
@@ -181,7 +179,11 @@ def _message(written: dict[str, Any], where: str) -> _Message:
         calls, content = content, ""
         if isinstance(calls, str) and (opening := _OPENING_THINK.fullmatch(calls)):
             reasons, calls = [*reasons, opening[1].strip()], opening[2]
-        if isinstance(calls, str) and calls.strip() and not _TAGGED_CALL.sub("", calls).strip():
+        if (
+            isinstance(calls, str)
+            and calls.rstrip().endswith("</tool_call>")
+            and not _TAGGED_CALL.sub("", calls).strip()
+        ):
             calls = _TAGGED_CALL.findall(calls)
     text, thought = _content(content, where)
     extras = _of_parts(content, details, where)
