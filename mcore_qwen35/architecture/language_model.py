@@ -13,7 +13,7 @@ from pydantic import (
     ValidationError,
 )
 
-from mcore_qwen35.architecture.rope import Yarn, read_yarn, rope_of, with_rope_scaling
+from mcore_qwen35.architecture.rope import Yarn, read_yarn, rope_of, rope_type, with_rope_scaling
 from mcore_qwen35.architecture.values import problem_of
 from mcore_qwen35.errors import UserError
 
@@ -103,7 +103,7 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
     rope = rope_of(fields)
     if not isinstance(rope, dict):
         raise UserError(f"{where}: rope_parameters must be an object; it is {rope!r}.")
-    fields |= {"rope_type": rope.get("type", "default"), **rope}
+    fields |= rope | {"rope_type": rope_type(rope)}
     require_values(fields, _ONLY, f"{where}: ")
     if fields["rope_type"] != "yarn" and (rope.get("type") == "yarn" or rope.get("factor") not in (None, 1)):
         raise UserError(f"{where}: rope_type is 'default', so the keys of YaRN would be ignored. Make it 'yarn'.")

@@ -48,9 +48,9 @@ def pretrained_weights(
     mtp: bool,
     vision: Vision | None,
     random: Source,
-    random_head: bool = False,
-    adapted: Mapping[str, Adapted] | None = None,
-    lora_scale: float = 1.0,
+    random_head: bool,
+    adapted: Mapping[str, Adapted],
+    lora_scale: float,
 ) -> InitialWeights:
     """Opens a Hugging Face folder or one of our checkpoints. New adapters, and a `random_head`, come from `random`.
 
@@ -62,7 +62,7 @@ def pretrained_weights(
         origin = pretrained_origin(found, model).model_copy(update={"name": source.base_name or source.name})
         adapters, is_plain = random, True
         if adapter := found.adapter:
-            adapters = continued = ContinuedAdapters(adapter, adapted or {}, lora_scale, random)
+            adapters = continued = ContinuedAdapters(adapter, adapted, lora_scale, random)
             found.weights = adapter.merged(left_out=continued.names)
             # transformers never loads a base without the adapter that lies in its folder.
             is_plain = bool(source.base_name) and not adapter.replaced and continued.names == adapter.updates.keys()

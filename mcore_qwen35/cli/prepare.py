@@ -1,6 +1,5 @@
 """`mcore-qwen35 prepare`"""
 
-import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
@@ -8,6 +7,7 @@ from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.launch import cpu_count
 
 if TYPE_CHECKING:
     from mcore_qwen35.data.datasets import Corpora
@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
     for warning in job.warnings():
         note(warning)
-    train, valid = open_corpora(job, workers=arguments.workers or len(os.sched_getaffinity(0)))
+    train, valid = open_corpora(job, workers=arguments.workers or cpu_count())
     data = arrange(job, train, valid)
     for source in data.train.sources if isinstance(data.train, Blend) else [data.train]:
         if isinstance(source, GPTSamples):

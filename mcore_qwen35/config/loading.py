@@ -39,9 +39,9 @@ _TEXT_KEYS = (
 class UnknownKeysError(UserError):
     """It keeps the document, since only Megatron knows which of the keys that are passed on to it exist."""
 
-    def __init__(self, lines: list[str], document: dict[str, Any] | None = None) -> None:
+    def __init__(self, lines: list[str], document: dict[str, Any]) -> None:
         super().__init__(lines, document)
-        self.lines, self.document = lines, document or {}
+        self.lines, self.document = lines, document
 
     def __str__(self) -> str:
         return "\n".join(self.lines)

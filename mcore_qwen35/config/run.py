@@ -79,7 +79,7 @@ class Run:
         train = self.config.train
         if not (total := train.train_samples or (train.epochs or 0) * sequences):
             return self
-        left = (math.ceil if train.epochs else math.floor)(round(self.sizes.steps_until(consumed, total), 9))
+        left = (math.ceil if train.epochs else math.floor)(round(self.sizes.steps_until(consumed, total), 6))
         run = replace(self, train_iters=iteration + max(left, 0))
         if train.train_samples and not run.train_iters:
             raise UserError(f"train.train_samples is {total}, which is less than one global batch. Raise it.")

@@ -30,7 +30,6 @@ class Encoder:
         self.template = chat_template(run.config.data.chat_template, folder) if kind is Conversation else ""
         self.tokenizer: Any = None if kind is Tokens else load_tokenizer(folder)
         if self.tokenizer is not None:
-            # Calling the tokenizer turns each token's offsets into Python objects, which takes a tenth of all the time.
             self.tokenizer([""])  # This hands its settings to the backend, and turns padding and truncation off.
         self.ending = end_of_document(self.tokenizer) if kind is Text else []
 
@@ -66,6 +65,7 @@ class Encoder:
                 yield Tokens(sample.where, tokens, labels, sample.files, weights=weights if is_weighted else None)
 
     def _tokenise(self, rows: Sequence[Text | Rendered]) -> Any:
+        """It goes to the backend, since calling the tokenizer would make Python objects of every token's offsets."""
         return self.tokenizer.backend_tokenizer.encode_batch([row.text for row in rows], add_special_tokens=False)
 
     def _checked(self, ids: list[int], where: str) -> np.ndarray:

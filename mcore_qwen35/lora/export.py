@@ -20,7 +20,7 @@ from mcore_qwen35.hf.table import MTP_PREFIX, hugging_face_shapes, weight_table
 from mcore_qwen35.hf.tensor_writer import Planned, create_shard, write_box
 from mcore_qwen35.lora.table import Adapted, Merged
 from mcore_qwen35.runtime.console import note
-from mcore_qwen35.sources.adapters import ADAPTER_ROPE
+from mcore_qwen35.sources.adapters import ADAPTER_CONFIG, ADAPTER_HEAD, ADAPTER_ROPE, ADAPTER_WEIGHTS
 from mcore_qwen35.sources.checkpoints import Checkpoint
 from mcore_qwen35.sources.models import copy_tokenizer
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
@@ -55,10 +55,10 @@ def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
         planned = {
             name: Planned(dtype, tuple(factor.shape)) for layer in layers for name, factor in _factors(layer, merged)
         }
-        targets = create_shard(folder / "adapter_model.safetensors", planned)
+        targets = create_shard(folder / ADAPTER_WEIGHTS, planned)
         for name, factor in (named for layer in layers for named in _factors(layer, merged)):
             write_box(targets[name], Box.whole(factor.shape), factor)
-        (folder / "adapter_config.json").write_text(json.dumps(_peft_config(checkpoint, layers), indent=2) + "\n")
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(_peft_config(checkpoint, layers), indent=2) + "\n")
         copy_tokenizer(checkpoint.model_folder, folder)
         if model.yarn:
             (folder / ADAPTER_ROPE).write_text(json.dumps(rope_of(text_config(checkpoint.model_config())), indent=2))
@@ -67,9 +67,7 @@ def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
             table = weight_table(model, naming_of(manifest.origin), mtp=True)
             head = {key: entry for key, entry in table.items() if key.startswith(MTP_PREFIX)}
             shapes = {name: Planned(dtype, shape) for name, shape in hugging_face_shapes(head).items()}
-            sum(
-                write_entries(head.values(), merged, tensors.dtype_of, create_shard(folder / "mtp.safetensors", shapes))
-            )
+            sum(write_entries(head.values(), merged, tensors.dtype_of, create_shard(folder / ADAPTER_HEAD, shapes)))
 
 
 def _factors(layer: Adapted, merged: Merged) -> Iterator[tuple[str, Tensor]]:

@@ -43,9 +43,9 @@ def require_known_keys(document: Mapping[str, Any]) -> None:
         raise UserError("\n".join(lines))
 
 
-def typed_fields(kind: type, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def typed_fields(section: str, values: Mapping[str, Any]) -> dict[str, Any]:
     require_known_keys({section: values})
-    fields, typed = {field.name: field for field in dataclasses.fields(kind)}, {}
+    fields, typed = {field.name: field for field in dataclasses.fields(_KINDS[section])}, {}
     for key, value in values.items():
         try:
             typed[key] = _convert(value, fields[key].type)

@@ -21,7 +21,7 @@ _BULK_OVERLAPS = ("tp_comm_bulk_dgrad", "tp_comm_bulk_wgrad")
 def transformer_config(run: Run, backend: Backend, device_type: str) -> TransformerConfig:
     if any(key.startswith("cuda_graph_") for key in run.config.megatron):
         require_19("megatron.cuda_graph_impl", "has other keys and scopes for its graphs")
-    asked, sizes = typed_fields(TransformerConfig, "megatron", run.config.megatron), run.sizes
+    asked, sizes = typed_fields("megatron", run.config.megatron), run.sizes
     if gathers := run.config.ddp.get("fp8_param_gather"):
         asked.setdefault("fp8_param", True)
     if gathers is not None and bool(gathers) != asked.get("fp8_param", False):

@@ -44,8 +44,8 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
         flash_linear.functions()
         if not run.placement.frozen_trunk:
             flash_linear.check_backward_pass()
-    optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
-    ddp = typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp)
+    optimizer = typed_fields("optimizer", passthrough(run.config)["optimizer"])
+    ddp = typed_fields("ddp", run.config.ddp)
     if optimizer.get("use_precision_aware_optimizer") and not is_installed("transformer_engine"):
         raise UserError(
             "optimizer.use_precision_aware_optimizer needs Transformer Engine's Adam on a GPU. "
@@ -105,9 +105,9 @@ def check_without_transformer_engine(run: Run) -> None:
     # This machine's Megatron may be older than the cluster's, and lack the graphs' keys.
     known = {key: value for key, value in run.config.megatron.items() if not key.startswith("cuda_graph_")}
     require_known_keys(passthrough(run.config) | {"megatron": known})
-    optimizer = typed_fields(OptimizerConfig, "optimizer", passthrough(run.config)["optimizer"])
-    _check_support(optimizer, typed_fields(DistributedDataParallelConfig, "ddp", run.config.ddp), "meta")
-    check_values(asked := typed_fields(TransformerConfig, "megatron", known))
+    optimizer = typed_fields("optimizer", passthrough(run.config)["optimizer"])
+    _check_support(optimizer, typed_fields("ddp", run.config.ddp), "meta")
+    check_values(asked := typed_fields("megatron", known))
     if asked.get("overlap_moe_expert_parallel_comm"):
         check_overlap(run.architecture, run.placement, run.sizes.ep)
     if asked.get("fp8"):

@@ -189,7 +189,8 @@ def test_detached_head_trains_and_the_trunk_gets_the_gradients_of_a_run_without_
     assert_close(head, {key: attached[key] for key in head})
 
 
-def test_dropout_changes_training_and_survives_recompute(base):
+@pytest.mark.parametrize("device", ["any", pytest.param("virtual GPU", marks=pytest.mark.gpu)])
+def test_dropout_changes_training_and_survives_recompute(base, device):
     """Comparing the runs also requires the copies of a factor on TP ranks to stay equal."""
     documents, dropout = (base(moe=False), LORA, {"train": {"micro_batch_size": 4}}), {"lora": {"dropout": 0.3}}
     sizes = parallel(tp=2, sp=False)

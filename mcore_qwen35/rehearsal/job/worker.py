@@ -21,6 +21,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.rehearsal.job.record import Request
 from mcore_qwen35.rehearsal.virtual_gpu import plug_in
+from mcore_qwen35.runtime.launch import cpu_count
 
 _MOST_AT_ONCE = 4
 
@@ -62,7 +63,7 @@ def main(folder: Path) -> None:
     running: dict[object, multiprocessing.process.BaseProcess] = {}
     waiting = list(request.pipeline_ranks)
     while waiting or running:
-        while waiting and len(running) < min(_MOST_AT_ONCE, len(os.sched_getaffinity(0))):
+        while waiting and len(running) < min(_MOST_AT_ONCE, cpu_count()):
             (process := multiprocessing.get_context("fork").Process(target=rehearse, args=(waiting.pop(0),))).start()
             running[process.sentinel] = process
         for sentinel in multiprocessing.connection.wait([process.sentinel for process in running.values()]):
