@@ -15,7 +15,7 @@ from torch import Tensor
 from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.kernels import flash_linear, reference
 from mcore_qwen35.kernels.attention import causal_attention
-from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
+from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy, linear_total_variation
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.kernels.experts import grouped_linear
@@ -64,6 +64,13 @@ def _comparisons() -> Iterator[tuple[str, Function, Function, list[Tensor]]]:
         "KL divergence",
         lambda *x: linear_cross_entropy(*x, teacher, scales)[0],
         lambda *x: reference.linear_kl(*x, teacher.float(), scales)[0],
+        head,
+    )
+    present = torch.rand(tokens // 4, 4, device="cuda") < 0.9
+    yield (
+        "total variation",
+        lambda *x: linear_total_variation(*x, teacher, scales, present)[0],
+        lambda *x: reference.linear_total_variation(*x, teacher.float(), scales, present)[0],
         head,
     )
 

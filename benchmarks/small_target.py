@@ -32,7 +32,7 @@ def small_target(folder: Path) -> dict[str, Any]:
             **{name: demo[name] for name in ("optimizer", "mtp")},
         }
         command("train", pretraining, into(folder / "target", export=True), timeout=3600).succeeded()
-        sampling = {"prompts": _prompts(inputs, "train", 2400), "temperature": TEMPERATURE, "drafter": "none"}
+        sampling = {"prompts": write_prompts(inputs, "train", 2400), "temperature": TEMPERATURE, "drafter": "none"}
         options = {"generate": sampling | {"max_new_tokens": NEW_TOKENS, "batch_size": 256}}
         command("generate", model, options, into(samples), timeout=3600).succeeded()
     tuning = {
@@ -43,12 +43,12 @@ def small_target(folder: Path) -> dict[str, Any]:
         },
         "train": {"train_iters": 150, "micro_batch_size": 16, "global_batch_size": 16},
         "optimizer": demo["optimizer"] | {"lr": 2e-3},
-        "generate": {"prompts": _prompts(inputs, "valid", 200), "max_new_tokens": NEW_TOKENS, "batch_size": 200},
+        "generate": {"prompts": write_prompts(inputs, "valid", 200), "max_new_tokens": NEW_TOKENS, "batch_size": 200},
     }
     return merged(model, tuning)
 
 
-def _prompts(inputs: Path, split: str, count: int) -> str:
+def write_prompts(inputs: Path, split: str, count: int) -> str:
     """Runs of tokens, evenly spread over the split's text."""
     from tokenizers import Tokenizer
 

@@ -28,6 +28,11 @@ def listed(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def numbers(value: Any) -> Any:
+    """One whole number stands for a list of it."""
+    return [value] if type(value) is int else listed(value)
+
+
 def one_of(choices: Any, **aliases: str) -> BeforeValidator:
     """Accepts a choice in any case, with - for _, or by another usual name."""
 

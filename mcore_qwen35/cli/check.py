@@ -25,7 +25,7 @@ from mcore_qwen35.rehearsal.job.report import as_text, with_records
 from mcore_qwen35.rehearsal.job.verdict import rehearse_as, require_fit
 from mcore_qwen35.runtime.console import note, say, show_table
 from mcore_qwen35.sources.checkpoints import newest_checkpoint
-from mcore_qwen35.training.display import show_layout
+from mcore_qwen35.training.monitoring.display import show_layout
 
 
 def run(arguments: Namespace) -> int:

@@ -16,9 +16,9 @@ from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 from mcore_qwen35.sources.checkpoints import Checkpoint, checkpoint_to_resume
 from mcore_qwen35.sources.hub import pass_answers_to_ranks
-from mcore_qwen35.training.metrics import check_loggers
+from mcore_qwen35.training.monitoring.metrics import check_loggers
 from mcore_qwen35.training.output_folder import claimed, set_status
-from mcore_qwen35.training.stopping import StopRequests
+from mcore_qwen35.training.guards.stopping import StopRequests
 
 
 def run(arguments: Namespace) -> int:

@@ -160,6 +160,12 @@ def average_router_losses(router: Any, calls: int) -> None:
         router.config.moe_z_loss_coeff /= calls
 
 
+def log_after_the_decoder(router: Any) -> None:
+    """0.16 logs the MTP layer's router losses as the first decoder layer's."""
+    if _BEFORE_19:
+        router.layer_number = router.config.num_layers + 1
+
+
 @contextlib.contextmanager
 def detached_fp32_shards(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     """Before 0.21 the distributed optimizer takes attached views of fp32 parameters, which CPU offload refuses."""
@@ -240,7 +246,7 @@ def check_recompute(config: Any, layers_of_stages: list[int] | None) -> None:
 
 
 def take_router_losses(keep_buffers: bool = False) -> dict[str, torch.Tensor]:
-    """Returns this rank's router losses since the last call, each summed over layers and micro-batches, by name.
+    """Returns this rank's router losses since the last call, by name: for each layer, a sum over micro-batches.
 
     A CUDA graph goes on adding to the buffers that it was captured with.
     """
@@ -252,7 +258,7 @@ def take_router_losses(keep_buffers: bool = False) -> dict[str, torch.Tensor]:
 
         tracker = get_moe_metrics_tracker().metrics
         buffers = {name: entry.values for name, entry in tracker.items()}
-    losses = {name: values.sum() for name, values in buffers.items()}
+    losses = {name: values.clone() if keep_buffers else values for name, values in buffers.items()}
     if keep_buffers:
         for values in buffers.values():
             values.zero_()

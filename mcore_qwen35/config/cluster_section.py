@@ -64,6 +64,9 @@ class ClusterSection(Section):
         None, "What a rank's tensors may take in a planned layout. Default: 90% of the device's memory."
     )
     distributed_timeout_minutes: Positive = key(30, "How long a rank waits for the others before the run fails.")
+    heartbeat_timeout_seconds: Annotated[Real, Field(ge=1)] = key(
+        60, "How long a rank may be stopped, or a node silent, before [the run fails and names it](failures.md)."
+    )
 
     @field_serializer("device")
     def _as_written(self, device: Device | None) -> Any:

@@ -63,6 +63,10 @@ class Decoding:
         return self.section.output_dir or self.run.output_dir
 
     @property
+    def samples_drafts(self) -> bool:
+        return self.section.draft_sample_method == "probabilistic" and self.sampling.temperature > 0
+
+    @property
     def stage_ranks(self) -> int:
         """Returns the ranks that hold one copy of a stage between them. They all work on the same requests."""
         sizes = self.run.sizes

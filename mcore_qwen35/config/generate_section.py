@@ -1,10 +1,20 @@
 """The keys under `generate:` and `eval:`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mcore_qwen35.architecture.values import MAX_SEQ_LENGTH, Count, Positive, Real, Section, UserPath, key, listed
+from mcore_qwen35.architecture.values import (
+    MAX_SEQ_LENGTH,
+    Count,
+    Positive,
+    Real,
+    Section,
+    UserPath,
+    key,
+    numbers,
+    one_of,
+)
 from mcore_qwen35.config.data_section import Sources
 
 MAX_DRAFTS = 64
@@ -12,10 +22,11 @@ MAX_REPEATS = 1000
 _FROM_MODEL = "Default: the model's `generation_config.json`, else"
 
 Length = Annotated[Positive, Field(le=MAX_SEQ_LENGTH)]
+DraftSampling = Literal["greedy", "probabilistic"]
 Share = Annotated[Real, Field(le=1)]
 # vLLM writes -1 for no limit.
 TopK = Annotated[Count, BeforeValidator(lambda value: 0 if value in (-1, "-1") else value)]
-TokenIds = Annotated[list[Count], BeforeValidator(lambda value: [value] if type(value) is int else listed(value))]
+TokenIds = Annotated[list[Count], BeforeValidator(numbers)]
 
 
 class GenerateSection(Section):
@@ -46,6 +57,9 @@ class GenerateSection(Section):
     )
     num_speculative_tokens: Annotated[Count, Field(le=MAX_DRAFTS)] | None = key(
         None, f"Tokens drafted in a round, up to {MAX_DRAFTS}. Default: 3, or DFlash's whole block."
+    )
+    draft_sample_method: Annotated[DraftSampling, one_of(DraftSampling)] = key(
+        "greedy", "As in vLLM: `greedy` drafts the likeliest tokens, and `probabilistic` samples them at `temperature`."
     )
     batch_size: Annotated[Positive, Field(le=4096)] = key(32, "Requests in a group.")
     overlap: bool = key(True, "Keep a group in flight for each pipeline rank, and one for the drafter; else just one.")

@@ -7,7 +7,18 @@ from pydantic import BeforeValidator, ConfigDict, Field, create_model
 
 from mcore_qwen35.architecture.rope import checked_override
 from mcore_qwen35.architecture.trainable import LoraSection, Trainable
-from mcore_qwen35.architecture.values import BatchSize, Count, Positive, Ranks, Real, Section, UserPath, key, one_of
+from mcore_qwen35.architecture.values import (
+    BatchSize,
+    Count,
+    Positive,
+    Ranks,
+    Real,
+    Section,
+    UserPath,
+    key,
+    numbers,
+    one_of,
+)
 from mcore_qwen35.config.cluster_section import ClusterSection
 from mcore_qwen35.config.data_section import DataSection
 from mcore_qwen35.config.generate_section import EvalSection, GenerateSection
@@ -117,6 +128,16 @@ class TrainSection(Section):
     save_retain_interval: Positive | None = key(None, "Checkpoints of iterations that are multiples of this stay too.")
     async_save: bool = key(False, "Copy the state to host memory, and write it while training goes on.")
     no_save_optim: bool = key(False, "Save only the weights. A run that resumes from them starts a new optimizer.")
+    save_frozen: bool = key(
+        True, "Hold frozen tensors in checkpoints, written once and hard-linked. If false, refer to `model.path`."
+    )
+    iterations_to_skip: Annotated[list[Positive], BeforeValidator(numbers)] = key(
+        [], "Iterations whose samples are passed over, with no update. [It gets past a NaN](failures.md#a-nan)."
+    )
+    max_loss_spike: Annotated[Real, Field(gt=1)] | None = key(
+        None, "[Skip a step](failures.md#spikes) whose loss is more than this many times the recent median."
+    )
+    max_grad_norm_spike: Annotated[Real, Field(gt=1)] | None = key(None, "The same, for `grad_norm`.")
     exit_duration_in_mins: Annotated[Real, Field(gt=0)] | None = key(
         None, "Save and exit, resumable, at the first iteration that ends this long after the launch."
     )

@@ -14,6 +14,7 @@ import torch
 
 from mcore_qwen35.bridge.initial import InitialWeights
 from mcore_qwen35.config.decoding import Decoding
+from mcore_qwen35.decoding.drafts import DraftPicker
 from mcore_qwen35.decoding.messenger import StageMessenger
 from mcore_qwen35.decoding.scheduler import Generation, Request, Scheduler
 from mcore_qwen35.decoding.target import TargetStage
@@ -78,8 +79,9 @@ class _PipelinedPass:
         self.scheduler = Scheduler(job, requests, self.groups, drafts, stop_tokens, finished)
         where = self.scheduler.slots, engine.device
         self.targets = {stage.plan.index: TargetStage(stage, *where, requests) for stage in engine.stages}
-        holders = (stage for stage in engine.stages if stage.plan in drafting)
-        self.drafter = next((stage.drafter.proposer(stage, *where) for stage in holders if stage.drafter), None)
+        self.holder = next((stage for stage in engine.stages if stage.plan in drafting), None)
+        self.drafter = self.holder and self.holder.drafter and self.holder.drafter.proposer(self.holder, *where)
+        self.draft_temperature = job.sampling.temperature * job.samples_drafts
         self.seen: dict[int, Any] = {}  # by group: the round and states that reached the drafter's stage
 
     def run(self) -> None:
@@ -118,6 +120,7 @@ class _PipelinedPass:
         return verdicts if work.drafts else Outcome(verdicts, [[] for _ in verdicts])
 
     def _draft(self, group: int, verdicts: Any) -> Outcome:
-        assert self.drafter
+        assert self.drafter and self.holder
         work, states = self.seen.pop(group)
-        return Outcome(verdicts, self.messenger.agreed(self.drafter.propose(work, states, verdicts)))
+        pick = DraftPicker(self.holder, work.draws, self.draft_temperature)
+        return Outcome(verdicts, self.messenger.agreed(self.drafter.propose(work, states, verdicts, pick)), pick.states)

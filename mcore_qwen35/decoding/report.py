@@ -28,7 +28,7 @@ def write_results(
     summary = {
         "model": job.run.source.name,
         "layout": str(job.run.placement.layout),
-        "sampling": vars(job.sampling) | {"seed": job.section.seed},
+        "sampling": vars(job.sampling) | job.section.model_dump(include={"seed", "draft_sample_method"}),
         "prompts": len(prompts.rows),
         "prompt_tokens": sum(len(generation.request.prompt) for generation in generations),
         "computed_prompt_tokens": sum(generation.computed for generation in generations),

@@ -15,16 +15,42 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw], sampling: Sampling) -> Te
         _penalise(logits, draws, sampling.presence_penalty)
     if not sampling.temperature:
         return logits.argmax(-1)
+    weights, tokens = _candidates(logits, sampling)
+    chosen = draw_from(weights, [value for draw in draws for value in draw.uniforms])
+    return chosen if tokens is None else tokens.gather(1, chosen[:, None])[:, 0]
+
+
+def probabilities(logits: Tensor, draws: Sequence[Draw], sampling: Sampling) -> Tensor:
+    """Returns the distributions that `draw_tokens` draws from, at a temperature above 0."""
+    if sampling.presence_penalty:
+        _penalise(logits, draws, sampling.presence_penalty)
+    weights, tokens = _candidates(logits, sampling)
+    weights /= weights.sum(-1, keepdim=True)
+    return weights if tokens is None else weights.new_zeros(logits.shape).scatter_(1, tokens, weights)
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """Returns weights in proportion to the probabilities."""
+    return ((logits - logits.amax(-1, keepdim=True)).double() / temperature).exp_()
+
+
+def draw_from(weights: Tensor, uniforms: Sequence[float]) -> Tensor:
+    """Returns a column of each row, and overwrites `weights`."""
+    total = weights.cumsum_(-1)
+    drawn = torch.tensor(uniforms, dtype=total.dtype).to(total.device)[:, None] * total[:, -1:]
+    return torch.searchsorted(total, drawn, right=True)[:, 0]
+
+
+def _candidates(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:
+    """Returns each row's weights, and their tokens if they are not the whole vocabulary in order."""
     tokens = None
     if sampling.top_k or sampling.top_p < 1:
         logits, tokens = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
-    total = ((logits - logits.amax(-1, keepdim=True)).double() / sampling.temperature).exp_().cumsum_(-1)
-    mass = total[:, -1:]
+    weights = tempered(logits, sampling.temperature)
     if sampling.top_p < 1:
-        mass = total.gather(1, torch.searchsorted(total, mass * sampling.top_p))
-    uniforms = torch.tensor([[value] for draw in draws for value in draw.uniforms], dtype=total.dtype)
-    chosen = torch.searchsorted(total, uniforms.to(total.device) * mass, right=True)
-    return (chosen if tokens is None else tokens.gather(1, chosen))[:, 0]
+        total = weights.cumsum(-1)
+        weights[:, 1:] *= total[:, :-1] < total[:, -1:] * sampling.top_p
+    return weights, tokens
 
 
 def _penalise(logits: Tensor, draws: Sequence[Draw], penalty: float) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,7 @@ class _Row:
     random: np.random.Generator
     drafts: list[int] = field(default_factory=list)
     uniforms: list[float] = field(default_factory=list)  # one for each position, whether or not it was drafted
+    draft_states: Any = None
 
 
 class Scheduler:
@@ -97,7 +99,8 @@ class Scheduler:
 
     def _advance(self, rows: list[_Row], outcome: Outcome) -> list[int]:
         kept = []
-        for row, (accepted, token), drafts in zip(rows, *outcome, strict=True):
+        states = [None] * len(rows) if outcome.draft_states is None else outcome.draft_states
+        for row, (accepted, token), drafts, held in zip(rows, outcome.verdicts, outcome.drafts, states, strict=True):
             generation = row.generation
             if generation.output:
                 kept.append(1 + accepted)
@@ -109,7 +112,7 @@ class Scheduler:
                     generation.finish_reason = reason
                     self.finished(generation)
                     break
-            row.drafts, row.uniforms = drafts, row.uniforms[1 + accepted :]
+            row.drafts, row.draft_states, row.uniforms = drafts, held, row.uniforms[1 + accepted :]
         return kept
 
     def _reason_to_finish(self, generation: Generation) -> str | None:
@@ -158,4 +161,8 @@ class Scheduler:
             row.uniforms = row.uniforms + row.random.random(1 + len(row.drafts) - len(row.uniforms)).tolist()
         generated = list(set(generation.output)) if sampling.presence_penalty else []
         last = min(len(generation.request.prompt) + sampling.max_new_tokens, self.job.context) - 1
-        return Draw(at, generation.length - 1, row.drafts, row.uniforms, generated, last, generation.request.lag)
+        draw = Draw(at, generation.length - 1, row.drafts, row.uniforms, generated, last, generation.request.lag)
+        if not (self.job.samples_drafts and self.drafts):
+            return draw
+        judging, drafting = row.random.random((2, self.drafts)).tolist()
+        return draw._replace(draft_states=row.draft_states, judging=judging, drafting=drafting)

@@ -1,15 +1,13 @@
 """One stage of the target model: its layers over their caches, and on the last, the verdict on the drafts."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from mcore_qwen35.config.decoding import Sampling
-from mcore_qwen35.decoding.sampling import draw_tokens
+from mcore_qwen35.decoding.drafts import judge_greedy_drafts, judge_sampled_drafts, logits_of
 from mcore_qwen35.decoding.scheduler import Request
-from mcore_qwen35.errors import RunError
 from mcore_qwen35.layout.placement import HIDDEN, layer_output
 from mcore_qwen35.model.cached.batch import Batch
 from mcore_qwen35.model.cached.layers import CachedLayer
@@ -42,20 +40,11 @@ class TargetStage:
         return states
 
     def verify(self, work: Round, hidden: Tensor, sampling: Sampling) -> list[Verdict]:
-        """Does rejection sampling, for drafts that are their drafter's likeliest tokens.
-
-        A draft x is accepted with the target's probability p(x), and otherwise gives way to a token drawn from p
-        without x. Drawing from p and comparing does just that, and makes the output the same as with no drafts.
-        """
+        """Does rejection sampling, which leaves the target's distribution as it is."""
         if not work.draws:
             return []
         rows = [draw.at + ahead for draw in work.draws for ahead in range(1 + len(draw.drafts))]
-        logits = self._stage.output_layer.logits(hidden[rows, 0], self._stage.output_weight, gathered=True).float()
-        if not logits.amax().isfinite():
-            raise RunError("The model's logits are not finite, so decoding stops. Look for weights that are not.")
-        tokens, verdicts = iter(draw_tokens(logits, work.draws, sampling).tolist()), []
-        for draw in work.draws:
-            drawn = [next(tokens) for _ in range(1 + len(draw.drafts))]
-            accepted = len(list(takewhile(bool, map(int.__eq__, draw.drafts, drawn))))
-            verdicts.append(Verdict(accepted, drawn[accepted]))
-        return verdicts
+        logits = logits_of(self._stage, hidden[rows, 0], "model")
+        if any(draw.draft_states is not None for draw in work.draws):
+            return judge_sampled_drafts(self._stage, logits, work.draws, sampling)
+        return judge_greedy_drafts(logits, work.draws, sampling)

@@ -22,13 +22,19 @@ if TYPE_CHECKING:
     from mcore_qwen35.model.cached.rounds import Round, Verdict
     from mcore_qwen35.model.microbatch import DraftStep, HostBatch, MicroBatch
 
-Loss = Literal["cross_entropy", "kl"]
+Loss = Literal["cross_entropy", "kl", "tv"]
+LOSS_HELP = (
+    "`cross_entropy` toward the labels, or `kl` or `tv` toward the model's own distribution. "
+    "See [the head's losses](head.md#losses)."
+)
+# It turns the [draws, n, hidden] states of each draw's next n drafts into their [draws, n] tokens.
+Pick = Callable[["Tensor"], "Tensor"]
 
 
 class Proposer(Protocol):
     """A drafter as decoding runs it, with its caches."""
 
-    def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict]) -> list[list[int]]:
+    def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict], pick: Pick) -> list[list[int]]:
         """Returns `work.drafts` tokens for each draw. `states` are what reached its stage, for all of the round."""
 
 

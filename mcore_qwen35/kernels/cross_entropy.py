@@ -1,4 +1,4 @@
-"""The output projection and cross-entropy in one, a few tokens at a time, so that the logits are never all held.
+"""The output projection and its loss in one, a few tokens at a time, so that the logits are never all held.
 
 The loss is a weighted sum, so each block's gradients are known as soon as its logits are. They are taken then:
 three matrix products in all, where recomputing the logits in the backward pass would make four.
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mcore_qwen35.kernels import total_variation
 from mcore_qwen35.kernels.main_grad import as_leaf, main_grad_of
 from mcore_qwen35.kernels.norm import widened
 
@@ -40,7 +41,28 @@ def linear_cross_entropy(
     """
     group = group if group is not None and group.size() > 1 else None
     return _LinearCrossEntropy.apply(
-        hidden, weight, targets.detach(), scales, group, torch.is_grad_enabled(), backward_scale, padding
+        hidden, weight, targets.detach(), scales, group, torch.is_grad_enabled(), backward_scale, padding, None
+    )
+
+
+def linear_total_variation(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher: Tensor,
+    scales: Tensor,
+    present: Tensor,
+    group: dist.ProcessGroup | None = None,
+    backward_scale: float | Tensor | None = None,
+    padding: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """It is `linear_cross_entropy` with a teacher, but a loss is the chance that this draft or an earlier is rejected.
+
+    present: [chains, steps]. The tokens are its entries, a chain after another. With one step, a loss is the total
+    variation distance.
+    """
+    group, training = group if group is not None and group.size() > 1 else None, torch.is_grad_enabled()
+    return _LinearCrossEntropy.apply(
+        hidden, weight, teacher.detach(), scales, group, training, backward_scale, padding, present
     )
 
 
@@ -152,6 +174,28 @@ def _eager_losses(
     return (total.log() - picked)[:, 0], total
 
 
+def _block_losses(
+    logits: Tensor,
+    wanted: Tensor,
+    scales: Tensor,
+    present: Tensor | None,
+    group: dist.ProcessGroup | None,
+    differentiates: bool,
+) -> tuple[Tensor, Tensor]:
+    """Returns each row's loss and a [rows, 1] factor. The objective's gradient is left in `logits`, but for that."""
+    distances_and_gradient, is_fused = total_variation.distances_and_gradient, logits.is_cuda and _HAS_TRITON
+    if is_fused:
+        from mcore_qwen35.kernels.triton_loss import distances_and_gradient, losses_and_gradient
+    if present is not None:
+        distances = distances_and_gradient(logits, wanted, group, differentiates)
+        losses, factor = total_variation.chain_losses(distances.view_as(present), scales.view_as(present), present)
+        return losses.flatten(), factor.view(-1, 1)
+    if is_fused:
+        return losses_and_gradient(logits, wanted, group, differentiates), scales[:, None]
+    losses, divisor = _eager_losses(logits, wanted, group, differentiates)
+    return losses, scales[:, None] / divisor
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
     """The first product overwrites `total`, which need not be zeroed."""
     if total.dtype == left.dtype:
@@ -176,6 +220,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         training: bool,
         backward_scale: float | Tensor | None,
         padding: int,
+        present: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         tokens, vocabulary = len(hidden), len(weight)
         wide = torch.promote_types(hidden.dtype, torch.float32)
@@ -187,7 +232,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         )
         differentiates = d_hidden is not None or d_weight is not None
         losses = hidden.new_empty(tokens, dtype=wide)
-        size = _block_tokens(weight)
+        # A step's gradient depends on its whole chain, so a block holds whole chains.
+        steps = 1 if present is None else present.shape[1]
+        size = _block_tokens(weight) // steps * steps
         buffer = hidden.new_empty(min(size, tokens), vocabulary)
 
         for start in range(0, tokens, size):
@@ -196,14 +243,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             wanted = targets[rows]
             if wanted.is_floating_point():
                 wanted = without_padding(wanted @ weight.T, padding)
-            factor = scales[rows, None]  # It goes on the narrow side of each product.
-            if hidden.is_cuda and _HAS_TRITON:
-                from mcore_qwen35.kernels.triton_loss import losses_and_gradient
-
-                losses[rows] = losses_and_gradient(logits, wanted, group, differentiates)
-            else:
-                losses[rows], divisor = _eager_losses(logits, wanted, group, differentiates)
-                factor = factor / divisor
+            chains = None if present is None else present[start // steps : (start + size) // steps]
+            # The factor goes on the narrow side of each product.
+            losses[rows], factor = _block_losses(logits, wanted, scales[rows], chains, group, differentiates)
             del wanted
             if d_hidden is not None:
                 torch.mm(logits, weight, out=d_hidden[rows]).mul_(factor)
@@ -226,7 +268,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             is_kept = (d_total - ctx.promised).abs() <= 1e-5 * d_total.abs()
             torch._assert_async(is_kept, "The loss's backward pass has another scale than its forward pass was told.")
         scaled = (None if gradient is None else _scaled(gradient, d_total, ctx.dtype) for gradient in gradients)
-        return *scaled, None, None, None, None, None, None
+        return *scaled, None, None, None, None, None, None, None
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

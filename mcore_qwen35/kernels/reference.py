@@ -56,6 +56,15 @@ def linear_kl(hidden: Tensor, weight: Tensor, teacher: Tensor, scales: Tensor) -
     return (losses * scales).sum(), losses
 
 
+def linear_total_variation(
+    hidden: Tensor, weight: Tensor, teacher: Tensor, scales: Tensor, present: Tensor
+) -> tuple[Tensor, Tensor]:
+    student, taught = (hidden @ weight.T).softmax(-1), (teacher @ weight.T).detach().softmax(-1)
+    accepted = 1 - (student - taught).abs().sum(-1).view_as(present) / 2
+    losses = ((1 - accepted.where(present, 1).cumprod(-1)) * present).flatten()
+    return (losses * scales).sum(), losses
+
+
 def draft_attention(
     query: Tensor, chain: Sequence[tuple[Tensor, Tensor]], documents: Documents | None = None
 ) -> Tensor:

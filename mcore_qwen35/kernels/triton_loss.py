@@ -1,4 +1,4 @@
-"""The loss of a block of logits and its gradient, in two passes over them and with no copy. It needs Triton.
+"""The loss of a block of logits and its gradient, in two or three passes over them and with no copy. It needs Triton.
 
 Liger's kernel takes one call, so it can't stop to share a row's totals between the ranks that split the vocabulary.
 """
@@ -20,22 +20,47 @@ def losses_and_gradient(
     logits: [tokens, vocabulary], or this rank's equal share of the columns in `group`. targets: [tokens] labels, or a
     teacher's logits.
     """
-    (tokens, vocabulary), has_teacher = logits.shape, targets.is_floating_point()
+    sizes, grid = _tiling(logits, group)
+    arguments, has_teacher = (logits, targets.contiguous()), targets.is_floating_point()
+    totals = _totals(*arguments, group)
+    if differentiates:
+        _write_gradient[grid](*arguments, totals, *sizes, has_teacher, num_warps=16)
+    return totals[0] - totals[1] + totals[2]
+
+
+def distances_and_gradient(
+    logits: Tensor, taught: Tensor, group: dist.ProcessGroup | None, differentiates: bool
+) -> Tensor:
+    """It is the function of that name in `total_variation`."""
+    (tokens, _, *tile), grid = _tiling(logits, group)
+    totals, sums = _totals(logits, taught, group), logits.new_empty(2, tokens, dtype=torch.float32)
+    _row_distances[grid[:1]](logits, taught, totals, sums, tokens, *tile, num_warps=16)
+    if group:
+        dist.all_reduce(sums, group=group)
+    if differentiates:
+        _write_distance_gradient[grid](logits, taught, totals, sums, tokens, *tile, num_warps=16)
+    return sums[0]
+
+
+def _tiling(logits: Tensor, group: dist.ProcessGroup | None) -> tuple[tuple[int, ...], tuple[int, int]]:
+    """Returns the kernels' arguments from `tokens` to `columns`, and the number of tiles on each axis."""
+    tokens, vocabulary = logits.shape
     columns = min(_TILE, triton.next_power_of_2(vocabulary))
     rows, first_label = _TILE // columns, group.rank() * vocabulary if group else 0
-    sizes = (tokens, first_label, vocabulary, rows, columns, has_teacher)
-    logits_and_targets, programs = (logits, targets.contiguous()), triton.cdiv(tokens, rows)
+    grid = triton.cdiv(tokens, rows), triton.cdiv(vocabulary, columns)
+    return (tokens, first_label, vocabulary, rows, columns), grid
 
-    totals = logits.new_empty(3, tokens, dtype=torch.float32)
-    _row_totals[(programs,)](*logits_and_targets, totals, *sizes, num_warps=16)
+
+def _totals(logits: Tensor, targets: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """Returns what `_row_totals` writes, over the whole vocabulary."""
+    (sizes, grid), totals = _tiling(logits, group), logits.new_empty(3, len(logits), dtype=torch.float32)
+    _row_totals[grid[:1]](logits, targets, totals, *sizes, targets.is_floating_point(), num_warps=16)
     if group:
-        shares = totals.new_empty(group.size(), 3, tokens)
+        shares = totals.new_empty(group.size(), *totals.shape)
         dist.all_gather_into_tensor(shares.flatten(0, 1), totals, group)
         totals[:2] = shares[:, :2].logsumexp(0)
         totals[2] = (shares[:, 1].softmax(0) * shares[:, 2]).sum(0)
-    if differentiates:
-        _write_gradient[programs, triton.cdiv(vocabulary, columns)](*logits_and_targets, totals, *sizes, num_warps=16)
-    return totals[0] - totals[1] + totals[2]
+    return totals
 
 
 @triton.jit(do_not_specialize=["tokens", "first_label"])
@@ -107,3 +132,50 @@ def _write_gradient(
     else:
         wanted = (tl.load(targets + row, row < tokens, -1) - first_label == column).to(tl.float32)
     tl.store(logits + at, own - wanted, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _row_distances(
+    logits: tl.tensor,
+    taught: tl.tensor,
+    totals: tl.tensor,
+    sums: tl.tensor,
+    tokens: tl.tensor,
+    vocabulary: tl.constexpr,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
+    """Writes each row's distance, and the drafter's mass on the tokens that it underrates."""
+    row = tl.program_id(0) * rows + tl.arange(0, rows)
+    held = tl.minimum(row, tokens - 1)[:, None]
+    own_total, taught_total = tl.load(totals + held), tl.load(totals + tokens + held)
+    distance, lacking = tl.zeros([rows], tl.float32), tl.zeros([rows], tl.float32)
+    for first in range(0, vocabulary, columns):
+        column = first + tl.arange(0, columns)[None, :]
+        at, inside = held.to(tl.int64) * vocabulary + column, column < vocabulary
+        own = tl.exp(tl.load(logits + at, inside, -float("inf")).to(tl.float32) - own_total)
+        wanted = tl.exp(tl.load(taught + at, inside, -float("inf")).to(tl.float32) - taught_total)
+        distance += tl.sum(tl.where(own >= wanted, 0.0, wanted - own), 1)  # so that a NaN comes through
+        lacking += tl.sum(tl.where(own < wanted, own, 0.0), 1)
+    tl.store(sums + row, distance, row < tokens)
+    tl.store(sums + tokens + row, lacking, row < tokens)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _write_distance_gradient(
+    logits: tl.tensor,
+    taught: tl.tensor,
+    totals: tl.tensor,
+    sums: tl.tensor,
+    tokens: tl.tensor,
+    vocabulary: tl.constexpr,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * rows + tl.arange(0, rows))[:, None]
+    column = (tl.program_id(1) * columns + tl.arange(0, columns))[None, :]
+    at, inside = row.to(tl.int64) * vocabulary + column, (row < tokens) & (column < vocabulary)
+    own = tl.exp(tl.load(logits + at, inside, 0.0).to(tl.float32) - tl.load(totals + row, row < tokens, 0.0))
+    wanted = tl.load(taught + at, inside, 0.0).to(tl.float32) - tl.load(totals + tokens + row, row < tokens, 0.0)
+    lacking = tl.load(sums + tokens + row, row < tokens, 0.0)
+    tl.store(logits + at, own * (lacking - (own < tl.exp(wanted)).to(tl.float32)), inside)

@@ -40,6 +40,16 @@ class DraftStep:
     padding: Tensor | None
     targets: Targets
     teacher_rows: Tensor  # [n]: in the whole sequence, the rows from which the model predicts the same tokens
+    # [n], on the host: the place in the run of the token that each target is drafted from. Those of one place are a
+    # chain, which a round of decoding accepts up to its first rejection.
+    origins: Tensor
+
+
+def chain_table(origins: Sequence[Tensor]) -> Tensor:
+    """Returns [chains, steps] indices into all steps' targets laid end to end, and -1 where a chain has none."""
+    places, chain = torch.cat(list(origins)).unique(return_inverse=True)
+    step = torch.cat([torch.full_like(held, number) for number, held in enumerate(origins)])
+    return torch.full((len(places), len(origins)), -1).index_put_((chain, step), torch.arange(len(chain)))
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,7 @@ class MicroBatch:
     drafts: tuple[DraftStep, ...] = ()
     drafter_inputs: Any = None  # whatever else the drafter's `prepare` returned
     images: Images | None = None
+    attended: int = 0  # the sum of the squares of the documents' lengths, or this CP rank's part of it
 
     @property
     def image_length(self) -> int:
@@ -104,6 +115,11 @@ class HostBatch:
     def positions(self) -> Tensor:
         """Returns each token's position in its document, as [batch, seq]."""
         return Documents.of(self.spans).positions.view(self.tokens.shape)
+
+    @property
+    def first_place(self) -> int:
+        """Returns the number of tokens before this micro-batch in the run, with padding."""
+        return self.samples[0] * self.tokens.numel() // len(self.samples)
 
     @property
     def share(self) -> tuple[int, int]:
@@ -143,7 +159,9 @@ class HostBatch:
         """Returns the step of a drafter whose output has a row t for each token, which predicts token t + step + 1."""
         targets, (batch, seq) = self.targets(step), self.tokens.shape
         ahead = (self.groups.cp.rank() * (seq // self.groups.cp.size()) + step) * batch
-        return DraftStep(self.padding(self.has_ahead(step)), targets, targets.rows + ahead)
+        places = self.on_cp_rank(self.first_place + torch.arange(batch * seq).view(batch, seq))
+        origins = places.T[self.on_cp_rank(self.labels_ahead(step)).T != IGNORE]
+        return DraftStep(self.padding(self.has_ahead(step)), targets, targets.rows + ahead, origins)
 
     def microbatch(self, drafts: tuple[DraftStep, ...] = (), drafter_inputs: Any = None) -> MicroBatch:
         positions = self.positions[0] if self.packed else torch.arange(self.tokens.shape[1])
@@ -156,4 +174,5 @@ class HostBatch:
             real_tokens=int(self.on_cp_rank(self.real).sum()),
             drafts=drafts,
             drafter_inputs=drafter_inputs,
+            attended=int(self.on_cp_rank((2 * self.positions + 1) * self.real).sum()),
         )

@@ -11,7 +11,13 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from mcore_qwen35.architecture.language_model import Architecture
-from mcore_qwen35.kernels.cross_entropy import linear_argmax, linear_cross_entropy, token_losses, without_padding
+from mcore_qwen35.kernels.cross_entropy import (
+    linear_argmax,
+    linear_cross_entropy,
+    linear_total_variation,
+    token_losses,
+    without_padding,
+)
 from mcore_qwen35.model.backends import new_parameter
 
 
@@ -35,18 +41,34 @@ class OutputLayer(nn.Module):
         return cast(Tensor, tied) if self.weight is None else self.weight
 
     def fused_loss(
-        self, terms: Sequence[LossTerm], weight: Tensor, backward_scale: float | Tensor | None
+        self,
+        terms: Sequence[LossTerm],
+        weight: Tensor,
+        backward_scale: float | Tensor | None,
+        chains: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the objective, and each term's unscaled sum of losses."""
+        """Returns the objective, and each term's unscaled sum of losses.
+
+        With `chains`, which is a `chain_table` of the terms, the losses are those of total variation.
+        """
         hidden, targets = torch.cat([term.hidden for term in terms]), torch.cat([term.targets for term in terms])
         scales = torch.cat([hidden.new_full((len(term.hidden),), term.scale, dtype=torch.float32) for term in terms])
         weights = None if terms[0].weights is None else torch.cat([cast(Tensor, term.weights) for term in terms])
-        scales = scales if weights is None else scales * weights
-        objective, losses = linear_cross_entropy(
-            hidden, weight, targets, scales, self.tp_group, backward_scale, self.padding
-        )
+        scales, others = scales if weights is None else scales * weights, (self.tp_group, backward_scale, self.padding)
+        if chains is not None:
+            order = chains.flatten().clamp(min=0)
+            hidden, targets, scales = (x.index_select(0, order) for x in (hidden, targets, scales))
+            objective, losses = linear_total_variation(hidden, weight, targets, scales, chains >= 0, *others)
+            return objective, (losses if weights is None else losses * weights[order]).view_as(chains).sum(0)
+        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, *others)
         losses = losses if weights is None else losses * weights
         return objective, torch.stack([part.sum() for part in losses.split([len(term.hidden) for term in terms])])
+
+    def distances(self, hidden: Tensor, weight: Tensor, teacher: Tensor) -> Tensor:
+        """Returns each row's total variation distance from its teacher's distribution."""
+        ones = hidden.new_ones(len(hidden), dtype=torch.float32)
+        present = ones.bool()[:, None]
+        return linear_total_variation(hidden, weight, teacher, ones, present, self.tp_group, None, self.padding)[1]
 
     def likeliest(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return linear_argmax(hidden, weight, self.tp_group, self.padding)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.kernels.main_grad import as_leaf
-from mcore_qwen35.model.microbatch import MicroBatch
+from mcore_qwen35.model.microbatch import MicroBatch, chain_table
 from mcore_qwen35.model.output_layer import LossTerm, OutputLayer
+from mcore_qwen35.pipeline.acceptance import AcceptanceMeter
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class LossAccumulator:
 
     scales: Sequence[float]  # of a token's loss in the objective
     losses: Tensor  # unscaled sums, which stages add to
-    agreements: Tensor | None = None  # if they are counted: rows on which a step picks the model's likeliest token
+    acceptance: AcceptanceMeter | None = None
     # What the schedule multiplies the last stage's objective by. A loss that runs in a backward pass asks for it then.
     schedule_scale: Callable[[], float | Tensor] = lambda: 1.0
     # It promises that each objective gets one backward pass, with just that scale. The projection's gradient then goes
@@ -34,7 +35,8 @@ class Objective:
 
     def __init__(self, head: OutputLayer, cp_group: Any, drafter: Drafter | None, frozen_trunk: bool) -> None:
         self.head, self.cp_group, self.frozen_trunk = head, cp_group, frozen_trunk
-        self.uses_teacher_logits = drafter is not None and drafter.loss == "kl"
+        self.uses_teacher_logits = drafter is not None and drafter.loss != "cross_entropy"
+        self.chains_steps = drafter is not None and drafter.loss == "tv"
         self.drafts_move_weight = not (frozen_trunk or (drafter and drafter.detach))
 
     def on_last_stage(
@@ -95,12 +97,21 @@ class Objective:
         accumulator: LossAccumulator,
     ) -> Tensor:
         terms = self._draft_terms(hidden, drafted, weight, inputs, accumulator)
-        return self._add(terms, 1, weight if self.drafts_move_weight else weight.detach(), accumulator)
+        chains = None
+        if self.chains_steps:
+            chains = chain_table([step.origins for step in inputs.drafts]).to(hidden.device, non_blocking=True)
+        return self._add(terms, 1, weight if self.drafts_move_weight else weight.detach(), accumulator, chains)
 
-    def _add(self, terms: Sequence[LossTerm], first: int, weight: Tensor, accumulator: LossAccumulator) -> Tensor:
-        objective, sums = self.head.fused_loss(
-            terms, weight, accumulator.schedule_scale() if accumulator.in_place else None
-        )
+    def _add(
+        self,
+        terms: Sequence[LossTerm],
+        first: int,
+        weight: Tensor,
+        accumulator: LossAccumulator,
+        chains: Tensor | None = None,
+    ) -> Tensor:
+        backward_scale = accumulator.schedule_scale() if accumulator.in_place else None
+        objective, sums = self.head.fused_loss(terms, weight, backward_scale, chains)
         accumulator.losses[first : first + len(terms)] += sums
         return objective
 
@@ -113,9 +124,7 @@ class Objective:
         accumulator: LossAccumulator,
     ) -> list[LossTerm]:
         terms = []
-        teacher = (
-            self._whole_sequence(hidden) if self.uses_teacher_logits or accumulator.agreements is not None else None
-        )
+        teacher = self._whole_sequence(hidden) if self.uses_teacher_logits or accumulator.acceptance else None
         # A drafter gives each step an output of its own, or all of them one.
         for number, (step, states) in enumerate(zip(inputs.drafts, cycle(map(self.head.flattened, drafted))), start=1):
             rows = states.index_select(0, step.targets.rows)
@@ -123,9 +132,8 @@ class Objective:
                 teacher[step.teacher_rows] if teacher is not None and self.uses_teacher_logits else step.targets.labels
             )
             terms.append(LossTerm(rows, targets, accumulator.scales[number], step.targets.weights))
-            if teacher is not None and accumulator.agreements is not None:
-                drafts, wanted = (self.head.likeliest(x, weight) for x in (rows, teacher[step.teacher_rows]))
-                accumulator.agreements[number] += (drafts == wanted).sum()
+        if teacher is not None and accumulator.acceptance:
+            accumulator.acceptance.add(self.head, weight, inputs.drafts, [term.hidden for term in terms], teacher)
         return terms
 
     @torch.no_grad()

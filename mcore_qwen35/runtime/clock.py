@@ -26,3 +26,7 @@ class Clock:
             return [mark - self._start for mark in marks]
         torch.cuda.synchronize()
         return [self._start.elapsed_time(mark) / 1e3 for mark in marks]
+
+    def between(self, start: Any, end: Any) -> float:
+        """Returns seconds. It doesn't wait, so the host must already have waited for something later than `end`."""
+        return start.elapsed_time(end) / 1e3 if self._on_gpu else end - start

@@ -22,14 +22,15 @@ from mcore_qwen35.training.checkpoint.fp8_state import load_fp8_state
 from mcore_qwen35.training.checkpoint.saving import Saver
 from mcore_qwen35.training.checkpoint.start import Start, find_start
 from mcore_qwen35.training.checkpoint.state import load_optimizer
-from mcore_qwen35.training.display import show_layout, training_progress
 from mcore_qwen35.training.garbage import collections_paused
 from mcore_qwen35.training.groups import first_to_differ, host_group, join_world
+from mcore_qwen35.training.guards.stopping import RESUMABLE, StopRequests
 from mcore_qwen35.training.megatron_config import attention_kernel_of
-from mcore_qwen35.training.metrics import MetricsLog
+from mcore_qwen35.training.monitoring.display import show_layout, training_progress
+from mcore_qwen35.training.monitoring.metrics import MetricsLog
+from mcore_qwen35.training.monitoring.speed import peak_tflops, rank_metrics, speed_metrics
+from mcore_qwen35.training.monitoring.timeline import iteration_to_measure, timed
 from mcore_qwen35.training.settings import Settings, megatron_settings
-from mcore_qwen35.training.stopping import RESUMABLE, StopRequests
-from mcore_qwen35.training.timeline import iteration_to_measure, measured
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.training.warm_up import warm_up
 
@@ -82,7 +83,8 @@ def _iterate(
 ) -> str | None:
     """Trains to the last iteration, or to a request to stop, which it returns. Either way it ends with a checkpoint."""
     run, section, stopped_by = trainer.run, trainer.run.config.train, None
-    timed, on_gpu = iteration_to_measure(run, trainer.iteration), trainer.pipeline.device.type == "cuda"
+    detailed, on_gpu = iteration_to_measure(run, trainer.iteration), trainer.pipeline.device.type == "cuda"
+    peak = peak_tflops(run, trainer.pipeline.device)
     with (
         contextlib.closing(MetricsLog(run, trainer.iteration)) as log,
         training_progress(run, trainer.iteration) as show,
@@ -90,9 +92,10 @@ def _iterate(
         while data.train and trainer.iteration < run.train_iters and not stopped_by:
             with (
                 collections_paused() if on_gpu else contextlib.nullcontext(),
-                measured(trainer, group) if trainer.iteration + 1 == timed else contextlib.nullcontext(),
+                timed(trainer, group, in_detail=trainer.iteration + 1 == detailed) as timers,
             ):
                 metrics = trainer.step(data.train, prefetch=on_gpu and trainer.iteration + 1 < run.train_iters)
+            metrics |= speed_metrics(run, metrics, peak) | rank_metrics(run, metrics, timers.busy_seconds, group)
             is_last = trainer.iteration == run.train_iters
             if data.valid and (is_last or _is_due(trainer.iteration, section.eval_interval)):
                 metrics |= trainer.validate(data.valid)

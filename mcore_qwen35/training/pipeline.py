@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
@@ -16,33 +15,32 @@ from torch import Tensor
 from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.compat import offload
 from mcore_qwen35.compat.communicator import PlannedCommunicator
-from mcore_qwen35.compat.versions import take_router_losses
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.microbatch import MicroBatch
+from mcore_qwen35.pipeline.acceptance import TRAINING_STRIDE, AcceptanceMeter
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.pipeline.relay import packed_shape
 from mcore_qwen35.training.cuda_graphs import on_a_side_stream
+from mcore_qwen35.training.monitoring.routing import RoutingStatistics
 from mcore_qwen35.training.settings import Settings
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Sums over one global batch or several. An array has an entry for the LM loss, then one for each draft step."""
+    """Sums over one global batch or several."""
 
-    losses: np.ndarray
-    targets: np.ndarray
-    agreements: np.ndarray  # counted only in validation
-    router_loss: float
+    losses: np.ndarray  # the LM loss's, then each draft step's
+    targets: np.ndarray  # likewise
+    acceptance: np.ndarray  # an `AcceptanceMeter`'s sums
+    routing: np.ndarray  # what `RoutingStatistics` takes
     tokens: int
+    attended: int  # the squares of the documents' lengths
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(**{name: value + getattr(other, name) for name, value in vars(self).items()})
-
-    def means(self, sums: np.ndarray) -> list[float]:
-        return (sums / self.targets.clip(min=1)).tolist()
 
 
 class Pipeline:
@@ -53,6 +51,7 @@ class Pipeline:
             self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
         self._group_size, self._last_count = self.config.microbatch_group_size_per_vp_stage, 0
         self._prefetched: dict[int, list[MicroBatch]] = {}
+        self.routing = RoutingStatistics(run, self.config, stages)
         if settings.ddp.overlap_grad_reduce:
             self.config.no_sync_func = self._one_for_each_chunk([chunk.no_sync for chunk in self.chunks])
 
@@ -65,7 +64,7 @@ class Pipeline:
         def make_next() -> None:
             if prefetch:
                 following = first + self.run.sizes.after(first).global_batch
-                self._prefetched[following] = self.inputs(samples, following, repeat=True)
+                self._prefetched = {following: self.inputs(samples, following, repeat=True)}
 
         for chunk in self.chunks:
             chunk.train()
@@ -80,13 +79,13 @@ class Pipeline:
         return self._run(microbatches, forward_only=False, before_waiting=make_next)
 
     @torch.no_grad()
-    def forward(self, samples: Sequences, first: int) -> Totals:
-        """Reads no sample twice: a global batch that passes the end of the data is padded."""
+    def forward(self, samples: Sequences, first: int, repeat: bool = False) -> Totals:
+        """Unless told to `repeat`, it pads a global batch that passes the end of the data."""
         self.gather_parameters()
         for chunk in self.chunks:
             chunk.eval()
         with offload.paused(self.config):
-            return self._run(self.inputs(samples, first, repeat=False), forward_only=True)
+            return self._run(self.inputs(samples, first, repeat), forward_only=True)
 
     def gather_parameters(self) -> None:
         """With `overlap_param_gather`, a rank has only its own share of a step's update until the next forward pass."""
@@ -123,12 +122,13 @@ class Pipeline:
                 self._group_size if fits else choose_group_size(number, sizes.pp)
             )
         counts = [
-            (inputs.real_tokens, len(inputs.lm_targets.rows), *(len(step.targets.rows) for step in inputs.drafts))
+            (inputs.real_tokens, inputs.attended, *(len(each.rows) for each in (inputs.lm_targets, *drafted)))
             for inputs in microbatches
+            for drafted in [[step.targets for step in inputs.drafts]]
         ]
         totals = torch.tensor(counts).sum(0).to(self.device, non_blocking=True)
         dist.all_reduce(totals, group=self.groups.dp_cp)
-        tokens, *targets = totals.tolist()
+        tokens, attended, *targets = totals.tolist()
 
         # Each loss is a mean over the global batch's targets. Megatron goes on to average over micro-batches and DP.
         averaged_over = number * sizes.dp
@@ -136,10 +136,10 @@ class Pipeline:
             [1.0, *(share * drafter.loss_scaling_factor for share in drafter.shares(targets[1:]))] if drafter else [1.0]
         )
         scales = [averaged_over / max(1, count) * weight for count, weight in zip(targets, weights, strict=True)]
-        sums = torch.zeros(2, len(targets), dtype=torch.float64, device=self.device)
-        accumulator = LossAccumulator(
-            scales, sums[0], sums[1] if forward_only else None, lambda: sizes.cp / number, in_place=True
-        )
+        sums = torch.zeros(len(targets), dtype=torch.float64, device=self.device)
+        meter = AcceptanceMeter(len(targets) - 1, self.device, 1 if forward_only else TRAINING_STRIDE)
+        accumulator = LossAccumulator(scales, sums, meter, lambda: sizes.cp / number, in_place=True)
+        self.routing.loads.clear()
 
         def forward_step(remaining: Iterator[MicroBatch], chunk: Any, return_schedule_plan: bool = False) -> Any:
             forward = chunk.build_schedule_plan if return_schedule_plan else chunk
@@ -159,9 +159,12 @@ class Pipeline:
             pg_collection=self.groups,
         )
         communicator.wait_for_sends()
+        meter.settle()
+        is_first = self.groups.tp.rank() == 0
+        parts = sums * is_first, meter.sums * is_first, self.routing.take(self.device, averaged_over)
         before_waiting()
-        (losses, agreements), router_sum = self._sum_over_ranks(sums)
-        return Totals(losses, np.array(targets), agreements, router_sum / averaged_over, tokens)
+        losses, acceptance, routing = _summed_over_ranks(parts)
+        return Totals(losses, np.array(targets), acceptance, routing, tokens, attended)
 
     def boundary_shape(self, names: tuple[str, ...], inputs: MicroBatch) -> tuple[int, int, int]:
         """Returns the shape of the pipeline tensor that carries these tensors of a micro-batch."""
@@ -178,17 +181,14 @@ class Pipeline:
             lambda names, number: self.boundary_shape(names, microbatches[number]),
         )
 
-    def _sum_over_ranks(self, sums: Tensor) -> tuple[np.ndarray, float]:
-        """Sums with the router loss, in one collective that every rank joins, whatever its stages hold."""
-        all_sums = F.pad(sums.flatten() * (self.groups.tp.rank() == 0), (0, 1))
-        for name, value in take_router_losses(keep_buffers=self.config.cuda_graph_impl != "none").items():
-            if name.endswith("load_balancing_loss"):
-                all_sums[-1] += value
-        dist.all_reduce(all_sums)
-        on_host = all_sums.cpu().numpy()
-        return on_host[:-1].reshape(sums.shape), float(on_host[-1])
-
     @staticmethod
     def _one_for_each_chunk(functions: list[Any]) -> Any:
         """Only the interleaved schedule takes a list."""
         return functions if len(functions) > 1 else functions[0]
+
+
+def _summed_over_ranks(parts: Sequence[Tensor]) -> list[np.ndarray]:
+    """It is one collective and one wait, which every rank joins, whatever its stages hold."""
+    dist.all_reduce(joined := torch.cat([part.flatten() for part in parts]))
+    pieces = np.split(joined.cpu().numpy(), np.cumsum([part.numel() for part in parts])[:-1])
+    return [piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)]

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any
@@ -19,15 +20,37 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.hf.boxes import Source
+from mcore_qwen35.planning.costs.flops import step_flops
 from mcore_qwen35.training.cuda_graphs import LayerGraphs, graphed_modules
 from mcore_qwen35.training.groups import create_groups, seed_generators
+from mcore_qwen35.training.guards.spikes import SpikeGuard
 from mcore_qwen35.training.megatron_config import make_bridge
+from mcore_qwen35.training.monitoring.losses import acceptance_metrics, loss_metrics
 from mcore_qwen35.training.muon import NOT_MATRICES
 from mcore_qwen35.training.pipeline import Pipeline, Totals
 from mcore_qwen35.training.settings import Settings
 from mcore_qwen35.training.userbuffers import start_userbuffers
 
-Metrics = dict[str, float | int | None]
+Metrics = dict[str, Any]
+
+
+@dataclass
+class NotFiniteError(RunError):
+    """All ranks raise it, before any weight has changed. `training.guards.not_finite` finds its cause."""
+
+    name: str
+    value: float
+    iteration: int
+    samples: Sequences
+    first: int  # the position of the global batch
+    in_validation: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.value} at iteration {self.iteration}"
+
+
+class _SkippedError(Exception):
+    pass
 
 
 class Trainer:
@@ -47,74 +70,110 @@ class Trainer:
         self._graphs = LayerGraphs(config, self.stages) if graphed_modules(config) else None
         self.optimizer = build_optimizer(settings.optimizer, self.pipeline.chunks)
         self.schedule = build_schedule(run, self.optimizer)
+        self.spikes = SpikeGuard(run.config.train, getattr(settings.optimizer, "grad_norm_skip_threshold", math.inf))
 
     def step(self, samples: Sequences, prefetch: bool = False) -> Metrics:
         """`prefetch` promises that the next step reads on in the same samples."""
-        started = time.perf_counter()
-        seed_generators(self.run, self.groups, self.iteration)
-        batch = self.run.sizes.after(self.consumed_samples).global_batch
-        if self._graphs and batch == self.run.sizes.global_batch:  # The steps of a ramp-up differ, and so stay eager.
-            self._graphs.begin_step()
-        self.optimizer.zero_grad()
-        totals = self.pipeline.forward_backward(samples, self.consumed_samples, prefetch)
-        losses = self._losses(totals)
-        self._require_finite(None, **losses)
-        lr = self.schedule.get_lr({})
-        grad_norm = float(self.optimizer.step()[1])
-        self._require_finite(grad_norm=grad_norm)
+        started, lr = time.perf_counter(), self.schedule.get_lr({})
+        if self.iteration + 1 in self.run.config.train.iterations_to_skip:
+            metrics: Metrics = dict.fromkeys(("lm_loss", "mtp_loss", "grad_norm"))
+            metrics |= {"tokens": 0, "supervised_tokens": 0, "flops": 0, "skipped": "it is in train.iterations_to_skip"}
+        else:
+            metrics = self._learn(samples, prefetch)
         self.schedule.step(1)
         self.iteration += 1
-        self.optimizer_steps += 1
-        self.consumed_samples += batch
+        self.optimizer_steps += "skipped" not in metrics
+        self.consumed_samples += self._global_batch
         return {
             "iteration": self.iteration,
-            **losses,
-            **({"router_loss": totals.router_loss} if self.run.architecture.experts else {}),
-            "grad_norm": grad_norm,
+            **metrics,
             "lr": lr,
-            "tokens": totals.tokens,
-            "supervised_tokens": int(totals.targets[0]),
             "consumed_samples": self.consumed_samples,
             "step_seconds": time.perf_counter() - started,
             **({"peak_memory_bytes": torch.cuda.max_memory_allocated()} if self.pipeline.device.type == "cuda" else {}),
         }
 
-    def validate(self, sources: Mapping[str, Sequences]) -> Metrics:
-        """Reads the same first samples of each source each time. The plain keys are over all of those together."""
-        size, totals = self.run.sizes.global_batch, {}
-        for source, samples in sources.items():
-            starts = range(0, min(len(samples), self.run.config.train.eval_iters * size), size)
-            totals[f"/{source}"] = reduce(add, (self.pipeline.forward(samples, start) for start in starts))
-        totals = {"": reduce(add, totals.values()), **(totals if len(totals) > 1 else {})}
-        metrics = {
-            f"valid_{name}{suffix}": value
-            for suffix, total in totals.items()
-            for name, value in (
-                self._losses(total) | self._by_step("agreement", total.means(total.agreements)[1:])
-            ).items()
+    @property
+    def _global_batch(self) -> int:
+        return self.run.sizes.after(self.consumed_samples).global_batch
+
+    def compute_gradients(self, samples: Sequences, prefetch: bool = False) -> Totals:
+        seed_generators(self.run, self.groups, self.iteration)
+        if self._graphs and self._global_batch == self.run.sizes.global_batch:  # A ramp-up's steps stay eager.
+            self._graphs.begin_step()
+        self.optimizer.zero_grad()
+        return self.pipeline.forward_backward(samples, self.consumed_samples, prefetch)
+
+    def _learn(self, samples: Sequences, prefetch: bool) -> Metrics:
+        run, totals = self.run, self.compute_gradients(samples, prefetch)
+        losses, batch = loss_metrics(run, totals), (self.iteration + 1, samples, self.consumed_samples)
+        _require_finite(losses, *batch)
+
+        def reason_to_skip(grad_norm: float) -> str | None:
+            _require_finite({"grad_norm": grad_norm}, *batch)
+            whole = {name: value for name, value in losses.items() if "_step" not in name}
+            return self.spikes.reason_to_skip(whole | {"grad_norm": grad_norm})
+
+        context, targets = totals.attended / max(1, totals.tokens), totals.targets.tolist()
+        return {
+            **losses,
+            **self.pipeline.routing.metrics(totals.routing),
+            **self._update_unless(reason_to_skip),
+            **acceptance_metrics(run, totals),
+            "tokens": totals.tokens,
+            "supervised_tokens": targets[0],
+            "flops": step_flops(run, self._global_batch, totals.tokens, context, targets),
         }
-        self._require_finite(self.iteration, **metrics)
+
+    def _update_unless(self, reason_to_skip: Callable[[float], str | None]) -> Metrics:
+        """Megatron's step takes the gradient's norm and goes on. Asking for the norm first would take it twice."""
+        metrics: Metrics = {}
+        take_norm = self.optimizer.get_grad_norm
+
+        def take_norm_and_decide() -> Any:
+            metrics["grad_norm"] = float(norm := take_norm())
+            if reason := reason_to_skip(metrics["grad_norm"]):
+                metrics["skipped"] = reason
+                raise _SkippedError
+            return norm
+
+        self.optimizer.get_grad_norm = take_norm_and_decide
+        try:
+            if (zeros := self.optimizer.step()[2]) is not None:
+                metrics["num_zeros_in_grad"] = int(zeros)
+        except _SkippedError:
+            pass
+        finally:
+            del self.optimizer.get_grad_norm
         return metrics
 
-    def _losses(self, totals: Totals) -> Metrics:
-        lm_loss, *steps = totals.means(totals.losses)
-        losses: Metrics = {"lm_loss": lm_loss, "mtp_loss": None}
-        if drafter := self.run.drafter:
-            shares = drafter.shares(totals.targets[1:].tolist())
-            losses[f"{drafter.name}_loss"] = sum(share * loss for share, loss in zip(shares, steps, strict=True))
-        return losses | (self._by_step("loss", steps) if len(steps) > 1 and not self.run.standalone else {})
+    def validate(self, sources: Mapping[str, Sequences]) -> Metrics:
+        """Reads the same first samples of each source each time. The plain keys are over all of those together."""
+        run, size, totals = self.run, self.run.sizes.global_batch, {}
 
-    def _by_step(self, name: str, values: list[float]) -> Metrics:
-        kind = f"{drafter.name}_{drafter.step_name}" if (drafter := self.run.drafter) else ""
-        return {f"{kind}{step}_{name}": value for step, value in enumerate(values, start=1)}
+        def forward(samples: Sequences, first: int) -> Totals:
+            found = self.pipeline.forward(samples, first)
+            losses = {f"valid_{name}": value for name, value in loss_metrics(run, found).items()}
+            _require_finite(losses, self.iteration, samples, first, in_validation=True)
+            return found
 
-    def _require_finite(self, iteration: int | None = None, **values: float | None) -> None:
-        for name, value in values.items():
-            if value is not None and not math.isfinite(value):
-                raise RunError(
-                    f"{name} is {value} at iteration {iteration or self.iteration + 1}, so the run stops and saves "
-                    "nothing of it. Look for a learning rate that is too high, or weights that are not finite."
-                )
+        for source, samples in sources.items():
+            starts = range(0, min(len(samples), run.config.train.eval_iters * size), size)
+            totals[f"/{source}"] = reduce(add, (forward(samples, start) for start in starts))
+        totals = {"": reduce(add, totals.values()), **(totals if len(totals) > 1 else {})}
+        return {
+            f"valid_{name}{suffix}": value
+            for suffix, total in totals.items()
+            for name, value in (loss_metrics(run, total) | acceptance_metrics(run, total, with_agreement=True)).items()
+        }
+
+
+def _require_finite(
+    values: Metrics, iteration: int, samples: Sequences, first: int, in_validation: bool = False
+) -> None:
+    for name, value in values.items():
+        if value is not None and not math.isfinite(value):
+            raise NotFiniteError(name, value, iteration, samples, first, in_validation)
 
 
 def build_optimizer(config: OptimizerConfig, chunks: list[Any]) -> MegatronOptimizer:

@@ -110,15 +110,15 @@ def test_in_bfloat16_each_token_is_one_that_transformers_finds_all_but_the_likel
 
 
 def _recorded_drafts(document, prompt):
-    from mcore_qwen35.drafters.mtp.decoding import MtpProposer
+    from mcore_qwen35.decoding.drafts import DraftPicker
 
-    logits, likeliest = [], MtpProposer._likeliest
+    logits, pick = [], DraftPicker.__call__
 
-    def recording(drafter, hidden):
-        logits.append(hidden[0, 0] @ drafter._stage.output_weight.T)
-        return likeliest(drafter, hidden)
+    def recording(picker, hidden):
+        logits.append(hidden[0, 0] @ picker._stage.output_weight.T)
+        return pick(picker, hidden)
 
-    MtpProposer._likeliest = recording
+    DraftPicker.__call__ = recording
     ((generation,),) = decode_here(document, [prompt], [{}])
     return generation, torch.stack(logits).clone().unflatten(0, (-1, 3))
 
@@ -167,9 +167,10 @@ def _exact_distribution(reference, prompt, length, temperature, top_k, top_p, pr
     return found
 
 
-def test_drafts_leave_the_sampled_distribution_as_it_is(trained):
+@pytest.mark.parametrize("method", ["greedy", "probabilistic"])
+def test_drafts_leave_the_sampled_distribution_as_it_is(trained, method):
     drawing, count, prompt = {"temperature": 1.3, "top_k": 3, "top_p": 0.8, "presence_penalty": 0.6}, 1500, _SHARED[:20]
-    settings = {"generate": drawing | {"max_new_tokens": 4, "batch_size": 1000}}
+    settings = {"generate": drawing | {"max_new_tokens": 4, "batch_size": 1000, "draft_sample_method": method}}
     (generations,) = decode(trained, settings, prompts=[prompt] * count)
     shares = _exact_distribution(Reference(trained["model"]["path"]), prompt, 4, **drawing)
     counts = Counter(tuple(done.output) for done in generations)
@@ -187,3 +188,24 @@ def test_a_seed_gives_the_same_samples_whatever_the_drafts_batches_and_layout(tr
     outputs = [[done.output for done in generations] for generations in found]
     assert outputs[0] == outputs[1] != outputs[2] == outputs[3] == outputs[4]
     assert outputs[0][4] != outputs[0][7]  # the same prompt twice
+
+
+SAMPLED_DRAFTS = {"generate": {"temperature": 1.0, "draft_sample_method": "probabilistic"}}
+
+
+@torch.no_grad()
+def test_a_sampled_draft_is_accepted_as_often_as_the_distributions_overlap(trained):
+    count, prompt, reference = 2000, PROMPTS[3], Reference(trained["model"]["path"])
+    settings = {"generate": {"max_new_tokens": 2, "batch_size": count, "stop_token_ids": []}}
+    (generations,) = decode(trained, SAMPLED_DRAFTS, settings, prompts=[prompt] * count)
+    model, head = reference.logits(torch.tensor([prompt + done.output[:1] for done in generations]))
+    p, q = model[:, -1].softmax(-1), head[:, -1].softmax(-1)
+    accepted, overlap = sum(done.accepted[0] > 0 for done in generations) / count, torch.minimum(p, q).sum(-1).mean()
+    four_deviations = 4 * (overlap * (1 - overlap) / count).sqrt()
+    assert abs(accepted - overlap) < four_deviations < abs(accepted - p.gather(1, q.argmax(-1, keepdim=True)).mean())
+
+
+def test_sampled_drafts_give_the_same_rows_whatever_the_batches_and_layout(trained):
+    (alone,) = decode(trained, SETTINGS, SAMPLED_DRAFTS, prompts=PROMPTS, cases=[{"batch_size": 1}])
+    (spread,) = decode(trained, SETTINGS, SAMPLED_DRAFTS, parallel("Ettttm|L", tp=2), prompts=PROMPTS)
+    assert [(done.output, done.accepted) for done in spread] == [(done.output, done.accepted) for done in alone]

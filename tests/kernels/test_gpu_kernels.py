@@ -47,6 +47,37 @@ def test_the_triton_loss(ranks, tokens, vocabulary, dtype, tolerance, has_teache
     assert max(map(relative_error, (losses[-1], sum(d_hidden), torch.cat(d_weight)), wanted)) < tolerance
 
 
+def distance_of_a_shard(hidden, weight, teacher, scales, present):
+    host.join()
+    cross_entropy._BLOCK_LOGITS.update(cpu=1, cuda=1)
+    moved = [x.to(torch.cuda.current_device()) for x in (hidden, weight, teacher, scales, present)]
+    moved[:2] = moved[0].requires_grad_(), moved[1].chunk(dist.get_world_size())[dist.get_rank()].requires_grad_()
+    padding = 2 * (dist.get_rank() == dist.get_world_size() - 1)
+    total, losses = cross_entropy.linear_total_variation(*moved, dist.group.WORLD, padding=padding)
+    total.backward()
+    return COUNTS.kernels["_write_distance_gradient"], *(x.cpu() for x in (losses, moved[0].grad, moved[1].grad))
+
+
+@pytest.mark.parametrize("is_fused", [False, pytest.param(True, marks=pytest.mark.te)])
+@pytest.mark.parametrize(
+    ("ranks", "chains", "steps", "vocabulary"),
+    [(1, 150, 1, 75), (2, 50, 3, 76), (1, 2, 2, 9002)],
+    ids=["one step", "a chain at a block's end", "several tiles a row"],
+)
+def test_the_total_variation_loss(ranks, chains, steps, vocabulary, is_fused):
+    torch.manual_seed(0)
+    hidden, weight, teacher = (torch.randn(rows, 9) / 1.5 for rows in (chains * steps, vocabulary, chains * steps))
+    others = hidden + teacher / 2, torch.rand(chains * steps), torch.rand(chains, steps) < 0.8
+    launches, losses, d_hidden, d_weight = zip(
+        *on_ranks(ranks, distance_of_a_shard, hidden, weight, *others), strict=True
+    )
+    leaves = [x.double().requires_grad_() for x in (hidden, weight)]
+    total, expected = reference.linear_total_variation(leaves[0], leaves[1][:-2], others[0].double(), *others[1:])
+    wanted = expected.detach(), *torch.autograd.grad(total, leaves)
+    assert bool(launches[0]) == is_fused
+    assert max(map(relative_error, (losses[-1], sum(d_hidden), torch.cat(d_weight)), wanted)) < 2e-5
+
+
 def grouped(x, counts, weights):
     leaves = [each.cuda().requires_grad_() for each in (x, weights)]
     output = grouped_linear(leaves[0], counts, leaves[1])

@@ -5,6 +5,7 @@ import torch
 
 from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.hf.table import hugging_face_shapes
+from tests.support.scenarios import without_times
 
 
 def assemble(parts):
@@ -45,11 +46,7 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 
 def _numbers(row):
-    return {
-        name: value
-        for name, value in row.items()
-        if value is not None and not name.endswith(("seconds", "memory_bytes"))
-    }
+    return {name: value for name, value in without_times(row).items() if value is not None}
 
 
 def assert_same_training(actual, expected, tolerance=1e-4):

@@ -42,7 +42,7 @@ def write_their_drafter(folder, target_layer_ids=(2, 0), block_size=4, **changes
     return folder
 
 
-def served_loss(drafter, target, rows, gamma, taught=False):
+def served_loss(drafter, target, rows, gamma, loss):
     """Every block drafted by itself, from the context before its anchor, as their `spec_generate` does."""
     total = weights = 0
     for row in rows:
@@ -58,11 +58,14 @@ def served_loss(drafter, target, rows, gamma, taught=False):
                 position_ids=torch.arange(anchor + drafter.block_size)[None],
             )
             logits = F.linear(drafted[0], target.lm_head.weight.detach()).log_softmax(-1)
+            accepted = 1
             for slot, label in enumerate(labels[anchor + 1 : anchor + drafter.block_size], start=1):
                 if label != -100:
-                    wanted = output.logits[0, anchor + slot - 1].softmax(-1)
-                    loss = F.kl_div(logits[slot], wanted, reduction="sum") if taught else -logits[slot, label]
-                    total, weights = total + math.exp((1 - slot) / gamma) * loss, weights + math.exp((1 - slot) / gamma)
+                    wanted, weight = output.logits[0, anchor + slot - 1].softmax(-1), math.exp((1 - slot) / gamma)
+                    accepted = accepted * torch.minimum(logits[slot].exp(), wanted).sum()
+                    kl = F.kl_div(logits[slot], wanted, reduction="sum")
+                    total += weight * {"cross_entropy": -logits[slot, label], "kl": kl, "tv": 1 - accepted}[loss]
+                    weights += weight
     return total / weights
 
 

@@ -1,5 +1,6 @@
 """Trains for a few steps on real ranks, and brings back what every rank holds."""
 
+import re
 import sys
 from dataclasses import dataclass, field
 
@@ -123,7 +124,7 @@ def train(*documents, steps=3, prepare=None, timeout=180):
 
 
 def without_times(row):
-    return {name: value for name, value in row.items() if not name.endswith(("seconds", "memory_bytes"))}
+    return {name: value for name, value in row.items() if not re.search("second|memory|time|per_gpu|mfu|bus[yi]", name)}
 
 
 def hide_flash_linear():

@@ -122,7 +122,7 @@ def test_resumes_in_the_other_backend(short, finished, tmp_path):
 def count_moments(kill_at, victim):
     """Counts this rank's moments, in and between steps and saves, and has the kernel end it at one of them."""
     from mcore_qwen35.pipeline import replicas
-    from mcore_qwen35.training import metrics
+    from mcore_qwen35.training.monitoring import metrics
     from mcore_qwen35.training.checkpoint import saving
     from mcore_qwen35.weights import checkpoint_files
 

@@ -25,8 +25,8 @@ def a_few_blocks_at_once():
 
 @pytest.mark.parametrize(
     ("changes", "loss", "packing"),
-    [({}, "cross_entropy", True), (AS_PUBLISHED, "kl", False)],
-    ids=["plain", "published"],
+    [({}, "cross_entropy", True), (AS_PUBLISHED, "kl", False), ({}, "tv", True)],
+    ids=["plain", "published", "tv"],
 )
 def test_loss_and_gradients_are_those_of_their_drafter_run_a_block_at_a_time(
     base, model_folder, rows, tmp_path, changes, loss, packing
@@ -41,7 +41,7 @@ def test_loss_and_gradients_are_those_of_their_drafter_run_a_block_at_a_time(
     assert outcome.metrics[0]["tokens"] == sum(len(row["input_ids"]) for row in rows)
 
     drafter = their_class().from_pretrained(folder)
-    expected = served_loss(drafter, Reference(model_folder()).model, rows, gamma=3, taught=loss == "kl")
+    expected = served_loss(drafter, Reference(model_folder()).model, rows, gamma=3, loss=loss)
     expected.backward()
     assert outcome.metrics[0]["dflash_loss"] == pytest.approx(expected.item(), rel=1e-5)
     gradients = {f"dflash.{name}": parameter.grad for name, parameter in drafter.named_parameters()}
@@ -60,7 +60,8 @@ def test_loss_and_gradients_are_those_of_their_drafter_run_a_block_at_a_time(
     ids=str,
 )
 def test_layout_trains_the_drafter_like_one_rank(base, one_rank, model, sizes, options):
-    common = merged(base(**model), SMALL, {"dflash": {"loss": "kl"}, "megatron": {"moe_aux_loss_coeff": 0}})
+    loss = "tv" if "tp" in sizes else "kl"
+    common = merged(base(**model), SMALL, {"dflash": {"loss": loss}, "megatron": {"moe_aux_loss_coeff": 0}})
     assert_same_training(train(common, options, parallel(**sizes), steps=2), one_rank(common, steps=2))
 
 

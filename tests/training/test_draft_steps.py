@@ -1,8 +1,10 @@
-"""`mtp.num_steps` above 1, and `mtp.loss: kl`, against transformers' head run a row at a time as it is served."""
+"""`mtp.num_steps` above 1, and `mtp.loss`, against transformers' head run a row at a time as it is served."""
+
+from collections import defaultdict
+from statistics import fmean
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from mcore_qwen35.hf.table import Naming, weight_table
 from tests.support.commands import command, into, read_safetensors
@@ -13,44 +15,69 @@ from tests.support.tiny import ragged_rows, write_rows
 
 STEPS = {"mtp": {"num_steps": 3, "step_weights": [4, 2, 1]}}
 KL = {"mtp": {"loss": "kl"}}
+TV = {"mtp": {"loss": "tv"}}
 OWN_LOSS = {"mtp": {"loss_stage": "mtp"}}
 versions = pytest.mark.versions
 
 
 def served(reference, rows, loss):
-    """The LM's loss and each step's, and how often each step picks the model's own token."""
-    sums, agreed, counts = [0] * 4, [0] * 4, [0] * 4
+    """The LM's loss and each step's; and each step's agreement, and acceptance with sampled and likeliest drafts."""
+    losses, rates = [[] for _ in range(4)], defaultdict(list)
     for row in rows:
-        labels = torch.tensor(row["labels"])
+        labels = row["labels"]
         model, *drafts = reference.served_logits(torch.tensor(row["input_ids"]), 3)
-        for step, logits in enumerate([model, *drafts]):
-            kept = (labels[step + 1 :] != -100).nonzero()[:, 0]
-            student, teacher = logits[kept].log_softmax(-1), model[kept + step].detach().log_softmax(-1)
-            if step and loss == "kl":
-                sums[step] += F.kl_div(student, teacher, reduction="sum", log_target=True)
-            else:
-                sums[step] += F.nll_loss(student, labels[kept + step + 1], reduction="sum")
-            agreed[step] += int((student.argmax(-1) == teacher.argmax(-1)).sum())
-            counts[step] += len(kept)
-    return ([total / count for total, count in zip(totals, counts, strict=True)] for totals in (sums, agreed))
+        losses[0] += [-model[at].log_softmax(-1)[label] for at, label in enumerate(labels[1:]) if label != -100]
+        for at in range(len(labels)):
+            sampled, greedy, is_unbroken = 1, 1, True
+            for step, label in enumerate(labels[at + 2 : at + 5], start=1):
+                if label == -100:
+                    is_unbroken = False
+                    continue
+                q, p = drafts[step - 1][at].softmax(-1), model[at + step].detach().softmax(-1)
+                sampled, greedy = sampled * torch.minimum(p, q).sum(), greedy * p[q.argmax()]
+                kinds = {"cross_entropy": -q[label].log(), "kl": (p * (p / q).log()).sum(), "tv": 1 - sampled}
+                losses[step].append(kinds[loss])
+                rates[f"mtp_step{step}_agreement"].append(float(q.argmax() == p.argmax()))
+                rates[f"mtp_step{step}_acceptance"] += [sampled.item()] * is_unbroken
+                rates[f"mtp_step{step}_greedy_draft_acceptance"] += [greedy.item()] * is_unbroken
+    return [torch.stack(each).mean() for each in losses], {name: fmean(each) for name, each in rates.items()}
 
 
-@pytest.mark.parametrize(("loss", "packing"), [("cross_entropy", True), ("kl", False)])
-def test_losses_gradients_and_agreement_are_those_of_the_served_head(base, tmp_path, loss, packing):
+def measure_every_chain():
+    from mcore_qwen35.training import pipeline
+
+    pipeline.TRAINING_STRIDE = 1
+
+
+@pytest.mark.parametrize(
+    ("loss", "packing", "tp", "backend"),
+    [
+        ("cross_entropy", True, 1, "torch"),
+        ("kl", False, 1, "torch"),
+        ("tv", False, 1, "torch"),
+        ("tv", True, 2, "torch"),
+        pytest.param("tv", True, 2, "transformer_engine", marks=pytest.mark.te),
+    ],
+)
+def test_losses_gradients_and_acceptance_are_those_of_the_served_head(base, tmp_path, loss, packing, tp, backend):
     rows = [*ragged_rows(3, seed=5, longest=8), {"input_ids": [5, 6, 7], "labels": [5, 6, 7]}]
     path = str(write_rows(tmp_path / "rows.jsonl", rows))
-    document = merged(base(), STEPS, {"mtp": {"loss": loss}, "optimizer": {"lr": 0}})
+    document = merged(base(), STEPS, {"mtp": {"loss": loss}, "optimizer": {"lr": 0}, "model": {"backend": backend}})
     document["data"] |= {"train": path, "valid": path, "packing": packing, "seq_length": 32}
     document |= {"train": {"global_batch_size": 1 if packing else 4, "micro_batch_size": 1 if packing else 2}}
-    outcome, run = train(document, {"megatron": {"moe_aux_loss_coeff": 0}}, steps=1), make_run(document)
+    document |= parallel(tp=tp) | {"megatron": {"moe_aux_loss_coeff": 0}}
+    outcome, run = train(document, steps=1, prepare=measure_every_chain), make_run(document)
 
     reference = Reference(document["model"]["path"])
-    (lm_loss, *losses), (_, *agreed) = served(reference, rows, loss)
+    (lm_loss, *losses), rates = served(reference, rows, loss)
     mtp_loss = (4 * losses[0] + 2 * losses[1] + losses[2]) / 7
     names = ["lm_loss", "mtp_loss", "mtp_step1_loss", "mtp_step2_loss", "mtp_step3_loss"]
     expected = [value.item() for value in (lm_loss, mtp_loss, *losses)]
     assert [outcome.metrics[0][name] for name in names] == pytest.approx(expected, rel=1e-5)
-    assert [outcome.validation[f"valid_mtp_step{step}_agreement"] for step in (1, 2, 3)] == pytest.approx(agreed)
+    assert {name: outcome.validation[f"valid_{name}"] for name in rates} == pytest.approx(rates, rel=1e-4)
+    assert outcome.metrics[0]["mtp_step3_acceptance"] == pytest.approx(rates["mtp_step3_acceptance"], rel=1e-4)
+    length = 1 + sum(rates[f"mtp_step{step}_acceptance"] for step in (1, 2, 3))
+    assert outcome.metrics[0]["mtp_acceptance_length"] == pytest.approx(length, rel=1e-4)
     named = reference.named_parameters()
     gradients = dict(zip(named, torch.autograd.grad(lm_loss + 0.3 * mtp_loss, list(named.values())), strict=True))
     table = weight_table(run.architecture, Naming.of_tensors(named), mtp=True)
@@ -63,6 +90,7 @@ def test_losses_gradients_and_agreement_are_those_of_the_served_head(base, tmp_p
         ({"layout": "Etttt|m||L"}, {"megatron": {"recompute_granularity": "full"}}),
         pytest.param({"layout": "Ett|tt|m|L", "pp": 2, "cp": 2}, merged(KL, OWN_LOSS), marks=versions),
         ({"tp": 4}, KL),
+        ({"layout": "Ettttm|L", "cp": 2}, merged(TV, OWN_LOSS)),
         pytest.param(
             {"ep": 2, "world": 4},
             {"megatron": {"recompute_granularity": "selective", "recompute_modules": ["moe", "core_attn"]}},

@@ -74,7 +74,7 @@ def make_blocks(host: HostBatch, drafter: DFlashConfig, most: int) -> tuple[tupl
         teacher_rows = before % length * batch + before // length
         weights = () if host.weights is None else (host.weights.flatten()[before],)
         own = Targets(*map(moved, (blocks * size + slot, targets[blocks], *weights)))
-        return DraftStep(None, own, moved(teacher_rows))
+        return DraftStep(None, own, moved(teacher_rows), host.first_place + anchors[blocks])
 
     starts = own - positions[own]
     count = max(1, _ROWS_AT_ONCE // size)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mcore_qwen35.drafters.dflash.module import Reach
+from mcore_qwen35.drafters.protocol import Pick
 from mcore_qwen35.model.cached.attention import KeyValues, attend_to_cache
 from mcore_qwen35.model.cached.batch import Span
 from mcore_qwen35.model.cached.rounds import Block, Round, Verdict
@@ -19,7 +20,7 @@ class DFlashProposer:
         self._stage, self._model, self._device = stage, stage.dflash, device
         self._caches = [KeyValues(slots) for _ in self._model.layers]
 
-    def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict]) -> list[list[int]]:
+    def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict], pick: Pick) -> list[list[int]]:
         self._extend_context(work, states)
         if not work.draws:
             return []
@@ -38,8 +39,7 @@ class DFlashProposer:
             for reach in set(self._model.reaches)
         }
         hidden = self._model(embeddings, span.positions.flatten(), partial(self._attend, span, biases))
-        drafted = hidden.unflatten(0, (len(tokens), -1))[:, 1:].flatten(0, 1)
-        return stage.output_layer.likeliest(drafted, stage.output_weight).view(len(tokens), -1).tolist()
+        return pick(hidden.unflatten(0, (len(tokens), -1))[:, 1:]).tolist()
 
     def _extend_context(self, work: Round, states: dict[str, Tensor]) -> None:
         """Adds all of the round's tokens. Those of rejected drafts lie where the block goes."""

@@ -62,7 +62,8 @@ class DFlashDrafter(StandaloneDrafter):
     def shares(self, targets: Sequence[int]) -> list[float]:
         """The loss is one weighted mean over the targets of all slots."""
         decay = self.settings.loss_decay_gamma
-        gamma = (len(targets) + 1) / 2 if decay is None else decay or math.inf
+        # Under `tv`, a slot already counts only as far as those before it are accepted.
+        gamma = (len(targets) + 1) / 2 if decay is None and self.loss != "tv" else decay or math.inf
         weights = [count * math.exp(-slot / gamma) for slot, count in enumerate(targets)]
         return [weight / (sum(weights) or 1) for weight in weights]
 

@@ -1,11 +1,11 @@
 """The keys under `dflash:`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from mcore_qwen35.architecture.values import Count, Positive, Real, key, listed, one_of
-from mcore_qwen35.drafters.protocol import DrafterSettings, Loss
+from mcore_qwen35.architecture.values import Count, Positive, Real, key, numbers, one_of
+from mcore_qwen35.drafters.protocol import LOSS_HELP, DrafterSettings, Loss
 
 MAX_BLOCK_SIZE = 65
 MAX_DRAFTER_LAYERS = 64
@@ -13,10 +13,6 @@ MAX_DRAFTER_LAYERS = 64
 Width = Annotated[Positive, Field(le=2**20)]
 BlockSize = Annotated[Positive, Field(ge=2, le=MAX_BLOCK_SIZE)]
 Depth = Annotated[Positive, Field(le=MAX_DRAFTER_LAYERS)]
-
-
-def _numbers(value: Any) -> Any:
-    return [value] if type(value) is int else listed(value)
 
 
 def _in_order(layers: list[int]) -> list[int]:
@@ -29,7 +25,7 @@ class DflashSection(DrafterSettings):
     path: str | None = key(
         None, "A DFlash folder or Hub id to start from, whose config then gives the next eight keys. Default: random."
     )
-    target_layer_ids: Annotated[list[int], BeforeValidator(_numbers), AfterValidator(_in_order)] | None = key(
+    target_layer_ids: Annotated[list[int], BeforeValidator(numbers), AfterValidator(_in_order)] | None = key(
         None, "The zero-based decoder layers whose outputs it reads. Default: five, from 1 to the third from last."
     )
     block_size: BlockSize | None = key(None, f"The anchor and its drafts, up to {MAX_BLOCK_SIZE}. Default: 16.")
@@ -40,11 +36,10 @@ class DflashSection(DrafterSettings):
     num_attention_heads: Width | None = key(None, "Default: the hidden size over `head_dim`.")
     num_key_value_heads: Width | None = key(None, "Default: the most, up to 8, that divide the heads.")
     num_anchors: Width = key(512, "The most blocks that are trained in a sequence.")
-    loss: Annotated[Loss, one_of(Loss, ce="cross_entropy")] = key(
-        "cross_entropy", "`cross_entropy` toward the labels, or `kl` toward the model's own distribution."
-    )
+    loss: Annotated[Loss, one_of(Loss, ce="cross_entropy")] = key("cross_entropy", LOSS_HELP)
     loss_decay_gamma: Real | None = key(
-        None, "Slot k weighs `exp(-(k - 1) / gamma)`; 0 weighs all alike. Default: half of `block_size`."
+        None,
+        "Slot k weighs `exp(-(k - 1) / gamma)`; 0 weighs all alike. Default: half of `block_size`, or 0 with `tv`.",
     )
 
     def shape_keys(self) -> set[str]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mcore_qwen35.compat.versions import layer_inside_mtp
 from mcore_qwen35.drafters.mtp.module import join
+from mcore_qwen35.drafters.protocol import Pick
 from mcore_qwen35.layout.placement import HIDDEN, IMAGE_EMBEDDINGS
 from mcore_qwen35.model.cached.batch import Batch
 from mcore_qwen35.model.cached.layers import CachedLayer
@@ -20,7 +21,7 @@ class MtpProposer:
         self._stage, self._head, self._device = stage, stage.mtp.layers[0], device
         self._layer = CachedLayer(layer_inside_mtp(self._head), slots)
 
-    def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict]) -> list[list[int]]:
+    def propose(self, work: Round, states: dict[str, Tensor], verdicts: list[Verdict], pick: Pick) -> list[list[int]]:
         self._layer.mixer.settle(work)
         # Rows past a rejection read whatever follows them. They are masked, and written again before they are read.
         following = [
@@ -35,7 +36,7 @@ class MtpProposer:
         hidden = self._step(work, work.blocks, states[HIDDEN], embeddings)[last]
         if not work.draws:
             return []
-        drafts = [self._likeliest(hidden)]
+        drafts = [pick(hidden)[:, 0]]
         for step in range(1, work.drafts):
             starts = [
                 draw.position + verdict.accepted + step for draw, verdict in zip(work.draws, verdicts, strict=True)
@@ -43,7 +44,7 @@ class MtpProposer:
             # The drafts stay on the device, so the block gives only the shape.
             block = Block(work.first_slot, [[0]], starts, is_tentative=True, lags=[draw.lag for draw in work.draws])
             hidden = self._step(work, [block], hidden, self._stage.embedding(drafts[-1][None], None))
-            drafts.append(self._likeliest(hidden))
+            drafts.append(pick(hidden)[:, 0])
         return torch.stack(drafts, dim=1).tolist()
 
     def _step(self, work: Round, blocks: list[Block], hidden: Tensor, next_embeddings: Tensor) -> Tensor:
@@ -52,6 +53,3 @@ class MtpProposer:
         return self._head.final_layernorm(
             self._layer(joined, Batch(blocks, work.group, stage.architecture, self._device))
         )
-
-    def _likeliest(self, hidden: Tensor) -> Tensor:
-        return self._stage.output_layer.likeliest(hidden[:, 0], self._stage.output_weight)

@@ -17,7 +17,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
 from torch import Tensor
 
-from mcore_qwen35.compat.versions import average_router_losses, layer_inside_mtp
+from mcore_qwen35.compat.versions import average_router_losses, layer_inside_mtp, log_after_the_decoder
 from mcore_qwen35.drafters.protocol import DraftLayer
 from mcore_qwen35.layout.placement import HIDDEN, IMAGE_EMBEDDINGS
 from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
@@ -30,6 +30,8 @@ def build_head(chunk: Any, steps: int) -> torch.nn.Module:
     overlaps, chunk.config.tp_comm_overlap = chunk.config.tp_comm_overlap, False
     block = MultiTokenPredictionBlock(chunk.config, chunk.spec.mtp_block(chunk.plan), **where)
     chunk.config.tp_comm_overlap = overlaps
+    for router in (module for module in block.modules() if isinstance(module, TopKRouter)):
+        log_after_the_decoder(router)
     if steps > 1:
         _prepare_for_steps(block, steps)
     return block

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from mcore_qwen35.architecture.values import Count, Real, Section, key, listed, one_of
-from mcore_qwen35.drafters.protocol import Loss
+from mcore_qwen35.drafters.protocol import LOSS_HELP, Loss
 
 MAX_DRAFT_STEPS = 16
 LossStageChoice = Literal["auto", "last", "mtp"]
@@ -18,9 +18,7 @@ class MtpSection(Section):
     step_weights: Annotated[list[Real], BeforeValidator(listed)] | None = key(
         None, "Each step's share of `mtp_loss`, such as `[4, 2, 1]`. Default: equal shares."
     )
-    loss: Annotated[Loss, one_of(Loss, ce="cross_entropy")] = key(
-        "cross_entropy", "`cross_entropy` toward the labels, or `kl` toward the model's own distribution."
-    )
+    loss: Annotated[Loss, one_of(Loss, ce="cross_entropy")] = key("cross_entropy", LOSS_HELP)
     loss_scaling_factor: Real = key(0.1, "The weight of `mtp_loss` in the objective.")
     detach: bool = key(False, "The head trains, but its losses never reach the trunk, embedding or output projection.")
     loss_stage: Annotated[LossStageChoice, one_of(LossStageChoice)] = key(

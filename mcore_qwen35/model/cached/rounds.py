@@ -3,9 +3,9 @@
 A request's caches, on every stage, are those of its *slot*. A stage needs to know nothing else of a request.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class ImageSpan(NamedTuple):
@@ -59,6 +59,11 @@ class Draw(NamedTuple):
     generated: list[int]  # for the presence penalty
     last: int  # the last position that the row may reach
     lag: int  # as in a block
+    # Where drafts are sampled: the drafter's [drafts, hidden] states, from which their distribution follows; a random
+    # number to judge each; and one to draw each of the next round's.
+    draft_states: Any = None
+    judging: Sequence[float] = ()
+    drafting: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -102,3 +107,4 @@ class Outcome(NamedTuple):
 
     verdicts: list[Verdict]
     drafts: list[list[int]]
+    draft_states: Any = None  # [draws, drafts, hidden], where drafts are sampled

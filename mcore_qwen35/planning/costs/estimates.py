@@ -133,7 +133,7 @@ class Estimator:
 
     def _losses(self, lm: int, steps: int) -> Cost:
         """The fused loss makes its gradients along with the loss."""
-        work, taught = self.work, steps > 0 and self.work.mtp_loss == "kl"
+        work, taught = self.work, steps > 0 and self.work.mtp_loss != "cross_entropy"
         lm_moves, drafts_move = (
             bool(lm and work.table_trains),
             bool(steps and work.table_trains and not work.mtp_detach),

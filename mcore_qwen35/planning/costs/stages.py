@@ -152,7 +152,7 @@ class Pricing:
         projected, own = work.tokens * work.rows.supervised, work.own_tokens / work.tokens
         flops, rows, kept = drafter.work(work.micro_batch / work.cp, work.tokens, projected)
         forward = own * flops * lm_loss.forward / (projected / work.tp * projection_flops(work.model))
-        loss = (2 + (drafter.loss == "kl")) * lm_loss.forward * rows / projected
+        loss = (2 + (drafter.loss != "cross_entropy")) * lm_loss.forward * rows / projected
         return Cost(forward, 2 * forward + loss, own * kept * work.itemsize, lm_loss.workspace)
 
     def _decoder(self, layers: range, whole_model: bool = False) -> list[Cost]:

@@ -63,10 +63,11 @@ class MetricsLog:
         if self._file:
             self._file.write(json.dumps(metrics).encode() + b"\n")
             self._file.flush()
+        numbers = {name: 1 if name == "skipped" else value for name, value in metrics.items() if value is not None}
         if self._wandb:
-            self._wandb.log({name: value for name, value in metrics.items() if value is not None})
-        for name, value in metrics.items():
-            if self._tensorboard and name != "iteration" and value is not None:
+            self._wandb.log(numbers)
+        for name, value in numbers.items():
+            if self._tensorboard and name != "iteration":
                 self._tensorboard.add_scalar(name, value, metrics["iteration"])
 
     def sync(self) -> None:

@@ -1,4 +1,4 @@
-"""Measures one iteration's passes: for the slowest stage's name, and for `output.trace`."""
+"""Times the passes: of every step for its busy share, and of one for the slowest stage and `output.trace`."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -33,41 +34,55 @@ class Event(NamedTuple):
     microbatch: int | None = None
 
 
-class _Timers:
+class Timers:
     """In the place of Megatron's timers, which its schedules start and stop around each pass and blocking transfer."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.clock, self.spans = clock, list[tuple[str, Any, Any]]()
+    def __init__(self, clock: Clock, only_passes: bool) -> None:
+        self.clock, self.spans, self._only_passes = clock, list[tuple[str, Any, Any]](), only_passes
         self._started: dict[str, Any] = {}
 
     def __call__(self, name: str, **_: Any) -> Any:
         return SimpleNamespace(start=partial(self.start, name), stop=partial(self.stop, name))
 
     def start(self, name: str, **_: Any) -> None:
-        self._started[name] = self.clock.mark()
+        if name in _PASSES or not self._only_passes:
+            self._started[name] = self.clock.mark()
 
     def stop(self, name: str, **_: Any) -> None:
-        self.spans.append((name, self._started.pop(name), self.clock.mark()))
+        if name in self._started:
+            self.spans.append((name, self._started.pop(name), self.clock.mark()))
+
+    @property
+    def busy_seconds(self) -> float:
+        """Ask after the step, whose losses the host has then waited for."""
+        return sum(self.clock.between(start, end) for name, start, end in self.spans if name in _PASSES)
 
 
 def iteration_to_measure(run: Run, done: int) -> int | None:
     """Returns the first of this launch that is warm, or the run's last."""
-    return min(done + _WARM_ITERATIONS + 1, run.train_iters) if run.sizes.pp > 1 or run.config.output.trace else None
+    later = (each for each in count(done + _WARM_ITERATIONS + 1) if each not in run.config.train.iterations_to_skip)
+    return min(next(later), run.train_iters) if run.sizes.pp > 1 or run.config.output.trace else None
 
 
 @contextlib.contextmanager
-def measured(trainer: Trainer, group: dist.ProcessGroup) -> Iterator[None]:
-    """All ranks put it around a step. Their clocks start together, and each pipeline rank's first process reports."""
+def timed(trainer: Trainer, group: dist.ProcessGroup, in_detail: bool) -> Iterator[Timers]:
+    """All ranks put it around a step. `in_detail`, their clocks start together, and the first rank tells of it."""
     run = replace(trainer.run, sizes=trainer.run.sizes.after(trainer.consumed_samples))
     config = trainer.settings.transformer
-    dist.barrier(group)
-    config.timers = timers = _Timers(Clock(trainer.pipeline.device))
+    if in_detail:
+        dist.barrier(group)
+    config.timers = timers = Timers(Clock(trainer.pipeline.device), only_passes=not in_detail)
     timers.start("iteration")
     try:
-        yield
+        yield timers
     finally:
         config.timers = None
     timers.stop("iteration")
+    if in_detail and trainer.iteration not in run.config.train.iterations_to_skip:
+        _report(run, trainer, timers, group)
+
+
+def _report(run: Run, trainer: Trainer, timers: Timers, group: dist.ProcessGroup) -> None:
     reports = group.rank() % (run.sizes.world // run.sizes.pp) == 0
     gathered: list[Any] | None = [None] * group.size() if group.rank() == 0 else None
     dist.gather_object(
@@ -81,7 +96,7 @@ def measured(trainer: Trainer, group: dist.ProcessGroup) -> Iterator[None]:
             say(f"Wrote that iteration's timeline to {run.output_dir / TRACE}")
 
 
-def _events(trainer: Trainer, timers: _Timers, microbatches: int) -> Iterator[Event]:
+def _events(trainer: Trainer, timers: Timers, microbatches: int) -> Iterator[Event]:
     rank, stages = trainer.groups.pp.rank(), [stage.plan.index for stage in trainer.stages]
     order = len(stages), microbatches, trainer.settings.transformer.microbatch_group_size_per_vp_stage
     orders = {name: iter(chunk_order(*order, backward)) for name, backward in _PASSES.items()}

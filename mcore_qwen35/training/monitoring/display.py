@@ -29,9 +29,11 @@ def _losses(metrics: Mapping[str, Any], drafter: Drafter | None, prefix: str = "
     names = ["lm_loss", f"{drafter.name}_loss"] if drafter else ["lm_loss"]
     losses = "  ".join(f"{name} {metrics[prefix + name + suffix]:.4f}" for name in names)
     kind = drafter and f"{drafter.name}_{drafter.step_name}"
-    by_step = (metrics.get(f"{prefix}{kind}{step}_agreement{suffix}") for step in count(1))
-    agreement = ", ".join(f"{share:.1%}" for share in takewhile(lambda share: share is not None, by_step))
-    return f"{losses}  agreement {agreement}" if agreement else losses
+    for name in ("agreement", "acceptance") if prefix else ():
+        by_step = (metrics.get(f"{prefix}{kind}{step}_{name}{suffix}") for step in count(1))
+        if shares := ", ".join(f"{share:.1%}" for share in takewhile(lambda share: share is not None, by_step)):
+            losses += f"  {name} {shares}"
+    return losses
 
 
 @contextlib.contextmanager
@@ -44,7 +46,7 @@ def training_progress(run: Run, first: int) -> Iterator[Callable[[Mapping[str, A
     with Progress(*columns, console=plain_console()) if live else contextlib.nullcontext() as bar:
         task = bar.add_task("", total=last, completed=first) if bar else None
 
-        def show(metrics: Mapping[str, Any]) -> None:
+        def show_step(metrics: Mapping[str, Any]) -> None:
             recent.append(metrics)
             iteration, seconds = metrics["iteration"], sum(row["step_seconds"] for row in recent)
             speed = sum(row["tokens"] for row in recent) / seconds
@@ -54,8 +56,14 @@ def training_progress(run: Run, first: int) -> Iterator[Callable[[Mapping[str, A
                 bar.update(task, completed=iteration, description=line)
             elif iteration % log_interval == 0 or iteration in (first + 1, last):
                 say(f"iteration {line}  grad_norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}")
+
+        def show(metrics: Mapping[str, Any]) -> None:
+            if reason := metrics.get("skipped"):
+                say(f"iteration {metrics['iteration']} is skipped: {reason}")
+            else:
+                show_step(metrics)
             for suffix in (key.removeprefix("valid_lm_loss") for key in metrics if key.startswith("valid_lm_loss")):
                 losses = _losses(metrics, run.drafter, "valid_", suffix)
-                say(f"validation at {iteration}{suffix.replace('/', ' of ', 1)}  {losses}")
+                say(f"validation at {metrics['iteration']}{suffix.replace('/', ' of ', 1)}  {losses}")
 
         yield show

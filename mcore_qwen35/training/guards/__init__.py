@@ -1,0 +1,1 @@
+"""What makes a run skip a step or stop, and what it then says."""
