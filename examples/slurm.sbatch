@@ -3,6 +3,8 @@
 # An hour before the time limit the run saves, and the job ends and queues itself again. The warning must cover a step
 # and two saves, since one may be under way: for the 397B's 5.6 TB, an hour is enough from 3.2 GB/s up.
 # With a --time of an hour or less, lower --signal too.
+# After a failure, such as a lost node, it queues itself again too. It gives up on a mistake in the config, and where
+# the same iteration fails twice.
 # --mem=0 takes all of a node's memory, through which a save goes. --exclusive alone gives only the default share.
 #SBATCH --job-name=qwen35
 #SBATCH --nodes=32
@@ -23,13 +25,27 @@ export MASTER_ADDR NODES=$SLURM_JOB_NUM_NODES
 # One rank is enough, and torchrun itself must not get the signal: it would kill its ranks 30 seconds later.
 trap 'pkill -USR1 -n -u "$UID" -f "python[0-9.]* -u -m mcore_qwen35 train"' USR1
 
-rm -f "$output/status"
+mkdir -p "$output"
+attempts=$output/.slurm-$SLURM_JOB_ID
+logged() { tail -n 1 "$output/metrics.jsonl" 2>/dev/null | grep -oP '^\{"iteration": \K[0-9]+' || echo 0; }
+fresh() { [[ $output/$1 -nt $attempts ]] && cat "$output/$1"; }
+give_up() { echo "error: $1. See $output/failure.json and the log above." >&2; exit 1; }
+# When this script's own node is lost, Slurm queues the job again by itself. That attempt then counts for nothing.
+touch "$attempts"
+
 srun --kill-on-bad-exit bash -c 'NODE_RANK=$SLURM_NODEID exec examples/multi_node.sh "$@"' _ "$config" "output.dir=$output" &
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done
 
-case $(cat "$output/status" 2>/dev/null) in
-  finished) ;;
-  resumable) scontrol requeue "$SLURM_JOB_ID" ;;
-  *) exit 1 ;;
+case $(fresh status) in
+  finished) rm "$attempts"; exit 0 ;;
+  resumable) exec scontrol requeue "$SLURM_JOB_ID" ;;
 esac
+
+failure=$(fresh failure.json)
+grep -q '^  "kind": "refused"' <<<"$failure" && give_up "The run was refused"
+# A job that is killed outright leaves no record, and failed after the last iteration that it logged.
+iteration=$(grep -oP '^  "iteration": \K[0-9]+' <<<"$failure" || echo $(($(logged) + 1)))
+grep -qx "$iteration" "$attempts" && give_up "Iteration $iteration has failed twice"
+echo "$iteration" >>"$attempts"
+exec scontrol requeue "$SLURM_JOB_ID"

@@ -8,12 +8,19 @@ class RunError(Exception):
     """A run that can't go on, for a cause that the message names."""
 
     exit_status = 1
+    kind = "error"  # in failure.json
+    culprit: tuple[int, str] | None = None  # the rank at fault and its host, where that is not the one that raises
+
+    def as_kind(self, kind: str, culprit: tuple[int, str] | None = None) -> "RunError":
+        self.kind, self.culprit = kind, culprit
+        return self
 
 
 class UserError(RunError):
     """A mistake in what the user gave: the message says what, where, and how to mend it."""
 
     exit_status = 2
+    kind = "refused"
 
 
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:

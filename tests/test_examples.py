@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -80,3 +81,29 @@ def test_the_slurm_script_takes_all_memory_and_warns_in_time_for_two_saves_of_th
     options = dict(re.findall(r"^#SBATCH --([\w-]+)=(.*)", (ROOT / "examples" / "slurm.sbatch").read_text(), re.M))
     checkpoint_bytes = 403e9 * (2 + 4 + 4 + 4)  # the bf16 weights, their fp32 masters and both moments
     assert options["mem"] == "0" and int(options["signal"].partition("@")[2]) >= 2 * checkpoint_bytes / 3.2e9
+
+
+def slurm_attempt(status=None, failure=None):
+    """Runs the script with stand-ins for Slurm's commands. Returns its exit status, and whether it queued itself."""
+    writes = [f"echo {status} > out/status"] * bool(status) + ["cp failure out/failure.json"] * bool(failure)
+    Path("failure").write_text(json.dumps(failure, indent=2))
+    Path("bin").mkdir(exist_ok=True)
+    for name, text in {"srun": "; ".join(["sleep 0.02", *writes]), "scontrol": 'echo "$@"'}.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
+        Path("bin", name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a", "SLURM_JOB_NUM_NODES": "1", "PATH": f"bin:{os.defpath}"}
+    done = subprocess.run(["bash", "examples/slurm.sbatch", "run.yaml", "out"], env=job, capture_output=True, text=True)
+    return done.returncode, "requeue 7" in done.stdout
+
+
+def test_the_slurm_script_restarts_after_a_lost_node_and_gives_up_where_an_iteration_fails_twice():
+    again, gives_up = (0, True), (1, False)
+    assert slurm_attempt("resumable") == again
+    assert slurm_attempt("running", {"kind": "node_lost", "iteration": 12}) == again
+    assert slurm_attempt("running", {"kind": "not_finite", "iteration": 30}) == again
+    assert slurm_attempt("running", {"kind": "not_finite", "iteration": 30}) == gives_up
+    write_rows(Path("out/metrics.jsonl"), [{"iteration": 39, "lm_loss": 1.0}])
+    assert [slurm_attempt(), slurm_attempt()] == [again, gives_up]  # killed, with no record
+    assert slurm_attempt("finished") == (0, False)
+    assert slurm_attempt(None, {"kind": "refused", "iteration": None}) == gives_up
+    assert Path("out/status").read_text() == "finished\n"

@@ -1,4 +1,4 @@
-"""The fields of Megatron's configs that can't be set for this model, or not on every backend."""
+"""The fields of Megatron's configs that can't be set for this model, or not on every backend, or do nothing."""
 
 from fnmatch import fnmatchcase
 
@@ -57,6 +57,30 @@ REFUSED = {
         _TRAINER: "_*",
     },
 }
+# These are harmless, and turn up in configs that were written for other models. A run warns that they do nothing.
+UNREAD = {
+    "megatron": {
+        "belongs to a kind of layer that this model doesn't have": """use_mamba_* use_fused_mhc residual_stream_*
+            hash_moe_* use_fused_weighted_squared_relu moe_router_bias_update_rate moe_router_quantile_* moe_router_qb_*
+            kitchen_*""",
+        "configures a module of Megatron's that this trainer doesn't build": """rmsnorm_impl persist_layer_norm
+            use_grouped_gemm_for_dense_mlp memory_efficient_layer_norm masked_softmax_fusion attention_softmax_in_fp32
+            max_seqlen_per_dp_cp_rank pad_packed_seq_alignment""",
+        "is for Megatron's own inference": "*_for_prefill",
+        "is for Megatron's own timers and tests": "barrier_with_L1_time test_mode",
+        "is no longer read by Megatron": "moe_extended_tp async_tensor_model_parallel_allreduce",
+    },
+    "optimizer": {
+        "belongs to a kind of layer that this model doesn't have": "dsa_* muon_split_mla_qkv",
+        "is for Megatron's own timers and tests": "barrier_with_L1_time",
+    },
+    "ddp": {
+        "is for FSDP": """gradient_reduce_div_fusion suggested_communication_unit_size keep_fp8_transpose_cache
+            preserve_fp32_weights overlap_outer_communication""",
+        "is carried out by Megatron-LM's own script, and not by Megatron-Core": """num_buckets gtp_*
+            expert_num_distributed_optimizer_instances""",
+    },
+}
 # Settings that only Transformer Engine's modules or kernels carry out.
 NEED_TRANSFORMER_ENGINE = (
     "fp8",
@@ -81,7 +105,12 @@ RECOMPUTED_ONLY_BY_TE = ("layernorm", "moe_act")
 
 def why_refused(section: str, field: str) -> str | None:
     """Returns the words that follow the field's name in a refusal, or None if it may be set."""
-    matches = (
-        why for why, patterns in REFUSED[section].items() for each in patterns.split() if fnmatchcase(field, each)
-    )
-    return next(matches, None)
+    return _reason(REFUSED[section], field)
+
+
+def why_unread(section: str, field: str) -> str | None:
+    return _reason(UNREAD[section], field)
+
+
+def _reason(patterns: dict[str, str], field: str) -> str | None:
+    return next((why for why, held in patterns.items() for each in held.split() if fnmatchcase(field, each)), None)

@@ -64,6 +64,7 @@ def pretrained_weights(
         if adapter := found.adapter:
             adapters = continued = ContinuedAdapters(adapter, adapted, lora_scale, random)
             found.weights = adapter.merged(left_out=continued.names)
+            origin.continued = sorted(continued.names)
             # transformers never loads a base without the adapter that lies in its folder.
             is_plain = bool(source.base_name) and not adapter.replaced and continued.names == adapter.updates.keys()
         tower = (

@@ -52,7 +52,7 @@ def _export(checkpoint: Checkpoint, destination: Path, as_adapter: bool, source:
     from mcore_qwen35.training.checkpoint.export import export
 
     if as_adapter:
-        export_adapter(checkpoint, destination)
+        export_adapter(checkpoint, destination, source)
     elif name := checkpoint.trainable.drafter:
         export_drafter(checkpoint, name, destination)
     else:

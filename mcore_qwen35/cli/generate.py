@@ -12,6 +12,7 @@ from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.results import claimed
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.runtime.console import note, say
+from mcore_qwen35.runtime.failures.record import NOW
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 from mcore_qwen35.sources.hub import pass_answers_to_ranks
@@ -52,6 +53,10 @@ def _on_this_rank(job: Decoding, prompts: Prompts, scored: bool, as_json: bool) 
     from mcore_qwen35.compat.device import start_device
 
     device = start_device()
+    NOW.explain_memory = lambda on_gpu, held: (
+        "That is the weights, and caches for generate.batch_size rows in each group. Lower that, "
+        "generate.max_new_tokens or generate.prefill_tokens, or raise PP or TP."
+    )
     from mcore_qwen35.decoding.passes import decode_prompts
 
     run, drafts = job.run, f"{job.drafts} drafts a round" if job.drafts else "no drafts"

@@ -15,7 +15,7 @@ from mcore_qwen35.cli.rows import add_row_options
 from mcore_qwen35.config.loading import UnknownKeysError
 from mcore_qwen35.config.schema import OptimizerSection
 from mcore_qwen35.runtime.console import show_notes
-from mcore_qwen35.runtime.failure import report_failure
+from mcore_qwen35.runtime.failures.causes import report_failure
 
 
 def _parser() -> argparse.ArgumentParser:

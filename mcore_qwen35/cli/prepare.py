@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.console import note, say
 from mcore_qwen35.runtime.launch import cpu_count
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> int:
         if isinstance(source, GPTSamples):
             source.epoch(0)
     for line in data.summary:
-        print(line)
+        say(line)
     if arguments.show:
         _show(job, train, valid, arguments.show)
     if arguments.output_prefix:
@@ -53,7 +53,7 @@ def _show(job: Run, train: "Corpora", valid: "Corpora", count: int) -> None:
     decode = decoder(job)
     for corpus in (*train.values(), *valid.values()):
         for number, text in enumerate(marked_samples(corpus, count, job.config.data.seq_length, decode), start=1):
-            print(f"\n--- {corpus.location}, sample {number}; {OPEN}supervised{CLOSE}\n{text}")
+            say(f"\n--- {corpus.location}, sample {number}; {OPEN}supervised{CLOSE}\n{text}")
 
 
 def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str) -> None:
@@ -73,4 +73,4 @@ def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str) -> None:
             raise UserError(f"Two sources would be written to {name}.bin. Give one another `name`.")
     for corpus, name in planned:
         write_indexed(corpus, name, job.architecture.vocab_size)
-        print(f"Wrote {corpus.location.source.path} as {name}.bin and {name}.idx")
+        say(f"Wrote {corpus.location.source.path} as {name}.bin and {name}.idx")

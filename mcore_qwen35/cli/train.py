@@ -12,13 +12,16 @@ from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.data.datasets import Datasets, open_datasets
 from mcore_qwen35.planning.auto import settle_without_costs
 from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.failures.record import NOW
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
 from mcore_qwen35.sources.checkpoints import Checkpoint, checkpoint_to_resume
 from mcore_qwen35.sources.hub import pass_answers_to_ranks
+from mcore_qwen35.training.guards.stopping import StopRequests
 from mcore_qwen35.training.monitoring.metrics import check_loggers
 from mcore_qwen35.training.output_folder import claimed, set_status
-from mcore_qwen35.training.guards.stopping import StopRequests
+
+_READING_DATA = "It was reading the data, where each rank holds an index of all documents. Use fewer ranks on a node."
 
 
 def run(arguments: Namespace) -> int:
@@ -27,6 +30,7 @@ def run(arguments: Namespace) -> int:
     set_cuda_environment(config)
     job = resolve_run(config, launched_ranks())
     check_loggers(job)
+    NOW.explain_memory = lambda on_gpu, held: _READING_DATA
     if launched_ranks() or job.sizes.world == 1:
         with claimed(job.output_dir) if global_rank() == 0 else contextlib.nullcontext():
             return _train_on_this_rank(job)
@@ -61,6 +65,7 @@ def _train_on_this_rank(job: Run) -> int:
 
     status = train(job, data, resumed, device, stop, settle_by_measuring)
     if status == 0 and global_rank() == 0:
+        NOW.explain_memory = None
         if job.config.output.export:
             export_finished(job.output_dir)
         set_status(job.output_dir, "finished")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError, field_serializer
 
-from mcore_qwen35.architecture.values import Positive, Ranks, Real, Section, key, problem_of
+from mcore_qwen35.architecture.values import Ranks, Real, Section, key, problem_of
 
 Figure = Annotated[Real, Field(ge=1e-6, le=1e9)]
 
@@ -63,7 +63,9 @@ class ClusterSection(Section):
     memory_limit_gib: Figure | None = key(
         None, "What a rank's tensors may take in a planned layout. Default: 90% of the device's memory."
     )
-    distributed_timeout_minutes: Positive = key(30, "How long a rank waits for the others before the run fails.")
+    distributed_timeout_minutes: Annotated[Real, Field(gt=0, le=2**31)] = key(
+        30, "How long a rank waits for the others before the run fails."
+    )
     heartbeat_timeout_seconds: Annotated[Real, Field(ge=1)] = key(
         60, "How long a rank may be stopped, or a node silent, before [the run fails and names it](failures.md)."
     )

@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from mcore_qwen35.architecture.refused import why_refused
+from mcore_qwen35.architecture.refused import why_refused, why_unread
 from mcore_qwen35.config.schema import ParallelSection, RunConfig
 from mcore_qwen35.errors import UserError
 
@@ -42,3 +42,13 @@ def check_reserved(config: RunConfig) -> None:
                     raise UserError(f"{section}.{key} is set by {right_key}. Use that key instead.")
             if reason := why_refused(section, key):
                 raise UserError(f"{section}.{key} {reason}. Remove it.")
+
+
+def unread_keys(config: RunConfig) -> list[str]:
+    """Returns a warning for each key that is accepted and does nothing."""
+    return [
+        f"warning: {section}.{key} has no effect: it {reason}."
+        for section, values in passthrough(config).items()
+        for key in values
+        if (reason := why_unread(section, key))
+    ]

@@ -10,6 +10,7 @@ from mcore_qwen35.architecture.language_model import Architecture, read_architec
 from mcore_qwen35.architecture.presets import config_with_tower
 from mcore_qwen35.architecture.trainable import LoraSection
 from mcore_qwen35.architecture.vision import Vision, read_vision
+from mcore_qwen35.config.reserved import unread_keys
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_sizes
 from mcore_qwen35.drafters.mtp.drafter import MtpDrafter
@@ -101,12 +102,15 @@ class Run:
         return optimizer.lr_warmup_iters or (optimizer.lr_warmup_fraction or 0) * self.lr_decay_iters
 
     def warnings(self) -> list[str]:
+        return [*self._template_warnings(), *self._length_warnings(), *unread_keys(self.config)]
+
+    def _template_warnings(self) -> list[str]:
         template = self.source.adapter and self.source.adapter / "chat_template.jinja"
         is_chosen = self.config.data.chat_template or self.config.model.tokenizer
         if template and template.is_file() and template.parent != self.source.tokenizer_folder and not is_chosen:
             unread = f"warning: {template} has no tokenizer.json beside it. To use it, name it as data.chat_template."
-            return [unread, *self._length_warnings()]
-        return self._length_warnings()
+            return [unread]
+        return []
 
     def _length_warnings(self) -> list[str]:
         length, most = self.config.data.seq_length, trained_positions(self.source.config, self.architecture)

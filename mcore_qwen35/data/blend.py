@@ -41,11 +41,19 @@ class Blend:
             weights = np.concatenate([ones if row.weights is None else row.weights for row in rows])
         return Batch(tokens, labels, [row.lengths[0] for row in rows], [row.images[0] for row in rows], weights)
 
+    def rows_at(self, position: int) -> list[tuple[str, int]]:
+        source, place = self._locate(position)
+        return source.rows_at(place)
+
     def _row(self, position: int) -> Batch:
+        source, place = self._locate(position)
+        return source.batch([place])
+
+    def _locate(self, position: int) -> tuple[Samples | GPTSamples, int]:
         """Each source takes its fraction of the positions that those before it leave, and the last takes the rest."""
         for source, (taken, of) in zip(self.sources[:-1], self._takes, strict=False):
             before, after = ((2 * count * taken + of) // (2 * of) for count in (position, position + 1))
             if after > before:
-                return source.batch([before])
+                return source, before
             position -= before
-        return self.sources[-1].batch([position])
+        return self.sources[-1], position

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.data.checksums import seal, why_damaged
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.files import clear_partials, lock, private_partial, publish
 
 # Part of a cache's name. Raise it when the cache's files change.
@@ -26,23 +28,39 @@ def folder_for(root: Path, identity: object) -> Path:
     return root / digest_of(CACHE_VERSION, identity)[:_NAME_LENGTH]
 
 
-def cached(root: Path, identity: object, build: Callable[[Path], None]) -> Path:
-    """Returns the folder for `identity`, which `build` fills if it is absent.
+def cached(
+    root: Path, identity: object, build: Callable[[Path], None], find_damage: Callable[[Path], str | None] = why_damaged
+) -> Path:
+    """Returns the folder for `identity`, which `build` fills if it is absent or damaged.
 
     Any number of processes may build at once. Each has its own folder, and all use the first that is finished.
     """
     folder = folder_for(root, identity)
     try:
         clear_partials(root, "[0-9a-f]" * _NAME_LENGTH)
-        if not folder.exists():
+        if not _is_whole(folder, find_damage):
             root.mkdir(parents=True, exist_ok=True)
             with _taking_turns(folder.with_suffix(".lock")):
+                if _is_published(folder) and (damage := find_damage(folder)):
+                    note(
+                        f"warning: the data cache {folder} is damaged ({damage}), so it is built again.",
+                        on_any_rank=True,
+                    )
+                    with private_partial(folder) as doomed, contextlib.suppress(FileNotFoundError):
+                        folder.rename(doomed)
                 if not _is_published(folder):
                     _build_and_publish(folder, build)
         clear_partials(root, folder.name, idle_seconds=0)  # their writers are dead, or have lost the race
     except OSError as error:
         raise UserError(f"Can't write the data cache in {root}: {error.strerror or error}.") from None
     return folder
+
+
+def _is_whole(folder: Path, find_damage: Callable[[Path], str | None]) -> bool:
+    """Another process may take a damaged folder away while it is looked at."""
+    with contextlib.suppress(FileNotFoundError):
+        return folder.exists() and not find_damage(folder) and folder.exists()
+    return False
 
 
 @contextlib.contextmanager
@@ -59,6 +77,7 @@ def _build_and_publish(folder: Path, build: Callable[[Path], None]) -> None:
         partial.mkdir()
         try:
             build(partial)
+            seal(partial)
             publish(partial, folder)
         except OSError:
             # The winner's folder refuses the rename, or the winner has cleared this one away.

@@ -15,10 +15,12 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.cache import cache_root, cached, folder_for
 from mcore_qwen35.data.chat.conversations import Conversation
 from mcore_qwen35.data.chat.tokenizer import chat_template, tokenizer_digest
+from mcore_qwen35.data.checksums import SIZES, Checker, why_damaged
 from mcore_qwen35.data.encoding import Encoder, Piece
 from mcore_qwen35.data.images.patches import Processor
 from mcore_qwen35.data.images.rows import counted
 from mcore_qwen35.data.images.table import PLACES, RECORDS, ImageTable, write_image
+from mcore_qwen35.data.provenance import ROWS, Provenance, write_row
 from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.readers.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Row, Text, Tokens, kind_of, read_rows
@@ -29,6 +31,7 @@ from mcore_qwen35.sources.image_processor import processor_files
 # Part of the name of a cache of anything but plain text. Raise it when the same file would give other tokens.
 _READING = 2
 _EARLIER = "as an earlier release read it, since this run began so (a new output.dir would honour more kinds of mask)"
+_UNCHECKED = "its cache, {}, is from a release that wrote no checksums"
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,16 @@ class Corpus:
     is_text: bool  # text may be cut anywhere; conversations and token rows stay whole
     notes: list[str]
     digest: str  # of the tokens, labels, bounds and images
+    provenance: Provenance
     first_document: int = 0  # the number in its source of the first, where this is a part of one
     images: ImageTable | None = None
     weights: np.ndarray | None = None  # of each label's loss, if any row has them; 0 stands for none
+    checkers: tuple[Checker, ...] = ()
+
+    def check(self, start: int, end: int) -> None:
+        """Call it before these tokens, their labels or their weights are used."""
+        for check in self.checkers:
+            check(start, end)
 
     @property
     def size(self) -> int:
@@ -62,26 +72,42 @@ def open_corpus(run: Run, location: Location, as_first_read: bool = False, worke
     is_earlier = is_read_anew and as_first_read and folder_for(root, identity).exists()
     if is_read_anew and not is_earlier:
         identity += (_READING, run.config.data.drop_null_arguments)
-    folder = cached(root, identity, lambda folder: _build(folder, run, location, workers))
-
-    def mapped(name: str, dtype: type) -> np.ndarray:
-        return np.memmap(folder / f"{name}.bin", dtype=dtype, mode="r")
-
-    info, tokens = json.loads((folder / "info.json").read_text()), mapped("tokens", np.int32)
-    labels = tokens if info["is_text"] else mapped("labels", np.int32)
-    images = ImageTable(folder, Processor(run, f"{location} has images")) if info.get("images") else None
-    bounds = mapped("bounds", np.int64)
+    folder = cached(root, identity, lambda folder: _build(folder, run, location, workers), _why_damaged)
+    info = json.loads((folder / "info.json").read_text())
+    tokens, bounds = _mapped(folder / "tokens.bin", np.int32), _mapped(folder / "bounds.bin", np.int64)
+    labels = None if info["is_text"] else _mapped(folder / "labels.bin", np.int32)
+    weights = _mapped(folder / "weights.bin", np.float32) if info.get("is_weighted") else None
+    rows = _mapped(folder / ROWS, np.int64).reshape(-1, 2) if "files" in info else None
     return Corpus(
         location,
         tokens,
-        labels,
+        tokens if labels is None else labels,
         bounds,
         info["is_text"],
-        info["notes"] + [_EARLIER] * is_earlier,
+        info["notes"] + [_EARLIER] * is_earlier + [_UNCHECKED.format(folder)] * (not (folder / SIZES).exists()),
         info["digest"],
-        images=images,
-        weights=mapped("weights", np.float32) if info.get("is_weighted") else None,
+        Provenance(location.source.path, bounds, info.get("files", []), rows),
+        images=ImageTable(folder, Processor(run, f"{location} has images")) if info.get("images") else None,
+        weights=weights,
+        checkers=tuple(Checker(values) for values in (tokens, labels, weights) if values is not None),
     )
+
+
+def _mapped(path: Path, dtype: type) -> "np.memmap[Any, Any]":
+    return np.memmap(path, dtype=dtype, mode="r")
+
+
+def _why_damaged(folder: Path) -> str | None:
+    """Where a cache has no checksums, its files can still be held against each other."""
+    try:
+        if damage := why_damaged(folder):
+            return damage
+        is_text = json.loads((folder / "info.json").read_bytes())["is_text"]
+        size = _mapped(folder / "bounds.bin", np.int64)[-1]
+        names = ("tokens.bin", "labels.bin")[: 1 if is_text else 2]
+        return next((f"{name} is cut short" for name in names if len(_mapped(folder / name, np.int32)) != size), None)
+    except (FileNotFoundError, ValueError, KeyError):
+        return "one of its files is missing or cut short"
 
 
 def _kind_of_rows(run: Run, location: Location) -> type:
@@ -129,18 +155,21 @@ def _build(folder: Path, run: Run, location: Location, workers: int) -> None:
             encoding_notes.extend(noted)
             yield from encoded
 
-    digest, supervised, images, weighted = _write(folder, pieces(), is_text, encoding_notes)
+    files: dict[str, int] = {}
+    digest, supervised, images, weighted = _write(folder, pieces(), is_text, encoding_notes, files)
     notes.extend(encoding_notes)
     if not supervised:
         raise UserError("; ".join([f"{location} has no supervised token to learn from", *notes.lines()]) + ".")
     lines = ([] if is_text else [f"{supervised:,} supervised tokens"]) + [counted(images, "image")] * bool(images)
     lines += [f"{counted(weighted, 'sample')} with loss weights"] * bool(weighted)
     info = {"is_text": is_text, "notes": lines + notes.lines(), "digest": digest, "images": images}
-    info["is_weighted"] = bool(weighted)
+    info |= {"is_weighted": bool(weighted), "files": list(files)}
     (folder / "info.json").write_text(json.dumps(info))
 
 
-def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -> tuple[str, int, int, int]:
+def _write(
+    folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes, files: dict[str, int]
+) -> tuple[str, int, int, int]:
     """Returns the digest, and the numbers of supervised tokens, of images and of rows with weights."""
     digest, start, end, supervised, images, weighted = hashlib.sha256(), 0, 0, 0, 0, 0
     with (
@@ -148,6 +177,7 @@ def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -
         (folder / "labels.bin").open("wb") as labels,
         (folder / "weights.bin").open("wb") as weights,
         (folder / "bounds.bin").open("wb") as bounds,
+        (folder / ROWS).open("wb") as rows,
         (folder / PLACES).open("wb") as places,
         (folder / RECORDS).open("wb") as records,
     ):
@@ -176,5 +206,6 @@ def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -
                 notes.add("empty rows skipped", row.where)
             elif ends_document:
                 put(bounds, start := end, np.int64)
+                write_row(rows, row.where, files)
         weights.truncate(end * np.dtype(np.float32).itemsize if weighted else 0)
     return digest.hexdigest(), supervised, images, weighted

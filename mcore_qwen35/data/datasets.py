@@ -28,6 +28,9 @@ class Sequences(Protocol):
         Past the end, the data repeats, or the rows are all padding.
         """
 
+    def rows_at(self, position: int) -> list[tuple[str, int]]:
+        """Returns where each document of a sequence came from, and its length there."""
+
 
 @dataclass(frozen=True)
 class Datasets:

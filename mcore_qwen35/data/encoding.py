@@ -11,8 +11,9 @@ from mcore_qwen35.config.data_section import DataSection
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.chat.conversations import Conversation
 from mcore_qwen35.data.chat.template import Rendered, Renderer
-from mcore_qwen35.data.chat.tokenizer import chat_template, end_of_document, load_tokenizer
+from mcore_qwen35.data.chat.tokenizer import chat_template, end_of_document, leading_part, load_tokenizer
 from mcore_qwen35.data.images.patches import place_images
+from mcore_qwen35.data.images.rows import IMAGE_TOKEN
 from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.readers.notes import Notes
 from mcore_qwen35.data.rows import IGNORE, Text, Tokens, check_vocabulary
@@ -55,7 +56,8 @@ class Encoder:
         """A sample is tokenised whole, as when it is served. Its labels follow from where each token's text lies."""
         renderer = Renderer(self.tokenizer, self.template, self.run.config.data, notes)
         # A conversation may give a sample for each of its turns, which are then many times its own size.
-        for samples in batches((sample for row in rows for sample in renderer.samples(row)), lambda x: len(x.text)):
+        rendered = (self._shortened(sample) for row in rows for sample in renderer.samples(row))
+        for samples in batches(rendered, lambda sample: len(sample.text)):
             for sample, encoding in zip(samples, self._tokenise(samples), strict=True):
                 tokens = self._checked(encoding.ids, sample.where)
                 weights = np.zeros(len(tokens), np.float32)
@@ -63,6 +65,15 @@ class Encoder:
                     weights[_tokens_of(encoding, sample.text, start, end)] = weight
                 labels, is_weighted = np.where(weights > 0, tokens, IGNORE), any(span[2] != 1 for span in sample.spans)
                 yield Tokens(sample.where, tokens, labels, sample.files, weights=weights if is_weighted else None)
+
+    def _shortened(self, sample: Rendered) -> Rendered:
+        """Leaves more than a sequence of it, so that `data.too_long` still applies."""
+        data = self.run.config.data
+        if len(text := leading_part(self.tokenizer, sample.text, data.seq_length)) == len(sample.text):
+            return sample
+        if data.too_long == "error":
+            raise _too_long(sample.where, f"{len(sample.text):,} characters", data)
+        return replace(sample, text=text, files=sample.files[: text.count(IMAGE_TOKEN)])
 
     def _tokenise(self, rows: Sequence[Text | Rendered]) -> Any:
         """It goes to the backend, since calling the tokenizer would make Python objects of every token's offsets."""
@@ -83,16 +94,20 @@ def _tokens_of(encoding: Any, text: str, start: int, end: int) -> slice:
     return slice(first, stop - (text[begins:end].isspace() and bool(text[end:ends].strip())))
 
 
+def _too_long(where: str, size: str, data: DataSection, hint: str = "") -> UserError:
+    return UserError(
+        f"{where}: {size} are more than data.seq_length ({data.seq_length}). "
+        f"Raise that, or set data.too_long to truncate or drop{hint}."
+    )
+
+
 def _fit(rows: Iterable[Tokens], data: DataSection, notes: Notes, keep_unsupervised: bool) -> Iterator[Piece]:
     for row in rows:
         limit = data.seq_length
         if len(row.ids) > limit:
             scale = " (data.image_max_pixels makes images shorter)" * bool(row.images)
             if data.too_long == "error":
-                raise UserError(
-                    f"{row.where}: {len(row.ids)} tokens are more than data.seq_length ({limit}). "
-                    f"Raise that, or set data.too_long to truncate or drop{scale}."
-                )
+                raise _too_long(row.where, f"{len(row.ids)} tokens", data, scale)
             fate = "dropped" if data.too_long == "drop" else "truncated"
             notes.add(f"rows past {limit} tokens {fate}{scale}", row.where)
             if data.too_long == "drop":

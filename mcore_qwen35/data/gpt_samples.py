@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mcore_qwen35.data.cache import cached
+from mcore_qwen35.data.checksums import Checker
 from mcore_qwen35.data.corpus import Corpus
 from mcore_qwen35.data.rows import IGNORE
 from mcore_qwen35.data.samples import Batch
@@ -40,9 +41,14 @@ class GPTSamples:
                 lengths.append([])
                 continue
             dataset = self.epoch(epoch)
+            lengths.append([length for _, length in _documents(dataset, index)])
             tokens[row] = labels[row] = dataset[index]["tokens"].numpy()
-            lengths.append(_document_lengths(dataset, index))
         return Batch(tokens, labels, lengths, [[] for _ in lengths])
+
+    def rows_at(self, position: int) -> list[tuple[str, int]]:
+        (epoch, index), provenance = divmod(position, len(self)), self.corpus.provenance
+        documents = _documents(self.epoch(epoch), index)
+        return [(provenance.name(provenance.bounds[document], length), length) for document, length in documents]
 
     def epoch(self, number: int) -> Any:
         if self._held is None or self._held[0] != number:
@@ -63,6 +69,8 @@ class GPTSamples:
         class SharedIndices(GPTDataset):
             """Megatron's cache is written by rank 0 alone, behind a barrier. Here any rank may come first."""
 
+            checkers: Any = dict.fromkeys(_INDICES, lambda start, stop: None)
+
             def _build_document_sample_shuffle_indices(self) -> Any:
                 build = super()._build_document_sample_shuffle_indices
                 if corpus.size < _CACHED_FROM_TOKENS:
@@ -73,7 +81,9 @@ class GPTSamples:
                         np.save(folder / f"{name}.npy", index)
 
                 folder = cached(cache, identity, save)
-                return tuple(np.load(folder / f"{name}.npy", mmap_mode="r") for name in _INDICES)
+                indices = tuple(np.load(folder / f"{name}.npy", mmap_mode="r") for name in _INDICES)
+                self.checkers = dict(zip(_INDICES, map(Checker, indices), strict=True))
+                return indices
 
         # With no blend and no cache path, GPTDataset builds its indices in memory on whichever rank asks.
         config = GPTDatasetConfig(
@@ -93,11 +103,20 @@ class GPTSamples:
         return SharedIndices(self._files, prefix, documents, None, Split.train, config)
 
 
-def _document_lengths(dataset: Any, index: int) -> list[int]:
-    """Reads the indices and not end-of-text tokens, which a corpus may lack, or hold inside a document."""
-    sample = int(dataset.shuffle_index[index])
-    (first, skipped), (last, taken) = dataset.sample_index[sample : sample + 2].tolist()
-    lengths = dataset.dataset.sequence_lengths[dataset.document_index[first : last + 1]].tolist()
+def _documents(dataset: Any, index: int) -> list[tuple[int, int]]:
+    """Returns each document's number and length in a sequence.
+
+    It reads the indices and not end-of-text tokens, which a corpus may lack, or hold inside a document.
+    """
+
+    def read(name: str, start: int, stop: int) -> Any:
+        dataset.checkers[name](start, stop)
+        return getattr(dataset, f"{name}_index")[start:stop].tolist()
+
+    (sample,) = read("shuffle", index, index + 1)
+    (first, skipped), (last, taken) = read("sample", sample, sample + 2)
+    documents = read("document", first, last + 1)
+    lengths = dataset.dataset.sequence_lengths[documents].tolist()
     lengths[-1] = taken
     lengths[0] -= skipped
-    return [length for length in lengths if length]
+    return [(document, length) for document, length in zip(documents, lengths, strict=True) if length]

@@ -14,6 +14,7 @@ import numpy as np
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.cache import cache_root, cached
 from mcore_qwen35.data.corpus import Corpus
+from mcore_qwen35.data.provenance import Provenance
 from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.rows import check_vocabulary
 from mcore_qwen35.errors import UserError
@@ -38,7 +39,8 @@ def open_indexed(run: Run, location: Location) -> Corpus:
     except OSError as error:
         raise UserError(f"{location.key}: can't read {error.filename}: {error.strerror}.") from None
     bounds = np.memmap(folder / "bounds.bin", dtype=np.int64, mode="r")
-    return Corpus(location, tokens, tokens, bounds, True, [], (folder / "digest").read_text())
+    provenance = Provenance(location.source.path, bounds, [])
+    return Corpus(location, tokens, tokens, bounds, True, [], (folder / "digest").read_text(), provenance)
 
 
 def _read_header(location: Location) -> tuple[np.dtype[Any], int]:
@@ -106,6 +108,7 @@ def write_indexed(corpus: Corpus, prefix: str, vocab_size: int) -> None:
             for start, end in zip(corpus.bounds[:-1], corpus.bounds[1:], strict=True):
                 if (length := int(end - start)) >= 2**31:
                     raise UserError(f"{corpus.location} has a document of {length:,} tokens; an .idx holds 2**31 - 1.")
+                corpus.check(start, end)
                 builder.add_document(corpus.tokens[start:end], [length])
             builder.finalize(str(partial_index))
             partial_data.replace(data)

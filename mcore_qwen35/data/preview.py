@@ -26,6 +26,7 @@ def marked_samples(corpus: Corpus, count: int, seq_length: int, decode: Callable
     """Yields the first documents, from the cache that training reads. Nothing predicts a document's first token."""
     for start, end in pairwise(corpus.bounds[: count + 1].tolist()):
         held = slice(start, min(end, start + seq_length))
+        corpus.check(held.start, held.stop)
         learnt = [at > 0 and label != IGNORE for at, label in enumerate(corpus.labels[held].tolist())]
         runs = groupby(zip(learnt, corpus.tokens[held].tolist(), strict=True), key=lambda pair: pair[0])
         texts = ((marked, decode([token for _, token in run])) for marked, run in runs)

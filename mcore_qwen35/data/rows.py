@@ -86,7 +86,10 @@ def read_rows(location: Location, notes: Notes, images: bool = True) -> Iterator
                     f"{row.where}: this file holds {_KINDS[kind_of(row)]}, and those before it {_KINDS[kind]}. "
                     "Make them two sources."
                 )
-            yield row
+            if isinstance(row, Text) and row is not item and len(row.text) > 4 * _TEXT_BLOCK_CHARACTERS:
+                yield from _text_blocks(_pieces_of(row.text), row.where)
+            else:
+                yield row
         table.finish()
         columns.update(table.columns)
     if kind is None:
@@ -133,26 +136,35 @@ def _read_file(
         elif suffix in _ROW_SUFFIXES:
             yield from json_records(file, path, a_row_a_line=suffix != ".json")
         elif source.format in ("auto", "text"):
-            yield from _text_blocks(file, path)
+            yield from _text_blocks(_read_text(file, path), str(path))
         else:
             raise UserError(f"{key}: {path} is plain text by its name, so its format can't be {source.format}.")
 
 
-def _text_blocks(file: TextIO, path: Path) -> Iterator[Text]:
-    """Blocks end where a line ends and a word begins, which Qwen's tokenizers never join."""
-    pending, is_first = "", True
+def _read_text(file: TextIO, path: Path) -> Iterator[str]:
     while more := file.read(_TEXT_BLOCK_CHARACTERS):
         if "\0" in more:
             raise holds_nul(str(path))
+        yield more
+
+
+def _pieces_of(text: str) -> Iterator[str]:
+    return (text[start : start + _TEXT_BLOCK_CHARACTERS] for start in range(0, len(text), _TEXT_BLOCK_CHARACTERS))
+
+
+def _text_blocks(pieces: Iterable[str], where: str) -> Iterator[Text]:
+    """Blocks end where a line ends and a word begins, which Qwen's tokenizers never join."""
+    pending, is_first = "", True
+    for more in pieces:
         pending += more
         if len(pending) >= _TEXT_BLOCK_CHARACTERS:
             cut = pending.rfind("\n", 0, -1)
             while cut >= 0 and pending[cut + 1].isspace():
                 cut = pending.rfind("\n", 0, cut)
             cut = cut + 1 or max(pending.rfind(" "), 0) or len(pending) - 1
-            yield Text(str(path), pending[:cut], ends_document=False, begins_document=is_first)
+            yield Text(where, pending[:cut], ends_document=False, begins_document=is_first)
             pending, is_first = pending[cut:], False
-    yield Text(str(path), pending, begins_document=is_first)
+    yield Text(where, pending, begins_document=is_first)
 
 
 def _row(parts: dict[str, Any], where: str, file_number: int) -> Row:

@@ -57,6 +57,7 @@ class Samples:
         for row, pieces in enumerate(rows):
             at = 0
             for start, length in pieces:
+                self.corpus.check(start, start + length)
                 tokens[row, at : at + length] = self.corpus.tokens[start : start + length]
                 labels[row, at : at + length] = self.corpus.labels[start : start + length]
                 if self.corpus.weights is not None:
@@ -66,6 +67,9 @@ class Samples:
                 at += length
         lengths = [[length for _, length in pieces] for pieces in rows]
         return Batch(tokens, labels, lengths, images, np.where(weights > 0, weights, 1) if weights.any() else None)
+
+    def rows_at(self, position: int) -> list[tuple[str, int]]:
+        return [(self.corpus.provenance.name(start, length), length) for start, length in self._pieces(position)]
 
     def _pieces(self, position: int) -> list[tuple[int, int]]:
         epoch, index = divmod(position, len(self))

@@ -11,7 +11,7 @@ import numpy as np
 
 from mcore_qwen35.config.decoding import Decoding, Note
 from mcore_qwen35.data.chat.template import Renderer
-from mcore_qwen35.data.chat.tokenizer import NoTemplateError, chat_template, has_tokenizer, load_tokenizer
+from mcore_qwen35.data.chat.tokenizer import NoTemplateError, chat_template, has_tokenizer, leading_part, load_tokenizer
 from mcore_qwen35.data.images.patches import Image, place_images
 from mcore_qwen35.data.readers.locations import Location, locate
 from mcore_qwen35.data.readers.notes import Notes
@@ -20,8 +20,6 @@ from mcore_qwen35.decoding.prompt_rows import PromptRow, read_prompt_rows
 from mcore_qwen35.errors import UserError
 
 MAX_PROMPTS = 1_000_000
-# No tokenizer's tokens average more, so a longer text is refused without being tokenised.
-_MAX_CHARACTERS_A_TOKEN = 128
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,8 @@ class Prompts:
         if isinstance(row.asked, Tokens):
             return row.asked
         where = row.asked.where
-        if len(text := self._text(row)) > self._job.context * _MAX_CHARACTERS_A_TOKEN:
+        text = self._text(row)
+        if len(leading_part(self._needed_tokenizer, text, self._job.context)) < len(text):
             raise self._too_long(where, f"{len(text):,} characters")
         ids = np.array(self._needed_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int64)
         check_vocabulary(ids, self._job.run.architecture.vocab_size, where, "token id")

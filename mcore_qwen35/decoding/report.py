@@ -1,7 +1,6 @@
 """Writes the results of finished passes, and says them in words."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from mcore_qwen35.decoding.results import ACCEPTANCE, EVALUATION, GENERATIONS, P
 from mcore_qwen35.runtime.files import write_whole
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 1000
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def write_results(
@@ -53,15 +51,12 @@ def write_results(
 
 
 def first_rows(prompts: Prompts, done: Pass) -> Iterator[str]:
-    """A model's words never reach the terminal as commands."""
     for generation in done.generations[:_SHOWN_ROWS]:
         ids, output = generation.request.prompt[-40:].tolist(), generation.output
         asked = prompts.tokenizer.decode(ids) if prompts.tokenizer else ids
         reply = str(prompts.text_of(output) if prompts.tokenizer else output)
         shown = reply[:_SHOWN_CHARACTERS] + "..." * (len(reply) > _SHOWN_CHARACTERS)
-        yield (
-            f"[{generation.request.index}] {asked!r}\n" + _CONTROL.sub(lambda found: repr(found[0])[1:-1], shown) + "\n"
-        )
+        yield f"[{generation.request.index}] {asked!r}\n{shown}\n"
 
 
 def summary_lines(summary: dict[str, Any]) -> Iterator[str]:

@@ -31,7 +31,7 @@ def stored_drafter(drafter: StandaloneDrafter) -> Renamed:
         raise UserError(f"{key}: {folder} holds no model.safetensors. No other kind of file is read as weights.")
     found = open_weights(list_tensors(folder), drafter.config.get("quantization_config") or {})
     require_tensors(folder, found, drafter.shapes)
-    return Renamed({f"{drafter.name}.{tensor}": weight for tensor, weight in found.items()})
+    return Renamed({f"{drafter.name}.{tensor}": weight for tensor, weight in found.items()}, folder)
 
 
 def export_drafter(checkpoint: Checkpoint, name: str, destination: Path) -> None:

@@ -14,7 +14,7 @@ from mcore_qwen35.architecture.language_model import Architecture, read_architec
 from mcore_qwen35.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.hf.boxes import BLOCK_ELEMENTS, Box, Source
 from mcore_qwen35.hf.export_config import exclude_head, export_config
-from mcore_qwen35.hf.folder import HEAD, exported_name, tower_prefix
+from mcore_qwen35.hf.folder import HEAD, exported_name, finite, tower_prefix
 from mcore_qwen35.hf.origin import naming_of, origin_tensors, origin_weights, part_of
 from mcore_qwen35.hf.quantised import Weight
 from mcore_qwen35.hf.table import MTP_PREFIX, Entry, RowRange, Shapes, hugging_face_shapes, weight_table, whole_entries
@@ -134,13 +134,13 @@ def write_entries(
             values = buffer.resize_(block.size * dtype.itemsize).view(dtype).view(block.shape)
             source.read_into(entry.key, block, values)
             for part, name, theirs in entry.links(block):
-                yield write_box(targets[name], theirs, values[part.inside(block)])
+                yield write_box(targets[name], theirs, finite(values[part.inside(block)], name, "the model"))
 
 
 def _carry_over(plan: ExportPlan, targets: dict[str, StoredTensor]) -> Iterator[int]:
     for name, weight in (plan.carried | plan.untouched).items():
         for block in Box.whole(weight.shape).blocks():
-            yield write_box(targets[name], block, weight.read(block))
+            yield write_box(targets[name], block, finite(weight.read(block), name, plan.origin.folder))
 
 
 def _write_side_files(plan: ExportPlan, source: Path | None, targets: dict[str, StoredTensor], folder: Path) -> None:

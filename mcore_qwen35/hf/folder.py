@@ -12,9 +12,9 @@ from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.adapter import Adapter
 from mcore_qwen35.hf.boxes import Box
-from mcore_qwen35.hf.quantised import Weight, open_weights
+from mcore_qwen35.hf.quantised import PLAIN_DTYPES, Weight, open_weights
 from mcore_qwen35.hf.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
-from mcore_qwen35.hf.tensor_files import list_tensors
+from mcore_qwen35.hf.tensor_files import StoredTensor, list_tensors
 from mcore_qwen35.sources.adapters import MERGE_ADVICE
 
 _MISPLACED_TOWER = "model.language_model.visual."  # where one release of transformers saved it
@@ -39,14 +39,27 @@ def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping
             )
 
 
+def finite(values: Tensor, name: str, holder: object) -> Tensor:
+    """Returns the values of the tensor `name`, unless one is a NaN or infinite. It makes no copy of them."""
+    if values.dtype in PLAIN_DTYPES and not all(extreme.isfinite() for extreme in values.aminmax()):
+        raise UserError(f"The tensor {name} in {holder} holds a NaN or an infinity. Take a sound copy of the weights.")
+    return values
+
+
 class HuggingFaceWeights:
     """Opening it checks every name and shape against the architecture, from the files' headers."""
 
     def __init__(
-        self, folder: Path, config: dict[str, Any], model: Architecture, mtp: bool, adapter: Path | None = None
+        self,
+        folder: Path,
+        config: dict[str, Any],
+        model: Architecture,
+        mtp: bool,
+        adapter: Path | None = None,
+        stored: dict[str, StoredTensor] | None = None,
     ) -> None:
-        self.folder = folder
-        self.stored = list_tensors(folder)
+        self.folder, self._holder = folder, f"{folder}, with the adapter in {adapter}," if adapter else folder
+        self.stored = stored or list_tensors(folder)
         self.weights = open_weights(self.stored, config.get("quantization_config") or {})
         self.adapter = Adapter(adapter, self.weights) if adapter else None
         self.unadapted = self.adapter.base if self.adapter else self.weights
@@ -58,7 +71,7 @@ class HuggingFaceWeights:
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         for block in box.blocks():
             for part, name, theirs in self.table[key].links(block):
-                out[part.inside(box)] = self.weights[name].read(theirs)
+                out[part.inside(box)] = finite(self.weights[name].read(theirs), name, self._holder)
 
     def _check(self, model: Architecture, mtp: bool) -> None:
         if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
@@ -79,7 +92,8 @@ class HuggingFaceWeights:
 
     def _check_tied(self, whole: Box) -> None:
         head, embedding = self.weights[HEAD], self.weights[f"{self.naming.prefix}embed_tokens.weight"]
-        if not all(torch.equal(head.read(block).float(), embedding.read(block).float()) for block in whole.blocks()):
+        pairs = ((finite(head.read(block), HEAD, self.folder), embedding.read(block)) for block in whole.blocks())
+        if not all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs):
             raise UserError(
                 f"The config in {self.folder} ties the embeddings, but its {HEAD} differs from them. "
                 "Set tie_word_embeddings to false there, or remove that tensor."
@@ -89,10 +103,11 @@ class HuggingFaceWeights:
 @dataclass(frozen=True)
 class Renamed:
     weights: Mapping[str, Weight]  # by checkpoint key
+    folder: Path
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         for block in box.blocks():
-            out[block.inside(box)] = self.weights[key].read(block)
+            out[block.inside(box)] = finite(self.weights[key].read(block), key.partition(".")[2], self.folder)
 
 
 def tower_prefix(names: Collection[str]) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 from mcore_qwen35.architecture.trainable import A, B
 from mcore_qwen35.hf.adapter import Adapter, plain_name
 from mcore_qwen35.hf.boxes import Box, Source
+from mcore_qwen35.hf.folder import finite
 from mcore_qwen35.lora.table import Adapted
 
 
@@ -39,7 +40,7 @@ class ContinuedAdapters:
             if plain_name(projection) not in self.names:
                 continue
             update = self._adapter.updates[plain_name(projection)]
-            a, b = self._adapter.factors_of(update)
+            a, b = (finite(factor, projection, self._adapter.folder) for factor in self._adapter.factors_of(update))
             if key.endswith(A):
                 by_expert[:, index * layer.rank :][:, : a.shape[1]] = a
             for entry in (entry for entry in layer.entries if key == entry.key + B):

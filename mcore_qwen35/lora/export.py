@@ -15,6 +15,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.hf.export import write_entries
 from mcore_qwen35.hf.export_folder import check_destination, replacing
+from mcore_qwen35.hf.folder import finite
 from mcore_qwen35.hf.origin import naming_of
 from mcore_qwen35.hf.table import MTP_PREFIX, hugging_face_shapes, weight_table
 from mcore_qwen35.hf.tensor_writer import Planned, create_shard, write_box
@@ -36,7 +37,7 @@ def why_no_adapter(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
+def export_adapter(checkpoint: Checkpoint, destination: Path, source: Path | None = None) -> None:
     """transformers' model has no MTP head for PEFT to adapt, so the head goes beside the adapter, whole."""
     if reason := why_no_adapter(checkpoint):
         raise UserError(f"{checkpoint.folder} can't be a PEFT adapter: {reason}. Export it without --adapter.")
@@ -44,7 +45,7 @@ def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
     check_destination(destination, (checkpoint.folder, manifest.origin.folder, manifest.origin.adapter))
     dtype = getattr(torch, manifest.config["model"]["dtype"])
     with (
-        contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors,
+        contextlib.closing(CheckpointTensors(checkpoint.folder, manifest.origin.moved_to(source))) as tensors,
         replacing(destination, manifest.iteration) as folder,
     ):
         merged = Merged.of(tensors, checkpoint, model)
@@ -57,7 +58,7 @@ def export_adapter(checkpoint: Checkpoint, destination: Path) -> None:
         }
         targets = create_shard(folder / ADAPTER_WEIGHTS, planned)
         for name, factor in (named for layer in layers for named in _factors(layer, merged)):
-            write_box(targets[name], Box.whole(factor.shape), factor)
+            write_box(targets[name], Box.whole(factor.shape), finite(factor, name, checkpoint.folder))
         (folder / ADAPTER_CONFIG).write_text(json.dumps(_peft_config(checkpoint, layers), indent=2) + "\n")
         copy_tokenizer(checkpoint.model_folder, folder)
         if model.yarn:

@@ -85,6 +85,8 @@ class MicroBatch:
     drafter_inputs: Any = None  # whatever else the drafter's `prepare` returned
     images: Images | None = None
     attended: int = 0  # the sum of the squares of the documents' lengths, or this CP rank's part of it
+    first_sample: int = 0  # the position in the run of its first row
+    share: int = 0  # which of the sequence's equal runs this rank's hidden states hold
 
     @property
     def image_length(self) -> int:
@@ -175,4 +177,6 @@ class HostBatch:
             drafts=drafts,
             drafter_inputs=drafter_inputs,
             attended=int(self.on_cp_rank((2 * self.positions + 1) * self.real).sum()),
+            first_sample=self.samples[0],
+            share=self.share[0],
         )

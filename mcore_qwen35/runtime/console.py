@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,12 @@ from mcore_qwen35.runtime.launch import global_rank
 
 _LOG = logging.getLogger("mcore_qwen35")
 _SECONDS_BETWEEN_PLAIN_LINES = 10
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would take for commands. Tabs and newlines stay."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def plain_console(stderr: bool = False) -> Console:
@@ -25,13 +32,13 @@ def plain_console(stderr: bool = False) -> Console:
 
 def say(line: str) -> None:
     if global_rank() == 0:
-        print(line, flush=True)
+        print(printable(line), flush=True)
 
 
-def note(line: str) -> None:
+def note(line: str, on_any_rank: bool = False) -> None:
     """Logs what the run chose or passed over by itself. A host sets the level and the handlers of its own loop."""
-    if global_rank() == 0:
-        _LOG.log(logging.WARNING if line.startswith("warning:") else logging.INFO, line)
+    if on_any_rank or global_rank() == 0:
+        _LOG.log(logging.WARNING if line.startswith("warning:") else logging.INFO, printable(line))
 
 
 def show_notes() -> None:
@@ -43,7 +50,7 @@ def show_notes() -> None:
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(*headings, box=box.SIMPLE_HEAD if sys.stdout.isatty() else box.MARKDOWN, show_edge=False)
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     if global_rank() == 0:
         plain_console().print(table)
 

@@ -9,11 +9,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any
 
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.runtime.launch import RENDEZVOUS_VARIABLE, global_rank, launched_ranks, node_scratch
+from mcore_qwen35.runtime.store import connect
 from mcore_qwen35.sources import hub
 
 # A download may take any time. The rank that makes it shows that it lives, and only silence ends a wait.
@@ -45,16 +45,7 @@ class StorePeers:
 
     @functools.cached_property
     def _store(self) -> Any:
-        import torch.distributed as dist
-
-        if meeting_place := os.environ.get(RENDEZVOUS_VARIABLE):
-            # A FileStore counts its users to know when to delete its file, so the process group's is left alone.
-            return dist.FileStore(meeting_place.removeprefix("file://") + ".hub", -1)
-        # Not `dist.rendezvous`, whose host waits for all ranks. The process group's store shares this server later.
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        patience = timedelta(seconds=_STRAGGLER_SECONDS)
-        store = dist.TCPStore(*address, None, self._is_host, patience, wait_for_workers=False, multi_tenant=True)
-        return dist.PrefixStore("mcore_qwen35/hub", store)
+        return connect("hub", _STRAGGLER_SECONDS, self._is_host)
 
     def once(self, question: str, ask: Callable[[], str]) -> str:
         answer, lease, token = f"answer/{question}", f"lease/{question}", secrets.token_hex(8)

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,10 @@ RENDEZVOUS_VARIABLE = "MCORE_QWEN35_RENDEZVOUS"
 MAX_LOCAL_RANKS = 16
 ENTRY_POINT = ["mcore_qwen35"]  # the module that local ranks run, with its options; the virtual GPU has its own
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+# Files in `node_scratch`: the exit status of the failure that was shown; that the ranks watch each other; and, before a
+# rank's number, the signal that ended it.
+FIRST_FAILURE, WATCHING, ENDED = "first-failure", "watching", "ended-"
+_SECONDS_TO_REPORT = 20
 
 
 def launched_ranks() -> int | None:
@@ -94,7 +99,7 @@ def run_local_ranks(arguments: Sequence[str], count: int) -> int:
 
         previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
         try:
-            return _wait(ranks)
+            return _wait(ranks, Path(scratch))
         finally:
             for rank in ranks:
                 rank.kill()
@@ -103,13 +108,28 @@ def run_local_ranks(arguments: Sequence[str], count: int) -> int:
                 signal.signal(number, handler)
 
 
-def _wait(ranks: list["subprocess.Popen[bytes]"]) -> int:
+def _wait(ranks: list["subprocess.Popen[bytes]"], scratch: Path) -> int:
     while True:
         statuses = [rank.poll() for rank in ranks]
         for rank, status in enumerate(statuses):
             if status is not None and status < 0:
-                hint = " (often the kernel, out of memory)" if status == -signal.SIGKILL else ""
-                raise RunError(f"Rank {rank} was ended by {signal.Signals(-status).name}{hint}, so all ranks were.")
+                return _after_a_signal(ranks, rank, signal.Signals(-status), scratch)
         if any(statuses) or None not in statuses:
             return next((status for status in statuses if status), 0)
         time.sleep(0.05)
+
+
+def _after_a_signal(ranks: list["subprocess.Popen[bytes]"], ended: int, cause: signal.Signals, scratch: Path) -> int:
+    """Ranks that watch each other get time to write their stacks and report."""
+    what = f"was ended by {cause.name}" + " (often the kernel, out of memory)" * (cause == signal.SIGKILL)
+    (scratch / f"{ENDED}{ended}").write_text(what)
+    deadline = time.monotonic() + _SECONDS_TO_REPORT * (scratch / WATCHING).exists()
+    while time.monotonic() < deadline:
+        statuses = [rank.poll() for rank in ranks]
+        if reported := [status for status in statuses if status and status > 0]:
+            return reported[0]
+        if None not in statuses:
+            break
+        time.sleep(0.05)
+    host = socket.gethostname()
+    raise RunError(f"Rank {ended} on {host} {what}, so all ranks were.").as_kind("rank_died", (ended, host))

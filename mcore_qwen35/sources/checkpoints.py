@@ -14,7 +14,7 @@ from mcore_qwen35.architecture.trainable import LoraSection, Trainable
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.sources.text_files import read_json_object
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Only a checkpoint that leaves its frozen tensors in the source needs it. Others are written as 1.
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
 MODEL_FILES = "model"
@@ -38,6 +38,10 @@ class Origin(BaseModel):
     quantised: bool = False
     adapter: Path | None = None  # the PEFT adapter that lay over it
     adapter_fingerprints: dict[str, str] = {}
+    continued: list[str] = []  # that adapter's updates which went on training, and so were not merged
+
+    def moved_to(self, folder: Path | None) -> "Origin":
+        return self.model_copy(update={"folder": folder}) if folder and self.folder else self
 
 
 class Manifest(BaseModel):
@@ -45,7 +49,7 @@ class Manifest(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     parent_id: str | None = None  # of the checkpoint that the run branched from
     iteration: int
@@ -58,6 +62,7 @@ class Manifest(BaseModel):
     chosen: list[str] = []  # the keys of `config` that were `auto`, and hold the planner's choice
     has_vision: bool = False
     has_optimizer: bool = True
+    recent: dict[str, list[float]] = {}  # the last steps' figures, which the guard against spikes compares with
     files: dict[str, int] = {}  # sizes in bytes
     sha256: dict[str, str] = {}  # of the small files. Each chunk of a tensor has a CRC of its own.
 

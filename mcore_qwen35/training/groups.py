@@ -17,7 +17,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.runtime.launch import RENDEZVOUS_VARIABLE, launched_ranks
 
 
-def join_world(device: torch.device, timeout_minutes: int) -> None:
+def join_world(device: torch.device, timeout_minutes: float) -> None:
     if dist.is_initialized():
         return
     backend = "nccl" if device.type == "cuda" else "gloo"

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,15 +16,19 @@ from mcore_qwen35.data.datasets import Datasets, Sequences
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.export_folder import check_destination
 from mcore_qwen35.runtime.console import note, say
+from mcore_qwen35.runtime.failures.record import NOW
+from mcore_qwen35.runtime.failures.watch import watching
 from mcore_qwen35.runtime.launch import global_rank
 from mcore_qwen35.sources.checkpoints import Checkpoint
 from mcore_qwen35.training import output_folder
 from mcore_qwen35.training.checkpoint.fp8_state import load_fp8_state
+from mcore_qwen35.training.checkpoint.frozen import FrozenTensors
 from mcore_qwen35.training.checkpoint.saving import Saver
 from mcore_qwen35.training.checkpoint.start import Start, find_start
 from mcore_qwen35.training.checkpoint.state import load_optimizer
 from mcore_qwen35.training.garbage import collections_paused
 from mcore_qwen35.training.groups import first_to_differ, host_group, join_world
+from mcore_qwen35.training.guards import memory, not_finite
 from mcore_qwen35.training.guards.stopping import RESUMABLE, StopRequests
 from mcore_qwen35.training.megatron_config import attention_kernel_of
 from mcore_qwen35.training.monitoring.display import show_layout, training_progress
@@ -31,7 +36,7 @@ from mcore_qwen35.training.monitoring.metrics import MetricsLog
 from mcore_qwen35.training.monitoring.speed import peak_tflops, rank_metrics, speed_metrics
 from mcore_qwen35.training.monitoring.timeline import iteration_to_measure, timed
 from mcore_qwen35.training.settings import Settings, megatron_settings
-from mcore_qwen35.training.trainer import Trainer
+from mcore_qwen35.training.trainer import NotFiniteError, Trainer
 from mcore_qwen35.training.warm_up import warm_up
 
 
@@ -54,25 +59,28 @@ def train(
                 run.output_dir / name, (start.weights.origin.folder, run.source.folder, run.source.adapter, read)
             )
     join_world(device, run.config.cluster.distributed_timeout_minutes)
-    group = host_group(run)
-    _require_same_view(start, data, group)
-    if device.type == "cuda":
-        _introduce_gpu(run, settings, device)
-    if run.open_keys:
-        run = settle(run, data.train, device)
-        settings = megatron_settings(run, device.type)
-    _introduce(run, settings, data, device)
-    if global_rank() == 0:
-        output_folder.begin(run)
-    trainer = _start_trainer(run, settings, start, data, device, group)
-    saver = Saver(run, start, data.digest)
-    stop.listen()
-    stopped_by = _iterate(trainer, data, saver, stop, group)
-    stop.stop_listening()
-    if stopped_by:
-        say(f"Stopped by {stopped_by} after iteration {trainer.iteration}. The same command resumes the run.")
-    if stopped_by and global_rank() == 0:
-        output_folder.set_status(run.output_dir, "resumable")
+    group, cluster, NOW.folder = host_group(run), run.config.cluster, run.output_dir
+    with watching(group, cluster.heartbeat_timeout_seconds, cluster.distributed_timeout_minutes * 60):
+        _require_same_view(start, data, group)
+        if device.type == "cuda":
+            _introduce_gpu(run, settings, device)
+        NOW.explain_memory = memory.while_building
+        if run.open_keys:
+            run = settle(run, data.train, device)
+            settings = megatron_settings(run, device.type)
+        _introduce(run, settings, data, device)
+        trainer, saver = _start_trainer(run, settings, start, data, device, group)
+        stop.listen()
+        try:
+            stopped_by = _iterate(trainer, data, saver, stop, group)
+        except NotFiniteError as error:
+            saver.wait()
+            raise not_finite.explain(trainer, error, group) from None
+        stop.stop_listening()
+        if stopped_by:
+            say(f"Stopped by {stopped_by} after iteration {trainer.iteration}. The same command resumes the run.")
+        if stopped_by and global_rank() == 0:
+            output_folder.set_status(run.output_dir, "resumable")
     dist.barrier(group)
     dist.destroy_process_group()
     return RESUMABLE if stopped_by else 0
@@ -89,7 +97,11 @@ def _iterate(
         contextlib.closing(MetricsLog(run, trainer.iteration)) as log,
         training_progress(run, trainer.iteration) as show,
     ):
+        if global_rank() == 0:
+            output_folder.begin(run)
+        dist.barrier(group)
         while data.train and trainer.iteration < run.train_iters and not stopped_by:
+            NOW.iteration = trainer.iteration + 1
             with (
                 collections_paused() if on_gpu else contextlib.nullcontext(),
                 timed(trainer, group, in_detail=trainer.iteration + 1 == detailed) as timers,
@@ -118,13 +130,19 @@ def _is_due(iteration: int, interval: int) -> bool:
 
 def _start_trainer(
     run: Run, settings: Settings, start: Start, data: Datasets, device: torch.device, group: dist.ProcessGroup
-) -> Trainer:
+) -> tuple[Trainer, Saver]:
+    """No rank returns until all have loaded, since any of them may yet refuse the start."""
+    if global_rank() == 0:
+        output_folder.clear_leftovers(run.output_dir)
     with contextlib.closing(start.weights):
         trainer = Trainer(run, settings, start.weights)
+        NOW.explain_memory = partial(memory.while_training, trainer)
+        saver = Saver(run, start, data.digest, FrozenTensors(trainer, start, group))
         load_optimizer(trainer, start.weights, start.optimizer_steps)
         if start.resumed:
             manifest = start.resumed.manifest
             trainer.iteration, trainer.consumed_samples = manifest.iteration, manifest.consumed_samples
+            trainer.spikes.recent = dict(manifest.recent)
             trainer.schedule.step(manifest.iteration)
             say(f"Resuming {start.resumed.folder} at iteration {manifest.iteration} of {run.train_iters}")
         # Loading leaves cached blocks of sizes that training never asks for, and NCCL can't allocate from the cache.
@@ -134,7 +152,8 @@ def _start_trainer(
         saved = start.weights.checkpoint if start.optimizer_steps else None
         if saved and not load_fp8_state(trainer, saved):
             note("warning: the checkpoint has no FP8 scales for this recipe and history length, so they start anew.")
-    return trainer
+    dist.barrier(group)
+    return trainer, saver
 
 
 def _warm_up_together(trainer: Trainer, samples: Sequences, group: dist.ProcessGroup) -> None:

@@ -1,6 +1,7 @@
 """`output.dir`, which one run at a time may write. Nothing here needs torch."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +9,7 @@ import yaml
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.failures.record import begin_recording
 from mcore_qwen35.runtime.files import remove, sole_writer, write_whole
 from mcore_qwen35.sources.checkpoints import CHECKPOINTS, PARTIAL
 
@@ -16,17 +18,24 @@ ADAPTER = "adapter"
 _HEADING = "# Resolved by mcore-qwen35, and written again at each start.\n"
 
 
-def claimed(folder: Path) -> AbstractContextManager[None]:
-    return sole_writer(folder / ".lock", "output.dir")
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    with sole_writer(folder / ".lock", "output.dir"):
+        begin_recording(folder)
+        yield
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Removes what a killed run left of its checkpoints."""
+    for left in (folder / CHECKPOINTS).glob("iter_*.*"):
+        if left.suffix == PARTIAL:
+            note(f"warning: {left} is a half-written checkpoint. It is passed over and removed.")
+        if left.suffix in (PARTIAL, ".deleting"):
+            remove(left)
 
 
 def begin(run: Run) -> None:
-    """Clears away what a killed run left, and records the config."""
-    for folder in (run.output_dir / CHECKPOINTS).glob("iter_*.*"):
-        if folder.suffix == PARTIAL:
-            note(f"warning: {folder} is a half-written checkpoint. It is passed over and removed.")
-        if folder.suffix in (PARTIAL, ".deleting"):
-            remove(folder)
+    """Records the config and the status. Call it once nothing can refuse the start."""
     record = run.output_dir / "config.yaml"
     if record.exists() and not record.read_bytes().startswith(_HEADING.encode()):
         record = record.with_name("config.resolved.yaml")

@@ -24,7 +24,7 @@ from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.pipeline.relay import packed_shape
 from mcore_qwen35.training.cuda_graphs import on_a_side_stream
-from mcore_qwen35.training.monitoring.routing import RoutingStatistics
+from mcore_qwen35.training.routing import RoutingStatistics
 from mcore_qwen35.training.settings import Settings
 
 

@@ -23,18 +23,18 @@ from mcore_qwen35.hf.boxes import Source
 from mcore_qwen35.planning.costs.flops import step_flops
 from mcore_qwen35.training.cuda_graphs import LayerGraphs, graphed_modules
 from mcore_qwen35.training.groups import create_groups, seed_generators
-from mcore_qwen35.training.guards.spikes import SpikeGuard
+from mcore_qwen35.training.losses import acceptance_metrics, loss_metrics
 from mcore_qwen35.training.megatron_config import make_bridge
-from mcore_qwen35.training.monitoring.losses import acceptance_metrics, loss_metrics
 from mcore_qwen35.training.muon import NOT_MATRICES
 from mcore_qwen35.training.pipeline import Pipeline, Totals
 from mcore_qwen35.training.settings import Settings
+from mcore_qwen35.training.spikes import SpikeGuard
 from mcore_qwen35.training.userbuffers import start_userbuffers
 
 Metrics = dict[str, Any]
 
 
-@dataclass
+@dataclass(eq=False)
 class NotFiniteError(RunError):
     """All ranks raise it, before any weight has changed. `training.guards.not_finite` finds its cause."""
 

@@ -65,4 +65,4 @@ def stored_tower(folder: Path, weights: Mapping[str, Weight], shapes: Shapes) ->
     prefix = tower_prefix(weights)
     found = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
     require_tensors(folder, found, {prefix + name: shape for name, shape in shapes.items()})
-    return Renamed({VISION_PREFIX + name: found[prefix + name] for name in shapes})
+    return Renamed({VISION_PREFIX + name: found[prefix + name] for name in shapes}, folder)

@@ -3,6 +3,7 @@
 Reading goes by a JSON index, so it needs no ranks, no Megatron and none of the format's pickles.
 """
 
+import dataclasses
 import functools
 import hashlib
 import io
@@ -20,12 +21,15 @@ from torch import Tensor
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.hf.table import MTP_PREFIX
 from mcore_qwen35.runtime.files import lock
-from mcore_qwen35.sources.checkpoints import MANIFEST
+from mcore_qwen35.sources.checkpoints import MANIFEST, MODEL_FILES, Origin
 from mcore_qwen35.sources.text_files import read_json_object
+from mcore_qwen35.weights.referred import CHECKSUMS, ReferredTensors
 
 INDEX = "tensors.json"
 _ADVICE = "Restore it, or move that checkpoint away to use an earlier one."
+Index = dict[str, dict[str, Any]]  # by key: its shape, dtype and chunks. One that is left in the source has no chunks.
 
 
 class Piece(NamedTuple):
@@ -50,8 +54,11 @@ def plan_chunks(pieces: Sequence[Piece]) -> tuple[list[Any], dict[tuple[str, tup
     return items, values
 
 
-def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup) -> None:
-    """All ranks call it, with pieces that cover every tensor exactly once. It fails on all ranks or on none."""
+def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup, others: Index | None = None) -> Index:
+    """All ranks call it, with pieces that cover every tensor exactly once. It fails on all ranks or on none.
+
+    `others` are further tensors of the checkpoint, whose files are in place. The first rank is returned the index.
+    """
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
     from torch.distributed.checkpoint.planner import SavePlan
@@ -72,17 +79,41 @@ def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup
         def resolve_data(self, write_item: Any) -> Tensor:
             return values[write_item.index.fqn, tuple(write_item.index.offset)]
 
+    class Writer(dcp.FileSystemWriter):
+        def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+            written = next((result for some in results for result in some), None)
+            super().finish(metadata, [*results, _as_written(others or {}, metadata, written)])
+
     torch.serialization.set_crc32_options(True)
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer, index = Writer(folder, per_thread_copy_ahead=0), {}
     metadata = dcp.save({}, storage_writer=writer, planner=Planner(flatten_state_dict=False), process_group=group)
     if group.rank() == 0:
-        (folder / INDEX).write_text(json.dumps(_index(metadata), separators=(",", ":")))
+        index = (others or {}) | _index(metadata)
+        (folder / INDEX).write_text(json.dumps(index, separators=(",", ":")))
         # What Megatron's own loader looks for.
         backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
         (folder / "metadata.json").write_text(
             json.dumps(backends | {"common_backend": "torch", "common_backend_version": 1})
         )
         torch.save({}, folder / "common.pt")
+    return index
+
+
+def _as_written(index: Index, metadata: Any, like: Any) -> list[Any]:
+    """Adds the tensors to torch's `metadata`, and returns a result like `like` for each of their chunks."""
+    from torch.distributed.checkpoint import metadata as kinds
+
+    results = []
+    for key, entry in ((key, entry) for key, entry in index.items() if entry["chunks"]):
+        chunks = [kinds.ChunkStorageMetadata(*map(torch.Size, chunk[:2])) for chunk in entry["chunks"]]
+        properties = kinds.TensorProperties(dtype=getattr(torch, entry["dtype"]))
+        metadata.state_dict_metadata[key] = kinds.TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks)
+        for number, (offset, _, name, start, length) in enumerate(entry["chunks"]):
+            place = dataclasses.replace(like.storage_data, relative_path=name, offset=start, length=length)
+            results.append(
+                dataclasses.replace(like, index=kinds.MetadataIndex(key, offset, number), storage_data=place)
+            )
+    return results
 
 
 def _check_covered(key: str, tensor: Any) -> None:
@@ -114,11 +145,14 @@ def _index(metadata: Any) -> dict[str, Any]:
 class CheckpointTensors:
     """While one is open, the run that wrote the checkpoint doesn't delete it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, origin: Origin | None = None) -> None:
+        """`origin` says where the checkpoint's source is now, if it has moved."""
         self.folder = folder
         self._guard = (folder / MANIFEST).open("rb")
         lock(self._guard, shared=True, wait=True)
-        for name, digest in json.load(self._guard)["sha256"].items():
+        manifest = json.load(self._guard)
+        self._origin = origin or Origin.model_validate(manifest["origin"])
+        for name, digest in manifest["sha256"].items():
             if sha256_of(folder / name) != digest:
                 raise UserError(f"{folder / name} is damaged or was edited. {_ADVICE}")
         self.index = read_json_object(folder / INDEX, "the checkpoint")
@@ -127,6 +161,16 @@ class CheckpointTensors:
 
     def close(self) -> None:
         self._guard.close()
+
+    @functools.cached_property
+    def referred(self) -> ReferredTensors | None:
+        """Opens the source, if the checkpoint leaves tensors there."""
+        if not (keys := [key for key, entry in self.index.items() if not entry["chunks"]]):
+            return None
+        config, checksums = (
+            read_json_object(self.folder / name, "the checkpoint") for name in (f"{MODEL_FILES}/config.json", CHECKSUMS)
+        )
+        return ReferredTensors(self._origin, config, checksums, any(key.startswith(MTP_PREFIX) for key in keys))
 
     def dtype_of(self, key: str) -> torch.dtype:
         return getattr(torch, self.index[key]["dtype"])
@@ -140,6 +184,11 @@ class CheckpointTensors:
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         if key not in self.index:
             raise UserError(f"The checkpoint {self.folder} lacks the tensor {key}.")
+        if not self.index[key]["chunks"] and self.referred:
+            for block in box.blocks():  # They are rounded as they were when the run loaded them.
+                self.referred.read_into(key, block, values := torch.empty(block.shape, dtype=self.dtype_of(key)))
+                out[block.inside(box)] = values
+            return
         starts, ends = self._extents(key)
         filled = 0
         for number in np.flatnonzero(((starts < np.add(box.offset, box.shape)) & (ends > box.offset)).all(axis=1)):

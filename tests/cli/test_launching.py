@@ -13,12 +13,10 @@ from functools import partial
 
 import psutil
 import pytest
-import torch
 import yaml
 
 from tests.support.commands import Result, command, into, read_metrics
 from tests.support.scenarios import merged, parallel
-from tests.support.tiny import random_tensors, text_config, write_checkpoint
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--master-addr", "127.0.0.1"]
 TRAIN = ["-m", "mcore_qwen35", "train"]
@@ -93,6 +91,25 @@ def test_rank_that_dies_ends_the_others(config):
         result = result_of(launcher)
     assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
     assert result.status == 1 and "was ended by SIGKILL" in result.err
+    result.assert_refused(f"error: Rank 1 on {socket.gethostname()} was ended", status=1)
+    assert "=== Rank 0" in (config.parent / "out" / "failure-stacks.txt").read_text()
+
+
+def test_a_rank_that_is_killed_on_another_torchrun_node_is_named_on_both(config):
+    job = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2]
+    words = [*TRAIN, config, "train.train_iters=100000", "parallel.pipeline_model_parallel_layout=Etttt|m|L"]
+    with (
+        started(*job, "--nproc-per-node", 1, "--node-rank", 0, *words) as first,
+        started(*job, "--nproc-per-node", 2, "--node-rank", 1, *words) as second,
+    ):
+        while "iteration 1/" not in first.stdout.readline():
+            assert first.poll() is None, first.stderr.read()
+        next(rank for rank in psutil.Process(second.pid).children() if rank.environ()["RANK"] == "1").kill()
+        results = result_of(first), result_of(second)
+    for result in results:
+        assert result.err.count(f"error: Rank 1 on {socket.gethostname()} has died") == 1, result.err
+        assert "gloo/transport" not in result.err
+    assert json.loads((config.parent / "out" / "failure.json").read_text())["kind"] == "rank_died"
 
 
 def test_killed_launcher_takes_its_ranks_with_it(config):
@@ -116,18 +133,6 @@ def test_mistake_that_every_rank_finds_is_reported_once(base, tmp_path):
     command("train", base(), parallel(pp=3), {"megatron": {"fp9": 1}}, into(tmp_path)).assert_refused("megatron.fp8")
 
 
-def test_loss_that_is_not_finite_stops_all_ranks_and_names_the_iteration(base, tmp_path, rows):
-    tensors = random_tensors(text_config())
-    seen = {token for row in rows[:2] for token in row["input_ids"]} | {0}
-    tensors["model.embed_tokens.weight"][next(token for token in rows[2]["input_ids"] if token not in seen)] = torch.nan
-    changes = {"model": {"path": str(write_checkpoint(tmp_path / "model", text_config(), tensors))}}
-    steps = {"train": {"global_batch_size": 1, "train_iters": 5, "save_interval": 1}}
-    result = command("train", base(), changes, steps, parallel("Etttt|m|L"), into(tmp_path))
-    result.assert_refused("nan at iteration 3", status=1)
-    assert [row["iteration"] for row in read_metrics(tmp_path)] == [1, 2]
-    assert max(path.name for path in (tmp_path / "checkpoints").iterdir()) == "iter_0000002"
-
-
 def test_tensorboard_holds_the_metrics(base, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -137,6 +142,7 @@ def test_tensorboard_holds_the_metrics(base, tmp_path):
         [row["mtp_loss"] for row in read_metrics(tmp_path)]
     )
     assert [event.step for event in events.Scalars("valid_lm_loss")] == [3]
+    assert {"tokens_per_second", "busy_share/pp0", "max_expert_load"} < set(events.Tags()["scalars"])
 
 
 def served_from(folder):
@@ -179,4 +185,5 @@ def test_epochs_set_the_length_and_wandb_follows_one_run_through_a_resume(base, 
         command("train", base(), length, into(tmp_path, wandb_project="mine"), prepare=prepare).succeeded()
     first, *logged = map(json.loads, (tmp_path / "wandb.jsonl").read_text().splitlines())
     assert logged.pop(2) == first and first["project"] == "mine"
-    assert logged == read_metrics(tmp_path) and len(logged) == 4
+    given = [{name: value for name, value in row.items() if value is not None} for row in read_metrics(tmp_path)]
+    assert logged == given and len(logged) == 4

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from mcore_qwen35.planning.costs.flops import step_flops
 from mcore_qwen35.planning.costs.workload import Rows
 from mcore_qwen35.rehearsal.job.launch import rehearse
 from mcore_qwen35.rehearsal.job.record import Request
+from mcore_qwen35.rehearsal.job.samples import FullSequences
 from tests.support.commands import command
 from tests.support.device import HAS_TE
 from tests.support.ranks import on_ranks
@@ -57,10 +59,26 @@ def test_the_plans_memory_is_within_5_percent(name, rank):
     assert found["planned_bytes"] == pytest.approx(found["peak_bytes"], rel=0.05)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"mtp": {"num_steps": 2, "loss": "tv"}}, {"train": {"trainable": "lora"}}, {"train": {"trainable": "mtp"}}],
+    ids=str,
+)
+def test_the_flops_that_a_run_logs_are_within_2_percent_of_the_count(options):
+    model = {"path": "qwen3.5-35b-a3b" if "mtp" in options else "qwen3.5-0.8b", "backend": "torch"}
+    sizes = {"model": model, "data": {"seq_length": 4096}, "train": {"global_batch_size": 1}}
+    run = make_run(sizes, options)
+    (record,) = rehearse(Request(run, (0,), rows := Rows(supervised=0.75, document_length=1024)))
+    batch = FullSequences(run, rows).batch([0])
+    targets = [
+        int((batch.labels.reshape(4, -1)[:, step + 1 :] != -100).sum()) for step in range(1 + run.drafter.num_steps)
+    ]
+    assert step_flops(run, 1, 4096, 1024, targets) == pytest.approx(sum(record.counts["flops"].values()), rel=0.02)
+
+
 def _counted_with_values(document):
     from mcore_qwen35.rehearsal.counts import COUNTS, MEMORY
     from mcore_qwen35.rehearsal.job.routing import force_routing
-    from mcore_qwen35.rehearsal.job.samples import FullSequences
     from mcore_qwen35.training.warm_up import warm_up
 
     trainer, _ = start_trainer(document)

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,3 +108,18 @@ def assert_identical(actual, expected):
     }
     raw = lambda tensor: tensor.contiguous().view(-1).view(torch.uint8)  # noqa: E731
     assert not [name for name in expected if not torch.equal(raw(actual[name]), raw(expected[name]))]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_trained(folder):
+    return lambda: (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size
+
+
+def read_failure(folder):
+    return json.loads((folder / "failure.json").read_text())

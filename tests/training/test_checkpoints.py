@@ -7,7 +7,6 @@ import os
 import random
 import shutil
 import signal
-import time
 
 import psutil
 import pytest
@@ -15,7 +14,16 @@ import torch
 
 from mcore_qwen35.sources.checkpoints import checkpoint_folders, newest_checkpoint
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
-from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics, started_command
+from tests.support.commands import (
+    assert_identical,
+    command,
+    has_trained,
+    into,
+    read_checkpoint,
+    read_metrics,
+    started_command,
+    wait_until,
+)
 from tests.support.compare import assemble, assert_close
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import merged, parallel, start_trainer, without_times
@@ -122,8 +130,8 @@ def test_resumes_in_the_other_backend(short, finished, tmp_path):
 def count_moments(kill_at, victim):
     """Counts this rank's moments, in and between steps and saves, and has the kernel end it at one of them."""
     from mcore_qwen35.pipeline import replicas
-    from mcore_qwen35.training.monitoring import metrics
     from mcore_qwen35.training.checkpoint import saving
+    from mcore_qwen35.training.monitoring import metrics
     from mcore_qwen35.weights import checkpoint_files
 
     passed = 0
@@ -172,17 +180,6 @@ def test_killed_at_20_seeded_moments_a_run_ends_as_if_it_never_was(short, finish
     if len(layouts) == 1:
         assert_same_run(tmp_path, expected)
     assert_close(weights_of(tmp_path), weights_of(expected), 1e-5)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def has_trained(folder):
-    return lambda: (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size
 
 
 @pytest.mark.parametrize(("number", "rank"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 0)])

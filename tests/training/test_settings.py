@@ -1,8 +1,14 @@
 """`megatron:`, `optimizer:` and `ddp:` reach Megatron's configs, checked by name and type."""
 
+import dataclasses
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
 import pytest
 import torch
 
+import mcore_qwen35
 from mcore_qwen35 import UserError
 from tests.support.device import HAS_TE
 from tests.support.ranks import on_one_rank
@@ -76,3 +82,43 @@ def test_values_arrive_typed_however_they_were_spelt(base):
 @pytest.mark.skipif(HAS_TE, reason="some of these are errors only without Transformer Engine")
 def test_setting_that_cannot_work_is_named(base, changes, words):
     assert words in on_one_rank(settings_or_error, [base(), changes])
+
+
+# Megatron's code for other models, for inference and for FSDP never runs here; nor do these of its modules.
+NOT_RUN = re.compile(
+    r"^(inference|models/(?!common)|ssm|export|post_training|distributed/fsdp|resharding|datasets|ops/norm)|config\.py$"
+    r"|multi_latent|dot_product_attention|hyper_connection|fused_layer_norm|torch_norm|cuda_graphs|kitchen"
+)
+# These are read under a name that is put together, or that the config's own `__post_init__` copies them to.
+INDIRECT = ("muon_*", "*offloading_*", "delta_offload_*", "moe_router_padding_for_fp8", "moe_*ep_num_sms")
+
+
+def accepted_and_unread():
+    import megatron.core
+
+    from mcore_qwen35.config.reserved import check_reserved, unread_keys
+    from mcore_qwen35.config.schema import RunConfig
+    from mcore_qwen35.training.fields import _KINDS
+
+    theirs, ours = Path(megatron.core.__file__).parent, Path(mcore_qwen35.__file__).parent
+    files = [path for path in theirs.rglob("*.py") if not NOT_RUN.search(str(path.relative_to(theirs)))]
+    text = "".join(path.read_text() for path in files)
+    read = set(re.findall(r"(?:config(?:\(\))?\.|config,\s+['\"])(\w+)", text))
+    for package in ("training", "model", "pipeline", "compat", "drafters"):
+        read |= {name for path in (ours / package).rglob("*.py") for name in re.findall(r'[."](\w+)', path.read_text())}
+    ignored = []
+    for section, kind in _KINDS.items():
+        for name in (field.name for field in dataclasses.fields(kind) if field.init and field.name not in read):
+            try:
+                check_reserved(config := RunConfig.model_validate({"model": {"path": ""}, section: {name: 1}}))
+            except UserError:
+                continue
+            if not unread_keys(config) and not any(fnmatchcase(name, pattern) for pattern in INDIRECT):
+                ignored.append(f"{section}.{name}")
+    return ignored
+
+
+def test_every_accepted_key_is_read_by_code_that_runs_here_or_is_warned_of(base):
+    assert on_one_rank(accepted_and_unread) == []
+    (warning,) = make_run(base(), {"megatron": {"persist_layer_norm": True}}).warnings()
+    assert warning.startswith("warning: megatron.persist_layer_norm has no effect")

@@ -14,6 +14,8 @@ from mcore_qwen35.sources.text_files import read_json_object, read_text
 _END_OF_TEXT = "<|endoftext|>"
 _MAX_TEMPLATE_BYTES = 2**20
 _HOLD_A_TEMPLATE = ("tokenizer_config.json", "chat_template.json")
+_TOKENISED_WHOLE = 2**18  # characters
+_TOKENS_NEAR_A_CUT = 1024  # Those may be other than in the whole text.
 
 
 class NoTemplateError(UserError):
@@ -82,3 +84,17 @@ def with_chat_template(files: dict[str, bytes], own: Path) -> dict[str, bytes]:
         if "chat_template" in values
     }
     return files | replaced | {"chat_template.jinja": template.encode()}
+
+
+def leading_part(tokenizer: Any, text: str, tokens: int) -> str:
+    """Returns the text, or of a very long one a beginning that has well over so many tokens.
+
+    Tokenising takes hundreds of bytes for each character, so what is going to be dropped is never given to it.
+    """
+    length = max(_TOKENISED_WHOLE, 2 * tokens)
+    while length < len(text):
+        found = len(tokenizer.backend_tokenizer.encode(text[:length], add_special_tokens=False))
+        if found > tokens + _TOKENS_NEAR_A_CUT:
+            return text[:length]
+        length = int(length * min(4, max(1.25, 1.1 * tokens / max(1, found))))
+    return text

@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from mcore_qwen35.data.checksums import Checker
 from mcore_qwen35.data.images.files import ImageFile
 from mcore_qwen35.data.images.patches import Image, Processor
 
@@ -26,11 +27,13 @@ class ImageTable:
         self._places = np.memmap(folder / PLACES, dtype=np.int64, mode="r").reshape(-1, 5)
         self._starts = np.array(self._places[:, 0])
         self._records = np.memmap(folder / RECORDS, dtype=np.uint8, mode="r")
+        self._check = Checker(self._records)
 
     def between(self, start: int, end: int, moved_to: int) -> list[Image]:
         """Returns the images of these tokens, which begin at `moved_to` in a sequence."""
         images = []
         for at, height, width, first, last in self._places[slice(*self._starts.searchsorted([start, end]))].tolist():
+            self._check(first, last)
             line, _, held = self._records[first:last].tobytes().partition(b"\n")
             where, path, digest = json.loads(line)
             file = ImageFile(where, path or held)

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +21,7 @@ from mcore_qwen35.rehearsal.hollow import tensors_in
 from mcore_qwen35.rehearsal.job.record import Holder, RankRecord, Request
 from mcore_qwen35.rehearsal.job.routing import force_routing
 from mcore_qwen35.rehearsal.job.samples import FullSequences
-from mcore_qwen35.training.checkpoint.state import pieces_on_host
+from mcore_qwen35.training.checkpoint.state import pieces_on_host, pieces_to_save, weight_pieces
 from mcore_qwen35.training.garbage import collections_paused
 from mcore_qwen35.training.megatron_config import attention_kernel_of
 from mcore_qwen35.training.settings import megatron_settings
@@ -70,7 +71,8 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
             trainer.step(samples)
         tallies.append({name: counter.copy() for name, counter in vars(COUNTS).items()})
     events, phases[len(history)] = list(lone_rank.EVENTS), "a save"
-    chunks = plan_chunks(pieces_on_host(trainer, copy=run.config.train.async_save))[1]
+    pieces = chain(pieces_to_save(trainer), weight_pieces(trainer, frozen=True) if run.config.train.save_frozen else ())
+    chunks = plan_chunks(pieces_on_host(pieces, copy=run.config.train.async_save))[1]
     began = max(start for start in phases if start < MEMORY.peak_time)
     return RankRecord(
         pipeline_rank,

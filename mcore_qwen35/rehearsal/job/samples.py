@@ -45,3 +45,6 @@ class FullSequences:
     def batch(self, positions: Iterable[int], repeat: bool = True) -> Batch:
         labels = np.stack([self.labels for _ in positions])
         return Batch(np.zeros_like(labels), labels, [self.lengths] * len(labels), [self.images] * len(labels))
+
+    def rows_at(self, position: int) -> list[tuple[str, int]]:
+        return [("a made-up row", length) for length in self.lengths]

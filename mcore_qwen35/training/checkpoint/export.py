@@ -12,10 +12,9 @@ from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 
 
 def export(checkpoint: Checkpoint, destination: Path, progress: Progress, source: Path | None = None) -> None:
-    manifest, origin = checkpoint.manifest, checkpoint.manifest.origin
-    origin = origin.model_copy(update={"folder": source}) if source and origin.folder else origin
+    manifest, origin = checkpoint.manifest, checkpoint.manifest.origin.moved_to(source)
     check_destination(destination, (checkpoint.folder, origin.folder, origin.adapter))
-    with contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors:
+    with contextlib.closing(CheckpointTensors(checkpoint.folder, origin)) as tensors:
         # A run of no steps was asked to convert, so it gets plain weights.
         untouched = checkpoint.trunk_is_untouched and max(manifest.optimizer_steps, manifest.iteration) > 0
         tower = tensors.shapes_under(VISION_PREFIX)

@@ -15,6 +15,7 @@ from mcore_qwen35.runtime.console import note, say
 from mcore_qwen35.runtime.files import lock, publish, remove
 from mcore_qwen35.sources.checkpoints import (
     CHECKPOINTS,
+    FORMAT_VERSION,
     MANIFEST,
     MODEL_FILES,
     PARTIAL,
@@ -24,16 +25,18 @@ from mcore_qwen35.sources.checkpoints import (
     newest_checkpoint,
     open_checkpoint,
 )
+from mcore_qwen35.training.checkpoint.frozen import FrozenTensors
 from mcore_qwen35.training.checkpoint.start import Start
-from mcore_qwen35.training.checkpoint.state import pieces_on_host
+from mcore_qwen35.training.checkpoint.state import pieces_on_host, pieces_to_save
 from mcore_qwen35.training.groups import host_group
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.weights.checkpoint_files import INDEX, Piece, sha256_of, write_pieces
+from mcore_qwen35.weights.referred import CHECKSUMS
 
 
 class Saver:
-    def __init__(self, run: Run, start: Start, data_digest: str | None) -> None:
-        self.run, self.start, self.data_digest = run, start, data_digest
+    def __init__(self, run: Run, start: Start, data_digest: str | None, frozen: FrozenTensors) -> None:
+        self.run, self.start, self.data_digest, self.frozen = run, start, data_digest, frozen
         self.saved_iteration = start.resumed.manifest.iteration if start.resumed else None
         self._group = host_group(run)  # its own, since a save's collectives run beside training's
         self._thread: threading.Thread | None = None
@@ -47,8 +50,12 @@ class Saver:
         self.saved_iteration, behind = trainer.iteration, self.run.config.train.async_save
         # Gathering the weights and reading Adam's state allocate, and so may NCCL, outside torch's cache.
         torch.cuda.empty_cache()
-        pieces = pieces_on_host(trainer, copy=behind)
+        pieces = pieces_on_host(pieces_to_save(trainer), copy=behind)
+        unlinked = self.frozen.link(trainer, self._folder(trainer.iteration).with_suffix(PARTIAL), self._group)
+        frozen = pieces_on_host(unlinked, copy=False)
         manifest = Manifest(
+            format_version=FORMAT_VERSION if self.frozen.checksums else 1,
+            recent=trainer.spikes.recent,
             parent_id=self.start.parent_id,
             iteration=trainer.iteration,
             consumed_samples=trainer.consumed_samples,
@@ -64,10 +71,13 @@ class Saver:
             **({drafter.name: drafter.config} if (drafter := self.run.standalone) else {}),
         )
         if behind:
-            self._thread = threading.Thread(target=self._write_behind, args=(pieces, manifest), daemon=True)
+            self._thread = threading.Thread(target=self._write_behind, args=(pieces, frozen, manifest), daemon=True)
             self._thread.start()
         else:
-            self._write(pieces, manifest)
+            self._write(pieces, frozen, manifest)
+
+    def _folder(self, iteration: int) -> Path:
+        return self.run.output_dir / CHECKPOINTS / checkpoint_name(iteration)
 
     def wait(self) -> None:
         if self._thread:
@@ -78,20 +88,21 @@ class Saver:
         if self._failure:
             raise self._failure
 
-    def _write_behind(self, pieces: list[Piece], manifest: Manifest) -> None:
+    def _write_behind(self, pieces: list[Piece], frozen: list[Piece], manifest: Manifest) -> None:
         """`dcp.async_save` would cover only the tensors, and the manifest and the rename must follow them."""
         try:
-            self._write(pieces, manifest)
+            self._write(pieces, frozen, manifest)
         except BaseException as error:
             self._failure = error
 
-    def _write(self, pieces: list[Piece], manifest: Manifest) -> None:
+    def _write(self, pieces: list[Piece], frozen: list[Piece], manifest: Manifest) -> None:
         """Only the last rename makes a checkpoint of it, and nothing is deleted before that."""
-        final = self.run.output_dir / CHECKPOINTS / checkpoint_name(manifest.iteration)
+        final = self._folder(manifest.iteration)
         partial = final.with_suffix(PARTIAL)
         failure: list[str | None] = [None]
         try:
-            write_pieces(pieces, partial, self._group)
+            self.frozen.write(frozen, partial, manifest.iteration, self._group)
+            write_pieces(pieces, partial, self._group, self.frozen.index)
             if self._group.rank() == 0:
                 self._finish(partial, final, manifest)
         except (CheckpointException, OSError) as error:
@@ -99,22 +110,26 @@ class Saver:
                 failure = [self._give_up(partial, error)]
         dist.broadcast_object_list(failure, group=self._group, group_src=0)
         if failure[0]:
-            raise RunError(failure[0])
+            raise RunError(failure[0]).as_kind("disk")
 
     def _finish(self, partial: Path, final: Path, manifest: Manifest) -> None:
+        self.frozen.move_into_place(partial)
+        if self.frozen.checksums:
+            (partial / CHECKSUMS).write_bytes(self.frozen.checksums)
         (partial / MODEL_FILES).mkdir()
         for name, content in self.start.model_files.items():
             (partial / MODEL_FILES / name).write_bytes(content)
         manifest.files = {
             str(path.relative_to(partial)): path.stat().st_size for path in partial.rglob("*") if path.is_file()
         }
-        small = [name for name in manifest.files if name == INDEX or name.startswith(MODEL_FILES)]
+        small = [name for name in manifest.files if name in (INDEX, CHECKSUMS) or name.startswith(MODEL_FILES)]
         manifest.sha256 = {name: sha256_of(partial / name) for name in small}
         (partial / MANIFEST).write_text(json.dumps(manifest.model_dump(mode="json"), indent=1))
         if final.exists():  # it was passed over as damaged, and may still be of use to someone
             names = (final.with_suffix(f".damaged{number or ''}") for number in range(1000))
             final.rename(next(name for name in names if not name.exists()))
         publish(partial, final)
+        self.frozen.last = final
         say(f"Saved {final}")
         self._delete_old(manifest.iteration)
 

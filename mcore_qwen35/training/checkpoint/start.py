@@ -85,7 +85,8 @@ def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
             raise
     if moved:
         raise refusal(resumed, f"model.path ({source.name}) holds other weights than the run began from")
-    note(f"warning: {source.name} no longer holds the weights that the run began from. Resuming doesn't need them.")
+    if resumed.manifest.format_version == 1:
+        note(f"warning: {source.name} no longer holds the weights that the run began from. Resuming doesn't need them.")
     return origin
 
 
@@ -108,7 +109,8 @@ def _branched_optimizer_steps(run: Run) -> int:
 
 def saved_weights(run: Run, checkpoint: Checkpoint, origin: Origin) -> InitialWeights:
     """Returns the weights just as the checkpoint holds them, with its optimizer's state."""
-    tensors = CheckpointTensors(checkpoint.folder)
+    tensors = CheckpointTensors(checkpoint.folder, origin)
+    _ = tensors.referred  # A source that is gone is refused before the model is built.
     weights = InitialWeights(tensors, tensors, tensors, origin, checkpoint.manifest.trunk_is_the_origins, tensors)
     return with_tower(weights, run.source, run.vision)
 

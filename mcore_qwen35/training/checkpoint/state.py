@@ -4,7 +4,7 @@ Megatron's own optimizer checkpoints differ between its optimizers, and the one 
 all of the state on every rank.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -21,8 +21,16 @@ def _state_key(name: str, key: str) -> str:
     return f"optimizer.state.{name}.{key}"
 
 
+def weight_pieces(trainer: Trainer, frozen: bool) -> Iterator[Piece]:
+    for held in trainer.parameters:
+        if held.is_first_replica and not is_quantised(held.parameter) and held.parameter.requires_grad != frozen:
+            yield from (
+                Piece(shard.key, shard.global_shape, box, view) for shard, box, view in held.views(held.parameter)
+            )
+
+
 def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
-    """Yields this rank's share of the state, with each element on exactly one rank.
+    """Yields this rank's share of the state that trains, with each element on exactly one rank.
 
     They are views of the live tensors.
     """
@@ -38,11 +46,7 @@ def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
         if is_quantised(held.parameter):  # It is saved as the run without `fp8_param` would hold it.
             for shard, box, view in held.views(state.read()[MASTER].to(held.parameter.dtype), state.start):
                 yield Piece(shard.key, shard.global_shape, box, view)
-    for held in trainer.parameters:
-        if held.is_first_replica and not is_quantised(held.parameter):
-            yield from (
-                Piece(shard.key, shard.global_shape, box, view) for shard, box, view in held.views(held.parameter)
-            )
+    yield from weight_pieces(trainer, frozen=False)
     if not trainer.optimizer_steps or trainer.run.config.train.no_save_optim:
         return
     yield from fp8_pieces(trainer)
@@ -52,9 +56,9 @@ def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
                 yield Piece(_state_key(name, shard.key), shard.global_shape, box, view)
 
 
-def pieces_on_host(trainer: Trainer, copy: bool) -> list[Piece]:
+def pieces_on_host(pieces: Iterable[Piece], copy: bool) -> list[Piece]:
     """With `copy`, training may go on while they are written."""
-    return [piece._replace(values=piece.values.to("cpu", copy=copy)) for piece in pieces_to_save(trainer)]
+    return [piece._replace(values=piece.values.to("cpu", copy=copy)) for piece in pieces]
 
 
 @torch.no_grad()

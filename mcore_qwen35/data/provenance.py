@@ -1,0 +1,33 @@
+"""Which row of which file each of a cache's documents came from."""
+
+import re
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+ROWS = "rows.bin"  # for each document, the number of its file and its line or row there
+_NUMBERED = re.compile(r"(.* )([0-9]+)", re.DOTALL)
+
+
+def write_row(file: BinaryIO, where: str, files: dict[str, int]) -> None:
+    """`files` gathers the beginnings, such as `a.jsonl, line `."""
+    beginning, number = found.groups() if (found := _NUMBERED.fullmatch(where)) else (where, -1)
+    file.write(np.array([files.setdefault(beginning, len(files)), int(number)], np.int64).tobytes())
+
+
+@dataclass(frozen=True)
+class Provenance:
+    source: str
+    bounds: np.ndarray  # of the whole source, before any split
+    files: list[str]
+    rows: np.ndarray | None = None  # A .bin has none, nor has a cache that an earlier release made.
+
+    def name(self, start: int, length: int) -> str:
+        """Names the row that these tokens are from."""
+        document = int(self.bounds.searchsorted(start, side="right")) - 1
+        if self.rows is None:
+            return f"{self.source}, document {document + 1}"
+        file, number = self.rows[document].tolist()
+        first = start - int(self.bounds[document])
+        return self.files[file] + (str(number) if number >= 0 else f", tokens {first:,} to {first + length:,}")

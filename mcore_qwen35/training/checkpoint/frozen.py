@@ -1,0 +1,117 @@
+"""A run's frozen tensors. They are written once and then hard-linked, or with `save_frozen: false`, never written."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.table import MTP_PREFIX
+from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.files import remove
+from mcore_qwen35.sources.checkpoints import open_checkpoint
+from mcore_qwen35.training.checkpoint.start import Start
+from mcore_qwen35.training.checkpoint.state import weight_pieces
+from mcore_qwen35.training.trainer import Trainer
+from mcore_qwen35.weights.checkpoint_files import Index, Piece, write_pieces
+from mcore_qwen35.weights.referred import CHECKSUMS, ReferredTensors, share_of_checksums
+
+PREFIX = "frozen"  # of the files that hold them
+
+
+def _files_of(index: Index) -> set[str]:
+    return {chunk[2] for entry in index.values() for chunk in entry["chunks"]}
+
+
+class FrozenTensors:
+    """Making it, `link` and `write` are collectives. Only the first rank needs the index."""
+
+    def __init__(self, trainer: Trainer, start: Start, group: dist.ProcessGroup) -> None:
+        own = {piece.key: _entry(piece) for piece in weight_pieces(trainer, frozen=True)}
+        self._all: Index = {key: entry for held in _gathered(own, group) for key, entry in held.items()}
+        self.index: Index = {}  # of those that the next checkpoint need not write
+        self.last: Path | None = start.resumed.folder if start.resumed else None  # the checkpoint to link from
+        self.checksums: bytes | None = None  # of the source, where the checkpoints refer to it
+        self._has_missing, self._unmoved = False, dict[str, str]()
+        saved = start.weights.checkpoint.index if start.resumed and start.weights.checkpoint else {}
+        if self._all and not trainer.run.config.train.save_frozen:
+            self.index = self._all
+            if start.resumed and all(key in saved and not saved[key]["chunks"] for key in self._all):
+                self.checksums = (start.resumed.folder / CHECKSUMS).read_bytes()
+            else:
+                self.checksums = _refer_to_source(trainer, start, self._all, group)
+        else:
+            stored = ((key, saved[key]) for key in self._all if key in saved and saved[key]["chunks"])
+            self.index = {key: entry for key, entry in stored if entry["chunks"][0][2].startswith(PREFIX)}
+
+    def link(self, trainer: Trainer, folder: Path, group: dist.ProcessGroup) -> Iterator[Piece]:
+        """Links what it can into a new checkpoint, and returns this rank's pieces of the rest."""
+        if not self._all:
+            return iter(())
+        if group.rank() == 0 and self.last and (names := _files_of(self.index)):
+            try:
+                open_checkpoint(self.last)
+                folder.mkdir(parents=True, exist_ok=True)
+                for name in names:
+                    os.link(self.last / name, folder / name)
+            except (OSError, UserError) as error:
+                reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+                note(f"warning: the frozen tensors are written again, since they can't be hard-linked: {reason}.")
+                remove(folder)
+                self.index = {}
+        missing = [self._all.keys() - self.index.keys()]
+        dist.broadcast_object_list(missing, group=group, group_src=0)
+        self._has_missing = bool(missing[0])
+        return (piece for piece in weight_pieces(trainer, frozen=True) if piece.key in missing[0])
+
+    def write(self, pieces: list[Piece], folder: Path, iteration: int, group: dist.ProcessGroup) -> None:
+        """Their files hold nothing else, and have names that no later checkpoint's own files take."""
+        if not self._has_missing:
+            return
+        index, prefix = write_pieces(pieces, folder / PREFIX, group), f"{PREFIX}_{iteration}"
+        for chunk in (chunk for entry in index.values() for chunk in entry["chunks"]):
+            self._unmoved[chunk[2]] = chunk[2] = prefix + chunk[2]
+        self.index |= index
+
+    def move_into_place(self, folder: Path) -> None:
+        """The first rank calls it after the last collective, so that a failure here leaves no other waiting."""
+        for written, name in self._unmoved.items():
+            (folder / PREFIX / written).rename(folder / name)
+        self._unmoved.clear()
+        remove(folder / PREFIX)
+
+
+def _entry(piece: Piece) -> dict[str, Any]:
+    return {"shape": list(piece.global_shape), "dtype": str(piece.values.dtype).removeprefix("torch."), "chunks": []}
+
+
+def _gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    by_rank: list[Any] = [None] * group.size()
+    dist.all_gather_object(by_rank, value, group)
+    return by_rank
+
+
+def _refer_to_source(trainer: Trainer, start: Start, frozen: Index, group: dist.ProcessGroup) -> bytes:
+    """Returns the source's checksums. Weights that came from a checkpoint must first be found equal to the source's."""
+    origin, refusal = start.weights.origin, "train.save_frozen: false refers to a Hugging Face model for frozen tensors"
+    remedy = "Remove the key, or export these weights and name the export as model.path"
+    if not origin.folder:
+        raise UserError(f"{refusal}, and this run's began at random. {remedy}.")
+    note(f"Taking checksums of {origin.folder}, which the checkpoints will refer to")
+    shares = _gathered(share_of_checksums(origin, group.rank(), group.size()), group)
+    checksums = {name: crcs for share in shares for name, crcs in share.items()}
+    if checkpoint := start.weights.checkpoint:
+        config, has_head = (
+            json.loads(start.model_files["config.json"]),
+            any(key.startswith(MTP_PREFIX) for key in frozen),
+        )
+        source = ReferredTensors(origin, config, checksums, has_head)
+        for key, _, box, values in weight_pieces(trainer, frozen=True):
+            source.read_into(key, box, theirs := torch.empty_like(values))
+            if not torch.equal(theirs, values):
+                raise UserError(f"{refusal}, and {key} in {checkpoint.folder} is not {origin.folder}'s. {remedy}.")
+    return json.dumps(checksums, sort_keys=True, separators=(",", ":")).encode()
