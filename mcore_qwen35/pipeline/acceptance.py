@@ -9,7 +9,7 @@ from mcore_qwen35.model.microbatch import DraftStep, chain_table
 from mcore_qwen35.model.output_layer import OutputLayer
 
 # Training measures one chain in so many. It is prime, so that the places move from one sequence to the next.
-TRAINING_STRIDE = 61
+TRAINING_STRIDE = 127
 # The rows of a meter's sums. The middle two are at temperature 1, for sampled drafts and for the likeliest ones.
 SUMS = ("chains", "acceptance", "greedy_draft_acceptance", "agreement")
 

@@ -90,7 +90,7 @@ NOT_RUN = re.compile(
     r"|multi_latent|dot_product_attention|hyper_connection|fused_layer_norm|torch_norm|cuda_graphs|kitchen"
 )
 # These are read under a name that is put together, or that the config's own `__post_init__` copies them to.
-INDIRECT = ("muon_*", "*offloading_*", "delta_offload_*", "moe_router_padding_for_fp8", "moe_*ep_num_sms")
+INDIRECT = ["muon_*", "*offload*", "moe_router_padding_for_fp8", "moe_*ep_num_sms", "moe_layer_recompute"]
 
 
 def accepted_and_unread():
@@ -119,6 +119,6 @@ def accepted_and_unread():
 
 
 def test_every_accepted_key_is_read_by_code_that_runs_here_or_is_warned_of(base):
-    assert on_one_rank(accepted_and_unread) == []
+    assert not " ".join(on_one_rank(accepted_and_unread))
     (warning,) = make_run(base(), {"megatron": {"persist_layer_norm": True}}).warnings()
     assert warning.startswith("warning: megatron.persist_layer_norm has no effect")

@@ -27,7 +27,9 @@ def bytes_on_disk(folder):
 
 @pytest.mark.parametrize(("options", "most"), [({}, 1.3), (REFERRING, 0.3)], ids=["linked", "referring"])
 def test_three_lora_checkpoints_are_small_and_resume_in_another_layout_and_export(base, tmp_path, options, most):
-    model = base(moe=False, hidden_size=512, intermediate_size=1024, vocab_size=2048)
+    model = merged(
+        base(moe=False, hidden_size=512, intermediate_size=1024, vocab_size=2048), {"optimizer": {"lr": 1e-3}}
+    )
     run = merged(model, LORA, {"lora": {"rank": 2}}, options)
     command("train", run, parallel("Etttt|mL"), until(2), into(tmp_path / "parts")).succeeded()
     command("train", run, parallel(tp=2), until(3, async_save=True), into(tmp_path / "parts")).succeeded()

@@ -39,7 +39,7 @@ def _block_flops(run: Run, block: Block, context: float, prefix: str, has_backwa
     model, lora, mode = run.architecture, run.config.lora, run.config.train.trainable.mode_of(prefix)
     active = model.experts.num_experts_per_tok if model.experts else 0
     adapters = sum(
-        2 * lora.rank * (each.projections * each.inputs + each.outputs) * (active if each.target == "experts" else 1)
+        2 * lora.rank * each.projections * (each.inputs + each.outputs) * (active if each.target == "experts" else 1)
         for each in linears(model, block)
         if mode == "lora" and each.target in lora.targets
     )
