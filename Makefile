@@ -48,6 +48,8 @@ lint: .venv/stamp
 benchmark: .venv/stamp
 	$(BIN)/python -m benchmarks.training_speed
 	$(BIN)/python -m benchmarks.step_profile
+	$(BIN)/python -m benchmarks.metrics_cost
+	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.layouts --memory

@@ -11,7 +11,7 @@ from tests.support.commands import command, into, read_metrics
 from tests.support.scenarios import merged
 from tests.support.tiny import write_rows
 
-LOSSES, RATES, SEEDS, ITERATIONS = ("cross_entropy", "kl", "tv"), (1e-3, 3e-3, 1e-2), (1, 2, 3), 300
+LOSSES, RATES, SEEDS, ITERATIONS = ("cross_entropy", "kl", "tv"), (1e-3, 3e-3, 1e-2, 3e-2), (1, 2, 3), 300
 DECODINGS = {
     "greedy": {"temperature": 0},
     "T=1, greedy drafts": {"temperature": 1},

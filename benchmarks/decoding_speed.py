@@ -97,7 +97,7 @@ def main() -> None:
         print("Three greedy drafts on the small target, on one core")
         for batch in (1, 16):
             keys = {"generate": {"batch_size": batch, "limit": 16 * min(batch, 4), "output_dir": scratch}}
-            found = decoded(small_target(folder), into(folder / "three-steps-kl"), keys, name="eval")
+            found = decoded(small_target(folder), into(folder / "kl-0.01-1"), keys, name="eval")
             speed, plain = found["tokens_per_second"], found["plain_tokens_per_second"]
             gain = f"{speed:.0f} tokens/s against {plain:.0f}, {speed / plain:.2f} times"
             print(f"batch {batch:<3}acceptance length {found['acceptance_length']:.2f}: {gain}")

@@ -63,7 +63,7 @@ LOSS_TOLERANCES = {"float32": FP32_TOLERANCE, "bfloat16": 2**-7, "FP8": 2**-4}
 _GRADIENT_TOLERANCES = {"float32": FP32_TOLERANCE, "FP8": sys.float_info.max}
 FEATURES = {
     "three draft steps, KL": {"mtp": {"num_steps": 3, "loss": "kl", "loss_stage": "mtp"}},
-    "head only": {"train": {"trainable": "mtp"}, "mtp": {"num_steps": 2}},
+    "head only, TV": {"train": {"trainable": "mtp"}, "mtp": {"num_steps": 2, "loss": "tv"}},
     "LoRA": {"train": {"trainable": "lora"}},
     "DFlash": {"train": {"trainable": "dflash"}},
     "images": {"train": {"trainable": {"vision": "full"}}},

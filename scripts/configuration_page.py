@@ -2,7 +2,7 @@
 
 import json
 
-from mcore_qwen35.architecture.refused import REFUSED
+from mcore_qwen35.architecture.refused import REFUSED, UNREAD
 from mcore_qwen35.config.schema import sections
 
 INTRODUCTION = """\
@@ -60,10 +60,17 @@ def page() -> str:
             lines.append(f"| `{key}` | {default.replace('`null`', '')} | {field.description} |")
         lines.append("")
     lines.append(PASSTHROUGH)
-    for name, reasons in REFUSED.items():
-        for reason, patterns in reasons.items():
-            lines.append(f"| `{name}` | {reason} | {' '.join(f'`{pattern}`' for pattern in patterns.split())} |")
-    return "\n".join(lines)
+    lines += _reasons(REFUSED)
+    lines += ["\nThese are accepted, with a warning that they have no effect:\n", *PASSTHROUGH.splitlines()[-2:]]
+    return "\n".join(lines + _reasons(UNREAD))
+
+
+def _reasons(by_section: dict[str, dict[str, str]]) -> list[str]:
+    return [
+        f"| `{name}` | {reason} | {' '.join(f'`{pattern}`' for pattern in patterns.split())} |"
+        for name, reasons in by_section.items()
+        for reason, patterns in reasons.items()
+    ]
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from mcore_qwen35.config.schema import sections
 from tests.support import tiny
 from tests.support.chat import CHATML, write_tokenizer
 from tests.support.commands import command, read_safetensors
@@ -25,8 +26,30 @@ def test_configuration_page_is_what_make_docs_writes():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert not [target for target in targets if not (page.parent / target).exists()]
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (path := page.parent / target if target else page).exists()
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_each_headline_figure_is_in_the_table_that_it_links_to():
+    rows = re.findall(r"^\| \[.*?\]\((\S+)#(\S+)\).*?\|(.*?)\|", PAGES[0].read_text(), re.MULTILINE)
+    for page, anchor, figures in rows:
+        parts = (ROOT / page).read_text().split("\n## ")
+        (section,) = (
+            text for text in parts if re.sub(r"[^\w\n -]", "", text).lower().replace(" ", "-").startswith(anchor)
+        )
+        table = "".join(line for line in section.splitlines() if line.startswith("|"))
+        assert (numbers := re.findall(r"\d+\.\d+", figures)) and all(number in table for number in numbers), figures
+    assert len(rows) > 3
+
+
+def test_the_keys_that_other_trainers_flags_become_exist():
+    ours = "".join(
+        line.split("|")[3] for line in (ROOT / "docs" / "migrating.md").read_text().splitlines() if line[:2] == "| "
+    )
+    keys = [(section, key) for section, key in re.findall(r"`(\w+)\.(\w+)", ours) if section not in ("megatron", "ddp")]
+    assert len(keys) > 30 and not [key for section, key in keys if key not in sections()[section].model_fields]
 
 
 def test_readmes_run_passes_check():
@@ -78,7 +101,7 @@ def workplace(tmp_path_factory):
     document = {
         "model": {"path": "model"},
         "cluster": {"device": "h100"},
-        "data": {"train": "a.jsonl", "seq_length": 16},
+        "data": {"train": "a.jsonl", "seq_length": 64},
         "train": {"train_iters": 1, "global_batch_size": 1},
         "generate": {"prompts": "a.jsonl", "limit": 2, "max_new_tokens": 4},
         "output": {"dir": "runs/example"},
