@@ -27,7 +27,8 @@ def test_configuration_page_is_what_make_docs_writes():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (path := page.parent / target if target else page).exists()
+        path = page.parent / target if target else page
+        assert path.exists()
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
@@ -40,7 +41,8 @@ def test_each_headline_figure_is_in_the_table_that_it_links_to():
             text for text in parts if re.sub(r"[^\w\n -]", "", text).lower().replace(" ", "-").startswith(anchor)
         )
         table = "".join(line for line in section.splitlines() if line.startswith("|"))
-        assert (numbers := re.findall(r"\d+\.\d+", figures)) and all(number in table for number in numbers), figures
+        numbers = re.findall(r"\d+\.\d+", figures)
+        assert numbers and all(number in table for number in numbers), figures
     assert len(rows) > 3
 
 

@@ -35,6 +35,7 @@ def test_eval_with_drafts_gives_transformers_greedy_output(model, tmp_path):
 def test_a_seed_gives_the_same_samples_with_and_without_drafts(model):
     sampling = {"generate": {"temperature": 1.0, "top_k": 20, "top_p": 0.9, "presence_penalty": 1.5}}
     cases = [{"num_speculative_tokens": drafts, "seed": seed} for seed, drafts in ((1, 0), (1, 2), (2, 2))]
+    cases += [{"draft_sample_method": "probabilistic", "batch_size": size} for size in (1, 3)]
     found = decode(model, sampling, parallel(tp=2, ep=2), prompts=PROMPTS, cases=cases)
     outputs = [[done.output for done in generations] for generations in found]
-    assert outputs[0] == outputs[1] != outputs[2]
+    assert outputs[0] == outputs[1] != outputs[2] != outputs[3] == outputs[4]
