@@ -29,7 +29,7 @@ mkdir -p "$output"
 attempts=$output/.slurm-$SLURM_JOB_ID
 logged() { tail -n 1 "$output/metrics.jsonl" 2>/dev/null | grep -oP '^\{"iteration": \K[0-9]+' || echo 0; }
 fresh() { [[ $output/$1 -nt $attempts ]] && cat "$output/$1"; }
-give_up() { echo "error: $1. See $output/failure.json and the log above." >&2; exit 1; }
+give_up() { echo "error: $1. See the log above." >&2; exit 1; }
 # When this script's own node is lost, Slurm queues the job again by itself. That attempt then counts for nothing.
 touch "$attempts"
 
@@ -44,6 +44,8 @@ esac
 
 failure=$(fresh failure.json)
 grep -q '^  "kind": "refused"' <<<"$failure" && give_up "The run was refused"
+# A mistake in the YAML itself leaves no record, since it may be about where the record would go.
+[[ $failure || $(fresh status) ]] || { mcore-qwen35 check "$config" >/dev/null; (($? != 2)); } || give_up "The config was refused"
 # A job that is killed outright leaves no record, and failed after the last iteration that it logged.
 iteration=$(grep -oP '^  "iteration": \K[0-9]+' <<<"$failure" || echo $(($(logged) + 1)))
 grep -qx "$iteration" "$attempts" && give_up "Iteration $iteration has failed twice"

@@ -83,12 +83,16 @@ def test_the_slurm_script_takes_all_memory_and_warns_in_time_for_two_saves_of_th
     assert options["mem"] == "0" and int(options["signal"].partition("@")[2]) >= 2 * checkpoint_bytes / 3.2e9
 
 
-def slurm_attempt(status=None, failure=None):
+def slurm_attempt(status=None, failure=None, checked=0):
     """Runs the script with stand-ins for Slurm's commands. Returns its exit status, and whether it queued itself."""
     writes = [f"echo {status} > out/status"] * bool(status) + ["cp failure out/failure.json"] * bool(failure)
     Path("failure").write_text(json.dumps(failure, indent=2))
     Path("bin").mkdir(exist_ok=True)
-    for name, text in {"srun": "; ".join(["sleep 0.02", *writes]), "scontrol": 'echo "$@"'}.items():
+    for name, text in {
+        "srun": "; ".join(["sleep 0.02", *writes]),
+        "scontrol": 'echo "$@"',
+        "mcore-qwen35": f"exit {checked}",
+    }.items():
         Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
         Path("bin", name).chmod(0o755)
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a", "SLURM_JOB_NUM_NODES": "1", "PATH": f"bin:{os.defpath}"}
@@ -106,4 +110,5 @@ def test_the_slurm_script_restarts_after_a_lost_node_and_gives_up_where_an_itera
     assert [slurm_attempt(), slurm_attempt()] == [again, gives_up]  # killed, with no record
     assert slurm_attempt("finished") == (0, False)
     assert slurm_attempt(None, {"kind": "refused", "iteration": None}) == gives_up
+    assert slurm_attempt(checked=2) == gives_up  # a mistake in the YAML
     assert Path("out/status").read_text() == "finished\n"

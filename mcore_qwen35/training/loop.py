@@ -76,12 +76,12 @@ def train(
         except NotFiniteError as error:
             saver.wait()
             raise not_finite.explain(trainer, error, group) from None
-        stop.stop_listening()
         if stopped_by:
             say(f"Stopped by {stopped_by} after iteration {trainer.iteration}. The same command resumes the run.")
         if stopped_by and global_rank() == 0:
             output_folder.set_status(run.output_dir, "resumable")
     dist.barrier(group)
+    stop.stop_listening()
     dist.destroy_process_group()
     return RESUMABLE if stopped_by else 0
 
@@ -107,6 +107,7 @@ def _iterate(
                 timed(trainer, group, in_detail=trainer.iteration + 1 == detailed) as timers,
             ):
                 metrics = trainer.step(data.train, prefetch=on_gpu and trainer.iteration + 1 < run.train_iters)
+            NOW.has_stepped = True
             metrics |= speed_metrics(run, metrics, peak) | rank_metrics(run, metrics, timers.busy_seconds, group)
             is_last = trainer.iteration == run.train_iters
             if data.valid and (is_last or _is_due(trainer.iteration, section.eval_interval)):

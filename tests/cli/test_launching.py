@@ -95,21 +95,40 @@ def test_rank_that_dies_ends_the_others(config):
     assert "=== Rank 0" in (config.parent / "out" / "failure-stacks.txt").read_text()
 
 
-def test_a_rank_that_is_killed_on_another_torchrun_node_is_named_on_both(config):
+@contextlib.contextmanager
+def two_nodes_at_work(config, *overrides):
     job = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2]
     words = [*TRAIN, config, "train.train_iters=100000", "parallel.pipeline_model_parallel_layout=Etttt|m|L"]
     with (
-        started(*job, "--nproc-per-node", 1, "--node-rank", 0, *words) as first,
-        started(*job, "--nproc-per-node", 2, "--node-rank", 1, *words) as second,
+        started(*job, "--nproc-per-node", 1, "--node-rank", 0, *words, *overrides) as first,
+        started(*job, "--nproc-per-node", 2, "--node-rank", 1, *words, *overrides) as second,
     ):
         while "iteration 1/" not in first.stdout.readline():
             assert first.poll() is None, first.stderr.read()
+        yield first, second
+
+
+def test_a_rank_that_is_killed_on_another_torchrun_node_is_named_on_both(config):
+    with two_nodes_at_work(config) as (first, second):
         next(rank for rank in psutil.Process(second.pid).children() if rank.environ()["RANK"] == "1").kill()
         results = result_of(first), result_of(second)
     for result in results:
         assert result.err.count(f"error: Rank 1 on {socket.gethostname()} has died") == 1, result.err
         assert "gloo/transport" not in result.err
     assert json.loads((config.parent / "out" / "failure.json").read_text())["kind"] == "rank_died"
+
+
+def test_a_first_node_that_goes_silent_with_the_store_is_named(config):
+    with two_nodes_at_work(config, "cluster.heartbeat_timeout_seconds=5") as (first, second):
+        silent = [agent := psutil.Process(first.pid), *agent.children()]
+        try:
+            for process in silent:
+                process.suspend()
+            result = result_of(second)
+        finally:
+            for process in silent:
+                process.kill()
+    assert result.err.count(f"error: Rank 0 on {socket.gethostname()} has stopped answering") == 1, result.err
 
 
 def test_killed_launcher_takes_its_ranks_with_it(config):

@@ -1,5 +1,6 @@
 """A rank that is frozen, stuck or killed is named, and no healthy one is."""
 
+import json
 import os
 import re
 import signal
@@ -8,7 +9,9 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
+from mcore_qwen35.runtime.failures import stacks
 from tests.support.commands import command, has_trained, into, read_failure, started_command, wait_until
 from tests.support.scenarios import merged, parallel
 
@@ -83,6 +86,51 @@ def test_a_rank_that_is_only_busy_for_longer_than_the_heartbeat_ends_nothing(bas
     assert not (tmp_path / "failure.json").exists()
 
 
+def finish_slowly():
+    from mcore_qwen35.training.monitoring.metrics import MetricsLog
+
+    on_a_node_of_its_own(0)
+    if os.environ["RANK"] == "0":
+        MetricsLog.close = lambda log: time.sleep(9)
+
+
+def test_a_node_that_has_finished_is_not_taken_for_lost_while_another_closes_its_logs(base, tmp_path):
+    options = {"cluster": {"heartbeat_timeout_seconds": 2}, "train": {"train_iters": 1}}
+    command("train", base(), parallel(pp=2), options, into(tmp_path), prepare=finish_slowly).succeeded()
+
+
+def load_for_ever(folder):
+    from mcore_qwen35.training import loop
+
+    loop.load_optimizer = lambda *_: (folder / os.environ["RANK"]).touch() or time.sleep(600)
+
+
+@pytest.mark.parametrize("is_one_killed", [True, False])
+def test_the_launchers_sigterm_ends_a_rank_that_is_loading_once_it_has_named_a_dead_one(base, tmp_path, is_one_killed):
+    documents, prepare = (base(), parallel(pp=2), into(tmp_path)), partial(load_for_ever, tmp_path)
+    with started_command("train", *documents, prepare=prepare) as (processes, result):
+        wait_until(lambda: (tmp_path / "0").exists() and (tmp_path / "1").exists())
+        if is_one_killed:
+            processes[1].kill()
+            processes[1].join()
+        processes[0].terminate()
+        processes[0].join(30)
+        assert processes[0].exitcode == (1 if is_one_killed else 128 + signal.SIGTERM)
+        assert not is_one_killed or f"error: Rank 1 on {HOST} has died" in result().err
+
+
+def test_a_batch_of_transfers_that_has_ended_is_not_waited_for(monkeypatch):
+    """The entries are as NCCL's recorder leaves them (pytorch issue 137969)."""
+    states = [("pp", "send", False), ("pp", "coalesced", True), ("tp", "all_reduce", False), ("dp", "gather", True)]
+    entries = [
+        {"process_group": [group, ""], "profiling_name": name, "retired": retired, "time_created_ns": at}
+        for at, (group, name, retired) in enumerate(states)
+    ]
+    recorder = torch._C._distributed_c10d
+    monkeypatch.setattr(recorder, "_dump_nccl_trace_json", lambda: json.dumps({"entries": entries}), raising=False)
+    assert [entry["profiling_name"] for entry in stacks.collectives() if not entry["retired"]] == ["all_reduce"]
+
+
 def test_a_bug_on_one_rank_is_shown_once_and_the_next_start_moves_its_record_aside(base, tmp_path):
     run = merged(base(), parallel("Etttt|mL"), into(tmp_path))
     result = command("train", run, prepare=partial(in_the_second_step, 1, partial(int, "a bug")))
@@ -111,8 +159,6 @@ def test_running_out_of_memory_is_one_message(base, tmp_path):
 
 
 def run_out_of_gpu_memory():
-    import torch
-
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 512.00 MiB. GPU 0 has a total capacity of ...")
 
 

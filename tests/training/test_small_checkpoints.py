@@ -127,3 +127,8 @@ def test_an_adapter_that_goes_on_training_is_not_merged_into_the_tensors_that_ar
     for name, options in (("whole", {}), ("small", REFERRING)):
         command("train", base(), LORA, start, options, until(1), into(tmp_path / name)).succeeded()
     assert_identical(read_checkpoint(tmp_path / "small"), read_checkpoint(tmp_path / "whole"))
+
+
+def test_the_frozen_router_of_a_new_head_is_not_taken_for_the_sources(base, tmp_path):
+    own = {"model": {"init_mtp": "random"}, "train": {"trainable": {"language_model": "frozen", "router": "frozen"}}}
+    command("train", base(), own, REFERRING, into(tmp_path)).assert_refused("began at random")

@@ -32,6 +32,7 @@ class Circumstances:
 
     folder: Path | None = None  # set only once the folder is known to be this run's
     iteration: int | None = None
+    has_stepped: bool = False  # in this launch
     # Given whether it is the GPU's memory and the bytes in use, it says what holds them and what to change.
     explain_memory: Callable[[bool, int], str] | None = None
     # It has all ranks agree on a failure and exit. Its arguments are this rank's failure and exception.

@@ -24,7 +24,14 @@ def collectives() -> list[dict[str, Any]]:
     """Returns the recorders' entries, oldest first. A build of torch has one for each backend that it has."""
     dumps = (getattr(torch._C._distributed_c10d, f"_dump_{kind}_trace_json", None) for kind in ("fr", "nccl"))
     entries = [entry for dump in dumps if dump for entry in json.loads(dump()).get("entries", ())]
-    return sorted(entries, key=lambda entry: entry["time_created_ns"])
+    entries.sort(key=lambda entry: entry["time_created_ns"])
+    # NCCL never retires the members of a batch of transfers, only the batch's own entry, which follows them.
+    groups_ahead = set()
+    for entry in reversed(entries):
+        if entry["retired"] or tuple(entry["process_group"]) in groups_ahead:
+            entry["retired"] = True
+            groups_ahead.add(tuple(entry["process_group"]))
+    return entries
 
 
 def age(entry: dict[str, Any]) -> float:

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import socket
 import sys
 import threading
@@ -25,11 +26,13 @@ from mcore_qwen35.runtime.failures.record import NOW, STACKS, Failure, announce,
 from mcore_qwen35.runtime.failures.verdict import DIED, FROZEN, Answer, Member, blame, failure_of
 from mcore_qwen35.runtime.files import lock
 from mcore_qwen35.runtime.launch import ENDED, WATCHING, node_scratch
-from mcore_qwen35.runtime.store import connect
+from mcore_qwen35.runtime.store import Impatient, connect
 
 # Patience is counted in ticks, and not by the clock, so that a job which was suspended whole goes on.
 _TICK_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 5.0
+# Until a step has ended, all ranks of a node may sit in one long call that compiles or connects.
+_MORE_PATIENCE_AT_FIRST = 10
 
 
 @contextlib.contextmanager
@@ -42,13 +45,14 @@ def watching(group: dist.ProcessGroup, patience: float, timeout: float) -> Itera
     own = Member(host, f"{host}/{os.environ.get('GROUP_RANK')}", os.getpid(), psutil.Process().create_time())
     dist.all_gather_object(gathered, (own, secrets.token_hex(8)), group)
     # The store outlives a restart by torchrun, so each launch has keys of its own.
-    store = connect(f"watch-{gathered[0][1]}", max(patience, 2 * _ROLL_CALL_SECONDS))
+    store = Impatient(connect(f"watch-{gathered[0][1]}", timeout), max(patience, _ROLL_CALL_SECONDS))
     watch = _Watch([member for member, _ in gathered], group.rank(), store, patience, timeout)
     NOW.share = watch.share
     if (scratch := node_scratch()) and scratch.is_dir():
         (scratch / WATCHING).touch()
     watch.start()
     yield
+    dist.barrier(group)  # A node that stopped beating while another is still at work would be taken for lost.
     NOW.share, watch.is_over = None, True
     watch.wake.set()
     watch.join(_ROLL_CALL_SECONDS)
@@ -72,6 +76,23 @@ class _Watch(threading.Thread):
                 if is_near and abs((process := psutil.Process(member.pid)).create_time() - member.started) < 2:
                     self._neighbours[other] = process
 
+        # torchrun ends all of a node's ranks as soon as one dies, and the main thread may be too blocked to hear it.
+        self._is_terminated, (self._signals, heard) = False, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(heard, warn_on_full_buffer=False)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def _on_sigterm(self, number: int, frame: object) -> None:
+        if self.is_over:
+            os._exit(128 + number)
+        self._is_terminated = True
+
+    def _must_terminate(self) -> bool:
+        """Once training has begun, the signal is a request to save, and has another handler."""
+        with contextlib.suppress(BlockingIOError):
+            is_heard = signal.SIGTERM in os.read(self._signals, 1024)
+            self._is_terminated |= is_heard and signal.getsignal(signal.SIGTERM) == self._on_sigterm
+        return self._is_terminated
+
     def share(self, failure: Failure, error: BaseException) -> None:
         """It returns only if the thread can't get the ranks to agree."""
         is_symptom = failure.kind == "crash" and stacks.is_from_a_collective(error)
@@ -81,8 +102,9 @@ class _Watch(threading.Thread):
 
     def run(self) -> None:
         while not self.is_over:
+            terminates = self._must_terminate()
             try:
-                failure = self._look()
+                failure = self._look(suspects_all=terminates)
             except dist.DistError:
                 failure = None if self.is_over else self._without_the_store()
             if failure:
@@ -91,13 +113,15 @@ class _Watch(threading.Thread):
                 with contextlib.suppress(OSError):
                     sys.stdout.flush()
                 os._exit(status)
+            if terminates:
+                os._exit(128 + signal.SIGTERM)
             self.wake.wait(_TICK_SECONDS)
             self.wake.clear()
 
-    def _look(self) -> Failure | None:
+    def _look(self, suspects_all: bool) -> Failure | None:
         if self._own:
             self.store.compare_set("verdict", "", json.dumps(self._own))
-        if self._error or self._suspects():
+        if self._error or self._suspects() or (suspects_all and any(map(self._state_of, self._neighbours))):
             self.store.compare_set("alarm", "", str(self.rank))
         if not self.store.check(["alarm"]):
             return None
@@ -124,7 +148,8 @@ class _Watch(threading.Thread):
             place = self._nodes.index(self.members[self.rank].node)
             self.store.add(f"beat/{place}", 1)
             beats = self.store.add(f"beat/{(place + 1) % len(self._nodes)}", 0)
-            if self._unchanged_seconds("node", beats) >= self.patience:
+            patience = self.patience * (1 if NOW.has_stepped else _MORE_PATIENCE_AT_FIRST)
+            if self._unchanged_seconds("node", beats) >= patience:
                 return True
         # Reading the recorder takes long, so it waits until a step is late.
         if (late := self._unchanged_seconds("iteration", NOW.iteration)) < self._overdue / 2 or late % 2:

@@ -96,22 +96,18 @@ def _gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
 
 
 def _refer_to_source(trainer: Trainer, start: Start, frozen: Index, group: dist.ProcessGroup) -> bytes:
-    """Returns the source's checksums. Weights that came from a checkpoint must first be found equal to the source's."""
+    """Returns the source's checksums. Whatever will be left out must first be found equal to what it gives."""
     origin, refusal = start.weights.origin, "train.save_frozen: false refers to a Hugging Face model for frozen tensors"
     remedy = "Remove the key, or export these weights and name the export as model.path"
-    if not origin.folder:
-        raise UserError(f"{refusal}, and this run's began at random. {remedy}.")
+    has_head = any(key.startswith(MTP_PREFIX) for key in frozen)
+    if not origin.folder or (has_head and trainer.run.config.model.init_mtp == "random"):
+        raise UserError(f"{refusal}, and some of this run's began at random. {remedy}.")
     note(f"Taking checksums of {origin.folder}, which the checkpoints will refer to")
     shares = _gathered(share_of_checksums(origin, group.rank(), group.size()), group)
     checksums = {name: crcs for share in shares for name, crcs in share.items()}
-    if checkpoint := start.weights.checkpoint:
-        config, has_head = (
-            json.loads(start.model_files["config.json"]),
-            any(key.startswith(MTP_PREFIX) for key in frozen),
-        )
-        source = ReferredTensors(origin, config, checksums, has_head)
-        for key, _, box, values in weight_pieces(trainer, frozen=True):
-            source.read_into(key, box, theirs := torch.empty_like(values))
-            if not torch.equal(theirs, values):
-                raise UserError(f"{refusal}, and {key} in {checkpoint.folder} is not {origin.folder}'s. {remedy}.")
+    source = ReferredTensors(origin, json.loads(start.model_files["config.json"]), checksums, has_head)
+    for key, _, box, values in weight_pieces(trainer, frozen=True):
+        source.read_into(key, box, theirs := torch.empty_like(values))
+        if not torch.equal(theirs, values):
+            raise UserError(f"{refusal}, and this run's {key} is not {origin.folder}'s. {remedy}.")
     return json.dumps(checksums, sort_keys=True, separators=(",", ":")).encode()
