@@ -91,7 +91,7 @@ def test_killed_writers_folder_goes_once_its_cache_is_built_or_a_day_has_passed(
         with started_ranks(1, _die_while_writing, tmp_path, identity) as ranks:
             assert wait_for(ranks) == -signal.SIGKILL
     (mine := tmp_path / "notes.partial").touch()
-    assert [path.name for path in cached(tmp_path, "built later", _write_tokens).iterdir()] == ["tokens"]
+    assert {path.stem for path in cached(tmp_path, "built later", _write_tokens).iterdir()} == {"tokens", "sizes"}
     assert len(list(tmp_path.glob("*/left"))) == 1
     _age(tmp_path)
     assert (cached(tmp_path, "built later", None) / "tokens").read_text() == "abcd"

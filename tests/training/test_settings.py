@@ -98,7 +98,7 @@ def accepted_and_unread():
 
     from mcore_qwen35.config.reserved import check_reserved, unread_keys
     from mcore_qwen35.config.schema import RunConfig
-    from mcore_qwen35.training.fields import _KINDS
+    from mcore_qwen35.training.fields import _KINDS, _describe
 
     theirs, ours = Path(megatron.core.__file__).parent, Path(mcore_qwen35.__file__).parent
     files = [path for path in theirs.rglob("*.py") if not NOT_RUN.search(str(path.relative_to(theirs)))]
@@ -108,7 +108,8 @@ def accepted_and_unread():
         read |= {name for path in (ours / package).rglob("*.py") for name in re.findall(r'[."](\w+)', path.read_text())}
     ignored = []
     for section, kind in _KINDS.items():
-        for name in (field.name for field in dataclasses.fields(kind) if field.init and field.name not in read):
+        fields = (field for field in dataclasses.fields(kind) if field.init and field.name not in read)
+        for name in (field.name for field in fields if "YAML can't give" not in _describe(field.type)):
             try:
                 check_reserved(config := RunConfig.model_validate({"model": {"path": ""}, section: {name: 1}}))
             except UserError:
