@@ -1,6 +1,7 @@
 """Kills a run's ranks at random moments, restarts it in another layout each time, and compares it with an unbroken one.
 
-`python -m benchmarks.chaos` runs 50 rounds. The tests run a few.
+Layouts round differently. So it is also compared with a run that changes layout at the same iterations, and is never
+killed, which it must equal to the bit. `python -m benchmarks.chaos` runs 50 rounds. The tests run a few.
 """
 
 import argparse
@@ -14,10 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mcore_qwen35.sources.checkpoints import newest_checkpoint
 from tests.support import tiny
 from tests.support.commands import command, into, read_metrics, read_safetensors, started_command
 from tests.support.compare import relative_error
-from tests.support.scenarios import merged, parallel
+from tests.support.scenarios import parallel
 
 LAYOUTS = (
     parallel("Etttt|mL"),
@@ -50,9 +52,12 @@ def die_in(phase: str, call: int, victim: int, delay: float) -> None:
     setattr(owner, name, doomed)
 
 
-def survive(folder: Path, rounds: int, seed: int, trainable: str) -> tuple[Counter[str], float, float]:
-    """Returns the kills by phase, and the largest relative errors of the losses and of the exported weights."""
+def survive(
+    folder: Path, rounds: int, seed: int, trainable: str
+) -> tuple[Counter[str], dict[str, tuple[float, float]]]:
+    """Returns the kills by phase, and beside each other run the largest relative errors of a loss and of a weight."""
     generator, last, kills = random.Random(seed), 2 * rounds + 1, Counter[str]()
+    layouts: dict[int, dict[str, Any]] = {}  # by the last iteration that was kept of each
     run = {
         "model": {"path": str(tiny.write_model(folder / "model", tied=True)), "dtype": "float32"},
         "data": {"train": str(tiny.write_rows(folder / "rows.jsonl", tiny.ragged_rows(60))), "seq_length": tiny.SEQ},
@@ -64,24 +69,32 @@ def survive(folder: Path, rounds: int, seed: int, trainable: str) -> tuple[Count
         own = {"keep_checkpoints": 1, "async_save": generator.random() < 0.5}
         # Only the first rank exports, once the run has reached its length.
         call, victim = (1, 0) if phase == "export" else (generator.randint(1, 2), generator.randrange(12))
-        documents = run, generator.choice(LAYOUTS), {"train": own | {"train_iters": 2 * number + 2}}
+        layout = generator.choice(LAYOUTS)
+        documents = run, layout, {"train": own | {"train_iters": 2 * number + 2}}
         prepare = partial(die_in, phase, call, victim, delay)
         with started_command("train", *documents, into(folder / "broken", export=True), prepare=prepare) as (_, result):
             assert (ended := result()).status == -signal.SIGKILL, ended.err
         kills[phase] += 1
-    outcomes = []
-    for name, layout in (("broken", generator.choice(LAYOUTS)), ("unbroken", {})):
-        command("train", merged(run, layout), into(folder / name, export=True), timeout=3600).succeeded()
-        outcomes.append((read_metrics(folder / name), read_safetensors(folder / name / "hf")))
-    (rows, weights), (expected_rows, expected) = outcomes
-    assert [row["iteration"] for row in rows] == list(range(1, last + 1))
-    pairs = (
-        (row[name], other[name])
-        for row, other in zip(rows, expected_rows, strict=True)
+        if kept := newest_checkpoint(folder / "broken"):
+            layouts.setdefault(kept.manifest.iteration, layout)
+    layouts[last] = generator.choice(LAYOUTS)
+    for name, stretches in (("broken", {last: layouts[last]}), ("same layouts", layouts), ("one rank", {last: {}})):
+        for end, layout in stretches.items():
+            length = {"train": {"train_iters": end}}
+            command("train", run, layout, length, into(folder / name, export=end == last), timeout=3600).succeeded()
+    assert [row["iteration"] for row in read_metrics(folder / "broken")] == list(range(1, last + 1))
+    return kills, {name: _errors(folder / "broken", folder / name) for name in ("same layouts", "one rank")}
+
+
+def _errors(folder: Path, other: Path) -> tuple[float, float]:
+    rows = zip(read_metrics(folder), read_metrics(other), strict=True)
+    weights, expected = read_safetensors(folder / "hf"), read_safetensors(other / "hf")
+    losses = (
+        abs(ours[name] - theirs[name]) / (theirs[name] or 1)
+        for ours, theirs in rows
         for name in ("lm_loss", "mtp_loss")
     )
-    loss_error = max(abs(ours - theirs) / (theirs or 1) for ours, theirs in pairs)
-    return kills, loss_error, max(relative_error(weights[name], expected[name]) for name in expected)
+    return max(losses), max(relative_error(weights[name], expected[name]) for name in expected)
 
 
 def main() -> None:
@@ -91,11 +104,11 @@ def main() -> None:
     parser.add_argument("--trainable", default="all", choices=("all", "lora", "mtp"))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        kills, losses, weights = survive(Path(folder), options.rounds, options.seed, options.trainable)
-    print(
-        f"Killed in {dict(kills)}. Largest relative error: {losses:.1e} in a loss, {weights:.1e} in an exported tensor."
-    )
-    raise SystemExit(max(losses, weights) > 1e-4)
+        kills, errors = survive(Path(folder), options.rounds, options.seed, options.trainable)
+    print(f"Killed in {dict(kills)}")
+    for name, (losses, weights) in errors.items():
+        print(f"Largest relative error beside {name}: {losses:.1e} in a loss, {weights:.1e} in an exported tensor")
+    raise SystemExit(any(errors["same layouts"]))
 
 
 if __name__ == "__main__":
