@@ -99,6 +99,7 @@ def workplace(tmp_path_factory):
     write_tokenizer(model, [row["text"] for row in texts], 300, CHATML)
     (folder / "web").mkdir()
     (folder / "web" / "a.jsonl.gz").write_bytes(gzip.compress(tiny.write_rows(folder / "a.jsonl", texts).read_bytes()))
+    tiny.write_rows(folder / "held_out.jsonl", texts[-2:])
     (folder / "configs").symlink_to(ROOT / "configs")
     document = {
         "model": {"path": "model"},

@@ -15,6 +15,8 @@ from mcore_qwen35.model.cached.rounds import Round, Verdict
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.vision.decoding import Tower
 
+_LOGITS_AT_ONCE = 2**26  # Judging holds several copies of them in float64.
+
 
 class TargetStage:
     def __init__(self, stage: ModelChunk, slots: int, device: torch.device, requests: Sequence[Request]) -> None:
@@ -41,10 +43,12 @@ class TargetStage:
 
     def verify(self, work: Round, hidden: Tensor, sampling: Sampling) -> list[Verdict]:
         """Does rejection sampling, which leaves the target's distribution as it is."""
-        if not work.draws:
-            return []
-        rows = [draw.at + ahead for draw in work.draws for ahead in range(1 + len(draw.drafts))]
-        logits = logits_of(self._stage, hidden[rows, 0], "model")
-        if any(draw.draft_states is not None for draw in work.draws):
-            return judge_sampled_drafts(self._stage, logits, work.draws, sampling)
-        return judge_greedy_drafts(logits, work.draws, sampling)
+        verdicts, count = [], max(1, _LOGITS_AT_ONCE // (self._stage.architecture.vocab_size * (1 + work.drafts)))
+        for draws in (work.draws[first : first + count] for first in range(0, len(work.draws), count)):
+            rows = [draw.at + ahead for draw in draws for ahead in range(1 + len(draw.drafts))]
+            logits = logits_of(self._stage, hidden[rows, 0], "model")
+            if any(draw.draft_states is not None for draw in draws):
+                verdicts += judge_sampled_drafts(self._stage, logits, draws, sampling)
+            else:
+                verdicts += judge_greedy_drafts(logits, draws, sampling)
+        return verdicts
