@@ -22,15 +22,16 @@ class RoutingStatistics:
     def __init__(self, run: Run, config: TransformerConfig, stages: Sequence[ModelChunk]) -> None:
         self._run, self._config, model = run, config, run.architecture
         self._shape = (model.num_layers + run.placement.has_mtp, 2 + model.experts.num_experts) if model.experts else ()
-        self.loads: dict[tuple[int, int], Tensor] = {}  # by layer and first local expert
+        self.loads: dict[tuple[int, range], Tensor] = {}  # by layer and local experts
         for stage in stages if model.experts else ():
             layers = dict(zip(stage.plan.layers, stage.decoder.layers, strict=True))
             layers |= {model.num_layers: layer_inside_mtp(stage.mtp.layers[0])} if stage.plan.has_mtp else {}
             for number, layer in layers.items():
-                place = number, layer.mlp.local_expert_indices[0]
+                local = layer.mlp.local_expert_indices
+                place = number, range(local[0], local[-1] + 1)
                 layer.mlp.experts.register_forward_pre_hook(partial(self._count, place))
 
-    def _count(self, place: tuple[int, int], experts: Any, arguments: tuple[Any, ...]) -> None:
+    def _count(self, place: tuple[int, range], experts: Any, arguments: tuple[Any, ...]) -> None:
         self.loads[place] = self.loads.get(place, 0) + arguments[1]
 
     def take(self, device: torch.device, microbatches: int) -> Tensor:
@@ -40,8 +41,8 @@ class RoutingStatistics:
         table = torch.zeros(
             self._shape, dtype=torch.float64, device=next(iter(self.loads.values()), torch.empty(0)).device
         )
-        for (layer, first), counts in self.loads.items():
-            table[layer, _LOADS][first : first + len(counts)] = counts
+        for (layer, local), counts in self.loads.items():
+            table[layer, _LOADS][local.start : local.stop] = counts[: len(local)]  # Any others are virtual experts.
         table, sizes = table.to(device, non_blocking=True), self._run.sizes
         for name, values in take_router_losses(keep_buffers=self._config.cuda_graph_impl != "none").items():
             if name.endswith("load_balancing_loss"):
