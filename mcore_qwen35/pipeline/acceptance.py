@@ -10,8 +10,15 @@ from mcore_qwen35.model.output_layer import OutputLayer
 
 # Training measures one chain in so many. It is prime, so that the places move from one sequence to the next.
 TRAINING_STRIDE = 127
+# This many give a rate to within 0.01, and bound the memory of the rows that a step keeps.
+_MOST_CHAINS = 4096
 # The rows of a meter's sums. The middle two are at temperature 1, for sampled drafts and for the likeliest ones.
 SUMS = ("chains", "acceptance", "greedy_draft_acceptance", "agreement")
+
+
+def training_stride(tokens: int) -> int:
+    """Returns an odd stride for a global batch of so many tokens. It is the same in any layout."""
+    return max(TRAINING_STRIDE, tokens // _MOST_CHAINS | 1)
 
 
 class AcceptanceMeter:

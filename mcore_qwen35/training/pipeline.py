@@ -19,7 +19,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.microbatch import MicroBatch
-from mcore_qwen35.pipeline.acceptance import TRAINING_STRIDE, AcceptanceMeter
+from mcore_qwen35.pipeline.acceptance import AcceptanceMeter, training_stride
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.pipeline.relay import packed_shape
@@ -44,6 +44,8 @@ class Totals:
 
 
 class Pipeline:
+    meter_type = AcceptanceMeter
+
     def __init__(self, run: Run, settings: Settings, bridge: Bridge, stages: Sequence[ModelChunk]) -> None:
         self.run, self.bridge, self.stages = run, bridge, stages
         self.config, self.groups, self.device = bridge.config, bridge.groups, bridge.device
@@ -137,7 +139,8 @@ class Pipeline:
         )
         scales = [averaged_over / max(1, count) * weight for count, weight in zip(targets, weights, strict=True)]
         sums = torch.zeros(len(targets), dtype=torch.float64, device=self.device)
-        meter = AcceptanceMeter(len(targets) - 1, self.device, 1 if forward_only else TRAINING_STRIDE)
+        stride = 1 if forward_only else training_stride(sizes.global_batch * self.run.config.data.seq_length)
+        meter = self.meter_type(len(targets) - 1, self.device, stride)
         accumulator = LossAccumulator(scales, sums, meter, lambda: sizes.cp / number, in_place=True)
         self.routing.loads.clear()
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mcore_qwen35.hf.table import Naming, weight_table
+from mcore_qwen35.pipeline.acceptance import training_stride
 from tests.support.commands import command, into, read_safetensors
 from tests.support.compare import assemble, assert_close, assert_same_training, with_hugging_face_names
 from tests.support.reference import Reference
@@ -44,9 +45,9 @@ def served(reference, rows, loss):
 
 
 def measure_every_chain():
-    from mcore_qwen35.training import pipeline
+    from mcore_qwen35.pipeline import acceptance
 
-    pipeline.TRAINING_STRIDE = 1
+    acceptance.TRAINING_STRIDE = 1
 
 
 @pytest.mark.parametrize(
@@ -111,6 +112,13 @@ def test_any_arrangement_trains_the_steps_like_one_rank(base, one_rank, sizes, o
 
 
 @versions
+@pytest.mark.parametrize("tokens", [2**19, 2**22, 3 * 2**24])
+def test_a_large_batch_is_measured_at_about_4096_places_that_move_through_the_sequence(tokens):
+    places = range(0, tokens, training_stride(tokens))
+    assert len(places) == pytest.approx(4096, rel=0.01)
+    assert len({place % 4096 for place in places}) > 4000
+
+
 def test_the_heads_router_loss_is_a_mean_over_its_steps(base, one_rank):
     """Summed, it would be about three times one step's."""
     head_only = {"train": {"trainable": "mtp"}}

@@ -18,6 +18,7 @@ from mcore_qwen35.rehearsal import lone_rank
 from mcore_qwen35.rehearsal.counts import COUNTS, MEMORY, Block
 from mcore_qwen35.rehearsal.device_tensors import allocation_of
 from mcore_qwen35.rehearsal.hollow import tensors_in
+from mcore_qwen35.rehearsal.job.acceptance import UncountedMeter, count_meter
 from mcore_qwen35.rehearsal.job.record import Holder, RankRecord, Request
 from mcore_qwen35.rehearsal.job.routing import force_routing
 from mcore_qwen35.rehearsal.job.samples import FullSequences
@@ -44,6 +45,7 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
     settings.transformer.cuda_graph_warmup_steps = sys.maxsize  # Its steps differ in length, and so stay eager.
     attention_kernel_of(run, settings.transformer, torch.device("cuda"))
     trainer = Trainer(run, settings, _NO_WEIGHTS)
+    trainer.pipeline.meter_type = UncountedMeter
     _set_microbatches(trainer, run, 1)
     phases, forward_ends = {0: "building the model", len(history): "the warm-up"}, []
     warm_up(trainer, samples)
@@ -70,7 +72,12 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
         with collections_paused():
             trainer.step(samples)
         tallies.append({name: counter.copy() for name, counter in vars(COUNTS).items()})
-    events, phases[len(history)] = list(lone_rank.EVENTS), "a save"
+    events, counts = list(lone_rank.EVENTS), extrapolated(tallies, request.steps, run.sizes.microbatches)
+    _set_microbatches(trainer, run, run.sizes.microbatches)
+    COUNTS.clear()
+    count_meter(trainer.pipeline, samples)
+    counts = {name: dict((Counter(counts[name]) + more).most_common()) for name, more in vars(COUNTS).items()}
+    phases[len(history)] = "a save"
     pieces = chain(pieces_to_save(trainer), weight_pieces(trainer, frozen=True) if run.config.train.save_frozen else ())
     chunks = plan_chunks(pieces_on_host(pieces, copy=run.config.train.async_save))[1]
     began = max(start for start in phases if start < MEMORY.peak_time)
@@ -79,7 +86,7 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
         settings.backend,
         _holders(trainer, history, began, forward_ends),
         phases[began],
-        extrapolated(tallies, request.steps, run.sizes.microbatches),
+        counts,
         len(chunks),
         sum(chunk.nbytes for chunk in chunks.values()),
         events,
