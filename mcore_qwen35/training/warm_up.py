@@ -17,6 +17,8 @@ from megatron.core.transformer.moe.router import TopKRouter
 from mcore_qwen35.compat import offload
 from mcore_qwen35.compat.versions import reset_router_loss_scale, take_router_losses
 from mcore_qwen35.data.datasets import Sequences
+from mcore_qwen35.model.microbatch import MicroBatch
+from mcore_qwen35.pipeline.acceptance import AcceptanceMeter
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.training.checkpoint.fp8_state import reset_fp8_state
@@ -32,7 +34,8 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
     reset_router_loss_scale(pipeline.device)
     for inputs in islice(cycle(pipeline.inputs(samples, trainer.consumed_samples, repeat=True)), _MICROBATCHES):
         losses = torch.zeros(1 + len(inputs.drafts), dtype=torch.float64, device=pipeline.device)
-        accumulator = LossAccumulator([1.0] * len(losses), losses, in_place=True)
+        meter = _meter_of_last_chain(inputs, pipeline.device)
+        accumulator = LossAccumulator([1.0] * len(losses), losses, meter, in_place=True)
         for stage, chunk in zip(trainer.stages, pipeline.chunks, strict=True):
             received = None
             if stage.plan.receives:
@@ -41,6 +44,7 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
             stage.set_input_tensor([received])
             with chunk.no_sync(), offload.paused(stage.config):
                 _both_passes(stage, microbatch=inputs, accumulator=accumulator)
+        meter.settle()
     for chunk in pipeline.chunks:
         chunk.zero_grad_buffer()
         for router in chunk.modules():
@@ -50,6 +54,12 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
     reset_fp8_state(trainer)
     gc.collect()
     gc.freeze()  # What lives now lives to the end, and later collections need not look at it.
+
+
+def _meter_of_last_chain(inputs: MicroBatch, device: torch.device) -> AcceptanceMeter:
+    """The meter has kernels of its own, and a step's stride may choose none of a micro-batch's chains."""
+    last = max((int(step.origins.max()) for step in inputs.drafts if len(step.origins)), default=0)
+    return AcceptanceMeter(len(inputs.drafts), device, stride=max(2, last))
 
 
 def _both_passes(stage: ModelChunk, **arguments: Any) -> None:
