@@ -20,5 +20,7 @@ def test_a_decoder_rank_has_no_more_launches_bytes_or_memory_and_no_more_waits_i
 
 def test_the_mtp_only_rank_moves_at_most_60_gb_a_micro_batch_and_half_as_much():
     ours, stock = both_sides(*jobs(MICROBATCHES)["mL"])
-    assert ours["flops"] == pytest.approx(stock["flops"], rel=1e-3)
+    # The expected acceptance projects one token in 129 four times, on half of the vocabulary.
+    meter = MICROBATCHES * 4096 / 129 * 4 * 2 * 4096 * 248320 / 2
+    assert ours["flops"] == pytest.approx(stock["flops"] + meter, rel=1e-3)
     assert ours["bytes_moved"] <= min(60e9 * MICROBATCHES, stock["bytes_moved"] / 2)

@@ -76,7 +76,9 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
     _set_microbatches(trainer, run, run.sizes.microbatches)
     COUNTS.clear()
     count_meter(trainer.pipeline, samples)
-    counts = {name: dict((Counter(counts[name]) + more).most_common()) for name, more in vars(COUNTS).items()}
+    for name, total in vars(COUNTS).items():
+        total.update(counts[name])
+        counts[name] = dict(total.most_common())
     phases[len(history)] = "a save"
     pieces = chain(pieces_to_save(trainer), weight_pieces(trainer, frozen=True) if run.config.train.save_frozen else ())
     chunks = plan_chunks(pieces_on_host(pieces, copy=run.config.train.async_save))[1]
