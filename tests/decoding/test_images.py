@@ -81,17 +81,17 @@ def test_generations_with_images_are_training_data(run, tmp_path):
 
 def first_drafts(document):
     """The logits of the first round's two draft steps."""
+    from mcore_qwen35.decoding.drafts import DraftPicker
     from mcore_qwen35.decoding.passes import decode_prompts
     from mcore_qwen35.decoding.prompts import Prompts
-    from mcore_qwen35.drafters.mtp.decoding import MtpProposer
 
-    logits, likeliest, job = [], MtpProposer._likeliest, make_job(document)
+    logits, pick, job = [], DraftPicker.__call__, make_job(document)
 
-    def recording(drafter, hidden):
-        logits.append(hidden[0, 0] @ drafter._stage.output_weight.T)
-        return likeliest(drafter, hidden)
+    def recording(picker, hidden):
+        logits.append(hidden[0, 0] @ picker._stage.output_weight.T)
+        return pick(picker, hidden)
 
-    MtpProposer._likeliest = recording
+    DraftPicker.__call__ = recording
     decode_prompts(job, Prompts(job, print), start_device(), scored=False)
     return torch.stack(logits[:2]).clone()
 
