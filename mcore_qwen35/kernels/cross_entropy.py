@@ -113,6 +113,21 @@ def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | Non
     return tokens
 
 
+@torch.no_grad()
+def linear_distances(
+    hidden: Tensor, weight: Tensor, teacher: Tensor, group: dist.ProcessGroup | None = None, padding: int = 0
+) -> Tensor:
+    """Returns each row's total variation distance. Both sides' logits together take the memory of one block."""
+    ones, half = hidden.new_ones(len(hidden), dtype=torch.float32), _block_tokens(weight) // 2
+    parts = zip(hidden.split(half), teacher.split(half), ones.split(half), strict=True)
+    return torch.cat(
+        [
+            linear_total_variation(own, weight, taught, scales, scales.bool()[:, None], group, None, padding)[1]
+            for own, taught, scales in parts
+        ]
+    )
+
+
 def _block_tokens(weight: Tensor) -> int:
     tokens = _BLOCK_LOGITS.get(weight.device.type, 0) // len(weight)
     return max(1, tokens // _MIN_BLOCK_TOKENS) * _MIN_BLOCK_TOKENS

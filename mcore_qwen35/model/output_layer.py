@@ -14,6 +14,7 @@ from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.kernels.cross_entropy import (
     linear_argmax,
     linear_cross_entropy,
+    linear_distances,
     linear_total_variation,
     token_losses,
     without_padding,
@@ -66,9 +67,7 @@ class OutputLayer(nn.Module):
 
     def distances(self, hidden: Tensor, weight: Tensor, teacher: Tensor) -> Tensor:
         """Returns each row's total variation distance from its teacher's distribution."""
-        ones = hidden.new_ones(len(hidden), dtype=torch.float32)
-        present = ones.bool()[:, None]
-        return linear_total_variation(hidden, weight, teacher, ones, present, self.tp_group, None, self.padding)[1]
+        return linear_distances(hidden, weight, teacher, self.tp_group, self.padding)
 
     def likeliest(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return linear_argmax(hidden, weight, self.tp_group, self.padding)

@@ -59,6 +59,12 @@ def test_the_plans_memory_is_within_5_percent(name, rank):
     assert found["planned_bytes"] == pytest.approx(found["peak_bytes"], rel=0.05)
 
 
+def test_expected_acceptance_takes_no_more_memory_than_the_plan_gives_the_loss():
+    document = yaml.safe_load((CONFIGS / "35b-head-only.yaml").read_text())
+    found = json.loads(rehearsed(document, options="--pipeline-ranks 3").succeeded().out)["ranks"][3]
+    assert found["planned_bytes"] == pytest.approx(found["peak_bytes"], rel=0.05)
+
+
 @pytest.mark.parametrize(
     "options",
     [{"mtp": {"num_steps": 2, "loss": "tv"}}, {"train": {"trainable": "lora"}}, {"train": {"trainable": "mtp"}}],
