@@ -57,7 +57,11 @@ def ours(folder, document, stops, prepare=None):
     ids=["Et*6|m|L", "Et*6|m|L, packed", "interleaved TP2 EP2", "interleaved TP2 EP2, packed"],
 )
 def test_three_steps_with_a_resume_and_an_export_equal_transformers(job, tmp_path, sizes, data, stops):
-    document = merged(job(layers=SIX_LAYERS), ENGINE, sizes, data, {"output": {"export": True}})
+    """The norms' epsilon is large, since six layers of norms over values near zero magnify rounding.
+
+    When its weights move by one bit, transformers' own gradients move by 1.6e-4 with the usual one, and by 1.3e-5 here.
+    """
+    document = merged(job(layers=SIX_LAYERS, rms_norm_eps=1e-2), ENGINE, sizes, data, {"output": {"export": True}})
     found, exact = ours(tmp_path, document, stops), theirs(document["model"]["path"])
     assert found.losses == pytest.approx(exact.losses, rel=1e-5)
     assert exact.losses[0] / exact.losses[2] > 1.001  # so a step on stale weights would fail that
