@@ -15,13 +15,18 @@ from tests.support.reference import Reference
 from tests.support.scenarios import merged, parallel, start_trainer
 from tests.support.tiny import ATTENTION, GDN, write_rows
 
-NEW, STOP = 10, 7
-_random = random.Random(1)
-_SHARED = _random.choices(range(12), k=37)
-PROMPTS = [
-    *(_random.choices(range(12), k=length) for length in (1, 2, 70, 5)),
-    *(_SHARED[:length] + _random.choices(range(12), k=own) for length, own in ((37, 0), (19, 4), (37, 3), (37, 0))),
-]
+
+def prompts_from(seed):
+    """Four prompts of their own, and four that share a beginning."""
+    generator = random.Random(seed)
+    shared = generator.choices(range(12), k=37)
+    return [
+        *(generator.choices(range(12), k=length) for length in (1, 2, 70, 5)),
+        *(shared[:size] + generator.choices(range(12), k=own) for size, own in ((37, 0), (19, 4), (37, 3), (37, 0))),
+    ]
+
+
+NEW, STOP, PROMPTS = 10, 7, prompts_from(1)
 SETTINGS = {"generate": {"max_new_tokens": NEW, "stop_token_ids": [STOP], "batch_size": 3, "prefill_tokens": 66}}
 # Every number of drafts, and every combination of the two switches.
 CASES = [
@@ -31,33 +36,33 @@ CASES = [
 versions = pytest.mark.versions
 
 
+def candidates(reference):
+    for prompts in map(prompts_from, range(1, 41)):
+        endless = [reference.greedy(prompt, NEW + 5, None) for prompt in prompts]
+        # Only the three tokens that come nearest to ending half of the rows are tried.
+        for stop in sorted(range(12), key=lambda token: abs(sum(token in row[:NEW] for row in endless) - 4.4))[:3]:
+            outputs = [output[: [*output[: NEW - 1], stop].index(stop) + 1] for output in endless]
+            rows = [
+                (output, reference.accepted_in_each_round(prompt, continuation, len(output), 5))
+                for prompt, continuation, output in zip(prompts, endless, outputs, strict=True)
+            ]
+            yield prompts, stop, rows
+
+
 @pytest.fixture(scope="module")
 def expected(trained):
-    """The stop token; and each prompt's output, with the drafts accepted in each round for each number of drafts."""
-    reference = Reference(trained["model"]["path"])
-    endless = [reference.greedy(prompt, NEW + 5, None) for prompt in PROMPTS]
+    """Prompts and a stop token; and each output, with the drafts accepted in each round for each number of drafts.
 
-    def ending_at(stop):
-        outputs = [output[: [*output[: NEW - 1], stop].index(stop) + 1] for output in endless]
-        return stop, [
-            (output, reference.accepted_in_each_round(prompt, continuation, len(output), 5))
-            for prompt, continuation, output in zip(PROMPTS, endless, outputs, strict=True)
-        ]
-
-    # Of the tokens that end a row inside a draft, the one that comes nearest to ending half of the rows.
-    stops = sorted(range(12), key=lambda token: abs(sum(token in output[:NEW] for output in endless) - 4.4))
-    return next(
-        (stop, rows)
-        for stop, rows in map(ending_at, stops)
-        if any(output[-1] == stop and 1 + sum(rounds[5]) + len(rounds[5]) > len(output) for output, rounds in rows)
-    )
-
-
-def test_the_cases_hold_acceptance_rejection_and_an_end_inside_a_draft(expected):
-    stop, rows = expected
-    assert {accepted for _, rounds in rows for accepted in rounds[3]} == {0, 1, 2, 3}
-    assert {output[-1] == stop for output, _ in rows} == {True, False}
-    assert any(output[-1] == stop and 1 + sum(rounds[5]) + len(rounds[5]) > len(output) for output, rounds in rows)
+    The trained model differs with the CPU's rounding, so prompts that hold every case are searched for.
+    """
+    for prompts, stop, rows in candidates(Reference(trained["model"]["path"])):
+        if (
+            {accepted for _, rounds in rows for accepted in rounds[3]} == {0, 1, 2, 3}
+            and {output[-1] == stop for output, _ in rows} == {True, False}
+            and any(out[-1] == stop and 1 + sum(rounds[5]) + len(rounds[5]) > len(out) for out, rounds in rows)
+        ):
+            return prompts, stop, rows
+    pytest.fail("No prompts hold every number of accepted drafts, both ways to end, and an end inside a draft.")
 
 
 @pytest.mark.parametrize(
@@ -72,14 +77,14 @@ def test_the_cases_hold_acceptance_rejection_and_an_end_inside_a_draft(expected)
     ids=str,
 )
 def test_output_and_acceptance_are_transformers_in_every_layout(trained, expected, sizes):
-    stop, rows = expected
+    prompts, stop, rows = expected
     ending = {"generate": {"stop_token_ids": [stop]}}
-    found = decode(trained, SETTINGS, ending, parallel(**sizes), prompts=PROMPTS, cases=CASES)
+    found = decode(trained, SETTINGS, ending, parallel(**sizes), prompts=prompts, cases=CASES)
     for drafts, generations in enumerate(found):
         assert [done.output for done in generations] == [output for output, _ in rows]
         assert [done.accepted for done in generations] == [rounds[drafts] for _, rounds in rows]
     computed = [sum(done.computed for done in generations) for generations in found]
-    assert computed[3] == sum(map(len, PROMPTS)) >= computed[5] + 18 + 2 * 36
+    assert computed[3] == sum(map(len, prompts)) >= computed[5] + 18 + 2 * 36
 
 
 @pytest.mark.parametrize(
@@ -169,7 +174,8 @@ def _exact_distribution(reference, prompt, length, temperature, top_k, top_p, pr
 
 @pytest.mark.parametrize("method", ["greedy", "probabilistic"])
 def test_drafts_leave_the_sampled_distribution_as_it_is(trained, method):
-    drawing, count, prompt = {"temperature": 1.3, "top_k": 3, "top_p": 0.8, "presence_penalty": 0.6}, 1500, _SHARED[:20]
+    drawing = {"temperature": 1.3, "top_k": 3, "top_p": 0.8, "presence_penalty": 0.6}
+    count, prompt = 1500, PROMPTS[4][:20]
     settings = {"generate": drawing | {"max_new_tokens": 4, "batch_size": 1000, "draft_sample_method": method}}
     (generations,) = decode(trained, settings, prompts=[prompt] * count)
     shares = _exact_distribution(Reference(trained["model"]["path"]), prompt, 4, **drawing)
