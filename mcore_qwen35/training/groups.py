@@ -15,6 +15,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.runtime.launch import RENDEZVOUS_VARIABLE, launched_ranks
+from mcore_qwen35.runtime.network import allow_sockets_for, choose_gloo_interface
 
 
 def join_world(device: torch.device, timeout_minutes: float) -> None:
@@ -22,8 +23,10 @@ def join_world(device: torch.device, timeout_minutes: float) -> None:
         return
     backend = "nccl" if device.type == "cuda" else "gloo"
     timeout = timedelta(minutes=timeout_minutes)
-    if (ranks := launched_ranks()) is None:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    ranks = launched_ranks()
+    allow_sockets_for(ranks or 1)
+    choose_gloo_interface(ranks or 1)
+    if ranks is None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
         meeting_place = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
