@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
@@ -32,7 +33,11 @@ class _Send:
 
     def wait(self) -> None:
         if self._in_flight:
-            self._in_flight[0].wait()
+            work, alias = self._in_flight
+            work.wait()
+            if alias.is_cuda:
+                # Only this stream waits. Under the experts' overlap it is not the one that the memory returns to.
+                alias.record_stream(torch.cuda.current_stream())
             self._in_flight = None
 
 
