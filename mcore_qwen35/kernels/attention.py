@@ -13,7 +13,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, documents: Docum
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         output = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=True)
         return output.permute(2, 0, 1, 3)
-    if _has_flash_kernel(query) and not dropout:
+    if has_flash_kernel(query.dtype, query.shape[-1], query.device) and not dropout:
         # This is the operator behind `torch.nn.attention.varlen`, whose own arguments differ between releases.
         bounds, longest = (documents.bounds,) * 2, (max(documents.lengths),) * 2
         rows = (x[:, 0].contiguous() for x in (query, key, value))
@@ -22,7 +22,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, documents: Docum
     return torch.cat([causal_attention(q, k, v, None, dropout) for q, k, v in pieces])
 
 
-def _has_flash_kernel(query: Tensor) -> bool:
-    """Its backward pass for heads of 256 needs the shared memory of an A100, a Hopper or a Blackwell."""
-    fits = query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    return fits and torch.cuda.get_device_capability(query.device) in ((8, 0), (9, 0), (10, 0))
+def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
+    """Its backward pass for heads of 256 needs the shared memory of an A100, a Hopper or a B200 or B300."""
+    fits = device.type == "cuda" and dtype == torch.bfloat16 and head_size % 8 == 0 and head_size <= 256
+    return fits and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0), (10, 3))

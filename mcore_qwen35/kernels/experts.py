@@ -15,7 +15,7 @@ def grouped_linear(x: Tensor, counts: Sequence[int], weights: Tensor) -> Tensor:
     """Multiplies [tokens, in], of which expert e has `counts[e]`, by [experts, out, in] weights."""
     if _has_grouped_kernel(x, weights):
         ends = torch.tensor(list(accumulate(counts)), dtype=torch.int32).to(x.device, non_blocking=True)
-        return _OneGroupedProduct.apply(x, ends, weights)
+        return _OneGroupedProduct.apply(x, ends, weights, 0 in counts)
     return _GroupedLinear.apply(x, list(counts), weights)
 
 
@@ -46,16 +46,21 @@ class _OneGroupedProduct(torch.autograd.Function):
     """torch's own backward pass can't take a gradient that isn't contiguous."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, ends: Tensor, weights: Tensor, has_empty_expert: bool) -> Tensor:
         x = x.contiguous()
         ctx.save_for_backward(x if weights.requires_grad else None, ends, weights)
+        ctx.has_empty_expert = has_empty_expert
         return torch._grouped_mm(x, weights.mT, ends)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
         (x, ends, weights), grad = ctx.saved_tensors, grad.contiguous()
         d_weights = torch._grouped_mm(grad.T, x, ends) if ctx.needs_input_grad[2] else None
-        return torch._grouped_mm(grad, weights, ends), None, d_weights
+        # On Blackwell, some releases of torch leave the gradient of an expert with no tokens unwritten (issue 172439).
+        if d_weights is not None and ctx.has_empty_expert and torch.cuda.get_device_capability(x.device)[0] == 10:
+            is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+            d_weights.masked_fill_(is_empty[:, None, None], 0)
+        return torch._grouped_mm(grad, weights, ends), None, d_weights, None
 
 
 class _GroupedLinear(torch.autograd.Function):

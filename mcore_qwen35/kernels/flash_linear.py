@@ -2,10 +2,8 @@
 
 import functools
 import importlib
-import importlib.util
 from typing import Any
 
-import torch
 from packaging.version import Version
 from torch import Tensor
 
@@ -74,14 +72,3 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def gated_rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor) -> Tensor:
     return functions()["rms_norm_gated"](x=x, g=gate, weight=weight, bias=None, activation="swish", eps=eps)
-
-
-def check_backward_pass() -> None:
-    """The package refuses this too, but only in the first backward pass, once all weights are loaded."""
-    triton = Version(importlib.import_module("triton").__version__)
-    is_faulty = torch.cuda.get_device_capability()[0] == 9 and Version("3.4") <= triton < Version("3.7.1")
-    if is_faulty and not importlib.util.find_spec("tilelang"):
-        raise UserError(
-            f"On Hopper, Triton {triton} miscompiles the backward pass of flash-linear-attention's delta rule. "
-            "Install Triton 3.7.1 or later, or tilelang."
-        )

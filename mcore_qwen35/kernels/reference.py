@@ -37,7 +37,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) 
 
 
 def grouped_linear(x: Tensor, counts: Sequence[int], weights: Tensor) -> Tensor:
-    return torch.einsum("ti,toi->to", x, weights[[expert for expert, count in enumerate(counts) for _ in range(count)]])
+    return torch.cat([tokens @ weight.T for tokens, weight in zip(x.split(list(counts)), weights, strict=True)])
 
 
 def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
@@ -68,15 +68,15 @@ def linear_total_variation(
 def draft_attention(
     query: Tensor, chain: Sequence[tuple[Tensor, Tensor]], documents: Documents | None = None
 ) -> Tensor:
-    outputs = []
-    for t, row in enumerate(query):
-        start = t - int(documents.positions[t]) if documents else 0
-        keys, values = (
-            torch.cat([first[start : t + 1], *(step[t : t + 1] for step in later)]).repeat_interleave(
-                query.shape[2] // first.shape[2], dim=2
-            )
-            for first, *later in zip(*chain, strict=True)
-        )
-        weights = (torch.einsum("bhd,sbhd->sbh", row, keys) * query.shape[-1] ** -0.5).softmax(0)
-        outputs.append(torch.einsum("sbh,sbhd->bhd", weights, values))
-    return torch.stack(outputs)
+    """A row sees its document's rows of the first step up to its own, and its own row of each later step."""
+    row = torch.arange(len(query), device=query.device)
+    start = row - documents.positions if documents else torch.zeros_like(row)
+    is_earlier = (start[:, None] <= row) & (row <= row[:, None])
+    is_own = row == row[:, None]
+    is_seen = torch.cat([is_earlier, *[is_own] * (len(chain) - 1)], dim=1)
+    heads_for_each = query.shape[2] // chain[0][0].shape[2]
+    keys = torch.cat([key for key, _ in chain]).repeat_interleave(heads_for_each, dim=2)
+    values = torch.cat([value for _, value in chain]).repeat_interleave(heads_for_each, dim=2)
+    scores = torch.einsum("tbhd,sbhd->bhts", query, keys) * query.shape[-1] ** -0.5
+    weights = scores.masked_fill(~is_seen, -torch.inf).softmax(-1)
+    return torch.einsum("bhts,sbhd->tbhd", weights, values)

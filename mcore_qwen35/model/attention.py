@@ -16,6 +16,7 @@ from torch import Tensor
 from mcore_qwen35.compat.offload import offloaded
 from mcore_qwen35.compat.versions import core_attention_of, gate_output
 from mcore_qwen35.kernels.draft_attention import draft_attention
+from mcore_qwen35.model.backends import CoreAttention
 from mcore_qwen35.model.context_parallel import to_all_heads, to_whole_sequence
 from mcore_qwen35.model.microbatch import Packing
 
@@ -30,6 +31,11 @@ def core_attention_config(config: TransformerConfig) -> TransformerConfig:
     return seen
 
 
+def uses_te_attention(config: TransformerConfig) -> bool:
+    """`attention_backend: local` puts torch's attention between Transformer Engine's projections."""
+    return config.transformer_impl != "local" and config.attention_backend.name != "local"
+
+
 class GatedAttention(SelfAttention):
     def __init__(
         self,
@@ -39,7 +45,8 @@ class GatedAttention(SelfAttention):
         **kwargs: Any,
     ) -> None:
         def core_attention(config: TransformerConfig, **arguments: Any) -> Any:
-            return submodules.core_attention(config=core_attention_config(config), **arguments)
+            build = submodules.core_attention if uses_te_attention(config) else CoreAttention
+            return build(config=core_attention_config(config), **arguments)
 
         super().__init__(config, replace(submodules, core_attention=core_attention), **kwargs)
         self._rotary_amplitude = rotary_amplitude

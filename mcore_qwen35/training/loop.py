@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,13 +27,15 @@ from mcore_qwen35.training.checkpoint.frozen import FrozenTensors
 from mcore_qwen35.training.checkpoint.saving import Saver
 from mcore_qwen35.training.checkpoint.start import Start, find_start
 from mcore_qwen35.training.checkpoint.state import load_optimizer
+from mcore_qwen35.training.connections import connect_ranks
 from mcore_qwen35.training.garbage import collections_paused
 from mcore_qwen35.training.groups import first_to_differ, host_group, join_world
 from mcore_qwen35.training.guards import memory, not_finite
-from mcore_qwen35.training.guards.stopping import RESUMABLE, StopRequests
+from mcore_qwen35.training.guards.stopping import RESUMABLE, StopRequests, reason_to_stop
+from mcore_qwen35.training.kernel_check import check_kernels
 from mcore_qwen35.training.megatron_config import attention_kernel_of
 from mcore_qwen35.training.monitoring.display import show_layout, training_progress
-from mcore_qwen35.training.monitoring.metrics import MetricsLog
+from mcore_qwen35.training.monitoring.metrics import MetricsLog, wandb_run
 from mcore_qwen35.training.monitoring.speed import peak_tflops, rank_metrics, speed_metrics
 from mcore_qwen35.training.monitoring.timeline import iteration_to_measure, timed
 from mcore_qwen35.training.settings import Settings, megatron_settings
@@ -65,17 +68,23 @@ def train(
         if device.type == "cuda":
             _introduce_gpu(run, settings, device)
         NOW.explain_memory = memory.while_building
+        iterations_done = resumed.manifest.iteration if resumed else 0
+        if run.config.train.check_kernels and data.train and iterations_done < run.train_iters:
+            _check_kernels_together(run, settings, device, group)
         if run.open_keys:
             run = settle(run, data.train, device)
             settings = megatron_settings(run, device.type)
+            attention_kernel_of(run, settings.transformer, device)
         _introduce(run, settings, data, device)
-        trainer, saver = _start_trainer(run, settings, start, data, device, group)
-        stop.listen()
-        try:
-            stopped_by = _iterate(trainer, data, saver, stop, group)
-        except NotFiniteError as error:
-            saver.wait()
-            raise not_finite.explain(trainer, error, group) from None
+        with wandb_run(run) as wandb:
+            trainer, saver = _start_trainer(run, settings, start, data, device, group)
+            stop.listen()
+            trainer.pipeline.stop_votes = stop.votes
+            try:
+                stopped_by = _iterate(trainer, data, saver, wandb, group)
+            except NotFiniteError as error:
+                saver.wait()
+                raise not_finite.explain(trainer, error, group) from None
         if stopped_by:
             say(f"Stopped by {stopped_by} after iteration {trainer.iteration}. The same command resumes the run.")
         if stopped_by and global_rank() == 0:
@@ -86,15 +95,13 @@ def train(
     return RESUMABLE if stopped_by else 0
 
 
-def _iterate(
-    trainer: Trainer, data: Datasets, saver: Saver, stop: StopRequests, group: dist.ProcessGroup
-) -> str | None:
+def _iterate(trainer: Trainer, data: Datasets, saver: Saver, wandb: Any, group: dist.ProcessGroup) -> str | None:
     """Trains to the last iteration, or to a request to stop, which it returns. Either way it ends with a checkpoint."""
     run, section, stopped_by = trainer.run, trainer.run.config.train, None
     detailed, on_gpu = iteration_to_measure(run, trainer.iteration), trainer.pipeline.device.type == "cuda"
     peak = peak_tflops(run, trainer.pipeline.device)
     with (
-        contextlib.closing(MetricsLog(run, trainer.iteration)) as log,
+        contextlib.closing(MetricsLog(run, trainer.iteration, wandb)) as log,
         training_progress(run, trainer.iteration) as show,
     ):
         if global_rank() == 0:
@@ -114,7 +121,7 @@ def _iterate(
                 metrics |= trainer.validate(data.valid)
             log.write(metrics)
             show(metrics)
-            stopped_by = None if is_last else stop.reason(group)
+            stopped_by = None if is_last else reason_to_stop(trainer.pipeline.summed_stop_votes)
             saver.raise_if_failed()
             if _is_due(trainer.iteration, section.save_interval):
                 log.sync()
@@ -157,9 +164,20 @@ def _start_trainer(
     return trainer, saver
 
 
-def _warm_up_together(trainer: Trainer, samples: Sequences, group: dist.ProcessGroup) -> None:
-    note("Warming up: all stages compile their kernels side by side, which takes minutes on a node with no cache")
+def _check_kernels_together(run: Run, settings: Settings, device: torch.device, group: dist.ProcessGroup) -> None:
+    if device.type == "cuda":
+        note("Compiling the kernels and checking their numbers, which takes minutes on a node with no cache")
     started = time.perf_counter()
+    check_kernels(run, settings.transformer, device)
+    dist.barrier(group)
+    if device.type == "cuda":
+        note(f"The kernels agree with their references ({time.perf_counter() - started:.0f} s)")
+
+
+def _warm_up_together(trainer: Trainer, samples: Sequences, group: dist.ProcessGroup) -> None:
+    note("Warming up: all stages compile their remaining kernels side by side")
+    started = time.perf_counter()
+    connect_ranks(trainer)
     warm_up(trainer, samples)
     torch.cuda.empty_cache()  # Triton's tuning leaves its own buffers there.
     dist.barrier(group)

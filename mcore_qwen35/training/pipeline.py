@@ -54,6 +54,9 @@ class Pipeline:
         self._group_size, self._last_count = self.config.microbatch_group_size_per_vp_stage, 0
         self._prefetched: dict[int, list[MicroBatch]] = {}
         self.routing = RoutingStatistics(run, self.config, stages)
+        # A request to stop travels with the losses, so that it costs no collective of its own.
+        self.stop_votes: Callable[[], list[int]] = list
+        self.summed_stop_votes = np.zeros(0)
         if settings.ddp.overlap_grad_reduce:
             self.config.no_sync_func = self._one_for_each_chunk([chunk.no_sync for chunk in self.chunks])
 
@@ -68,17 +71,19 @@ class Pipeline:
                 following = first + self.run.sizes.after(first).global_batch
                 self._prefetched = {following: self.inputs(samples, following, repeat=True)}
 
+        microbatches = self._prefetched.pop(first, None) or self.inputs(samples, first, repeat=True)
+        # This all-reduce comes before the gather of the weights, behind which it would wait on the group's stream.
+        counts = self._count_tokens(microbatches)
         for chunk in self.chunks:
             chunk.train()
             chunk.zero_grad_buffer()
             # Left to its first forward pass, each stage's gather would start only once the stage before had ended its.
             if chunk.ddp_config.overlap_param_gather and chunk.ddp_config.align_param_gather:
                 chunk.start_param_sync()
-        microbatches = self._prefetched.pop(first, None) or self.inputs(samples, first, repeat=True)
         if self.config.fine_grained_activation_offloading and self._last_count not in (0, len(microbatches)):
             offload.forget_order()
         self._last_count = len(microbatches)
-        return self._run(microbatches, forward_only=False, before_waiting=make_next)
+        return self._run(microbatches, counts, forward_only=False, before_waiting=make_next)
 
     @torch.no_grad()
     def forward(self, samples: Sequences, first: int, repeat: bool = False) -> Totals:
@@ -86,8 +91,9 @@ class Pipeline:
         self.gather_parameters()
         for chunk in self.chunks:
             chunk.eval()
+        microbatches = self.inputs(samples, first, repeat)
         with offload.paused(self.config):
-            return self._run(self.inputs(samples, first, repeat), forward_only=True)
+            return self._run(microbatches, self._count_tokens(microbatches), forward_only=True)
 
     def gather_parameters(self) -> None:
         """With `overlap_param_gather`, a rank has only its own share of a step's update until the next forward pass."""
@@ -114,8 +120,22 @@ class Pipeline:
             )
         return microbatches
 
+    def _count_tokens(self, microbatches: list[MicroBatch]) -> list[int]:
+        """Returns the global batch's tokens, its squared document lengths, and then each loss's targets."""
+        counts = []
+        for inputs in microbatches:
+            targets = [inputs.lm_targets, *(step.targets for step in inputs.drafts)]
+            counts.append([inputs.real_tokens, inputs.attended, *(len(each.rows) for each in targets)])
+        totals = torch.tensor(counts).sum(0).to(self.device, non_blocking=True)
+        dist.all_reduce(totals, group=self.groups.dp_cp)
+        return totals.tolist()
+
     def _run(
-        self, microbatches: list[MicroBatch], forward_only: bool, before_waiting: Callable[[], None] = lambda: None
+        self,
+        microbatches: list[MicroBatch],
+        counts: list[int],
+        forward_only: bool,
+        before_waiting: Callable[[], None] = lambda: None,
     ) -> Totals:
         sizes, drafter, number = self.run.sizes, self.run.drafter, len(microbatches)
         if len(self.chunks) > 1:  # A step of a ramp-up may have too few micro-batches for the usual groups.
@@ -123,14 +143,7 @@ class Pipeline:
             self.config.microbatch_group_size_per_vp_stage = (
                 self._group_size if fits else choose_group_size(number, sizes.pp)
             )
-        counts = [
-            (inputs.real_tokens, inputs.attended, *(len(each.rows) for each in (inputs.lm_targets, *drafted)))
-            for inputs in microbatches
-            for drafted in [[step.targets for step in inputs.drafts]]
-        ]
-        totals = torch.tensor(counts).sum(0).to(self.device, non_blocking=True)
-        dist.all_reduce(totals, group=self.groups.dp_cp)
-        tokens, attended, *targets = totals.tolist()
+        tokens, attended, *targets = counts
 
         # Each loss is a mean over the global batch's targets. Megatron goes on to average over micro-batches and DP.
         averaged_over = number * sizes.dp
@@ -166,7 +179,8 @@ class Pipeline:
         is_first = self.groups.tp.rank() == 0
         parts = sums * is_first, meter.sums * is_first, self.routing.take(self.device, averaged_over)
         before_waiting()
-        losses, acceptance, routing = _summed_over_ranks(parts)
+        votes = torch.tensor(self.stop_votes(), dtype=torch.float64).to(self.device, non_blocking=True)
+        losses, acceptance, routing, self.summed_stop_votes = _summed_over_ranks([*parts, votes])
         return Totals(losses, np.array(targets), acceptance, routing, tokens, attended)
 
     def boundary_shape(self, names: tuple[str, ...], inputs: MicroBatch) -> tuple[int, int, int]:

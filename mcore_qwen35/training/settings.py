@@ -42,8 +42,6 @@ def megatron_settings(run: Run, device_type: str) -> Settings:
     transformer = transformer_config(run, backend, device_type)
     if uses_flash_linear(transformer, device_type):
         flash_linear.functions()
-        if not run.placement.frozen_trunk:
-            flash_linear.check_backward_pass()
     optimizer = typed_fields("optimizer", passthrough(run.config)["optimizer"])
     ddp = typed_fields("ddp", run.config.ddp)
     if optimizer.get("use_precision_aware_optimizer") and not is_installed("transformer_engine"):

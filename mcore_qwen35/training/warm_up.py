@@ -5,13 +5,17 @@ once the stage before had finished, and the last ones would wait for longer than
 """
 
 import gc
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.pipeline_parallel.utils import set_streams
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
 
 from mcore_qwen35.compat import offload
@@ -42,7 +46,7 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
                 shape = pipeline.boundary_shape(stage.plan.receives, inputs)
                 received = torch.randn(shape, dtype=stage.config.pipeline_dtype, device=losses.device).requires_grad_()
             stage.set_input_tensor([received])
-            with chunk.no_sync(), offload.paused(stage.config):
+            with chunk.no_sync(), offload.paused(stage.config), _meeting_before_deep_ep(stage):
                 _both_passes(stage, microbatch=inputs, accumulator=accumulator)
         meter.settle()
     for chunk in pipeline.chunks:
@@ -54,6 +58,31 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
     reset_fp8_state(trainer)
     gc.collect()
     gc.freeze()  # What lives now lives to the end, and later collections need not look at it.
+
+
+@contextmanager
+def _meeting_before_deep_ep(stage: ModelChunk) -> Iterator[None]:
+    """In the block, an expert group's ranks wait for each other before each dispatch and combine, in both passes.
+
+    DeepEP gives up on a peer after 100 s, and a node that compiles is later than that behind one that has a cache.
+    """
+    layers = [module for module in stage.modules() if isinstance(module, MoELayer)]
+    with ExitStack() as restore:
+        for layer in layers if stage.config.moe_token_dispatcher_type == "flex" else ():
+            dispatcher = layer.token_dispatcher
+            for name in ("token_dispatch", "token_combine"):
+                setattr(dispatcher, name, partial(_after_a_barrier, dispatcher.tp_ep_group, getattr(dispatcher, name)))
+                restore.callback(delattr, dispatcher, name)
+        yield
+
+
+def _after_a_barrier(group: dist.ProcessGroup, all_to_all: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    dist.barrier(group, device_ids=[torch.cuda.current_device()])
+    result = all_to_all(*args, **kwargs)
+    tokens = result[0] if isinstance(result, tuple) else result
+    if tokens.grad_fn is not None:
+        tokens.grad_fn.register_prehook(lambda _: dist.barrier(group, device_ids=[torch.cuda.current_device()]))
+    return result
 
 
 def _meter_of_last_chain(inputs: MicroBatch, device: torch.device) -> AcceptanceMeter:

@@ -196,6 +196,21 @@ def with_a_recording_wandb(folder):
     sys.modules["wandb"] = types.SimpleNamespace(init=init)
 
 
+def with_a_wandb_that_refuses_the_key():
+    from mcore_qwen35.bridge.bridge import Bridge
+
+    def init(**_):
+        raise ConnectionError("the API key is not valid")
+
+    sys.modules["wandb"] = types.SimpleNamespace(init=init, Error=ConnectionError)
+    Bridge.load_weights = lambda *_: sys.exit("the weights were loaded first")
+
+
+def test_a_bad_wandb_key_is_found_before_the_weights_load(base, tmp_path):
+    result = command("train", base(), into(tmp_path, wandb_project="mine"), prepare=with_a_wandb_that_refuses_the_key)
+    result.assert_refused("output.wandb_project: the API key is not valid")
+
+
 def test_epochs_set_the_length_and_wandb_follows_one_run_through_a_resume(base, tmp_path):
 
     for epochs in (0.2, 0.5):  # of 60 rows, 8 a step

@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mcore_qwen35 import UserError
-from mcore_qwen35.kernels import cross_entropy, flash_linear, reference
+from mcore_qwen35.kernels import cross_entropy, reference
 from mcore_qwen35.kernels.attention import causal_attention
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.experts import grouped_linear
@@ -97,20 +96,25 @@ def test_experts_are_one_grouped_product_where_torch_has_one(rows, launches):
     assert max(map(relative_error, found, (output.detach(), *torch.autograd.grad(output.sum(), leaves)))) < 2e-2
 
 
-def with_triton(version):
-    import triton
+def gradient_of_empty_experts_on_a_faulty_blackwell():
+    grouped_mm = torch._grouped_mm
 
-    triton.__version__ = version
-    try:
-        flash_linear.check_backward_pass()
-    except UserError as error:
-        return str(error)
+    def leaving_empty_groups_unwritten(left, right, ends):
+        output = grouped_mm(left, right, ends)
+        if output.dim() == 3:
+            output[ends.diff(prepend=ends.new_zeros(1)) == 0] = torch.nan
+        return output
+
+    torch._grouped_mm = leaving_empty_groups_unwritten
+    torch.cuda.get_device_capability = lambda device=None: (10, 0)
+    _, (_, _, d_weights) = grouped(torch.randn(6, 16).bfloat16(), [0, 5, 0, 1], torch.randn(4, 8, 16).bfloat16())
+    return d_weights
 
 
-@pytest.mark.te
-def test_a_triton_that_miscompiles_the_delta_rule_on_hopper_is_refused_at_start_up():
-    assert "Install Triton 3.7.1" in on_one_rank(with_triton, "3.6.0")
-    assert on_one_rank(with_triton, "3.7.1") is None
+@pytest.mark.gpu
+def test_an_expert_with_no_tokens_gets_a_zero_gradient_where_torch_leaves_it_unwritten():
+    d_weights = on_one_rank(gradient_of_empty_experts_on_a_faulty_blackwell)
+    assert not d_weights[::2].any() and d_weights[1::2].isfinite().all() and d_weights[1::2].any()
 
 
 def attended(tensors, lengths):

@@ -50,8 +50,7 @@ def test_cuda_environment_is_set_unless_the_user_or_a_setting_says_otherwise(
 
 
 def record_events(folder):
-    """Writes down, in order, each new kind of Triton launch, each send, each emptying of the cache, steps and saves."""
-    import torch.distributed as dist
+    """Writes down, in order, each new kind of Triton launch, each emptying of the cache, steps and saves."""
     from triton.runtime.interpreter import GridExecutor
 
     from mcore_qwen35.training import loop, trainer
@@ -79,7 +78,7 @@ def record_events(folder):
         return run(executor, *args, **kwargs)
 
     GridExecutor.__call__ = launch
-    announcing(torch.cuda, "empty_cache"), announcing(dist, "batch_isend_irecv"), announcing(loop, "load_optimizer")
+    announcing(torch.cuda, "empty_cache"), announcing(loop, "load_optimizer")
     announcing(trainer.Trainer, "step"), announcing(saving, "pieces_on_host")
 
 
@@ -100,7 +99,7 @@ def test_every_stage_compiles_all_its_kernels_before_any_waits_for_another(start
     console, events = started
     for own in events:
         assert own.count("compile") > 10
-        assert "compile" not in own[min(own.index("step"), own.index("batch_isend_irecv")) :]
+        assert "compile" not in own[own.index("step") :]
     assert console.count("Warming up: all stages compile") == 1 and "Warmed up in" in console
 
 
@@ -150,6 +149,26 @@ def test_unfused_attention_is_refused_unless_it_is_asked_for(base, tmp_path):
     assert "Stage" not in refused.out
     asked = command("train", document, {"megatron": {"attention_backend": "unfused"}}).succeeded()
     assert "Attention runs on Transformer Engine's unfused kernel" in asked.err
+
+
+def without_cudnn_attention():
+    """As on a B200 whose cuDNN is too old for packed heads of 256."""
+    import transformer_engine_torch as tex
+
+    hide("fla")
+    tex.get_fused_attn_backend = lambda *_: (tex.NVTE_Fused_Attn_Backend.NVTE_No_Backend, "this cuDNN is too old")
+
+
+@pytest.mark.te
+def test_where_transformer_engine_has_no_fused_attention_torch_s_trains_and_the_checkpoint_is_the_same(base, tmp_path):
+    document = merged(base(layers=(ATTENTION,), moe=False), SHORT, ENGINE)
+    fused = command("train", document, into(tmp_path / "cudnn"), prepare=functools.partial(hide, "fla")).succeeded()
+    other = command("train", document, into(tmp_path / "torch"), prepare=without_cudnn_attention).succeeded()
+    assert "Attention runs on cuDNN" in fused.err and "Attention runs on torch's flash kernel" in other.err
+    (expected,), (found,) = read_metrics(tmp_path / "cudnn"), read_metrics(tmp_path / "torch")
+    for name in ("lm_loss", "mtp_loss", "grad_norm"):
+        assert found[name] == pytest.approx(expected[name], rel=2**-7)
+    assert read_checkpoint(tmp_path / "torch").keys() == read_checkpoint(tmp_path / "cudnn").keys()
 
 
 def _settings_or_error(document, prepare):

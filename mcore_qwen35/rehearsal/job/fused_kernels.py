@@ -110,7 +110,7 @@ def stand_in_for_flash_linear() -> None:
     """Call it once Megatron is imported, which would look inside the package."""
     sys.modules["fla"] = package = ModuleType("fla")
     vars(package).update(__version__="0.6.2")
-    vars(flash_linear).update(functions=lambda: _FLASH_LINEAR, check_backward_pass=lambda: None)
+    vars(flash_linear).update(functions=lambda: _FLASH_LINEAR)
 
 
 def count_the_delta_rule() -> None:

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from typing import Any
+from collections.abc import Iterable
 
 import psutil
 
@@ -32,11 +32,13 @@ class StopRequests:
             raise KeyboardInterrupt
         self._signal = number
 
-    def reason(self, group: Any) -> str | None:
-        """All ranks call it, so that they stop after the same iteration."""
-        import torch
+    def votes(self) -> list[int]:
+        """Returns this rank's 0 or 1 for each reason to stop. A step sums them over ranks along with its losses."""
+        is_late = self._deadline is not None and time.time() > self._deadline
+        return [*(int(self._signal == number) for number in STOP_SIGNALS), int(is_late)]
 
-        flags = torch.tensor([self._signal, self._deadline is not None and time.time() > self._deadline])
-        torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX, group)
-        number, late = flags.tolist()
-        return signal.Signals(number).name if number else "train.exit_duration_in_mins" if late else None
+
+def reason_to_stop(summed_votes: Iterable[float]) -> str | None:
+    """All ranks have the same sums, so they stop after the same iteration."""
+    reasons = [*(number.name for number in STOP_SIGNALS), "train.exit_duration_in_mins"]
+    return next((reason for reason, votes in zip(reasons, summed_votes, strict=False) if votes), None)

@@ -1,9 +1,10 @@
 """metrics.jsonl, and TensorBoard and Weights & Biases where they are asked for."""
 
+import contextlib
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 from mcore_qwen35.compat.packages import is_installed
@@ -16,6 +17,19 @@ def check_loggers(run: Run) -> None:
     for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
         if getattr(run.config.output, key) and not is_installed(package):
             raise UserError(f"output.{key} needs the {package} package: pip install {package}.")
+
+
+@contextlib.contextmanager
+def wandb_run(run: Run) -> Iterator[Any]:
+    """Yields the Weights & Biases run, or None. Enter it before the weights load, so that a bad key wastes no load."""
+    if global_rank() != 0 or not run.config.output.wandb_project:
+        yield None
+        return
+    logged = _start_wandb(run)
+    try:
+        yield logged
+    finally:
+        logged.finish()
 
 
 def _start_wandb(run: Run) -> Any:
@@ -44,10 +58,10 @@ def _start_wandb(run: Run) -> Any:
 class MetricsLog:
     """Only the first rank writes. Rows past `iteration`, from work that no checkpoint kept, move to a side file."""
 
-    def __init__(self, run: Run, iteration: int) -> None:
+    def __init__(self, run: Run, iteration: int, wandb: Any = None) -> None:
         self._file = (run.output_dir / "metrics.jsonl").open("a+b") if global_rank() == 0 else None
         self._tensorboard: Any = None
-        self._wandb = _start_wandb(run) if self._file and run.config.output.wandb_project else None
+        self._wandb = wandb
         if self._file:
             end = self._file.seek(_end_of(self._file, iteration))
             if dropped := self._file.read():
@@ -80,8 +94,6 @@ class MetricsLog:
     def close(self) -> None:
         for writer in filter(None, (self._file, self._tensorboard)):
             writer.close()
-        if self._wandb:
-            self._wandb.finish()
 
 
 def _end_of(file: BinaryIO, iteration: int) -> int:

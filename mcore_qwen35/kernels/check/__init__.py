@@ -1,0 +1,1 @@
+"""Holds the kernels against their references, on this device and at a job's sizes."""
