@@ -61,7 +61,7 @@ benchmark: .venv/stamp
 
 # In the environment that you train in, not in one of ours.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m mcore_qwen35 gpu-check
 
 docs: .venv/stamp
 	$(BIN)/python scripts/configuration_page.py > docs/configuration.md

@@ -45,5 +45,3 @@ LONG_CHAT = BENCHMARK | {
     "moe_intermediate_size": 96,
     "shared_expert_intermediate_size": 96,
 }
-# Four layers of the 35B with a quarter of its experts: transformers' full logits and Adam fit one 80 GB GPU.
-ONE_GPU = RELEASES["Qwen3.5-35B-A3B"] | {"num_hidden_layers": 4, "num_experts": 64}

@@ -76,11 +76,21 @@ def test_the_library_pages_code_runs(tmp_path):
 
 
 def shown_commands(page):
-    """Those of one process. Other tests run torchrun, the tutorial, and `check` on every file in configs/."""
+    """Those of one process. Other tests run torchrun, the tutorial, `gpu-check`, and `check` on configs/."""
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
     lines = [shlex.split(line, comments=True) for block in blocks for line in block.replace("\\\n", "").splitlines()]
     ours = [words[1:] for words in lines if words[:1] == ["mcore-qwen35"]]
+    ours = [words for words in ours if words[0] != "gpu-check"]
     return [words for words in ours if not (words[0] == "check" and words[1].startswith("configs/"))]
+
+
+def test_the_options_that_pages_give_gpu_check_exist():
+    from mcore_qwen35.cli.main import _parser
+
+    lines = [
+        line for page in PAGES for line in re.findall(r"^mcore-qwen35 (gpu-check.*)", page.read_text(), re.MULTILINE)
+    ]
+    assert len([_parser().parse_args(shlex.split(line, comments=True)) for line in lines]) > 3
 
 
 def _run_in(folder, words):

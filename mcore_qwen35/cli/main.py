@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mcore_qwen35 import __version__
-from mcore_qwen35.cli import plan, prepare
+from mcore_qwen35.cli import gpu_check, plan, prepare
 from mcore_qwen35.cli.rows import add_row_options
 from mcore_qwen35.config.loading import UnknownKeysError
 from mcore_qwen35.config.schema import OptimizerSection
@@ -56,21 +56,27 @@ def _parser() -> argparse.ArgumentParser:
     prepare.add_options(
         command("prepare", "Tokenise the data ahead of time, show samples, or write Megatron's .bin and .idx.")
     )
+    description = "Check that training on this node gives transformers' numbers, on small models or on your own."
+    gpu_check.add_options(commands.add_parser("gpu-check", help=description, description=description))
     return parser
 
 
 def run_command(words: Sequence[str]) -> int:
     parser = _parser()
     arguments, later = parser.parse_known_args(words)
-    if flags := [word for word in later if word.startswith("-")]:
-        parser.error(f"unknown option {flags[0]}. Settings are given as section.key=value.")
-    arguments.overrides = [*arguments.overrides, *later]  # those that follow an option
+    if "overrides" in arguments:
+        if flags := [word for word in later if word.startswith("-")]:
+            parser.error(f"unknown option {flags[0]}. Settings are given as section.key=value.")
+        arguments.overrides = [*arguments.overrides, *later]  # those that follow an option
+    elif later:
+        parser.error(f"{arguments.command} takes no {later[0]}. See `mcore-qwen35 {arguments.command} --help`.")
     arguments.words = words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     show_notes()
     try:
-        status: int = importlib.import_module(f"mcore_qwen35.cli.{arguments.command}").run(arguments)
+        module = importlib.import_module(f"mcore_qwen35.cli.{arguments.command.replace('-', '_')}")
+        status: int = module.run(arguments)
     except UnknownKeysError as error:
         if arguments.command in ("train", "check"):
             error.lines += _unknown_to_megatron(error.document)

@@ -103,10 +103,14 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def import_megatron() -> None:
+def quieten_imports() -> None:
     # transformers imports torchao where it is installed, and that warns as it loads.
     for name in ("megatron", "torch.utils.cpp_extension", "torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def import_megatron() -> None:
+    quieten_imports()
     with quietly():
         for module in ("core", "core.optimizer", "core.models.backends", "core.transformer.multi_token_prediction"):
             importlib.import_module(f"megatron.{module}")

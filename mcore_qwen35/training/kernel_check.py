@@ -39,7 +39,7 @@ def check_kernels(run: Run, config: TransformerConfig, device: torch.device) -> 
     needed = {name for stage in _own_stages(run) for name in _kernels_of(stage, run, config)}
     for name in KERNELS:
         if name in needed:
-            # Under a frozen model GDN has no backward pass, which flash-linear-attention refuses with some Tritons.
+            # A frozen model's GDN has no backward pass, and a fault in that must not stop its job.
             backward = not (run.placement.frozen_trunk and name in GDN_KERNELS)
             _require_right(name, setup, backward)
     if device.type == "cuda":

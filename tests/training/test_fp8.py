@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 
-from benchmarks import gpu_parity
-from benchmarks.gpu_cases import LOSS_TOLERANCES
+from mcore_qwen35.gpu_check import parity
 from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics
 from tests.support.compare import assert_close
 from tests.support.device import hide
-from tests.support.scenarios import merged, parallel
+from tests.support.reference import Reference
+from tests.support.scenarios import make_run, merged, parallel
 from tests.support.tiny import ATTENTION, GDN, ragged_rows, write_rows
 
 pytestmark = pytest.mark.te
@@ -46,22 +46,23 @@ def job(model_folder, tmp_path_factory):
         "data": {"train": rows, "seq_length": 32},
         "train": {"global_batch_size": 2},
         "megatron": {"fp8": "hybrid"},
-        "optimizer": {"lr": gpu_parity.LEARNING_RATES["bfloat16"]},
+        "optimizer": {"lr": parity.LEARNING_RATES["bfloat16"]},
     }
-    return merged(gpu_parity.SETTINGS, own)
+    return merged(parity.SETTINGS, own)
 
 
 @pytest.mark.versions
 def test_tensorwise_follows_transformers_to_within_eight_bits(job, tmp_path):
     document = merged(job, {"megatron": {"fp8_recipe": "tensorwise"}}, parallel(tp=2, ep=2))
-    exact = gpu_parity.transformers_steps(job["model"]["path"], ROWS, "bfloat16")
-    found = gpu_parity.named_as_transformers(gpu_parity.our_steps(launch, tmp_path, document, (1, 3)), document, exact)
+    exact = parity.transformers_steps(Reference(job["model"]["path"]), ROWS, "bfloat16")
+    steps = parity.our_steps(launch, tmp_path, document, (1, 3))
+    found = parity.named_as_transformers(steps, make_run(document).architecture, exact)
     ours, theirs = (
         torch.cat([steps.gradients[1][name].flatten() for name in exact.weights]) for steps in (found, exact)
     )
     # So narrow a model magnifies rounding: transformers' own bf16 gradient is 3% off.
     assert 2**-4 < (ours - theirs).norm() / theirs.norm() < 2**-1
-    assert found.losses == pytest.approx(exact.losses, rel=LOSS_TOLERANCES["FP8"])
+    assert found.losses == pytest.approx(exact.losses, rel=parity.LOSS_LIMITS["FP8"])
     assert exact.losses[0] / exact.losses[2] > 1.2  # so a step on cached weights would fail that
 
 

@@ -6,12 +6,13 @@ import importlib.metadata
 import pytest
 import torch
 
-from benchmarks import gpu_parity
+from mcore_qwen35.gpu_check import parity
 from tests.support.commands import command, read_safetensors
 from tests.support.compare import assert_close, assert_same_training
 from tests.support.device import hide
 from tests.support.ranks import RankError
-from tests.support.scenarios import merged, parallel, train
+from tests.support.reference import Reference
+from tests.support.scenarios import make_run, merged, parallel, train
 from tests.support.tiny import ATTENTION, GDN, ragged_rows, write_rows
 
 ENGINE = {"model": {"backend": "transformer_engine"}}
@@ -34,15 +35,15 @@ def job(model_folder, tmp_path_factory):
 
 @functools.cache
 def theirs(path, run_dtype="float32", dtype=torch.float32):
-    return gpu_parity.transformers_steps(path, ROWS, run_dtype, dtype)
+    return parity.transformers_steps(Reference(path, dtype), ROWS, run_dtype)
 
 
 def ours(folder, document, stops, prepare=None):
     def launch(document):
         command("train", document, prepare=prepare, timeout=600).succeeded()
 
-    steps = gpu_parity.our_steps(launch, folder, document, stops)
-    return gpu_parity.named_as_transformers(steps, document, theirs(document["model"]["path"]))
+    steps = parity.our_steps(launch, folder, document, stops)
+    return parity.named_as_transformers(steps, make_run(document).architecture, theirs(document["model"]["path"]))
 
 
 @pytest.mark.te
@@ -74,18 +75,8 @@ def test_three_steps_with_a_resume_and_an_export_equal_transformers(job, tmp_pat
 def test_the_torch_backend_with_apex_and_overlapped_gathers_equals_transformers(job, tmp_path):
     own = {"model": {"backend": "torch"}, "ddp": {"overlap_param_gather": True}, "train": {"async_save": True}}
     document = merged(job(layers=(GDN, ATTENTION)), own, parallel("Et|tmL", ep=2), PACKED)
-    findings = gpu_parity.compare(ours(tmp_path, document, (2, 3)), theirs(document["model"]["path"]), 1e-5, 1e-4)
-    assert findings["passed"], findings
-
-
-def with_small_tensors_pooled(steps):
-    """The ratio of two rounding errors means little over 32 elements or fewer. The fp32 tests hold those one by one."""
-    pooled = {}
-    for step, tensors in steps.gradients.items():
-        small = sorted(name for name in tensors if tensors[name].numel() <= 32)
-        pooled[step] = {name: tensors[name] for name in tensors.keys() - small}
-        pooled[step]["small tensors"] = torch.cat([tensors[name].float().flatten() for name in small])
-    return gpu_parity.Steps(steps.losses, pooled)
+    findings = parity.compare(ours(tmp_path, document, (2, 3)), theirs(document["model"]["path"]), 1e-5, 1e-4)
+    assert findings.passed, findings
 
 
 @pytest.mark.te
@@ -109,9 +100,8 @@ def test_bf16_is_within_three_times_transformers_own_error(job, tmp_path, sizes,
     )
     document = merged(model, ENGINE, {"model": {"dtype": "bfloat16"}}, sizes, data)
     exact, narrow = (theirs(document["model"]["path"], "bfloat16", dtype) for dtype in (torch.float32, torch.bfloat16))
-    found, exact, narrow = map(with_small_tensors_pooled, (ours(tmp_path, document, (2, 3), prepare), exact, narrow))
-    findings = gpu_parity.compare(found, exact, 2**-7, narrow)
-    assert findings["passed"], findings
+    findings = parity.compare(ours(tmp_path, document, (2, 3), prepare), exact, 2**-7, narrow)
+    assert findings.passed, findings
 
 
 def leave_positions_on_the_host():
@@ -138,7 +128,7 @@ def test_a_tensor_left_on_the_host_stops_the_run(job):
 def test_swapped_gate_and_up_halves_in_the_fused_call_fail_the_comparison(job, tmp_path):
     document = merged(job(layers=(ATTENTION,)), ENGINE, PACKED)
     found, exact = ours(tmp_path, document, (3,), swap_gate_and_up), theirs(document["model"]["path"])
-    assert gpu_parity.compare(found, exact, 1e-4, 1e-4)["worst_gradient"]["error"] > 0.1
+    assert parity.compare(found, exact, 1e-4, 1e-4).figures["worst_gradient"]["error"] > 0.1
 
 
 def send_the_output_itself():

@@ -96,15 +96,24 @@ def test_transformer_engine_s_kernels_pass_and_a_gradient_for_an_empty_expert_do
     assert "Transformer Engine's grouped GEMM kernel is wrong: the gradient of the weights" in message
 
 
-def on_a_triton_that_flash_linear_attention_refuses():
-    from fla.ops.common import chunk_o
-
-    chunk_o.TRITON_ABOVE_3_7_1 = False
+def with_a_wrong_flash_linear_attention():
+    with_a_wrong_gradient("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")
 
 
 @pytest.mark.te
 @pytest.mark.fla
-def test_a_kernel_that_refuses_to_run_is_named_with_its_own_reason(base):
+def test_flash_linear_attention_s_wrong_delta_rule_is_named_with_triton_s_version(base):
     document = merged(base(layers=(GDN,), linear_num_key_heads=1, linear_num_value_heads=1), BF16)
-    message = on_one_rank(_what_the_check_says, document, on_a_triton_that_flash_linear_attention_refuses)
-    assert "flash-linear-attention's delta rule kernel failed with RuntimeError" in message and "Hopper" in message
+    message = on_one_rank(_what_the_check_says, document, with_a_wrong_flash_linear_attention)
+    assert "flash-linear-attention's delta rule kernel is wrong" in message and "triton 3." in message
+
+
+def with_a_convolution_that_raises():
+    from mcore_qwen35.kernels import causal_conv
+
+    causal_conv.causal_conv = lambda *_: 1 / 0
+
+
+def test_a_kernel_that_raises_is_named_with_its_own_reason(base):
+    message = on_one_rank(_what_the_check_says, base(), with_a_convolution_that_raises)
+    assert "convolution kernel failed with ZeroDivisionError: division by zero" in message

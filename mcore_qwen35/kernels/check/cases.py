@@ -27,8 +27,6 @@ from mcore_qwen35.kernels.check.comparison import Comparison
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.draft_attention import draft_attention
 
-# Two documents of these tokens: one that ends inside a chunk of 64, and one that carries its state over two edges.
-_CHECKED_TOKENS = 160
 # The first, a middle and the last expert have no token.
 _TOKENS_OF_EXPERTS = (0, 37, 1, 0, 130, 8, 0)
 # The loss's own kernel sees only logits, so a narrow hidden state checks it as well as the model's would.
@@ -52,6 +50,8 @@ class KernelSetup:
     uses_flash_linear: bool = False
     uses_te_attention: bool = False
     uses_te_experts: bool = False
+    # They make two documents: one that ends inside a chunk of 64, and one that carries its state over two edges.
+    checked_tokens: int = 160
 
 
 class _Inputs:
@@ -62,7 +62,7 @@ class _Inputs:
         self._generator = torch.Generator().manual_seed(0)
         self._batch = 1 if setup.packed else setup.micro_batch
         self._job_length = setup.seq_length * (setup.micro_batch if setup.packed else 1)
-        self.length = min(_CHECKED_TOKENS, self._job_length)
+        self.length = min(setup.checked_tokens, self._job_length)
         self._lengths = [self.length // 8, self.length - self.length // 8]
         self.documents = self._documents(self._lengths)
 
