@@ -29,7 +29,7 @@ def add_options(parser: ArgumentParser) -> None:
         "--report", type=Path, default=Path("gpu-check.json"), metavar="FILE", help="default: gpu-check.json"
     )
     parser.add_argument(
-        "--jobs", type=_positive, metavar="N", help="cases to run at once; default: up to 4 on a GPU, and 1 without"
+        "--jobs", type=_positive, metavar="N", help="cases to run at once; default: up to 8 on a GPU, and 1 without"
     )
     parser.add_argument(
         "--timeout", type=_positive, default=900, metavar="SECONDS", help="for each launch of a case; default: 900"

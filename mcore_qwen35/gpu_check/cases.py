@@ -63,26 +63,19 @@ _FEATURES: dict[str, Config] = {
     "DFlash": {"train": {"trainable": "dflash"}},
     "images": {"train": {"trainable": {"vision": "full"}}},
 }
-_KERNELS_OF_TE = ("attention", "grouped GEMM")
-_FIRST_KERNELS = ("delta rule", "attention", "grouped GEMM")
-_BACKENDS: tuple[Backend, ...] = ("transformer_engine", "torch")
 
 
 def list_cases(machine: Machine, launcher: Launcher) -> list[Case]:
     maker = _CaseMaker(machine, launcher)
-    kernels = maker.kernels()
-    first_kernels = [case for name, case in kernels if name in _FIRST_KERNELS]
-    other_kernels = [case for name, case in kernels if name not in _FIRST_KERNELS]
     default = machine.default_backend
-    (other,) = set(_BACKENDS) - {default}
+    other: Backend = "torch" if default == "transformer_engine" else "transformer_engine"
     main_job, *other_arrangements = maker.arrangements(default, _BF16)
     return [
-        first_kernels[0],
+        *maker.kernels("delta rule"),
         main_job,
-        *first_kernels[1:],
-        *other_kernels,
-        *other_arrangements,
         *maker.fast_settings(),
+        *(case for name in KERNELS if name != "delta rule" for case in maker.kernels(name)),
+        *other_arrangements,
         *maker.arrangements("transformer_engine", _FP8),
         *maker.arrangements(default, _FP32),
         *maker.arrangements(other, _BF16),
@@ -99,15 +92,14 @@ class _CaseMaker:
         self._samples = Samples(launcher.new_folder())
         self._training = TrainingChecks(self._samples, launcher)
 
-    def kernels(self) -> list[tuple[str, Case]]:
-        cases = []
-        for name in KERNELS:
-            if name in _KERNELS_OF_TE:
-                run = partial(check_kernel, name, True, self._machine, self._launcher)
-                skip_reason = self._machine.why_no_transformer_engine()
-                cases.append((name, Case(f"kernels: {name}, Transformer Engine's", run, skip_reason)))
-            run = partial(check_kernel, name, False, self._machine, self._launcher)
-            cases.append((name, Case(f"kernels: {name}", run)))
+    def kernels(self, name: str) -> list[Case]:
+        run = partial(check_kernel, name, self._machine, self._launcher)
+        cases = [Case(f"kernels: {name}", run)]
+        if name == "delta rule":
+            cases.append(Case(f"kernels: {name}, unpacked", partial(run, packed=False)))
+        if name in ("attention", "grouped GEMM"):
+            skip_reason = self._machine.why_no_transformer_engine()
+            cases.append(Case(f"kernels: {name}, Transformer Engine's", partial(run, uses_te=True), skip_reason))
         return cases
 
     def arrangements(self, backend: Backend, precision: str) -> list[Case]:

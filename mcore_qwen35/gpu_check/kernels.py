@@ -9,7 +9,6 @@ import torch
 
 from mcore_qwen35.architecture.language_model import read_architecture
 from mcore_qwen35.architecture.presets import RELEASES
-from mcore_qwen35.compat.device import keep_triton_cache_on_the_node
 from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.gpu_check.launcher import Launcher
 from mcore_qwen35.gpu_check.machine import Machine
@@ -23,8 +22,11 @@ _TOKENS_ON_A_GPU = 512
 _TOKENS_OF_TWO_LOSS_BLOCKS = 2304
 
 
-def check_kernel(name: str, uses_te: bool, machine: Machine, launcher: Launcher) -> Findings:
-    found = launcher.task("kernels", {"name": name, "uses_te": uses_te, "is_full_size": machine.is_real_gpu})
+def check_kernel(
+    name: str, machine: Machine, launcher: Launcher, uses_te: bool = False, packed: bool = True
+) -> Findings:
+    arguments = {"name": name, "uses_te": uses_te, "packed": packed, "is_full_size": machine.is_real_gpu}
+    found = launcher.task("kernels", arguments)
     worst = max(found["errors"], key=lambda entry: entry["error"] / entry["limit"])
     passed = worst["error"] <= worst["limit"]
     summary = (
@@ -34,11 +36,9 @@ def check_kernel(name: str, uses_te: bool, machine: Machine, launcher: Launcher)
     return Findings(passed, summary, found)
 
 
-def run_task(name: str, uses_te: bool, is_full_size: bool) -> dict[str, Any]:
+def run_task(name: str, uses_te: bool, packed: bool, is_full_size: bool) -> dict[str, Any]:
     """On a worker: returns whose kernel it is, and each of its errors."""
     on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        keep_triton_cache_on_the_node()
     config = RELEASES["Qwen3.5-35B-A3B"]
     sizes: dict[str, Any] = {"seq_length": 200}
     if is_full_size:
@@ -46,12 +46,16 @@ def run_task(name: str, uses_te: bool, is_full_size: bool) -> dict[str, Any]:
         sizes = {"seq_length": 4096, "checked_tokens": tokens}
     else:
         config = config | _FEWER_ON_A_CPU
+    if not packed:
+        # transformers calls the delta rule so, and the speed case then finds its kernels compiled.
+        config = config | {"linear_num_key_heads": config["linear_num_value_heads"]}
     errors = []
     for dtype in [torch.bfloat16] if on_gpu else [torch.bfloat16, torch.float32]:
         setup = KernelSetup(
             read_architecture(config, "the 35B"),
             torch.device("cuda" if on_gpu else "cpu"),
             dtype,
+            packed=packed,
             uses_flash_linear=on_gpu and is_installed("fla"),
             uses_te_attention=uses_te,
             uses_te_experts=uses_te,

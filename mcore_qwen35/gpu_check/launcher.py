@@ -38,6 +38,10 @@ class Launcher:
         self._jobs = jobs
         self._running: set[subprocess.Popen[bytes]] = set()
         self._is_stopped = False
+        # Cases that share a GPU disturb each other's tuning, whose choices Triton stores. No job may inherit those.
+        self._triton_cache = str(
+            Path(os.environ.get("TRITON_CACHE_DIR") or tempfile.gettempdir()) / f"gpu-check-{os.getuid()}"
+        )
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -110,6 +114,8 @@ class Launcher:
         environment.update(NVIDIA_TF32_OVERRIDE="0", TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="0")
         if place in ("cpu", "virtual gpu"):
             environment["CUDA_VISIBLE_DEVICES"] = ""
+        else:
+            environment["TRITON_CACHE_DIR"] = self._triton_cache
         if self._jobs > 1:
             environment["OMP_NUM_THREADS"] = str(max(1, min(_MOST_THREADS, cpu_count() // self._jobs)))
         return environment

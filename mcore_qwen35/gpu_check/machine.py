@@ -17,8 +17,9 @@ from mcore_qwen35.runtime.launch import cpu_count
 
 Place = Literal["gpu", "shared gpu", "virtual gpu", "cpu"]
 _RANKS_WITHOUT_A_GPU = 2
-_MOST_JOBS = 4
-_CORES_FOR_A_JOB = 3
+_MOST_JOBS = 8
+_CORES_FOR_A_JOB = 2
+_GPU_BYTES_FOR_A_JOB = 9 * 2**30
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,9 @@ def find_machine(cpu: bool, virtual: bool, share: int | None) -> Machine:
 
 def default_jobs(machine: Machine) -> int:
     """A case on a GPU spends most of its time importing and compiling, so several can share the GPU."""
-    if not machine.is_real_gpu or _takes_one_process():
+    if not machine.gpu_bytes or _takes_one_process():
         return 1
-    return max(1, min(_MOST_JOBS, cpu_count() // _CORES_FOR_A_JOB))
+    return max(1, min(_MOST_JOBS, cpu_count() // _CORES_FOR_A_JOB, machine.gpu_bytes // _GPU_BYTES_FOR_A_JOB))
 
 
 def _takes_one_process() -> bool:

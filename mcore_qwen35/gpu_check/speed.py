@@ -11,7 +11,7 @@ import torch
 
 from mcore_qwen35.architecture.language_model import read_architecture
 from mcore_qwen35.architecture.presets import RELEASES
-from mcore_qwen35.compat.device import keep_triton_cache_on_the_node, start_device
+from mcore_qwen35.compat.device import start_device
 from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.loading import validate_config
 from mcore_qwen35.config.run import resolve_run
@@ -95,9 +95,7 @@ def _our_step(config: dict[str, Any]) -> Callable[[], object]:
 def _their_step(config: dict[str, Any], rows: list[Row], dtype: torch.dtype) -> Callable[[], object]:
     """On a GPU it has its own fast kernels, and torch's fused AdamW."""
     on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        keep_triton_cache_on_the_node()
-    else:
+    if not on_gpu:
         keep_transformers_off_the_gpu_kernels()
     with torch.device("cuda" if on_gpu else "cpu"):
         model = WholeModel(config, dtype, experts="grouped_mm")

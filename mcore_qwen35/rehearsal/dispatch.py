@@ -41,6 +41,7 @@ _WAITING = {
 }
 _LOOKING_UP = {"embedding", "index_select", "index", "gather"}
 _PUTTING_IN = {"index_add_", "index_put_", "index_copy_"}
+_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.mm.out)
 _ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -167,8 +168,16 @@ def _compute(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any], 
             return run_hollow(func, args, kwargs, operands, True)
         with inside_the_device():
             return GPU_ONLY[func](*args, **kwargs)
+    if func in _GEMMS and args[0].dtype == args[1].dtype == torch.bfloat16:
+        return _bf16_gemm(*args, **kwargs)
     kernel = GPU_ONLY.get(func, func)
     return with_device_generator(kernel, args, kwargs) if operator.is_random else kernel(*args, **kwargs)
+
+
+def _bf16_gemm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """A GPU sums in fp32 and rounds once. So does torch's CPU kernel, but on most CPUs a hundred times more slowly."""
+    product = left.float() @ right.float()
+    return product.bfloat16() if out is None else out.resize_(product.shape).copy_(product)
 
 
 def _check_mixed(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> None:
