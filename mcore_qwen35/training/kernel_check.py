@@ -16,12 +16,13 @@ from mcore_qwen35.kernels.check.cases import GDN_KERNELS, KERNELS, LOSS_KERNELS,
 from mcore_qwen35.kernels.check.comparison import LIMITS, errors_of, package_versions
 from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.model.attention import uses_te_attention
-from mcore_qwen35.model.config import backend_of
+from mcore_qwen35.model.config import apply_process_settings, backend_of
 from mcore_qwen35.runtime.launch import global_rank
 
 
 def check_kernels(run: Run, config: TransformerConfig, device: torch.device) -> None:
     """Raises a `RunError` that names the first kernel that is wrong, or that fails. It makes no collective."""
+    apply_process_settings(config)  # cuBLAS reads its deterministic setting once, at the first GEMM.
     setup = KernelSetup(
         run.architecture,
         device,

@@ -11,7 +11,7 @@ from mcore_qwen35.config.run import LAYOUT_KEY, Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.attention_kernel import choose_attention_kernel
-from mcore_qwen35.model.config import make_config
+from mcore_qwen35.model.config import apply_process_settings, make_config
 from mcore_qwen35.training.cuda_graphs import check_graphs
 from mcore_qwen35.training.fields import typed_fields
 
@@ -78,6 +78,7 @@ def transformer_config(run: Run, backend: Backend, device_type: str) -> Transfor
 
 def attention_kernel_of(run: Run, config: TransformerConfig, device: torch.device) -> str:
     """It may change `config`, so call it on the one that the model is built with."""
+    apply_process_settings(config)  # Some kernels are not deterministic.
     data = run.config.data
     return choose_attention_kernel(config, data.seq_length, run.sizes.micro_batch, data.packing, device)
 
