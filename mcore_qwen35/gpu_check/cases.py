@@ -40,22 +40,17 @@ _ARRANGEMENTS = {
     "CP2": _parallel(2, cp=2) | _GATHER,
     "Etttt|mL, TP2 SP EP2 DP2": _parallel(8, "Etttt|mL", pp=2, tp=2, ep=2) | _GATHER,
 }
-# Each step has all the rows: one by one, or in one pack that it takes twice.
-_UNPACKED: Config = {"data": {"packing": False, "seq_length": 128}, "train": {"global_batch_size": 8}}
-_PACKED: Config = {"data": {"packing": True, "seq_length": 640}, "train": {"global_batch_size": 2}}
 _BF16 = "bfloat16, packed"
 _FP8 = "FP8, tensorwise"
 _FP32 = "float32, unpacked"
-_PRECISIONS = {
-    _BF16: _PACKED,
-    _FP8: _PACKED | _megatron(fp8="hybrid", fp8_recipe="tensorwise"),
-    _FP32: _UNPACKED | {"model": {"dtype": "float32"}},
+_PRECISIONS: dict[str, Config] = {
+    _BF16: {},
+    _FP8: _megatron(fp8="hybrid", fp8_recipe="tensorwise"),
+    _FP32: {"model": {"dtype": "float32"}},
 }
-_GRAPHS = _UNPACKED | _megatron(
+_GRAPHS = _megatron(
     cuda_graph_impl="transformer_engine", cuda_graph_modules=["attn", "moe_router"], cuda_graph_warmup_steps=1
 )
-# With two micro-batches on each rank, one's forward pass runs beside the other's backward pass.
-_EXPERT_PARALLEL = merged(_PACKED, _parallel(2, ep=2), {"train": {"global_batch_size": 4}})
 _FEATURES: dict[str, Config] = {
     "three draft steps, KL": {"mtp": {"num_steps": 3, "loss": "kl", "loss_stage": "mtp"}},
     "head only, TV": {"train": {"trainable": "mtp"}, "mtp": {"num_steps": 2, "loss": "tv"}},
@@ -89,7 +84,7 @@ class _CaseMaker:
     def __init__(self, machine: Machine, launcher: Launcher) -> None:
         self._machine = machine
         self._launcher = launcher
-        self._samples = Samples(launcher.new_folder())
+        self._samples = Samples(launcher.new_folder(), has_long_rows=machine.is_real_gpu)
         self._training = TrainingChecks(self._samples, launcher)
 
     def kernels(self, name: str) -> list[Case]:
@@ -103,12 +98,13 @@ class _CaseMaker:
         return cases
 
     def arrangements(self, backend: Backend, precision: str) -> list[Case]:
+        rows = self._samples.unpacked if precision == _FP32 else self._samples.packed
         cases = []
         for name, arrangement in _ARRANGEMENTS.items():
             # With TP2, the small model's GDN projection is not the multiple of 16 that FP8 needs.
             if precision == _FP8 and arrangement["parallel"]["tensor_model_parallel_size"] > 1:
                 continue
-            settings = merged(_PRECISIONS[precision], arrangement, {"model": {"backend": backend}})
+            settings = merged(rows, _PRECISIONS[precision], arrangement, {"model": {"backend": backend}})
             skip_reason = self._why_not(backend, settings)
             if precision == _FP8 and not self._machine.has_fp8:
                 skip_reason = skip_reason or "this GPU has no FP8"
@@ -121,12 +117,16 @@ class _CaseMaker:
         backend = machine.default_backend
         overlap = _megatron(overlap_moe_expert_parallel_comm=True, delay_wgrad_compute=machine.has_transformer_engine)
         flex = _megatron(moe_token_dispatcher_type="flex")
+        # With two micro-batches on each rank, one's forward pass runs beside the other's backward pass.
+        two_ranks = merged(self._samples.packed, _parallel(2, ep=2), {"train": {"global_batch_size": 4}})
         no_deep_ep = "DeepEP is not installed" if machine.place == "gpu" else "DeepEP needs a GPU for each rank"
         return [
-            self._fast_setting("CUDA graphs", "transformer_engine", _GRAPHS | _parallel(1)),
-            self._fast_setting("the experts' overlap, EP2", backend, merged(_EXPERT_PARALLEL, overlap)),
             self._fast_setting(
-                "DeepEP, EP2", backend, merged(_EXPERT_PARALLEL, flex), None if machine.has_deep_ep else no_deep_ep
+                "CUDA graphs", "transformer_engine", merged(self._samples.unpacked, _parallel(1), _GRAPHS)
+            ),
+            self._fast_setting("the experts' overlap, EP2", backend, merged(two_ranks, overlap)),
+            self._fast_setting(
+                "DeepEP, EP2", backend, merged(two_ranks, flex), None if machine.has_deep_ep else no_deep_ep
             ),
         ]
 

@@ -14,11 +14,10 @@ from mcore_qwen35.gpu_check.launcher import Launcher
 from mcore_qwen35.gpu_check.parity import ADAM_EPS
 from mcore_qwen35.gpu_check.reference import IGNORE, Row
 from mcore_qwen35.gpu_check.report import Findings
-from mcore_qwen35.gpu_check.samples import ROW_LENGTHS, Samples
+from mcore_qwen35.gpu_check.samples import Samples
 from mcore_qwen35.kernels.check.comparison import relative_error
 
 _LIMIT = 1e-3  # A step is the difference of two weights, which fp32 has rounded.
-_SEQ_LENGTH = max(ROW_LENGTHS)
 
 
 def check_library(ranks: int, samples: Samples, launcher: Launcher) -> Findings:
@@ -67,12 +66,13 @@ def run_task(model: str, rows: list[Row], pp: int, out: str) -> None:
     wrapped = [DistributedDataParallel(bridge.config, ddp, chunk) for chunk in chunks]
     adam = OptimizerConfig(lr=1.0, adam_eps=ADAM_EPS, weight_decay=0, use_distributed_optimizer=True)
     optimizer = get_megatron_optimizer(adam, wrapped)
+    seq_length = max(len(row["input_ids"]) for row in rows)
     get_forward_backward_func()(
-        forward_step_func=partial(_forward_step, device),
+        forward_step_func=partial(_forward_step, device, seq_length),
         data_iterator=[iter(rows) for _ in wrapped],
         model=wrapped,
         num_microbatches=len(rows),
-        seq_length=_SEQ_LENGTH,
+        seq_length=seq_length,
         micro_batch_size=1,
     )
     optimizer.step()
@@ -80,9 +80,11 @@ def run_task(model: str, rows: list[Row], pp: int, out: str) -> None:
     torch.distributed.destroy_process_group()
 
 
-def _forward_step(device: torch.device, rows: Iterator[Row], chunk: torch.nn.Module) -> tuple[Tensor, Any]:
+def _forward_step(
+    device: torch.device, seq_length: int, rows: Iterator[Row], chunk: torch.nn.Module
+) -> tuple[Tensor, Any]:
     row = next(rows)
-    padding = _SEQ_LENGTH - len(row["input_ids"])
+    padding = seq_length - len(row["input_ids"])
     tokens = F.pad(torch.tensor([row["input_ids"]]), (0, padding)).to(device)
     labels = F.pad(torch.tensor([row["labels"][1:]]), (0, padding + 1), value=IGNORE).to(device)
     mask = (labels != IGNORE).float()

@@ -1,6 +1,7 @@
 """The small models and the rows that the cases train on. All are made here from seeds."""
 
 import json
+import math
 import random
 import threading
 from collections.abc import Sequence
@@ -31,7 +32,10 @@ _SMALL_SIZES = {
 }
 # It keeps the releases' head sizes, so that the same kernels are chosen.
 SMALL_MODEL = RELEASES["Qwen3.5-35B-A3B"] | _SMALL_SIZES
-ROW_LENGTHS = (128, 63, 65, 3, 128, 100, 17, 64)
+# On a GPU, rows end on both sides of the kernels' chunks of 64. Anywhere else, that many tokens would take minutes.
+_LONG_ROWS = (128, 63, 65, 3, 128, 100, 17, 64)
+_SHORT_ROWS = (32, 7, 9, 3, 20, 5, 4, 4)
+_PACK_UNIT = 32  # FP8 needs a multiple of 16 tokens on each of two CP ranks.
 _IMAGE_TOKEN = 511
 _IMAGE_SIDE = 64  # pixels, which make 4 tokens
 
@@ -84,9 +88,18 @@ def write_config(folder: Path, config: dict[str, Any]) -> str:
 class Samples:
     """Writes the files when a case first asks for them. Several threads may."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_long_rows: bool) -> None:
         self._folder = folder
-        self.rows = random_rows(ROW_LENGTHS, _IMAGE_TOKEN)
+        lengths = _LONG_ROWS if has_long_rows else _SHORT_ROWS
+        self.rows = random_rows(lengths, _IMAGE_TOKEN)
+        self.longest_row = max(lengths)
+        pack_length = _PACK_UNIT * math.ceil(sum(lengths) / _PACK_UNIT)
+        # Each step has all the rows: one by one, or in one pack that it takes twice.
+        self.unpacked: Config = {
+            "data": {"packing": False, "seq_length": self.longest_row},
+            "train": {"global_batch_size": len(lengths)},
+        }
+        self.packed: Config = {"data": {"packing": True, "seq_length": pack_length}, "train": {"global_batch_size": 2}}
         # transformers changes torch's default dtype while it builds a model, so only one thread uses it at a time.
         self.lock = threading.RLock()
 

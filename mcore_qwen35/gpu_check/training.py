@@ -43,8 +43,8 @@ class TrainingChecks:
     def against_one_cpu_rank(self, feature: Config, placing: Config, has_images: bool) -> Findings:
         """transformers has no such training. `placing` holds the backend and the layout, which the CPU run lacks."""
         files = self._samples.image_run() if has_images else self._samples.text_run()
-        sizes: Config = {"model": {"dtype": "float32"}, "data": {"seq_length": 256}, "train": {"global_batch_size": 2}}
-        config = merged(files, sizes, feature)
+        sizes: Config = {"data": {"seq_length": 2 * self._samples.longest_row}, "train": {"global_batch_size": 2}}
+        config = merged(files, {"model": {"dtype": "float32"}}, sizes, feature)
         ours = self._ours(merged(config, placing), (parity.STEPS,))
         on_cpu = self._ours(config, (parity.STEPS,), on_cpu=True)
         return parity.compare(ours, on_cpu, parity.FP32_LIMIT, parity.FP32_LIMIT)
