@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 IGNORE = -100
 Row = dict[str, list[int]]  # `input_ids`, and `labels` that are not shifted
@@ -70,6 +71,16 @@ def run_head(head: Any, hidden: Tensor, embeddings: Tensor) -> Tensor:
     return run_layers(head, head.fc(torch.cat([next_embeddings, states], dim=-1)))
 
 
+class _LinearsInFloat32(TorchFunctionMode):
+    """A bf16 GEMM sums in fp32 and rounds once. This does the same, and on most CPUs a hundred times sooner."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.linear:
+            return func(*args, **kwargs or {})
+        x, weight = args[:2]  # The model has no bias.
+        return F.linear(x.float(), weight.float()).to(x.dtype)
+
+
 class WholeModel(nn.Module):
     """A model with untied embeddings. Its parameters have a release's names, and are still to be filled."""
 
@@ -104,7 +115,8 @@ class WholeModel(nn.Module):
 
     def gradients(self, rows: Sequence[Row], mtp_factor: float) -> tuple[float, float, dict[str, Tensor]]:
         """Returns the LM loss, the MTP loss, and each parameter's gradient of their weighted sum."""
-        lm_loss, mtp_loss = self.losses(rows)
+        with _LinearsInFloat32():
+            lm_loss, mtp_loss = self.losses(rows)
         weights = dict(self.named_parameters())
         gradients = torch.autograd.grad(lm_loss + mtp_factor * mtp_loss, list(weights.values()))
         return lm_loss.item(), mtp_loss.item(), dict(zip(weights, gradients, strict=True))

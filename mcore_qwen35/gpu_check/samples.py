@@ -29,6 +29,8 @@ _SMALL_SIZES = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
+    # With the usual epsilon, GDN's norm magnifies the rounding in a random model's outputs that are near zero.
+    "rms_norm_eps": 1e-3,
 }
 # It keeps the releases' head sizes, so that the same kernels are chosen.
 SMALL_MODEL = RELEASES["Qwen3.5-35B-A3B"] | _SMALL_SIZES
@@ -56,6 +58,8 @@ def fill_at_random(model: WholeModel) -> None:
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         deviation = 0.3 if weight.dim() == 1 else 0.7 * weight.shape[-1] ** -0.5
+        if name.endswith("embed_tokens.weight"):
+            deviation = 1.0  # Each layer then changes the hidden state only in part, as a trained one does.
         mean = 0.0
         if name.endswith("linear_attn.norm.weight"):
             mean = 1.0
