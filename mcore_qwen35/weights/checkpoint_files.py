@@ -82,7 +82,10 @@ def write_pieces(pieces: Sequence[Piece], folder: Path, group: dist.ProcessGroup
     class Writer(dcp.FileSystemWriter):
         def finish(self, metadata: Any, results: list[list[Any]]) -> None:
             written = next((result for some in results for result in some), None)
-            super().finish(metadata, [*results, _as_written(others or {}, metadata, written)])
+            results = [*results, _as_written(others or {}, metadata, written)]
+            super().finish(metadata, results)
+            # torch 2.11 records the chunks' places only in a copy of the metadata.
+            metadata.storage_data = {result.index: result.storage_data for some in results for result in some}
 
     torch.serialization.set_crc32_options(True)
     writer, index = Writer(folder, per_thread_copy_ahead=0), {}
