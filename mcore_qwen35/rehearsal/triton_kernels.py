@@ -28,6 +28,8 @@ def _replace_driver(card: Card) -> None:
             get_current_target=lambda: GPUTarget("cuda", 10 * card.major + card.minor, 32),
             get_current_device=current_device,
             get_current_stream=lambda device: 0,
+            # Triton 3.6 times the configurations even when only one is left.
+            get_benchmarker=lambda: lambda launch, quantiles: [0.0] * len(quantiles),
             utils=SimpleNamespace(get_device_properties=lambda device: properties),
         )
     )
@@ -68,6 +70,18 @@ def interpret_kernels(card: Card) -> None:
     builder, precisions = interpreter.interpreter_builder, CUDAOptions.allowed_dot_input_precisions
     builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
     _compute_in_bfloat16(interpreter)
+    _index_with_one_element(interpreter)
+
+
+def _index_with_one_element(interpreter: Any) -> None:
+    """Triton 3.6 calls `int` on an array of one element for a loop's bound, which NumPy refuses from 2.4."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor_class: type, scope: Any) -> None:
+        patch_tensor(tensor_class, scope)
+        scope.set_attr(tensor_class, "__index__", lambda tensor: int(tensor.handle.data.squeeze()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
 class _LoopIndex(int):

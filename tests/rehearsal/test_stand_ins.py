@@ -1,8 +1,5 @@
 """The stand-ins against what Transformer Engine itself says: its signatures, its unfused Python, its Triton kernels."""
 
-import inspect
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,16 +11,9 @@ pytestmark = pytest.mark.te
 
 
 def _signatures():
-    from mcore_qwen35.rehearsal.stand_ins.entry_points import ORIGINALS, STAND_INS
+    from mcore_qwen35.rehearsal.stand_ins.entry_points import ORIGINALS, STAND_INS, parameters_of
 
-    def theirs(function):
-        if inspect.isfunction(function):
-            return list(inspect.signature(function).parameters)
-        return re.findall(r"[( ](\w+): ", function.__doc__.splitlines()[0])
-
-    return {
-        name: (list(inspect.signature(ours).parameters), theirs(ORIGINALS[name])) for name, ours in STAND_INS.items()
-    }
+    return {name: (parameters_of(ours), parameters_of(ORIGINALS[name])) for name, ours in STAND_INS.items()}
 
 
 def test_each_takes_the_arguments_of_the_real_binding():
@@ -34,6 +24,18 @@ def test_each_takes_the_arguments_of_the_real_binding():
         assert [
             mine for mine, real in zip(ours, theirs, strict=True) if real not in (mine, f"arg{ours.index(mine)}")
         ] == []
+
+
+def _call_a_binding_of_another_release():
+    from mcore_qwen35.rehearsal.stand_ins import entry_points
+
+    entry_points.ORIGINALS["swiglu"] = lambda input, quantizer, limit: None
+    entry_points._replacement("swiglu")(torch.ones(2, 2, device="cuda"), None, 7.0)
+
+
+def test_a_binding_whose_arguments_have_changed_is_refused_by_name():
+    with pytest.raises(RankError, match="NoStandInError: .*swiglu.*takes other arguments"):
+        on_one_rank(_call_a_binding_of_another_release)
 
 
 def _evaluate(expression):

@@ -1,11 +1,12 @@
 """Replaces every compiled function of Transformer Engine, with its stand-in or with an error. Its Python is kept."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import transformer_engine.pytorch  # noqa: F401
+import transformer_engine.pytorch
 
 # isort: split
 import transformer_engine_torch as tex
@@ -15,7 +16,16 @@ from transformer_engine.pytorch.triton import permutation as triton_permutation
 from mcore_qwen35.rehearsal.counts import source_line
 from mcore_qwen35.rehearsal.device_tensors import as_kernel
 from mcore_qwen35.rehearsal.hollow import tensors_in
-from mcore_qwen35.rehearsal.stand_ins import attention, fp8, gemm, multi_tensor, permutation, pointwise, router
+from mcore_qwen35.rehearsal.stand_ins import (
+    attention,
+    fp8,
+    gemm,
+    multi_tensor,
+    older_attention,
+    permutation,
+    pointwise,
+    router,
+)
 from mcore_qwen35.rehearsal.stand_ins.arguments import NoStandInError
 from mcore_qwen35.rehearsal.stand_ins.userbuffers import CommOverlap, CommOverlapHelper
 
@@ -23,7 +33,6 @@ from mcore_qwen35.rehearsal.stand_ins.userbuffers import CommOverlap, CommOverla
 _KEPT = ("get_cudnn_version", "get_cublasLt_version", "ubuf_built_with_mpi", "nvte_built_with_cublasmp")
 # These only ask the driver something.
 _QUERIES: dict[str, Callable[..., Any]] = {
-    "get_fused_attn_backend": attention.get_fused_attn_backend,
     "get_num_cublas_streams": lambda: 4,
     "device_supports_multicast": lambda device_id=-1: True,
     "get_stream_priority_range": lambda device_id=-1: (0, -5),
@@ -42,6 +51,22 @@ STAND_INS = {
 }
 
 
+def parameters_of(function: Callable[..., Any]) -> list[str]:
+    """A compiled function has no signature but the first line of its docstring."""
+    if inspect.isfunction(function):
+        return list(inspect.signature(function).parameters)
+    return re.findall(r"[( ](\w+): ", (function.__doc__ or "").partition("\n")[0])
+
+
+def _stand_in_for(name: str) -> Callable[..., Any] | None:
+    """Returns the one that takes as many arguments as the installed release's function, if there is one."""
+    count = len(parameters_of(ORIGINALS[name]))
+    for candidate in (STAND_INS.get(name), vars(older_attention).get(name)):
+        if candidate and len(parameters_of(candidate)) == count:
+            return candidate
+    return None
+
+
 def _buffers_in(values: Iterable[Any]) -> list[Tensor]:
     """Returns the tensors among `values`, and for each FP8 tensor the buffers that hold it."""
     found = []
@@ -57,9 +82,19 @@ def _buffers_in(values: Iterable[Any]) -> list[Tensor]:
 
 def _replacement(name: str) -> Callable[..., Any]:
     def absent(*args: Any, **kwargs: Any) -> None:
-        raise NoStandInError(f"The virtual GPU has no stand-in for Transformer Engine's {name}, at {source_line()}.")
+        message = f"The virtual GPU has no stand-in for Transformer Engine's {name}, at {source_line()}."
+        if name in STAND_INS:
+            message += f" It has one for release 2.20, and {transformer_engine.__version__} takes other arguments."
+        raise NoStandInError(message)
 
-    return _QUERIES.get(name) or (as_kernel(name, STAND_INS[name], _buffers_in) if name in STAND_INS else absent)
+    if name in _QUERIES:
+        return _QUERIES[name]
+    stand_in = _stand_in_for(name)
+    if stand_in is None:
+        return absent
+    if name == "get_fused_attn_backend":  # It launches nothing.
+        return stand_in
+    return as_kernel(name, stand_in, _buffers_in)
 
 
 def replace_entry_points() -> None:
