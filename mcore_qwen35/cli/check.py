@@ -95,7 +95,7 @@ def _as_built_here(job: Run) -> Run:
             "warning: Transformer Engine is absent here, so the torch backend stands in for it"
             + f", without {', '.join(left_out)}" * bool(left_out)
             + ". The run itself needs Transformer Engine"
-            + ", and megatron-core 0.19 or later" * needs_19
+            + ", and megatron-core 0.19.2 or later" * needs_19
             + "."
         )
     return built

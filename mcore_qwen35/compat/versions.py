@@ -1,4 +1,4 @@
-"""What differs between megatron-core 0.16, 0.19 and 0.21. Only `compat` looks at the version."""
+"""What differs between the releases of megatron-core from 0.16 to 0.21. Only `compat` looks at the version."""
 
 import contextlib
 import copy
@@ -21,9 +21,47 @@ from packaging.version import Version
 from mcore_qwen35.errors import UserError
 
 VERSION = Version(megatron.core.__version__.split("+")[0])
-_BEFORE_19 = VERSION.release < (0, 17)
-_BEFORE_21 = VERSION.release < (0, 21)
-HAS_EXPERT_OVERLAP = not _BEFORE_19
+_MINOR = VERSION.release[:2]
+
+# Interfaces, each with the first release that has it.
+_EXPERTS_SLOT_TAKES_A_BUILDER = _MINOR >= (0, 17)
+_ROUTER_KNOWS_MTP_LAYERS = _MINOR >= (0, 17)
+_MLP_SLOT_TAKES_A_BUILDER = _MINOR >= (0, 18)
+_HAS_MOE_METRICS_TRACKER = _MINOR >= (0, 18)
+_HAS_FUSED_SHARED_EXPERT = _MINOR >= (0, 19)
+
+# Faults, each with the first release that is free of it.
+_UNIFORM_RECOMPUTE_OVERRUNS = _MINOR < (0, 17)
+_BLOCK_RECOMPUTE_DROPS_PADDING_MASK = _MINOR < (0, 18)
+_FREES_OUTPUT_DURING_SEND = _MINOR < (0, 18)
+_OVERLAP_DROPS_PADDING_MASK = _MINOR < (0, 20)
+_BATCHED_P2P_SWAPS_DIRECTIONS = _MINOR < (0, 20)
+_FP32_SHARDS_ARE_ATTACHED = _MINOR < (0, 20)
+_OFFLOAD_SKIPS_FP32_SHARDS = _MINOR < (0, 21)
+
+# Settings that older releases can't run: the first release that can, and what those before it do.
+_FIRST_RELEASES = {
+    "megatron.cuda_graph_impl": ("0.18", "has other keys and scopes for its graphs"),
+    "optimizer.optimizer: muon": ("0.18", "builds Muon outside get_megatron_optimizer"),
+    "megatron.overlap_moe_expert_parallel_comm": ("0.19.2", "can't run this model in its overlapped schedule"),
+    "megatron.fine_grained_activation_offloading": ("0.19", "can't pause its offload for validation"),
+}
+
+
+def supports(setting: str) -> bool:
+    first_release, _ = _FIRST_RELEASES[setting]
+    return Version(first_release).release <= VERSION.release
+
+
+def require_support(setting: str) -> None:
+    if not supports(setting):
+        first_release, reason = _FIRST_RELEASES[setting]
+        raise UserError(
+            f"{setting}: megatron-core {VERSION} {reason}. Use {first_release} or later, which needs Python 3.12."
+        )
+
+
+HAS_EXPERT_OVERLAP = supports("megatron.overlap_moe_expert_parallel_comm")
 
 
 def mend_missing_transformer_engine() -> None:
@@ -31,14 +69,14 @@ def mend_missing_transformer_engine() -> None:
     # 0.16 defines this name only if the import succeeds, and reads it either way.
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
-    # 0.21 calls isinstance with a mock. We never build the inference layers that it looks for.
+    # From 0.20 this calls isinstance with a mock. We never build the inference layers that it looks for.
     if hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
         multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
 
 
 def experts_slot(module: type) -> Any:
     """Returns what a spec provider's `grouped_mlp_modules` returns for an experts class that needs no submodules."""
-    return (module, None) if _BEFORE_19 else module
+    return module if _EXPERTS_SLOT_TAKES_A_BUILDER else (module, None)
 
 
 def _mtp_layer_field(holder: Any) -> str:
@@ -53,52 +91,52 @@ def layer_inside_mtp(mtp_layer: Any) -> Any:
 
 @contextlib.contextmanager
 def passing_padding_mask(layers: Iterable[torch.nn.Module], mask: torch.Tensor | None) -> Iterator[None]:
-    """0.16's `recompute_method: block` drops `padding_mask` for the layers that it doesn't recompute."""
+    """Before 0.18, `recompute_method: block` drops `padding_mask` for the layers that it doesn't recompute."""
 
     def restore(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return args, {**kwargs, "padding_mask": mask}
 
     with contextlib.ExitStack() as hooks:
-        for layer in layers if _BEFORE_19 and mask is not None else ():
+        for layer in layers if _BLOCK_RECOMPUTE_DROPS_PADDING_MASK and mask is not None else ():
             hooks.enter_context(layer.register_forward_pre_hook(restore, with_kwargs=True))
         yield
 
 
 @contextlib.contextmanager
 def routing_with_padding(moe_layer: Any, mask: torch.Tensor | None) -> Iterator[None]:
-    """Before 0.21 the overlapped schedule gives the router no `padding_mask`, so padding would count in its loss."""
+    """Before 0.20 the overlapped schedule gives the router no `padding_mask`, so padding would count in its loss."""
     with contextlib.ExitStack() as hooks:
-        if _BEFORE_21 and mask is not None:
+        if _OVERLAP_DROPS_PADDING_MASK and mask is not None:
             hooks.enter_context(moe_layer.router.register_forward_pre_hook(lambda _, args: (args[0], mask.T)))
         yield
 
 
-def require_19(key: str, reason: str) -> None:
-    if _BEFORE_19:
-        raise UserError(f"{key}: megatron-core {VERSION} {reason}. Use 0.19 or later, which needs Python 3.12.")
-
-
 def dense_mlp_spec(submodules: MLPSubmodules) -> Any:
-    """Returns what fills a layer's `mlp` slot: a spec in 0.16, and a function that builds the module later."""
-    return (
-        ModuleSpec(MLP, submodules=submodules) if _BEFORE_19 else partial(MLP.as_mlp_submodule, submodules=submodules)
-    )
+    """Returns what fills a layer's `mlp` slot: a spec before 0.18, and a function that builds the module later."""
+    if _MLP_SLOT_TAKES_A_BUILDER:
+        return partial(MLP.as_mlp_submodule, submodules=submodules)
+    return ModuleSpec(MLP, submodules=submodules)
 
 
 def moe_spec(provider: Any, shared: MLPSubmodules) -> Any:
     """Returns what fills the `mlp` slot of a layer with grouped experts and a shared one."""
-    if not _BEFORE_19:
-        build_shared = partial(_shared_expert, submodules=shared)
-        return partial(MoELayer, submodules=MoESubmodules(provider.grouped_mlp_modules(True), build_shared))
+    submodules = _moe_submodules(provider, shared)
+    if _MLP_SLOT_TAKES_A_BUILDER:
+        return partial(MoELayer, submodules=submodules)
+    return ModuleSpec(MoELayer, submodules=submodules, metainfo={"fuse_pre_mlp_layernorm": False})
+
+
+def _moe_submodules(provider: Any, shared: MLPSubmodules) -> MoESubmodules:
+    if _EXPERTS_SLOT_TAKES_A_BUILDER:
+        return MoESubmodules(provider.grouped_mlp_modules(True), partial(_shared_expert, submodules=shared))
     module, submodules = provider.grouped_mlp_modules(True, False)
     if submodules is not None:
         submodules.activation_func = shared.activation_func
-    experts = MoESubmodules(ModuleSpec(module, submodules=submodules), ModuleSpec(SharedExpertMLP, submodules=shared))
-    return ModuleSpec(MoELayer, submodules=experts, metainfo={"fuse_pre_mlp_layernorm": False})
+    return MoESubmodules(ModuleSpec(module, submodules=submodules), ModuleSpec(SharedExpertMLP, submodules=shared))
 
 
 def _shared_expert(*, config: Any, **arguments: Any) -> torch.nn.Module:
-    fused = config.use_grouped_gemm_for_shared_expert
+    fused = _HAS_FUSED_SHARED_EXPERT and config.use_grouped_gemm_for_shared_expert
     return (shared_experts.FusedSharedExpertMLP if fused else SharedExpertMLP)(config=config, **arguments)
 
 
@@ -162,14 +200,14 @@ def average_router_losses(router: Any, calls: int) -> None:
 
 def log_after_the_decoder(router: Any) -> None:
     """0.16 logs the MTP layer's router losses as the first decoder layer's."""
-    if _BEFORE_19:
+    if not _ROUTER_KNOWS_MTP_LAYERS:
         router.layer_number = router.config.num_layers + 1
 
 
 @contextlib.contextmanager
 def detached_fp32_shards(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Before 0.21 the distributed optimizer takes attached views of fp32 parameters, which CPU offload refuses."""
-    wide = [parameter for parameter in parameters if _BEFORE_21 and parameter.dtype == torch.float32]
+    """Before 0.20 the distributed optimizer takes attached views of fp32 parameters, which CPU offload refuses."""
+    wide = [parameter for parameter in parameters if _FP32_SHARDS_ARE_ATTACHED and parameter.dtype == torch.float32]
     for parameter in wide:
         vars(parameter).update(view=parameter.detach().view)
     try:
@@ -187,7 +225,7 @@ def update_fp32_shards_under_offload(optimizer: Any) -> None:
             if updated is shard:
                 shard.grad = shard.decoupled_grad
 
-    if _BEFORE_21 and getattr(optimizer, "gpu_optimizer", None):
+    if _OFFLOAD_SKIPS_FP32_SHARDS and getattr(optimizer, "gpu_optimizer", None):
         optimizer.gpu_optimizer.register_step_pre_hook(hand_over_gradients)
 
 
@@ -207,16 +245,16 @@ def capturing_graphs() -> Iterator[None]:
 
 def check_p2p(config: Any) -> None:
     interleaved_pair = config.pipeline_model_parallel_size == 2 and config.virtual_pipeline_model_parallel_size
-    if _BEFORE_21 and interleaved_pair and config.batch_p2p_comm:
+    if _BATCHED_P2P_SWAPS_DIRECTIONS and interleaved_pair and config.batch_p2p_comm:
         raise UserError(
             f"megatron.batch_p2p_comm: with an interleaved layout on 2 pipeline ranks, megatron-core {VERSION} "
-            "swaps activations with gradients. Remove the key, or use 0.21 or later."
+            "swaps activations with gradients. Remove the key, or use 0.20 or later."
         )
 
 
 def swaps_shapes(pp_size: int, vp_size: int) -> bool:
     """Returns whether Megatron's own transfers confuse the two directions' shapes, unless they are overlapped."""
-    return _BEFORE_21 and pp_size == 2 and vp_size > 1
+    return _BATCHED_P2P_SWAPS_DIRECTIONS and pp_size == 2 and vp_size > 1
 
 
 def check_stock_transfers(config: Any) -> None:
@@ -225,23 +263,25 @@ def check_stock_transfers(config: Any) -> None:
     if swaps and (config.mtp_standalone or config.variable_seq_lengths) and not config.overlap_p2p_comm:
         raise UserError(
             f"On 2 interleaved pipeline ranks, megatron-core {VERSION} swaps the shapes of activations and gradients "
-            "unless their transfers overlap. Pass overlap_p2p_comm=True, or use 0.21 or later."
+            "unless their transfers overlap. Pass overlap_p2p_comm=True, or use 0.20 or later."
         )
-    if _BEFORE_19 and config.overlap_p2p_comm and config.deallocate_pipeline_outputs:
+    if _FREES_OUTPUT_DURING_SEND and config.overlap_p2p_comm and config.deallocate_pipeline_outputs:
         raise UserError(
             f"megatron-core {VERSION} frees a stage's output while an overlapped send still reads it. "
-            "Pass deallocate_pipeline_outputs=False, or use 0.19 or later."
+            "Pass deallocate_pipeline_outputs=False, or use 0.18 or later."
         )
 
 
 def check_recompute(config: Any, layers_of_stages: list[int] | None) -> None:
     """With None, the layout is still `auto`, and a stage may get any number of layers."""
     uniform = config.recompute_granularity == "full" and config.recompute_method == "uniform"
-    if _BEFORE_19 and uniform and any(layers % config.recompute_num_layers for layers in layers_of_stages or [1]):
+    if not (_UNIFORM_RECOMPUTE_OVERRUNS and uniform):
+        return
+    if any(layers % config.recompute_num_layers for layers in layers_of_stages or [1]):
         held = ", ".join(map(str, sorted(set(layers_of_stages or ())))) or "any number, with the layout auto"
         raise UserError(
             f"megatron.recompute_num_layers {config.recompute_num_layers}: megatron-core {VERSION} needs it to divide "
-            f"every stage's layers ({held}). Use 1, or 0.19 or later."
+            f"every stage's layers ({held}). Use 1, or 0.17 or later."
         )
 
 
@@ -250,7 +290,7 @@ def take_router_losses(keep_buffers: bool = False) -> dict[str, torch.Tensor]:
 
     A CUDA graph goes on adding to the buffers that it was captured with.
     """
-    if _BEFORE_19:
+    if not _HAS_MOE_METRICS_TRACKER:
         tracker = moe_utils.get_moe_layer_wise_logging_tracker()
         buffers = {name: entry["values"] for name, entry in tracker.items()}
     else:

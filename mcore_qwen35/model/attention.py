@@ -104,7 +104,7 @@ class GatedAttention(SelfAttention):
         """Returns this TP rank's queries, gates, keys and values, each [seq, batch, heads, dim].
 
         The projection's rows hold, for each KV head: its queries, their gates, its key, its value. Where TP is above
-        the KV heads, several ranks share one, and Megatron before 0.21 gives each of them all of its gates.
+        the KV heads, several ranks share one, and Megatron before 0.17 gives each of them all of its gates.
         """
         config, tp = self.config, self.pg_collection.tp
         per_kv_head = config.num_attention_heads // config.num_query_groups

@@ -12,7 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.compat.device import quietly
 from mcore_qwen35.compat.packages import Backend, has_apex
-from mcore_qwen35.compat.versions import VERSION, require_19
+from mcore_qwen35.compat.versions import VERSION, require_support
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement
 from mcore_qwen35.model.attention_kernel import allow_attention_kernels
@@ -50,7 +50,7 @@ def make_config(
         check_offload(asked, placement)
     if values.get("overlap_moe_expert_parallel_comm"):
         check_overlap(model, placement, sizes["expert_model_parallel_size"])
-        require_19("megatron.overlap_moe_expert_parallel_comm", "overlaps only its own GPTModel")
+        require_support("megatron.overlap_moe_expert_parallel_comm")
         values["bf16"] = True  # Megatron asks for that, though nothing in its schedule depends on the dtype.
     config = construct(TransformerConfig, "megatron", values)
     config.bf16 = decided["bf16"]

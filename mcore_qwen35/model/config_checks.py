@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
 from mcore_qwen35.compat.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
-from mcore_qwen35.compat.versions import check_p2p, require_19
+from mcore_qwen35.compat.versions import check_p2p, require_support
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement
 
@@ -95,7 +95,7 @@ def check_overlap(model: Architecture, placement: Placement, ep: int) -> None:
 
 def check_offload(asked: Mapping[str, Any], placement: Placement) -> None:
     key = "megatron.fine_grained_activation_offloading"
-    require_19(key, "can't pause its offload for validation")
+    require_support(key)
     if placement.frozen_trunk or asked.get("recompute_granularity") == "full":
         kept = "Frozen" if placement.frozen_trunk else "Fully recomputed"
         raise UserError(f"{kept} layers keep no activations for {key} to move. Remove it.")

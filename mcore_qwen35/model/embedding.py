@@ -11,7 +11,7 @@ from mcore_qwen35.kernels.main_grad import embedding
 
 
 class _WordEmbeddings(tensor_parallel.VocabParallelEmbedding):
-    """Before 0.21, Megatron's makes a whole table of gradient for the few rows that a micro-batch reads."""
+    """Before 0.20, Megatron's makes a whole table of gradient for the few rows that a micro-batch reads."""
 
     def forward(self, tokens: Tensor) -> Tensor:
         if self.tp_group.size() == 1:

@@ -22,7 +22,7 @@ def caveats(run: Run, costs: Costs) -> list[str]:
         "full",
         "uniform",
     ) and options.recompute_num_layers > 1:
-        lines.append("megatron-core before 0.19 refuses a stage whose layers recompute_num_layers doesn't divide.")
+        lines.append("megatron-core before 0.17 refuses a stage whose layers recompute_num_layers doesn't divide.")
     if options.overlap_moe_expert_parallel_comm and not costs.expert_exchange:
         lines.append("measured costs don't tell the experts' exchanges apart, so the plan hides none of them.")
     if options.offloaded_modules:

@@ -83,7 +83,7 @@ class Planner:
     def can_interleave(self) -> bool:
         sizes, options = self.run.sizes, self.pricing.options
         group = options.microbatch_group_size_per_vp_stage or sizes.microbatches
-        # Before 0.21, Megatron mixes up two interleaved ranks' batched transfers.
+        # Before 0.20, Megatron mixes up two interleaved ranks' batched transfers.
         is_deep = sizes.after(0).microbatches >= sizes.pp > 1 + bool(options.batch_p2p_comm)
         return is_deep and is_valid_group_size(group, sizes.microbatches, sizes.pp)
 

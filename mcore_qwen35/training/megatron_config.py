@@ -6,7 +6,7 @@ from megatron.core.transformer import TransformerConfig
 
 from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.compat.packages import Backend
-from mcore_qwen35.compat.versions import check_recompute, require_19
+from mcore_qwen35.compat.versions import check_recompute, require_support
 from mcore_qwen35.config.run import LAYOUT_KEY, Run
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
@@ -20,7 +20,7 @@ _BULK_OVERLAPS = ("tp_comm_bulk_dgrad", "tp_comm_bulk_wgrad")
 
 def transformer_config(run: Run, backend: Backend, device_type: str) -> TransformerConfig:
     if any(key.startswith("cuda_graph_") for key in run.config.megatron):
-        require_19("megatron.cuda_graph_impl", "has other keys and scopes for its graphs")
+        require_support("megatron.cuda_graph_impl")
     asked, sizes = typed_fields("megatron", run.config.megatron), run.sizes
     if gathers := run.config.ddp.get("fp8_param_gather"):
         asked.setdefault("fp8_param", True)

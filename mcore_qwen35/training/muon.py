@@ -4,12 +4,12 @@ import importlib
 from typing import Any
 
 from mcore_qwen35.compat.packages import Backend
-from mcore_qwen35.compat.versions import VERSION, require_19
+from mcore_qwen35.compat.versions import VERSION, require_support
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import UserError
 
 _KEY = "optimizer.optimizer: muon"
-# Megatron 0.19's own default orthogonalises each TP rank's block by itself, which is another optimizer at each TP.
+# Before 0.20, Megatron's default orthogonalises each TP rank's block by itself, which is another optimizer at each TP.
 MUON_DEFAULTS = {"muon_tp_mode": "duplicated"}
 # Megatron would take a table of positions, and the shared expert's gate of one row, for matrices.
 NOT_MATRICES = ("*pos_embed.weight", "*shared_experts.gate_weight")
@@ -17,7 +17,7 @@ NOT_MATRICES = ("*pos_embed.weight", "*shared_experts.gate_weight")
 
 def check_muon(run: Run, backend: Backend, optimizer: dict[str, Any], sharded: list[str]) -> None:
     """`sharded` names the settings that ask for the distributed optimizer."""
-    require_19(_KEY, "builds Muon outside get_megatron_optimizer")
+    require_support(_KEY)
     if not importlib.import_module("megatron.core.optimizer.emerging_optimizers").HAVE_EMERGING_OPTIMIZERS:
         raise UserError(
             f"{_KEY} needs a release of emerging-optimizers that megatron-core {VERSION} can import. "

@@ -99,7 +99,7 @@ def _paired_passes(document):
 
 
 @pytest.mark.versions
-@pytest.mark.skipif(MEGATRON < (0, 19), reason="megatron-core 0.16 overlaps only its GPTModel")
+@pytest.mark.skipif(MEGATRON < (0, 19), reason="older releases overlap only their GPTModel")
 def test_under_the_experts_overlap_passes_are_in_the_order_that_megatron_runs(base):
     options = {"train": {"global_batch_size": 12}, "megatron": {"overlap_moe_expert_parallel_comm": True}}
     logs = on_ranks(4, _paired_passes, merged(base(), parallel("Ett|tt|m|L", 2, ep=2), options))

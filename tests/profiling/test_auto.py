@@ -104,7 +104,7 @@ def test_auto_fits_the_device_that_it_measures_and_a_limit_set_at_resume(base, t
 
 
 def test_auto_is_refused_before_measuring_where_megatron_might_refuse_its_choice(base, tmp_path):
-    if Version(version("megatron-core")) >= Version("0.19"):
+    if Version(version("megatron-core")) >= Version("0.17"):
         pytest.skip("it takes any number of layers")
     options = {"megatron": {"recompute_granularity": "full", "recompute_num_layers": 2}}
     (result := command("train", base(), AUTO, options, into(tmp_path))).assert_refused("with the layout auto")

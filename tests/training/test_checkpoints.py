@@ -359,7 +359,7 @@ def test_megatrons_own_loader_reads_our_checkpoint(short, stopped):
 
 
 def forbid_new_processes():
-    """Before 0.21, Megatron's first save spawns one that imports the main module again, and outlives a hard exit."""
+    """Before 0.20, Megatron's first save spawns one that imports the main module again, and outlives a hard exit."""
     from mcore_qwen35.training.checkpoint import saving
 
     publish = saving.publish

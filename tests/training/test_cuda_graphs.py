@@ -9,7 +9,7 @@ from tests.support.ranks import RankError, on_one_rank
 from tests.support.scenarios import merged, parallel, start_trainer, train
 from tests.support.tiny import ATTENTION, GDN
 
-pytestmark = [pytest.mark.te, pytest.mark.skipif(MEGATRON < (0, 19), reason="megatron-core 0.16 has other keys")]
+pytestmark = [pytest.mark.te, pytest.mark.skipif(MEGATRON < (0, 18), reason="older releases have other keys")]
 FAST = {
     "megatron": {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True, "moe_router_fusion": True},
     "ddp": {"overlap_param_gather": True},

@@ -17,7 +17,7 @@ from tests.support.tiny import ATTENTION, GDN, write_rows
 
 FIELDS = {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": HAS_TE}
 OVERLAP = {"megatron": FIELDS}
-needs_19 = pytest.mark.skipif(MEGATRON < (0, 19), reason="megatron-core 0.16 overlaps only its GPTModel")
+needs_19 = pytest.mark.skipif(MEGATRON < (0, 19), reason="older releases overlap only their GPTModel")
 needs_21 = pytest.mark.skipif(MEGATRON < (0, 21), reason="megatron-core recomputes under the overlap from 0.21")
 on_cpu, with_te, with_each_te = [pytest.mark.versions], [pytest.mark.te], [pytest.mark.te, pytest.mark.versions]
 TWO_STEPS, FULL = {"mtp": {"num_steps": 2}}, {"megatron": {"recompute_granularity": "full"}}

@@ -1,7 +1,6 @@
 """The main job on the virtual GPU, with the default fusions, against transformers."""
 
 import functools
-import importlib.metadata
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch
 from mcore_qwen35.gpu_check import parity
 from tests.support.commands import command, read_safetensors
 from tests.support.compare import assert_close, assert_same_training
-from tests.support.device import hide
+from tests.support.device import MEGATRON, hide
 from tests.support.ranks import RankError
 from tests.support.reference import Reference
 from tests.support.scenarios import make_run, merged, parallel, train
@@ -142,11 +141,11 @@ def send_the_output_itself():
 
 @pytest.mark.gpu
 def test_an_output_outlives_its_overlapped_send(job):
-    """In megatron-core 0.16 Megatron's own communicator has it freed in flight."""
+    """Before megatron-core 0.18, Megatron's own communicator has it freed in flight."""
     own = {"model": {"backend": "torch"}, "mtp": {"num_steps": 0}, "train": {"global_batch_size": 4}}
     document = merged(job(layers=(ATTENTION,) * 3, moe=False), PACKED, own)
     layout = parallel("Et|t|t|L", 2)
     assert_same_training(train(document, layout, steps=1), train(document, steps=1))
-    if importlib.metadata.version("megatron-core").startswith("0.16"):
+    if MEGATRON < (0, 18):
         with pytest.raises(RankError, match="freed while it was being sent"):
             train(document, layout, steps=1, prepare=send_the_output_itself)

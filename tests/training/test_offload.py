@@ -9,7 +9,7 @@ from tests.support.ranks import on_one_rank
 from tests.support.scenarios import merged, parallel, start_trainer, train
 from tests.support.tiny import ATTENTION, GDN
 
-pytestmark = [pytest.mark.te, pytest.mark.skipif(MEGATRON < (0, 19), reason="megatron-core 0.16 can't pause it")]
+pytestmark = [pytest.mark.te, pytest.mark.skipif(MEGATRON < (0, 19), reason="older releases can't pause it")]
 MODULES = ["qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"]
 
 

@@ -56,7 +56,7 @@ def version():
 @pytest.mark.versions
 def test_batched_transfers_between_two_interleaved_ranks_are_refused_where_they_go_wrong(base, one_rank):
     documents = base(), parallel("Et|t|t|tmL", 2), {"megatron": {"batch_p2p_comm": True}}
-    if on_one_rank(version) >= (0, 21):
+    if on_one_rank(version) >= (0, 20):
         assert_same_training(train(*documents), one_rank(base()))
         return
     with pytest.raises(RankError, match="UserError: megatron.batch_p2p_comm"):
