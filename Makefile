@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiled modules make every rank start several times sooner.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-versions test-te lint benchmark gpu-check docs
+.PHONY: demo test test-gpu test-versions test-te test-te-versions lint benchmark gpu-check bundle docs
 
 .venv/stamp: setup.cfg requirements/default.txt requirements/references.txt requirements/constraints.txt
 	$(PYTHON) -m venv .venv
@@ -26,14 +26,20 @@ test-gpu: .venv/stamp
 	VIRTUAL_GPU=1 $(BIN)/pytest -m gpu
 	VIRTUAL_GPU=1 $(MAKE) test-in-megatron-0.21.0 TESTS="tests/rehearsal -k 'hollow_counts and interleaved'"
 
-test-versions: test-in-megatron-0.19.2 test-in-megatron-0.21.0
+# Each minor release of megatron-core that setup.cfg admits. The `floors` environment has 0.16.1.
+test-versions: test-in-floors test-in-megatron-0.17.1 test-in-megatron-0.18.2 test-in-megatron-0.19.2 \
+	test-in-megatron-0.20.1 test-in-megatron-0.21.0
 
 test-te: test-in-te test-in-te-0.21.0 test-in-ms-swift test-in-te-0.16.1
 
+# The releases that test-te leaves out.
+test-te-versions: test-in-te-floors test-in-te-0.17.1 test-in-te-0.18.2 test-in-te-0.20.1
+
 # What each of the cached environments runs. The `te` one has megatron-core 0.19.2.
+test-in-floors: TESTS = -m 'versions and not te and not gpu'
 test-in-megatron-%: TESTS = -m 'versions and not te and not gpu'
 test-in-te: TESTS = -m 'te and not fla or gpu and versions'
-test-in-te-0.16.1: TESTS = -m 'te and versions'
+test-in-te-%: TESTS = -m 'te and versions'
 test-in-te-0.21.0: TESTS = -m 'te and versions or fla'
 test-in-ms-swift: TESTS = -m te tests/integrations
 test-in-%:
@@ -62,6 +68,9 @@ benchmark: .venv/stamp
 # In the environment that you train in, not in one of ours.
 gpu-check:
 	$(PYTHON) -m mcore_qwen35 gpu-check
+
+bundle:
+	PYTHON=$(PYTHON) scripts/bundle/pack
 
 docs: .venv/stamp
 	$(BIN)/python scripts/configuration_page.py > docs/configuration.md

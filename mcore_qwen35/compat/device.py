@@ -103,6 +103,18 @@ def quietly() -> Iterator[None]:
         yield
 
 
+def _import_from_megatron(module: str) -> None:
+    try:
+        importlib.import_module(f"megatron.{module}")
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise UserError(
+            "megatron-core imports Triton from its release 0.18, even without a GPU, and this build of torch came "
+            "with none. Run `pip install triton`."
+        ) from None
+
+
 def quieten_imports() -> None:
     # transformers imports torchao where it is installed, and that warns as it loads.
     for name in ("megatron", "torch.utils.cpp_extension", "torchao", "torch.utils._pytree"):
@@ -113,7 +125,7 @@ def import_megatron() -> None:
     quieten_imports()
     with quietly():
         for module in ("core", "core.optimizer", "core.models.backends", "core.transformer.multi_token_prediction"):
-            importlib.import_module(f"megatron.{module}")
+            _import_from_megatron(module)
     from mcore_qwen35.compat.versions import mend_missing_transformer_engine
 
     mend_missing_transformer_engine()
