@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import is_te_min_version
 from torch import Tensor, nn
 
 from mcore_qwen35.compat.versions import capturing_graphs, take_router_losses, wait_for_own_parameters
@@ -61,6 +62,9 @@ def check_graphs(run: Run, config: TransformerConfig) -> None:
         ),
         "overlapping or recomputing the shared expert, for moe_router: its graph runs once, in one piece": (
             has_routers and (config.moe_shared_expert_overlap or "shared_experts" in recomputed)
+        ),
+        "delay_wgrad_compute before Transformer Engine 2.11, the first that can capture those gradients": (
+            config.delay_wgrad_compute and not is_te_min_version("2.11.0")
         ),
         "cuda_graph_warmup_steps: 0: the order of the graphs is recorded in an eager step": (
             not config.cuda_graph_warmup_steps

@@ -14,6 +14,7 @@ FAST = {
     "megatron": {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True, "moe_router_fusion": True},
     "ddp": {"overlap_param_gather": True},
 }
+needs_19 = pytest.mark.skipif(MEGATRON < (0, 19), reason="older releases have neither the overlap nor the offload")
 PACKED = {"data": {"packing": True}}
 
 
@@ -37,7 +38,9 @@ def job(base):
     [
         (["attn", "moe_router"], {}, parallel(tp=2)),
         (["moe_router"], PACKED, parallel("Ett|mL")),
-        pytest.param(["attn", "moe_router"], {}, FAST | parallel("E|tt|m|L", pp=2, ep=2), marks=pytest.mark.versions),
+        pytest.param(
+            ["attn", "moe_router"], {}, FAST | parallel("E|tt|m|L", pp=2, ep=2), marks=[pytest.mark.versions, needs_19]
+        ),
     ],
     ids=["TP2", "packed", "with the other fast settings"],
 )
@@ -79,6 +82,21 @@ def test_where_they_cannot_work_the_reason_is_given(base, changes, words):
     command("check", base(moe=False), {"model": {"backend": "auto"}}, graphs("attn"), changes).assert_refused(words)
 
 
+def _pretend_to_have_transformer_engine_2_10():
+    from megatron.core import utils
+    from packaging.version import Version
+
+    utils.get_te_version = lambda: Version("2.10.0")
+
+
+@needs_19
+def test_delayed_weight_gradients_are_refused_where_transformer_engine_cannot_capture_them(job):
+    documents = job, graphs("attn"), FAST, parallel(ep=2)
+    result = command("check", *documents, prepare=_pretend_to_have_transformer_engine_2_10)
+    result.assert_refused("delay_wgrad_compute", "Transformer Engine 2.11")
+
+
+@needs_19
 def test_they_wait_for_a_growing_batch_which_offload_follows(job, one_rank):
     ramp = {"train": {"rampup_batch_size": [1, 1, 1], "global_batch_size": 2}}
     offload = {
