@@ -42,7 +42,7 @@ _OFFLOAD_SKIPS_FP32_SHARDS = _MINOR < (0, 21)
 # Settings that older releases can't run: the first release that can, and what those before it do.
 _FIRST_RELEASES = {
     "megatron.cuda_graph_impl": ("0.18", "has other keys and scopes for its graphs"),
-    "optimizer.optimizer: muon": ("0.18", "builds Muon outside get_megatron_optimizer"),
+    "optimizer.optimizer: muon": ("0.19", "has no Muon for attention with an output gate"),
     "megatron.overlap_moe_expert_parallel_comm": ("0.19.2", "can't run this model in its overlapped schedule"),
     "megatron.fine_grained_activation_offloading": ("0.19", "can't pause its offload for validation"),
 }
