@@ -9,6 +9,7 @@ HAS_TE = sys.modules.get("transformer_engine", True) is not None and bool(
     importlib.util.find_spec("transformer_engine")
 )
 MEGATRON = tuple(map(int, importlib.metadata.version("megatron-core").split(".")[:2]))
+TE = tuple(map(int, importlib.metadata.version("transformer-engine").split(".")[:2])) if HAS_TE else ()
 ON_VIRTUAL_GPU = HAS_TE or os.environ.get("VIRTUAL_GPU") == "1"
 
 

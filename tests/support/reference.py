@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -16,6 +17,7 @@ _HEAD_NAMES = {
 
 class Reference:
     def __init__(self, folder, dtype=torch.float32, **options):
+        pytest.importorskip("transformers", minversion="5.20", reason="the head's reference needs transformers 5.20")
         from transformers import AutoModelForCausalLM
         from transformers.modeling_layers import MtpModel
 

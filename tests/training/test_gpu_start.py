@@ -13,7 +13,7 @@ from mcore_qwen35 import UserError
 from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.loading import validate_config
 from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics
-from tests.support.device import hide
+from tests.support.device import TE, hide
 from tests.support.ranks import on_one_rank
 from tests.support.scenarios import make_run, merged, parallel, without_times
 from tests.support.tiny import ATTENTION, GDN
@@ -141,6 +141,7 @@ def test_warming_up_changes_nothing(base, tmp_path):
 
 @pytest.mark.te
 @pytest.mark.versions
+@pytest.mark.skipif(TE < (2, 20), reason="the stand-in for the softmax takes no scale that is a host tensor")
 def test_unfused_attention_is_refused_unless_it_is_asked_for(base, tmp_path):
     """cuDNN has no kernel for heads of 12."""
     document = merged(base(layers=(ATTENTION,), head_dim=12), SHORT, ENGINE, into(tmp_path))

@@ -21,7 +21,7 @@ from mcore_qwen35.rehearsal.stand_ins import (
     fp8,
     gemm,
     multi_tensor,
-    older_attention,
+    older_bindings,
     permutation,
     pointwise,
     router,
@@ -58,11 +58,19 @@ def parameters_of(function: Callable[..., Any]) -> list[str]:
     return re.findall(r"[( ](\w+): ", (function.__doc__ or "").partition("\n")[0])
 
 
+def _takes_the_same_arguments(stand_in: Callable[..., Any], original: Callable[..., Any]) -> bool:
+    """pybind11 numbers the arguments that a binding doesn't name."""
+    ours = parameters_of(stand_in)
+    theirs = parameters_of(original)
+    if len(ours) != len(theirs):
+        return False
+    return all(name in (ours[index], f"arg{index}") for index, name in enumerate(theirs))
+
+
 def _stand_in_for(name: str) -> Callable[..., Any] | None:
-    """Returns the one that takes as many arguments as the installed release's function, if there is one."""
-    count = len(parameters_of(ORIGINALS[name]))
-    for candidate in (STAND_INS.get(name), vars(older_attention).get(name)):
-        if candidate and len(parameters_of(candidate)) == count:
+    """Returns the one that takes the arguments of the installed release's function, if there is one."""
+    for candidate in (STAND_INS.get(name), vars(older_bindings).get(name)):
+        if candidate and _takes_the_same_arguments(candidate, ORIGINALS[name]):
             return candidate
     return None
 

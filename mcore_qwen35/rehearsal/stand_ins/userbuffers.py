@@ -13,8 +13,9 @@ from mcore_qwen35.rehearsal.stand_ins.arguments import refuse, require
 
 
 class CommOverlapHelper:
-    def __init__(self, world_group: dist.ProcessGroup, intra_domain_group: dist.ProcessGroup) -> None:
-        self.group = intra_domain_group
+    def __init__(self, world_group: dist.ProcessGroup, intra_domain_group: dist.ProcessGroup | None = None) -> None:
+        """Transformer Engine 2.12 gives no second group where TP spans all ranks."""
+        self.group = world_group if intra_domain_group is None else intra_domain_group
 
 
 class CommOverlap:

@@ -1,4 +1,4 @@
-"""The fused attention's bindings as Transformer Engine 2.12 has them. The kernels behind them are the same."""
+"""The bindings that take other arguments in Transformer Engine 2.12. The kernels behind them are the same."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 import transformer_engine_torch as tex
 from torch import Tensor
 
-from mcore_qwen35.rehearsal.stand_ins import attention
+from mcore_qwen35.rehearsal.stand_ins import attention, router
 from mcore_qwen35.rehearsal.stand_ins.arguments import refuse, torch_dtype
 
 
 def _format_of(query: Tensor) -> Any:
-    """These bindings take no format for the output, which has the query's."""
+    """The attention's bindings take no format for the output, which has the query's."""
     is_packed = query.dim() == 3
     return tex.NVTE_QKV_Format.NVTE_THD if is_packed else tex.NVTE_QKV_Format.NVTE_SBHD
 
@@ -121,3 +121,48 @@ def fused_attn_bwd(
         qkv_scale_inv_format=None,
         do_scale_inv_format=None,
     )
+
+
+def fused_topk_with_score_function_fwd(
+    logits: Tensor,
+    topk: int,
+    use_pre_softmax: bool,
+    num_groups: int | None,
+    group_topk: int | None,
+    scaling_factor: float | None,
+    score_function: str,
+    expert_bias: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return router.fused_topk_with_score_function_fwd(
+        logits, topk, use_pre_softmax, num_groups, group_topk, scaling_factor, score_function, expert_bias
+    )
+
+
+def fused_topk_with_score_function_bwd(
+    num_tokens: int,
+    num_experts: int,
+    routing_map: Tensor,
+    intermediate_output: Tensor,
+    grad_probs: Tensor,
+    topk: int,
+    use_pre_softmax: bool,
+    scaling_factor: float | None,
+    score_function: str,
+) -> Tensor:
+    grad_logits = grad_probs.new_empty(num_tokens, num_experts)
+    router.fused_topk_with_score_function_bwd(
+        routing_map, intermediate_output, grad_probs, grad_logits, topk, use_pre_softmax, scaling_factor, score_function
+    )
+    return grad_logits
+
+
+def fused_score_for_moe_aux_loss_fwd(logits: Tensor, topk: int, score_function: str) -> tuple[Tensor, Tensor, Tensor]:
+    return router.fused_score_for_moe_aux_loss_fwd(logits, topk, score_function)
+
+
+def fused_score_for_moe_aux_loss_bwd(
+    num_tokens: int, num_experts: int, intermediate_output: Tensor, grad_scores: Tensor, topk: int, score_function: str
+) -> Tensor:
+    grad_logits = grad_scores.new_empty(num_tokens, num_experts)
+    router.fused_score_for_moe_aux_loss_bwd(intermediate_output, grad_scores, grad_logits, topk, score_function)
+    return grad_logits
