@@ -24,7 +24,7 @@ def _numbered(visits: Sequence[StagePlan]) -> Iterator[tuple[StagePlan, int]]:
 class _Send:
     """An overlapped send, which keeps its tensor's memory until it has been waited for.
 
-    The schedule frees a stage's output by swapping the tensor's data. Before 0.19 it does so without waiting for the
+    The schedule frees a stage's output by swapping the tensor's data. Before 0.18 it does so without waiting for the
     send (Megatron-LM PR 4047), and the next stage may receive whatever is put in that memory next.
     """
 
@@ -44,7 +44,7 @@ class _Send:
 class PlannedCommunicator(P2PCommunicator):
     """Knows the shape of each tensor that this rank will receive in one step.
 
-    Megatron instead sends every shape ahead of its tensor, which stalls the host at each boundary, and before 0.21
+    Megatron instead sends every shape ahead of its tensor, which stalls the host at each boundary, and before 0.20
     confuses the two directions when two ranks interleave.
     """
 
