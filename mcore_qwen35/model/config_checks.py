@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import is_te_min_version
 
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
@@ -96,6 +97,11 @@ def check_overlap(model: Architecture, placement: Placement, ep: int) -> None:
 def check_offload(asked: Mapping[str, Any], placement: Placement) -> None:
     key = "megatron.fine_grained_activation_offloading"
     require_support(key)
+    if not is_te_min_version("2.15.0"):
+        raise UserError(
+            f"{key} needs Transformer Engine 2.15 or later. Under the offload's hooks, an older one loses the marks "
+            "by which DDP takes a weight's gradient. Upgrade it, or remove the key."
+        )
     if placement.frozen_trunk or asked.get("recompute_granularity") == "full":
         kept = "Frozen" if placement.frozen_trunk else "Fully recomputed"
         raise UserError(f"{kept} layers keep no activations for {key} to move. Remove it.")

@@ -63,8 +63,8 @@ def check_graphs(run: Run, config: TransformerConfig) -> None:
         "overlapping or recomputing the shared expert, for moe_router: its graph runs once, in one piece": (
             has_routers and (config.moe_shared_expert_overlap or "shared_experts" in recomputed)
         ),
-        "delay_wgrad_compute before Transformer Engine 2.11, the first that can capture those gradients": (
-            config.delay_wgrad_compute and not is_te_min_version("2.11.0")
+        "delay_wgrad_compute before Transformer Engine 2.13: a replay would not hand those gradients to DDP": (
+            config.delay_wgrad_compute and not is_te_min_version("2.13.0")
         ),
         "cuda_graph_warmup_steps: 0: the order of the graphs is recorded in an eager step": (
             not config.cuda_graph_warmup_steps

@@ -23,6 +23,14 @@ def start_test_device():
     return start_device()
 
 
+def pretend_to_have_transformer_engine(version):
+    """On a rank: from now on Megatron's version tests find this release."""
+    from megatron.core import utils
+    from packaging.version import Version
+
+    utils.get_te_version = lambda: Version(version)
+
+
 def hide(*packages):
     """On a rank: from now on our code finds these packages absent."""
     sys.modules.update(dict.fromkeys(packages))

@@ -1,10 +1,12 @@
 """CUDA graphs, on a virtual GPU that replays launches on the memory that they were captured with."""
 
+from functools import partial
+
 import pytest
 
 from tests.support.commands import command
 from tests.support.compare import assert_same_training
-from tests.support.device import MEGATRON
+from tests.support.device import MEGATRON, TE, pretend_to_have_transformer_engine
 from tests.support.ranks import RankError, on_one_rank
 from tests.support.scenarios import merged, parallel, start_trainer, train
 from tests.support.tiny import ATTENTION, GDN
@@ -15,6 +17,7 @@ FAST = {
     "ddp": {"overlap_param_gather": True},
 }
 needs_19 = pytest.mark.skipif(MEGATRON < (0, 19), reason="older releases have neither the overlap nor the offload")
+needs_te_13 = pytest.mark.skipif(TE < (2, 13), reason="older releases can't replay delayed weight gradients")
 PACKED = {"data": {"packing": True}}
 
 
@@ -39,7 +42,10 @@ def job(base):
         (["attn", "moe_router"], {}, parallel(tp=2)),
         (["moe_router"], PACKED, parallel("Ett|mL")),
         pytest.param(
-            ["attn", "moe_router"], {}, FAST | parallel("E|tt|m|L", pp=2, ep=2), marks=[pytest.mark.versions, needs_19]
+            ["attn", "moe_router"],
+            {},
+            FAST | parallel("E|tt|m|L", pp=2, ep=2),
+            marks=[pytest.mark.versions, needs_19, needs_te_13],
         ),
     ],
     ids=["TP2", "packed", "with the other fast settings"],
@@ -82,18 +88,11 @@ def test_where_they_cannot_work_the_reason_is_given(base, changes, words):
     command("check", base(moe=False), {"model": {"backend": "auto"}}, graphs("attn"), changes).assert_refused(words)
 
 
-def _pretend_to_have_transformer_engine_2_10():
-    from megatron.core import utils
-    from packaging.version import Version
-
-    utils.get_te_version = lambda: Version("2.10.0")
-
-
 @needs_19
 def test_delayed_weight_gradients_are_refused_where_transformer_engine_cannot_capture_them(job):
     documents = job, graphs("attn"), FAST, parallel(ep=2)
-    result = command("check", *documents, prepare=_pretend_to_have_transformer_engine_2_10)
-    result.assert_refused("delay_wgrad_compute", "Transformer Engine 2.11")
+    result = command("check", *documents, prepare=partial(pretend_to_have_transformer_engine, "2.12.0"))
+    result.assert_refused("delay_wgrad_compute", "Transformer Engine 2.13")
 
 
 @needs_19

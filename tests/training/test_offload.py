@@ -1,15 +1,21 @@
 """Fine-grained offload of activations, on the virtual GPU."""
 
+from functools import partial
+
 import pytest
 
 from tests.support.commands import command
 from tests.support.compare import assert_same_training
-from tests.support.device import MEGATRON
+from tests.support.device import MEGATRON, TE, pretend_to_have_transformer_engine
 from tests.support.ranks import on_one_rank
 from tests.support.scenarios import merged, parallel, start_trainer, train
 from tests.support.tiny import ATTENTION, GDN
 
-pytestmark = [pytest.mark.te, pytest.mark.skipif(MEGATRON < (0, 19), reason="older releases can't pause it")]
+pytestmark = [
+    pytest.mark.te,
+    pytest.mark.skipif(MEGATRON < (0, 19), reason="older releases can't pause it"),
+    pytest.mark.skipif(TE < (2, 15), reason="older releases lose DDP's marks on the weights"),
+]
 MODULES = ["qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"]
 
 
@@ -58,3 +64,8 @@ def test_each_part_of_the_mixers_frees_memory(short):
 def test_it_is_refused_where_nothing_is_kept(short):
     result = command("check", short, offloading(), {"train": {"trainable": "mtp"}})
     result.assert_refused("Frozen layers keep no activations")
+
+
+def test_it_is_refused_with_an_older_transformer_engine(short):
+    result = command("check", short, offloading(), prepare=partial(pretend_to_have_transformer_engine, "2.14.1"))
+    result.assert_refused("needs Transformer Engine 2.15")
