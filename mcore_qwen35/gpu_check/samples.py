@@ -33,7 +33,7 @@ _SMALL_SIZES = {
     "rms_norm_eps": 1e-3,
 }
 # It keeps the releases' head sizes, so that the same kernels are chosen.
-SMALL_MODEL = RELEASES["Qwen3.5-35B-A3B"] | _SMALL_SIZES
+SMALL_MODEL: dict[str, Any] = RELEASES["Qwen3.5-35B-A3B"] | _SMALL_SIZES
 # On a GPU, rows end on both sides of the kernels' chunks of 64. Anywhere else, that many tokens would take minutes.
 _LONG_ROWS = (128, 63, 65, 3, 128, 100, 17, 64)
 _SHORT_ROWS = (32, 7, 9, 3, 20, 5, 4, 4)

@@ -25,7 +25,7 @@ from mcore_qwen35.gpu_check.samples import SMALL_MODEL, random_rows, write_confi
 from mcore_qwen35.planning.costs.shapes import flops_per_token
 
 # Four layers of the 35B with a quarter of its experts: transformers' whole logits and its Adam fit in 64 GiB.
-_ON_A_GPU = RELEASES["Qwen3.5-35B-A3B"] | {"num_hidden_layers": 4, "num_experts": 64}
+_ON_A_GPU: dict[str, Any] = RELEASES["Qwen3.5-35B-A3B"] | {"num_hidden_layers": 4, "num_experts": 64}
 GPU_BYTES_NEEDED = 64 * 2**30
 _BATCH = 8
 _UNTIMED_STEPS = 2
