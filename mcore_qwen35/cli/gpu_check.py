@@ -38,6 +38,9 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     _check_launch(arguments)
+    # Some schedulers set these in every container. They describe a job, of which this check is no part.
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        os.environ.pop(name, None)
     if arguments.cpu or arguments.virtual:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -81,8 +84,8 @@ def run(arguments: Namespace) -> int:
 
 
 def _check_launch(arguments: Namespace) -> None:
-    if launch.launched_ranks():
-        raise UserError("gpu-check starts its own ranks. Run it once on a node, without torchrun.")
+    if "TORCHELASTIC_RUN_ID" in os.environ or os.environ.get("LOCAL_RANK", "0") != "0":
+        raise UserError("gpu-check starts its own ranks. Run it once on a node, and not once for each GPU.")
     if launch.ENTRY_POINT[0] == "mcore_qwen35.rehearsal":
         raise UserError("To check the virtual GPU, run `mcore-qwen35 gpu-check --virtual`.")
     if arguments.report.is_dir() or not os.access(arguments.report.parent, os.W_OK):

@@ -5,7 +5,7 @@ import os
 from mcore_qwen35.config.schema import RunConfig
 
 _ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-_SHOWN = ("CUDA_DEVICE_MAX_CONNECTIONS", *_ALLOCATOR, "TRITON_CACHE_DIR")
+_SHOWN = ("CUDA_DEVICE_MAX_CONNECTIONS", *_ALLOCATOR, "TRITON_CACHE_DIR", "GLOO_SOCKET_IFNAME")
 
 
 def set_cuda_environment(config: RunConfig) -> None:

@@ -94,7 +94,11 @@ class _CaseMaker:
             cases.append(Case(f"kernels: {name}, unpacked", partial(run, packed=False)))
         if name in ("attention", "grouped GEMM"):
             skip_reason = self._machine.why_no_transformer_engine()
-            cases.append(Case(f"kernels: {name}, Transformer Engine's", partial(run, uses_te=True), skip_reason))
+            cases.append(
+                Case(
+                    f"kernels: {name}, Transformer Engine's", partial(run, uses_te=True), skip_reason, is_optional=True
+                )
+            )
         return cases
 
     def arrangements(self, backend: Backend, precision: str) -> list[Case]:

@@ -3,6 +3,7 @@
 A small model misses the faults that need long sequences, a whole vocabulary or experts without tokens.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ import torch
 from mcore_qwen35.architecture.language_model import read_architecture
 from mcore_qwen35.architecture.presets import RELEASES
 from mcore_qwen35.compat.packages import is_installed
+from mcore_qwen35.errors import UserError
 from mcore_qwen35.gpu_check.launcher import Launcher
 from mcore_qwen35.gpu_check.machine import Machine
 from mcore_qwen35.gpu_check.report import Findings
 from mcore_qwen35.kernels.check.cases import KERNELS, KernelSetup
-from mcore_qwen35.kernels.check.comparison import LIMITS, errors_of
+from mcore_qwen35.kernels.check.comparison import LIMITS, Comparison, errors_of
+from mcore_qwen35.kernels.check.transformer_engine import NoAttentionKernelError
 
 # Without a GPU there are fewer heads, of the same size.
 _FEWER_ON_A_CPU = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "hidden_size": 256, "vocab_size": 9000}
@@ -39,6 +42,7 @@ def check_kernel(
 def run_task(name: str, uses_te: bool, packed: bool, is_full_size: bool) -> dict[str, Any]:
     """On a worker: returns whose kernel it is, and each of its errors."""
     on_gpu = torch.cuda.is_available()
+    os.environ["NVTE_UNFUSED_ATTN"] = "0"  # No bf16 job takes that kernel unasked.
     config = RELEASES["Qwen3.5-35B-A3B"]
     sizes: dict[str, Any] = {"seq_length": 200}
     if is_full_size:
@@ -63,6 +67,13 @@ def run_task(name: str, uses_te: bool, packed: bool, is_full_size: bool) -> dict
         )
         comparison = KERNELS[name](setup)
         dtype_name = str(dtype).removeprefix("torch.")
-        for part, error in errors_of(comparison).items():
+        for part, error in _errors_or_refusal(comparison).items():
             errors.append({"dtype": dtype_name, "part": part, "error": error, "limit": LIMITS[dtype]})
     return {"implementation": comparison.implementation, "errors": errors}
+
+
+def _errors_or_refusal(comparison: Comparison) -> dict[str, float]:
+    try:
+        return errors_of(comparison)
+    except NoAttentionKernelError:
+        raise UserError("Transformer Engine has no fused attention for this GPU, so `train` takes torch's") from None

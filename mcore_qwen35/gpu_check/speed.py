@@ -1,4 +1,4 @@
-"""The case that times one rank's training beside transformers'. It fails only if one of them can't run."""
+"""The case that times one rank's training beside transformers'. It fails only if ours can't run."""
 
 import statistics
 import time
@@ -16,7 +16,7 @@ from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.loading import validate_config
 from mcore_qwen35.config.run import resolve_run
 from mcore_qwen35.data.datasets import open_datasets
-from mcore_qwen35.gpu_check.launcher import Launcher
+from mcore_qwen35.gpu_check.launcher import Launcher, WorkerError
 from mcore_qwen35.gpu_check.machine import Machine
 from mcore_qwen35.gpu_check.parity import MTP_FACTOR
 from mcore_qwen35.gpu_check.reference import Row, WholeModel, keep_transformers_off_the_gpu_kernels
@@ -44,9 +44,13 @@ def check_speed(machine: Machine, launcher: Launcher) -> Findings:
         "output": {"dir": str(folder / "run")},
     }
     arguments = {"run": run, "model_config": config, "rows": rows}
-    sides = {side: launcher.task("speed", arguments | {"side": side}) for side in ("transformers", "ours")}
+    sides = {"ours": launcher.task("speed", arguments | {"side": "ours"})}
     flops = flops_per_token(read_architecture(config, "the timed model"), seq)
     lines = [f"one rank, {dtype}, {seq} tokens a micro-batch, our {machine.default_backend} backend"]
+    try:
+        sides["transformers"] = launcher.task("speed", arguments | {"side": "transformers"})
+    except WorkerError as error:
+        lines.append(f"{'':8}transformers could not train here: {str(error).splitlines()[-1]}")
     for side, figures in sides.items():
         figures["tokens_per_second"] = _BATCH * seq / figures["step_seconds"]
         figures["tflops"] = figures["tokens_per_second"] * flops / 1e12

@@ -13,8 +13,8 @@ from mcore_qwen35.gpu_check.report import Findings
 from mcore_qwen35.gpu_check.samples import SMALL_MODEL, Config, Samples, merged
 
 _NEW_TOKENS = 8
-# FP8's gradients are too coarse to hold against a reference, but one that is further from it than zero is wrong.
-_FP8_GRADIENT_LIMIT = 1.0
+# FP8's rounding moves a gradient by up to a fifth. A gradient that is left at zero has an error of 1.
+_FP8_GRADIENT_LIMIT = 0.75
 
 
 class TrainingChecks:

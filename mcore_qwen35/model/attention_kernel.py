@@ -8,7 +8,7 @@ from megatron.core.transformer.enums import AttnBackend
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.kernels.attention import has_flash_kernel
-from mcore_qwen35.kernels.check.transformer_engine import causal_attention
+from mcore_qwen35.kernels.check.transformer_engine import NoAttentionKernelError, causal_attention
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.model.attention import core_attention_config, uses_te_attention
 
@@ -72,9 +72,7 @@ def _fused_kernel_of_te(
     documents = Documents.of([seq] * batch, device) if packed else None
     try:
         causal_attention(query, key, value, documents, config.attention_dropout)
-    except ValueError as error:
-        if "attention backend" not in str(error):
-            raise
+    except NoAttentionKernelError:
         return None
     if _attention_backends["use_flash_attention"]:
         return f"flash-attn {_attention_backends['flash_attention_backend']}"

@@ -18,7 +18,7 @@ from mcore_qwen35.planning.costs.parts import Part
 from mcore_qwen35.planning.costs.workload import Workload
 from mcore_qwen35.profiling.memory import counting_bytes
 from mcore_qwen35.runtime.clock import Clock
-from mcore_qwen35.training.megatron_config import make_bridge
+from mcore_qwen35.training.megatron_config import attention_kernel_of, make_bridge
 from mcore_qwen35.training.settings import megatron_settings
 
 _NO_MLP = {"pre_mlp_layernorm": IdentityOp, "mlp": IdentityOp, "mlp_bda": IdentityFuncOp}
@@ -65,6 +65,7 @@ class Probe:
         run, self.device = _with_one_layer(run, work, part), device
         self.settings, self.work = megatron_settings(run, device.type), work
         config, spec = self.settings.transformer, describe_model(run.architecture, self.settings.backend)
+        attention_kernel_of(run, config, device)
         bridge = make_bridge(run, config)
         self.stage, self.inputs = (
             bridge.build_chunk(_plan(run, part), _half_a_layer(spec, part)),

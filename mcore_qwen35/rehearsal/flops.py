@@ -19,10 +19,14 @@ def _attention(query: Tensor, key: Tensor, is_causal: bool) -> int:
     return (2 if is_causal else 4) * query.numel() * key.shape[-2]
 
 
-def _over_documents(*arguments: Any) -> int:
+def _over_documents(query: Tensor, bounds: Tensor) -> int:
+    return 2 * query.shape[-2] * query.shape[-1] * sum(length**2 for length in bounds.diff().tolist())
+
+
+def _fused_attention(*arguments: Any) -> int:
     """Releases of Transformer Engine differ in the options that come before these tensors."""
     bounds, _, query, *_ = (argument for argument in arguments if isinstance(argument, Tensor))
-    return 2 * query.shape[-2] * query.shape[-1] * sum(length**2 for length in bounds.diff().tolist())
+    return _over_documents(query, bounds)
 
 
 _FORMULAS: dict[str, Callable[..., int]] = {
@@ -35,8 +39,8 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": lambda *x: 2 * _attention(x[1], x[2], x[7]),
     "_flash_attention_forward": lambda *x: _over_documents(x[0], x[3]),
     "_flash_attention_backward": lambda *x: 2 * _over_documents(x[1], x[6]),
-    "fused_attn_fwd": _over_documents,
-    "fused_attn_bwd": lambda *x: 2 * _over_documents(*x),
+    "fused_attn_fwd": _fused_attention,
+    "fused_attn_bwd": lambda *x: 2 * _fused_attention(*x),
 }
 
 

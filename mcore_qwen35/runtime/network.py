@@ -3,6 +3,7 @@
 import os
 import resource
 import socket
+from pathlib import Path
 
 import psutil
 
@@ -11,7 +12,8 @@ from mcore_qwen35.errors import UserError
 # Each gloo group keeps a socket to every other rank. Training has one, saving another, and NCCL takes as many again.
 _SOCKETS_FOR_EACH_RANK = 3
 _OTHER_FILES = 256
-# In the syntax of NCCL_SOCKET_IFNAME, what NCCL tries in turn where that variable is unset.
+_NCCL_VARIABLE = "NCCL_SOCKET_IFNAME"
+# In that variable's syntax, what NCCL tries in turn where it is unset.
 _NCCL_DEFAULTS = ("ib", "^docker,lo,virbr")
 
 
@@ -42,12 +44,25 @@ def choose_gloo_interface(ranks: int) -> None:
 
 
 def _interface_of_nccl() -> str | None:
-    asked = os.environ.get("NCCL_SOCKET_IFNAME")
+    asked = _asked_of_nccl()
     usable = _usable_interfaces()
     for pattern in (asked,) if asked else _NCCL_DEFAULTS:
         for name in usable:
             if _matches(name, pattern):
                 return name
+    return None
+
+
+def _asked_of_nccl() -> str | None:
+    """Returns NCCL_SOCKET_IFNAME as NCCL finds it: in the environment, the user's file, and then the site's."""
+    if os.environ.get(_NCCL_VARIABLE):
+        return os.environ[_NCCL_VARIABLE]
+    users_file = Path(os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf").expanduser()
+    for path in (users_file, Path("/etc/nccl.conf")):
+        for line in path.read_text().splitlines() if path.is_file() else ():
+            name, _, value = line.partition("=")
+            if name == _NCCL_VARIABLE:
+                return value
     return None
 
 

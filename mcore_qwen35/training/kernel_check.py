@@ -101,5 +101,6 @@ def _failure(problem: str, device: torch.device) -> RunError:
     return RunError(
         f"On rank {global_rank()} ({socket.gethostname()}, {place}), {problem}\n"
         f"The versions found are {versions}. Try another release of that kernel's package, or of Triton. "
-        "`mcore-qwen35 gpu-check --only kernels` repeats the check with no job."
+        "`mcore-qwen35 gpu-check --only kernels` tries them with no job, at the 35B's sizes. "
+        "If you know that the kernel is right, train.check_kernels: false skips this check."
     ).as_kind("wrong_kernel")

@@ -25,13 +25,14 @@ from tests.support.tiny import write_checkpoint
 def _gpu_check(folder, words):
     from mcore_qwen35.cli.main import run_command
 
-    del os.environ["RANK"]
+    os.environ.update(RANK="3", WORLD_SIZE="4")  # as a scheduler may, in a container on the fourth node
     os.chdir(folder)
     os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
     for name, number in (("out", 1), ("err", 2)):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
     status = run_command(["gpu-check", *map(str, words)])
     sys.stdout.flush()
+    os.environ["RANK"] = "0"
     return status
 
 

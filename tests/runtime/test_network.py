@@ -23,10 +23,13 @@ NODE = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eno1": "fe80::1", "eth0": "
         ({"NCCL_SOCKET_IFNAME": "=eth01"}, NODE, "eth01"),
         ({"NCCL_SOCKET_IFNAME": "^=lo,docker0,eth0"}, NODE, "eth01"),
         ({"NCCL_SOCKET_IFNAME": "eth", "GLOO_SOCKET_IFNAME": "eth01"}, NODE, "eth01"),
+        ({"NCCL_CONF_FILE": "site.conf"}, NODE | {"ibs2": "192.0.2.3"}, "eth01"),
         ({}, {"lo": "127.0.0.1"}, None),
     ],
 )
-def test_gloo_takes_the_interface_that_nccl_does(monkeypatch, exported, interfaces, chosen):
+def test_gloo_takes_the_interface_that_nccl_does(monkeypatch, tmp_path, exported, interfaces, chosen):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "site.conf").write_text("NCCL_DEBUG=WARN\nNCCL_SOCKET_IFNAME==eth01\n")
     addresses = {
         name: [SimpleNamespace(family=socket.AF_INET6 if ":" in address else socket.AF_INET, address=address)]
         for name, address in interfaces.items()

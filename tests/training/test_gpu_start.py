@@ -164,7 +164,8 @@ def without_cudnn_attention():
 def test_where_transformer_engine_has_no_fused_attention_torch_s_trains_and_the_checkpoint_is_the_same(base, tmp_path):
     document = merged(base(layers=(ATTENTION,), moe=False), SHORT, ENGINE)
     fused = command("train", document, into(tmp_path / "cudnn"), prepare=functools.partial(hide, "fla")).succeeded()
-    other = command("train", document, into(tmp_path / "torch"), prepare=without_cudnn_attention).succeeded()
+    measured = parallel("auto", pp=2)  # The profiler builds layers of its own.
+    other = command("train", document, measured, into(tmp_path / "torch"), prepare=without_cudnn_attention).succeeded()
     assert "Attention runs on cuDNN" in fused.err and "Attention runs on torch's flash kernel" in other.err
     (expected,), (found,) = read_metrics(tmp_path / "cudnn"), read_metrics(tmp_path / "torch")
     for name in ("lm_loss", "mtp_loss", "grad_norm"):

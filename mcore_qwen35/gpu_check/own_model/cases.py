@@ -36,8 +36,8 @@ from mcore_qwen35.runtime.failures.causes import in_units
 from mcore_qwen35.sources.hub import pass_answers_to_ranks
 from mcore_qwen35.sources.models import ModelSource, locate_model
 
-_ROWS = 4
-_SEQ_LENGTH = 128
+_ROWS = 2
+_SEQ_LENGTH = 256  # Most tokens then depend on a state that an earlier chunk of 64 has passed on.
 _ROOM_FOR_ACTIVATIONS = 1.2
 
 

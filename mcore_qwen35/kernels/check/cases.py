@@ -32,6 +32,7 @@ _TOKENS_OF_EXPERTS = (0, 37, 1, 0, 130, 8, 0)
 # The loss's own kernel sees only logits, so a narrow hidden state checks it as well as the model's would.
 _LOSS_HIDDEN_SIZE = 64
 _DRAFT_STEPS = 2
+_CHECKED_ROWS = 2  # of an unpacked micro-batch. The delta rule's reference keeps a state for each token and head.
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,9 @@ class _Inputs:
     def __init__(self, setup: KernelSetup) -> None:
         self._setup = setup
         self._generator = torch.Generator().manual_seed(0)
-        self._batch = 1 if setup.packed else setup.micro_batch
+        self._job_batch = 1 if setup.packed else setup.micro_batch
         self._job_length = setup.seq_length * (setup.micro_batch if setup.packed else 1)
+        self._batch = min(_CHECKED_ROWS, self._job_batch)
         self.length = min(setup.checked_tokens, self._job_length)
         self._lengths = [self.length // 8, self.length - self.length // 8]
         self.documents = self._documents(self._lengths)
@@ -79,16 +81,22 @@ class _Inputs:
         return self.noise(self.length, self._batch, *shape, dtype=dtype)
 
     def at_job_length(self, kernel: Callable[..., Tensor], weight_at: int | None = None) -> Callable[..., Tensor]:
-        """Returns `kernel` with zeros after the checked tokens. It gets the documents after its tensors."""
-        filler = self._job_length - self.length if self._setup.device.type == "cuda" else 0
-        documents = self._documents([*self._lengths, filler])
+        """Returns `kernel` with zeros after the checked tokens and rows. It gets the documents after its tensors."""
+        on_gpu = self._setup.device.type == "cuda"
+        length = self._job_length if on_gpu else self.length
+        batch = self._job_batch if on_gpu else self._batch
+        # The zeros are documents too, none of them longer than the job's.
+        whole, rest = divmod(length - self.length, self._setup.seq_length)
+        documents = self._documents([*self._lengths, rest, *[self._setup.seq_length] * whole])
+
+        def padded(tensor: Tensor) -> Tensor:
+            result = tensor.new_zeros(length, batch, *tensor.shape[2:])
+            result[: self.length, : self._batch] = tensor
+            return result
 
         def run(*tensors: Tensor) -> Tensor:
-            padded = [
-                tensor if index == weight_at else torch.cat([tensor, tensor.new_zeros(filler, *tensor.shape[1:])])
-                for index, tensor in enumerate(tensors)
-            ]
-            return kernel(*padded, documents)[: self.length]
+            arguments = [tensor if index == weight_at else padded(tensor) for index, tensor in enumerate(tensors)]
+            return kernel(*arguments, documents)[: self.length, : self._batch]
 
         return run
 

@@ -9,8 +9,21 @@ from torch import Tensor
 from mcore_qwen35.kernels.documents import Documents
 
 
+class NoAttentionKernelError(Exception):
+    """None of Transformer Engine's attention kernels that are switched on takes these inputs on this GPU."""
+
+
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, documents: Documents | None, dropout: float) -> Tensor:
     """Takes and returns [seq, batch, heads, dim]. The keys and values may have fewer heads."""
+    try:
+        return _attend(query, key, value, documents, dropout)
+    except ValueError as error:
+        if "attention backend" in str(error):
+            raise NoAttentionKernelError(str(error)) from None
+        raise
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents | None, dropout: float) -> Tensor:
     from transformer_engine.pytorch import DotProductAttention
 
     attention = DotProductAttention(
