@@ -47,6 +47,7 @@ from mcore_qwen35.model.specs import ModelSpec, describe_model
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.replicas import finalize_model_grads, replica_groups, unwrapped
 from mcore_qwen35.runtime.console import progress_bar
+from mcore_qwen35.runtime.progress import note_progress
 from mcore_qwen35.sources.checkpoints import Origin
 from mcore_qwen35.sources.models import ModelSource, copy_tokenizer, locate_model
 from mcore_qwen35.vision.inputs import Image, with_images
@@ -223,6 +224,7 @@ class Bridge:
             for held in parameters:
                 held.load(source)
                 advance(held.parameter.numel())
+                note_progress()  # Random weights are read from no file.
 
     def export_weights(
         self, chunks: Sequence[nn.Module], *, split_experts: bool = False

@@ -60,13 +60,36 @@ def _train_on_this_rank(job: Run) -> int:
     from mcore_qwen35.compat.device import start_device
 
     device = start_device()
+    import torch.distributed as dist
+
     from mcore_qwen35.profiling.choice import settle_by_measuring
     from mcore_qwen35.training.loop import train
 
     status = train(job, data, resumed, device, stop, settle_by_measuring)
+    NOW.explain_memory = None
+    if status == 0 and job.config.output.export:
+        _leave_the_world_and_export(job)
+    else:
+        dist.destroy_process_group()
     if status == 0 and global_rank() == 0:
-        NOW.explain_memory = None
-        if job.config.output.export:
-            export_finished(job.output_dir)
         set_status(job.output_dir, "finished")
     return status
+
+
+def _leave_the_world_and_export(job: Run) -> None:
+    """The first rank exports, and the others wait for it.
+
+    torchrun leaves a node five minutes after its ranks have exited. If that node holds the rendezvous, the first
+    node's torchrun then ends the export.
+    """
+    import torch.distributed as dist
+
+    from mcore_qwen35.runtime.barrier import ProgressBarrier
+
+    assert dist.group.WORLD
+    barrier = ProgressBarrier(dist.group.WORLD, job.config.cluster.distributed_timeout_minutes)
+    dist.destroy_process_group()
+    # The store may go with the first rank, which reports any failure of its own.
+    with contextlib.suppress(dist.DistError), barrier.after("The export"):
+        if global_rank() == 0:
+            export_finished(job.output_dir)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.runtime.progress import note_progress
 from mcore_qwen35.sources.text_files import read_json_object
 
 INDEX = "model.safetensors.index.json"
@@ -67,6 +68,7 @@ class StoredTensor:
             file.seek(self.start + start)
             if file.readinto(raw.numpy().data) != count:
                 raise UserError(f"{self.path} became shorter while it was being read.")
+        note_progress()
         return raw
 
 

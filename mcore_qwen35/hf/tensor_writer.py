@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.hf.tensor_files import DTYPES, INDEX, StoredTensor
+from mcore_qwen35.runtime.progress import note_progress
 
 SHARD_BYTES = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -63,7 +64,9 @@ def write_box(target: StoredTensor, box: Box, values: Tensor) -> int:
     raw = values.to(target.dtype).contiguous().view(-1).view(torch.uint8)
     with target.path.open("r+b") as file:
         file.seek(target.position(box.offset))
-        return file.write(raw.numpy().data)
+        written = file.write(raw.numpy().data)
+    note_progress()
+    return written
 
 
 def write_index(folder: Path, tensors: Mapping[str, StoredTensor]) -> None:

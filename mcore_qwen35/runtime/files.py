@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.runtime.progress import note_progress
 
 _TOKEN_BYTES = 8
 _ANY_TOKEN = "[0-9a-f]" * 2 * _TOKEN_BYTES
@@ -57,14 +58,21 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+    note_progress()
 
 
 def remove(folder: Path) -> None:
     """Removes a file, or as much of a folder as it can. Of a link to a folder, it removes only the link."""
     if folder.is_symlink() or folder.is_file():
         folder.unlink(missing_ok=True)
-    else:
-        shutil.rmtree(folder, ignore_errors=True)
+        return
+    # Deleting a checkpoint of terabytes can take long, so each of its files counts as progress.
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            if path.is_file():
+                path.unlink()
+                note_progress()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish(partial: Path, final: Path, make_way: Callable[[], object] = lambda: None) -> None:

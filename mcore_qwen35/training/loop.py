@@ -16,6 +16,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Datasets, Sequences
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.export_folder import check_destination
+from mcore_qwen35.runtime.barrier import ProgressBarrier
 from mcore_qwen35.runtime.console import note, say
 from mcore_qwen35.runtime.failures.record import NOW
 from mcore_qwen35.runtime.failures.watch import watching
@@ -91,7 +92,6 @@ def train(
             output_folder.set_status(run.output_dir, "resumable")
     dist.barrier(group)
     stop.stop_listening()
-    dist.destroy_process_group()
     return RESUMABLE if stopped_by else 0
 
 
@@ -140,13 +140,16 @@ def _start_trainer(
     run: Run, settings: Settings, start: Start, data: Datasets, device: torch.device, group: dist.ProcessGroup
 ) -> tuple[Trainer, Saver]:
     """No rank returns until all have loaded, since any of them may yet refuse the start."""
-    if global_rank() == 0:
-        output_folder.clear_leftovers(run.output_dir)
+    barrier = ProgressBarrier(group, run.config.cluster.distributed_timeout_minutes)
+    with barrier.after("Removing half-written checkpoints"):
+        if global_rank() == 0:
+            output_folder.clear_leftovers(run.output_dir)
     with contextlib.closing(start.weights):
-        trainer = Trainer(run, settings, start.weights)
+        trainer = Trainer(run, settings, start.weights, barrier.after("Loading the weights"))
         NOW.explain_memory = partial(memory.while_training, trainer)
-        saver = Saver(run, start, data.digest, FrozenTensors(trainer, start, group))
-        load_optimizer(trainer, start.weights, start.optimizer_steps)
+        saver = Saver(run, start, data.digest, FrozenTensors(trainer, start, group, barrier), barrier)
+        with barrier.after("Loading the optimizer"):
+            load_optimizer(trainer, start.weights, start.optimizer_steps)
         if start.resumed:
             manifest = start.resumed.manifest
             trainer.iteration, trainer.consumed_samples = manifest.iteration, manifest.consumed_samples

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -54,7 +55,10 @@ class _SkippedError(Exception):
 
 
 class Trainer:
-    def __init__(self, run: Run, settings: Settings, weights: Source) -> None:
+    def __init__(
+        self, run: Run, settings: Settings, weights: Source, loading: AbstractContextManager[None] | None = None
+    ) -> None:
+        """The weights are loaded inside `loading`, which may wait for slower ranks. Collectives follow it."""
         self.run, self.settings = run, settings
         self.iteration = self.consumed_samples = self.optimizer_steps = 0
         instances = settings.ddp.num_distributed_optimizer_instances
@@ -63,7 +67,8 @@ class Trainer:
             start_userbuffers(run, settings.transformer)
         bridge = make_bridge(run, settings.transformer)
         self.stages = bridge.get_model()
-        bridge.load_weights(self.stages, weights)
+        with loading or nullcontext():
+            bridge.load_weights(self.stages, weights)
         self.parameters = [held for stage in self.stages for held in stage.sharded_parameters]
         self.pipeline = Pipeline(run, settings, bridge, self.stages)
         config = settings.transformer

@@ -1,5 +1,6 @@
 """The weights that a running job's ranks hold between them, as a source that any of them can read."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -11,7 +12,12 @@ from torch import Tensor
 
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.hf.boxes import Box, Source
+from mcore_qwen35.runtime.progress import on_progress
 from mcore_qwen35.weights.shards import ShardedParameter
+
+_STILL_WORKING = "still working"
+_FINISHED = "finished"
+_SILENCE_SECONDS = 0.5
 
 
 class LiveWeights:
@@ -42,23 +48,45 @@ class LiveWeights:
         return values
 
     def on_first_rank(self, work: Callable[[Source], None]) -> None:
-        """Runs `work` on rank 0, while the others join each read that it makes. If it fails, all ranks raise."""
+        """Runs `work` on rank 0, while the others join each read that it makes. If it fails, all ranks raise.
+
+        The others wait in a broadcast. So that the group's timeout doesn't end that while rank 0 copies or flushes
+        files, rank 0 also sends one whenever it has made progress and has been silent for a while.
+        """
         if dist.get_rank() > 0:
-            while isinstance(request := self._announce(None), tuple):
-                self._read(*request)
-            if request:
-                raise request
+            self._serve_first_rank()
             return
+        last_sent = time.monotonic()
 
         def read_into(key: str, box: Box, out: Tensor) -> None:
-            self.read_into(*self._announce((key, box)), out)  # type: ignore[call-arg]
+            nonlocal last_sent
+            self._announce((key, box))
+            self.read_into(key, box, out)
+            last_sent = time.monotonic()
+
+        def keep_the_others_waiting() -> None:
+            nonlocal last_sent
+            if time.monotonic() - last_sent > _SILENCE_SECONDS:
+                self._announce(_STILL_WORKING)
+                last_sent = time.monotonic()
 
         try:
-            work(SimpleNamespace(read_into=read_into))
+            with on_progress(keep_the_others_waiting):
+                work(SimpleNamespace(read_into=read_into))
         except Exception as error:
             self._announce(error if isinstance(error, RunError) else RunError(f"Rank 0 failed: {error}"))
             raise
-        self._announce(None)
+        self._announce(_FINISHED)
+
+    def _serve_first_rank(self) -> None:
+        while True:
+            message = self._announce(None)
+            if isinstance(message, RunError):
+                raise message
+            if message == _FINISHED:
+                return
+            if message != _STILL_WORKING:
+                self._read(*message)
 
     @staticmethod
     def _announce(message: Any) -> Any:

@@ -132,7 +132,6 @@ def count_moments(kill_at, victim):
     from mcore_qwen35.pipeline import replicas
     from mcore_qwen35.training.checkpoint import saving
     from mcore_qwen35.training.monitoring import metrics
-    from mcore_qwen35.weights import checkpoint_files
 
     passed = 0
 
@@ -152,7 +151,7 @@ def count_moments(kill_at, victim):
         (metrics.MetricsLog, "write"),
         (saving, "write_pieces"),
         (os, "fsync"),
-        (checkpoint_files, "_index"),
+        (saving, "write_index"),
         (saving, "publish"),
         (saving.Saver, "_delete_old"),
         (shutil, "rmtree"),

@@ -28,7 +28,7 @@ from mcore_qwen35.training.megatron_config import attention_kernel_of
 from mcore_qwen35.training.settings import megatron_settings
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.training.warm_up import warm_up
-from mcore_qwen35.weights.checkpoint_files import plan_chunks
+from mcore_qwen35.weights.checkpoint_writer import split_into_chunks
 
 _NO_WEIGHTS = SimpleNamespace(read_into=lambda key, box, out: None)
 Tallies = dict[str, Counter[str]]
@@ -81,7 +81,7 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
         counts[name] = dict(total.most_common())
     phases[len(history)] = "a save"
     pieces = chain(pieces_to_save(trainer), weight_pieces(trainer, frozen=True) if run.config.train.save_frozen else ())
-    chunks = plan_chunks(pieces_on_host(pieces, copy=run.config.train.async_save))[1]
+    chunks = list(split_into_chunks(pieces_on_host(pieces, copy=run.config.train.async_save)))
     began = max(start for start in phases if start < MEMORY.peak_time)
     return RankRecord(
         pipeline_rank,
@@ -90,7 +90,7 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
         phases[began],
         counts,
         len(chunks),
-        sum(chunk.nbytes for chunk in chunks.values()),
+        sum(chunk.values.nbytes for chunk in chunks),
         events,
     )
 

@@ -56,6 +56,8 @@ def watching(group: dist.ProcessGroup, patience: float, timeout: float) -> Itera
     NOW.share, watch.is_over = None, True
     watch.wake.set()
     watch.join(_ROLL_CALL_SECONDS)
+    if scratch:
+        (scratch / WATCHING).unlink(missing_ok=True)  # No rank will report a death during the export.
 
 
 class _Watch(threading.Thread):

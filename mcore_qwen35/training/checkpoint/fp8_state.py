@@ -14,7 +14,8 @@ import torch.distributed as dist
 from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.model.parameters import is_routed_expert
 from mcore_qwen35.training.trainer import Trainer
-from mcore_qwen35.weights.checkpoint_files import CheckpointTensors, Piece
+from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+from mcore_qwen35.weights.checkpoint_writer import Piece
 
 
 class _HeldState(NamedTuple):

@@ -11,13 +11,15 @@ import torch.distributed as dist
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.table import MTP_PREFIX
+from mcore_qwen35.runtime.barrier import ProgressBarrier
 from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.files import remove
 from mcore_qwen35.sources.checkpoints import open_checkpoint
 from mcore_qwen35.training.checkpoint.start import Start
 from mcore_qwen35.training.checkpoint.state import weight_pieces
 from mcore_qwen35.training.trainer import Trainer
-from mcore_qwen35.weights.checkpoint_files import Index, Piece, write_pieces
+from mcore_qwen35.weights.checkpoint_files import Index
+from mcore_qwen35.weights.checkpoint_writer import Piece, collect_index, write_pieces
 from mcore_qwen35.weights.referred import CHECKSUMS, ReferredTensors, share_of_checksums
 
 PREFIX = "frozen"  # of the files that hold them
@@ -28,31 +30,32 @@ def _files_of(index: Index) -> set[str]:
 
 
 class FrozenTensors:
-    """Making it, `link` and `write` are collectives. Only the first rank needs the index."""
+    """Making it and `link` are collectives. Only the first rank needs the index."""
 
-    def __init__(self, trainer: Trainer, start: Start, group: dist.ProcessGroup) -> None:
+    def __init__(self, trainer: Trainer, start: Start, group: dist.ProcessGroup, barrier: ProgressBarrier) -> None:
+        self._group = group
         own = {piece.key: _entry(piece) for piece in weight_pieces(trainer, frozen=True)}
         self._all: Index = {key: entry for held in _gathered(own, group) for key, entry in held.items()}
         self.index: Index = {}  # of those that the next checkpoint need not write
         self.last: Path | None = start.resumed.folder if start.resumed else None  # the checkpoint to link from
         self.checksums: bytes | None = None  # of the source, where the checkpoints refer to it
-        self._has_missing, self._unmoved = False, dict[str, str]()
+        self._has_missing = False
         saved = start.weights.checkpoint.index if start.resumed and start.weights.checkpoint else {}
         if self._all and not trainer.run.config.train.save_frozen:
             self.index = self._all
             if start.resumed and all(key in saved and not saved[key]["chunks"] for key in self._all):
                 self.checksums = (start.resumed.folder / CHECKSUMS).read_bytes()
             else:
-                self.checksums = _refer_to_source(trainer, start, self._all, group)
+                self.checksums = _refer_to_source(trainer, start, self._all, group, barrier)
         else:
             stored = ((key, saved[key]) for key in self._all if key in saved and saved[key]["chunks"])
             self.index = {key: entry for key, entry in stored if entry["chunks"][0][2].startswith(PREFIX)}
 
-    def link(self, trainer: Trainer, folder: Path, group: dist.ProcessGroup) -> Iterator[Piece]:
+    def link(self, trainer: Trainer, folder: Path) -> Iterator[Piece]:
         """Links what it can into a new checkpoint, and returns this rank's pieces of the rest."""
         if not self._all:
             return iter(())
-        if group.rank() == 0 and self.last and (names := _files_of(self.index)):
+        if self._group.rank() == 0 and self.last and (names := _files_of(self.index)):
             try:
                 open_checkpoint(self.last)
                 folder.mkdir(parents=True, exist_ok=True)
@@ -64,25 +67,19 @@ class FrozenTensors:
                 remove(folder)
                 self.index = {}
         missing = [self._all.keys() - self.index.keys()]
-        dist.broadcast_object_list(missing, group=group, group_src=0)
+        dist.broadcast_object_list(missing, group=self._group, group_src=0)
         self._has_missing = bool(missing[0])
         return (piece for piece in weight_pieces(trainer, frozen=True) if piece.key in missing[0])
 
-    def write(self, pieces: list[Piece], folder: Path, iteration: int, group: dist.ProcessGroup) -> None:
+    def write(self, pieces: list[Piece], folder: Path, iteration: int, rank: int) -> None:
         """Their files hold nothing else, and have names that no later checkpoint's own files take."""
-        if not self._has_missing:
-            return
-        index, prefix = write_pieces(pieces, folder / PREFIX, group), f"{PREFIX}_{iteration}"
-        for chunk in (chunk for entry in index.values() for chunk in entry["chunks"]):
-            self._unmoved[chunk[2]] = chunk[2] = prefix + chunk[2]
-        self.index |= index
+        if self._has_missing:
+            write_pieces(pieces, folder, rank, f"{PREFIX}_{iteration}")
 
-    def move_into_place(self, folder: Path) -> None:
-        """The first rank calls it after the last collective, so that a failure here leaves no other waiting."""
-        for written, name in self._unmoved.items():
-            (folder / PREFIX / written).rename(folder / name)
-        self._unmoved.clear()
-        remove(folder / PREFIX)
+    def collect(self, folder: Path, iteration: int, ranks: int) -> None:
+        """The first rank calls it once all have written, to add what they wrote to the index."""
+        if self._has_missing:
+            self.index |= collect_index(folder, ranks, f"{PREFIX}_{iteration}")
 
 
 def _entry(piece: Piece) -> dict[str, Any]:
@@ -95,7 +92,9 @@ def _gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
     return by_rank
 
 
-def _refer_to_source(trainer: Trainer, start: Start, frozen: Index, group: dist.ProcessGroup) -> bytes:
+def _refer_to_source(
+    trainer: Trainer, start: Start, frozen: Index, group: dist.ProcessGroup, barrier: ProgressBarrier
+) -> bytes:
     """Returns the source's checksums. Whatever will be left out must first be found equal to what it gives."""
     origin, refusal = start.weights.origin, "train.save_frozen: false refers to a Hugging Face model for frozen tensors"
     remedy = "Remove the key, or export these weights and name the export as model.path"
@@ -103,11 +102,14 @@ def _refer_to_source(trainer: Trainer, start: Start, frozen: Index, group: dist.
     if not origin.folder or (has_head and trainer.run.config.model.init_mtp == "random"):
         raise UserError(f"{refusal}, and some of this run's began at random. {remedy}.")
     note(f"Taking checksums of {origin.folder}, which the checkpoints will refer to")
-    shares = _gathered(share_of_checksums(origin, group.rank(), group.size()), group)
-    checksums = {name: crcs for share in shares for name, crcs in share.items()}
-    source = ReferredTensors(origin, json.loads(start.model_files["config.json"]), checksums, has_head)
-    for key, _, box, values in weight_pieces(trainer, frozen=True):
-        source.read_into(key, box, theirs := torch.empty_like(values))
-        if not torch.equal(theirs, values):
-            raise UserError(f"{refusal}, and this run's {key} is not {origin.folder}'s. {remedy}.")
+    with barrier.after(f"Taking checksums of {origin.folder}"):
+        own_share = share_of_checksums(origin, group.rank(), group.size())
+    checksums = {name: crcs for share in _gathered(own_share, group) for name, crcs in share.items()}
+    with barrier.after(f"Comparing the frozen tensors with {origin.folder}"):
+        source = ReferredTensors(origin, json.loads(start.model_files["config.json"]), checksums, has_head)
+        for key, _, box, values in weight_pieces(trainer, frozen=True):
+            theirs = torch.empty_like(values)
+            source.read_into(key, box, theirs)
+            if not torch.equal(theirs, values):
+                raise UserError(f"{refusal}, and this run's {key} is not {origin.folder}'s. {remedy}.")
     return json.dumps(checksums, sort_keys=True, separators=(",", ":")).encode()

@@ -1,16 +1,14 @@
 """Writes checkpoints, now or behind training, and deletes those that are no longer wanted."""
 
 import json
-import shutil
 import threading
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
-from torch.distributed.checkpoint.api import CheckpointException
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.errors import RunError, UserError
+from mcore_qwen35.runtime.barrier import ProgressBarrier
 from mcore_qwen35.runtime.console import note, say
 from mcore_qwen35.runtime.files import lock, publish, remove
 from mcore_qwen35.sources.checkpoints import (
@@ -28,17 +26,23 @@ from mcore_qwen35.sources.checkpoints import (
 from mcore_qwen35.training.checkpoint.frozen import FrozenTensors
 from mcore_qwen35.training.checkpoint.start import Start
 from mcore_qwen35.training.checkpoint.state import pieces_on_host, pieces_to_save
-from mcore_qwen35.training.groups import host_group
 from mcore_qwen35.training.trainer import Trainer
-from mcore_qwen35.weights.checkpoint_files import INDEX, Piece, sha256_of, write_pieces
+from mcore_qwen35.weights.checkpoint_files import INDEX, sha256_of
+from mcore_qwen35.weights.checkpoint_writer import Piece, collect_index, write_index, write_pieces
 from mcore_qwen35.weights.referred import CHECKSUMS
+
+# What ranks post: why one of them could not write, and then the first rank's message for all.
+_CAUSE = "cause"
+_FAILURE = "failure"
 
 
 class Saver:
-    def __init__(self, run: Run, start: Start, data_digest: str | None, frozen: FrozenTensors) -> None:
+    def __init__(
+        self, run: Run, start: Start, data_digest: str | None, frozen: FrozenTensors, barrier: ProgressBarrier
+    ) -> None:
         self.run, self.start, self.data_digest, self.frozen = run, start, data_digest, frozen
         self.saved_iteration = start.resumed.manifest.iteration if start.resumed else None
-        self._group = host_group(run)  # its own, since a save's collectives run beside training's
+        self._barrier = barrier
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
 
@@ -51,7 +55,7 @@ class Saver:
         # Gathering the weights and reading Adam's state allocate, and so may NCCL, outside torch's cache.
         torch.cuda.empty_cache()
         pieces = pieces_on_host(pieces_to_save(trainer), copy=behind)
-        unlinked = self.frozen.link(trainer, self._folder(trainer.iteration).with_suffix(PARTIAL), self._group)
+        unlinked = self.frozen.link(trainer, self._folder(trainer.iteration).with_suffix(PARTIAL))
         frozen = pieces_on_host(unlinked, copy=False)
         manifest = Manifest(
             format_version=FORMAT_VERSION if self.frozen.checksums else 1,
@@ -99,21 +103,36 @@ class Saver:
         """Only the last rename makes a checkpoint of it, and nothing is deleted before that."""
         final = self._folder(manifest.iteration)
         partial = final.with_suffix(PARTIAL)
-        failure: list[str | None] = [None]
-        try:
-            self.frozen.write(frozen, partial, manifest.iteration, self._group)
-            write_pieces(pieces, partial, self._group, self.frozen.index)
-            if self._group.rank() == 0:
+        barrier = self._barrier
+        with barrier.after(f"Saving {final}"):
+            try:
+                self.frozen.write(frozen, partial, manifest.iteration, barrier.rank)
+                write_pieces(pieces, partial, barrier.rank)
+            except Exception as error:
+                barrier.post(_CAUSE, _reason_for(error))
+        with barrier.after(f"Finishing {final}"):
+            if barrier.rank == 0:
+                self._finish_or_give_up(partial, final, manifest)
+        failure = barrier.posted(_FAILURE)
+        if failure:
+            raise RunError(failure).as_kind("disk")
+
+    def _finish_or_give_up(self, partial: Path, final: Path, manifest: Manifest) -> None:
+        reason = self._barrier.posted(_CAUSE)
+        if not reason:
+            try:
                 self._finish(partial, final, manifest)
-        except (CheckpointException, OSError) as error:
-            if self._group.rank() == 0:
-                failure = [self._give_up(partial, error)]
-        dist.broadcast_object_list(failure, group=self._group, group_src=0)
-        if failure[0]:
-            raise RunError(failure[0]).as_kind("disk")
+                return
+            except Exception as error:
+                reason = _reason_for(error)
+        remove(partial)
+        last = newest_checkpoint(self.run.output_dir)
+        kept = f"{last.folder} is whole, and the run resumes from it" if last else "The run has no earlier one"
+        self._barrier.post(_FAILURE, f"Can't write the checkpoint {final}: {reason}. {kept}.")
 
     def _finish(self, partial: Path, final: Path, manifest: Manifest) -> None:
-        self.frozen.move_into_place(partial)
+        self.frozen.collect(partial, manifest.iteration, self._barrier.ranks)
+        write_index(partial, self.frozen.index | collect_index(partial, self._barrier.ranks))
         if self.frozen.checksums:
             (partial / CHECKSUMS).write_bytes(self.frozen.checksums)
         (partial / MODEL_FILES).mkdir()
@@ -133,16 +152,6 @@ class Saver:
         say(f"Saved {final}")
         self._delete_old(manifest.iteration)
 
-    def _give_up(self, partial: Path, error: BaseException) -> str:
-        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
-        # torch.save hides a failed write behind an error about its archive.
-        cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
-        shutil.rmtree(partial, ignore_errors=True)
-        last = newest_checkpoint(self.run.output_dir)
-        kept = f"{last.folder} is whole, and the run resumes from it" if last else "The run has no earlier one"
-        reason = getattr(cause, "strerror", None) or cause
-        return f"Can't write the checkpoint {partial.with_suffix('')}: {reason}. {kept}."
-
     def _delete_old(self, newest: int) -> None:
         train, kept = self.run.config.train, 0
         for iteration, folder in reversed(checkpoint_folders(self.run.output_dir).items()):
@@ -160,6 +169,12 @@ class Saver:
                         remove(folder.rename(folder.with_suffix(".deleting")))
             except OSError as error:
                 note(f"warning: {folder} stays, since it can't be deleted: {error.strerror}.")
+
+
+def _reason_for(error: Exception) -> str:
+    # torch.save hides a failed write behind an error about its archive.
+    cause = error.__context__ if isinstance(error.__context__, OSError) else error
+    return getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
 
 
 def _is_whole(folder: Path) -> bool:

@@ -14,7 +14,7 @@ from mcore_qwen35.hf.boxes import Source
 from mcore_qwen35.runtime.console import progress_bar
 from mcore_qwen35.training.checkpoint.fp8_state import fp8_pieces
 from mcore_qwen35.training.trainer import Trainer
-from mcore_qwen35.weights.checkpoint_files import Piece
+from mcore_qwen35.weights.checkpoint_writer import Piece
 
 
 def _state_key(name: str, key: str) -> str:
