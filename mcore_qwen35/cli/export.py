@@ -12,12 +12,14 @@ from mcore_qwen35.training.output_folder import ADAPTER, EXPORT
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.workers is not None and arguments.workers < 1:
+        raise UserError(f"--workers must be at least 1, and is {arguments.workers}.")
     output_dir = load_config(arguments.config, arguments.overrides).output.dir
     assert output_dir
     if global_rank() == 0:
         checkpoint = _find(arguments.checkpoint or output_dir)
         destination = arguments.to or output_dir / (ADAPTER if arguments.adapter else _usual_folder(checkpoint))
-        _export(checkpoint, destination, arguments.adapter, arguments.source)
+        _export(checkpoint, destination, arguments.adapter, arguments.source, arguments.workers)
     return 0
 
 
@@ -46,7 +48,9 @@ def _find(place: Path) -> Checkpoint:
     )
 
 
-def _export(checkpoint: Checkpoint, destination: Path, as_adapter: bool, source: Path | None = None) -> None:
+def _export(
+    checkpoint: Checkpoint, destination: Path, as_adapter: bool, source: Path | None = None, workers: int | None = None
+) -> None:
     from mcore_qwen35.drafters.files import export_drafter
     from mcore_qwen35.lora.export import export_adapter
     from mcore_qwen35.training.checkpoint.export import export
@@ -56,5 +60,5 @@ def _export(checkpoint: Checkpoint, destination: Path, as_adapter: bool, source:
     elif name := checkpoint.trainable.drafter:
         export_drafter(checkpoint, name, destination)
     else:
-        export(checkpoint, destination, progress_bar, source)
+        export(checkpoint, destination, progress_bar, source, workers)
     say(f"Exported {checkpoint.folder} to {destination}")

@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--source", type=Path, metavar="FOLDER", help="where the run's first source is, if it has moved"
     )
+    export.add_argument("--workers", type=int, metavar="N", help="at most N processes; default: two a core, up to 16")
     export.add_argument("--adapter", action="store_true", help="a PEFT adapter, by default to output.dir/adapter")
     for name, description in (
         ("generate", "Decode prompts, speculatively, on the run's layout."),

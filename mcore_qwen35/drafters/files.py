@@ -9,8 +9,8 @@ import torch
 from mcore_qwen35.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.drafters.registry import drafter_folder
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.hf.export import write_entries
 from mcore_qwen35.hf.export_folder import check_destination, replacing
+from mcore_qwen35.hf.export_tasks import write_entries
 from mcore_qwen35.hf.folder import Renamed, require_tensors
 from mcore_qwen35.hf.quantised import open_weights
 from mcore_qwen35.hf.table import whole_entries
@@ -45,6 +45,6 @@ def export_drafter(checkpoint: Checkpoint, name: str, destination: Path) -> None
         shapes = tensors.shapes_under(prefix)
         planned = {tensor: Planned(getattr(torch, dtype), shape) for tensor, shape in shapes.items()}
         targets = create_shard(folder / "model.safetensors", planned)
-        sum(write_entries(whole_entries(shapes, prefix, "").values(), tensors, tensors.dtype_of, targets))
+        write_entries(whole_entries(shapes, prefix, "").values(), tensors, tensors.dtype_of, targets)
         config = {key: value for key, value in (checkpoint.drafter_config(name) or {}).items() if key not in _LEFT_OUT}
         (folder / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n")

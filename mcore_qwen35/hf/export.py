@@ -1,10 +1,9 @@
-"""Writes a Hugging Face folder from any source of weights, in one process and a few megabytes at a time."""
+"""Writes a Hugging Face folder from any source of weights, a few megabytes at a time."""
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,20 @@ import torch
 
 from mcore_qwen35.architecture.language_model import Architecture, read_architecture, text_config
 from mcore_qwen35.architecture.trainable import VISION_PREFIX
-from mcore_qwen35.hf.boxes import BLOCK_ELEMENTS, Box, Source
+from mcore_qwen35.hf.boxes import Box, Source
 from mcore_qwen35.hf.export_config import exclude_head, export_config
-from mcore_qwen35.hf.folder import HEAD, exported_name, finite, tower_prefix
+from mcore_qwen35.hf.export_journal import Journal
+from mcore_qwen35.hf.export_tasks import CarriedBlock, LinkedFile, Part, Task, split_into_tasks, trained_blocks
+from mcore_qwen35.hf.export_workers import running
+from mcore_qwen35.hf.folder import HEAD, exported_name, tower_prefix
 from mcore_qwen35.hf.origin import naming_of, origin_tensors, origin_weights, part_of
 from mcore_qwen35.hf.quantised import Weight
 from mcore_qwen35.hf.table import MTP_PREFIX, Entry, RowRange, Shapes, hugging_face_shapes, weight_table, whole_entries
 from mcore_qwen35.hf.tensor_files import StoredTensor
-from mcore_qwen35.hf.tensor_writer import Planned, create_shard, shard_name, split_into_shards, write_box, write_index
+from mcore_qwen35.hf.tensor_writer import Planned, create_shard, shard_name, split_into_shards, write_index
 from mcore_qwen35.layout.placement import EMBEDDING
-from mcore_qwen35.runtime.files import link_or_copy
+from mcore_qwen35.runtime.console import note
+from mcore_qwen35.runtime.progress import note_progress
 from mcore_qwen35.sources.checkpoints import Origin
 from mcore_qwen35.sources.models import SIDE_FILES
 from mcore_qwen35.sources.text_files import read_json_object
@@ -96,51 +99,62 @@ def write_model(
     side_files: Path | None,
     folder: Path,
     progress: Progress,
+    workers: int = 1,
 ) -> None:
-    """Fills the empty `folder`. `side_files` is the folder whose tokenizer and the like go with the model."""
-    targets = _create_files(plan, folder)
-    trained = write_entries(plan.trained.values(), weights, dtype_of, targets)
-    with progress("Exporting", sum(tensor.num_bytes for tensor in plan.written.values())) as advance:
-        for written in chain(trained, _carry_over(plan, targets)):
-            advance(written)
+    """Fills `folder`, or does what its journal says that an interrupted export left undone.
+
+    Args:
+        plan: Where each tensor comes from.
+        weights: The model's own tensors.
+        dtype_of: Gives the dtype that `weights` holds a key in.
+        side_files: The folder whose tokenizer and the like go with the model.
+        folder: What `replacing` gave.
+        progress: Makes the progress bar.
+        workers: How many processes write. With more than one, `weights` must be readable in a fork.
+    """
+    journal = Journal(folder)
+    finished = journal.finished_tasks()  # It looks at the files, so it comes before they are created.
+    targets = _create_shards(plan, folder)
+    tasks = split_into_tasks(_parts(plan, weights, dtype_of))
+    remaining = [task for task in tasks if task.name not in finished]
+    if len(remaining) < len(tasks):
+        note(f"Resuming an interrupted export: {len(tasks) - len(remaining)} of its {len(tasks)} parts are written.")
+
+    def run(task: Task) -> None:
+        journal.record(task.name, task.run(targets))
+
+    remaining_bytes = sum(task.num_bytes for task in remaining)
+    # The workers are forked before the progress bar starts its thread.
+    with running(remaining, run, workers) as ended, progress("Exporting", remaining_bytes) as advance:
+        for task in ended:
+            note_progress()
+            advance(task.num_bytes)
     write_index(folder, targets)
     _write_side_files(plan, side_files, targets, folder)
 
 
-def _create_files(plan: ExportPlan, folder: Path) -> dict[str, StoredTensor]:
+def _create_shards(plan: ExportPlan, folder: Path) -> dict[str, StoredTensor]:
+    """Returns where each tensor goes. The linked files have the first numbers, and their tasks create them."""
     shards = split_into_shards(plan.written)
-    paths = (
-        folder / shard_name(number, len(plan.linked) + len(shards)) for number in range(len(plan.linked) + len(shards))
-    )
+    count = len(plan.linked) + len(shards)
     targets: dict[str, StoredTensor] = {}
-    for tensors, path in zip(plan.linked, paths, strict=False):
-        link_or_copy(next(iter(tensors.values())).path, path)
-        targets |= {
-            name: StoredTensor(path, tensor.start, tensor.dtype, tensor.shape) for name, tensor in tensors.items()
-        }
-    for shard, path in zip(shards, paths, strict=True):
-        targets |= create_shard(path, shard)
+    for number, tensors in enumerate(plan.linked):
+        path = folder / shard_name(number, count)
+        for name, tensor in tensors.items():
+            targets[name] = StoredTensor(path, tensor.start, tensor.dtype, tensor.shape)
+    for number, shard in enumerate(shards, start=len(plan.linked)):
+        targets |= create_shard(folder / shard_name(number, count), shard)
     return targets
 
 
-def write_entries(
-    entries: Iterable[Entry], source: Source, dtype_of: Callable[[str], torch.dtype], targets: dict[str, StoredTensor]
-) -> Iterator[int]:
-    """Yields the size of each write."""
-    buffer = torch.empty(4 * BLOCK_ELEMENTS, dtype=torch.uint8)
-    for entry in entries:
-        dtype = dtype_of(entry.key)
-        for block in Box.whole(entry.shape).blocks():
-            values = buffer.resize_(block.size * dtype.itemsize).view(dtype).view(block.shape)
-            source.read_into(entry.key, block, values)
-            for part, name, theirs in entry.links(block):
-                yield write_box(targets[name], theirs, finite(values[part.inside(block)], name, "the model"))
-
-
-def _carry_over(plan: ExportPlan, targets: dict[str, StoredTensor]) -> Iterator[int]:
+def _parts(plan: ExportPlan, weights: Source, dtype_of: Callable[[str], torch.dtype]) -> Iterator[Part]:
+    yield from trained_blocks(plan.trained.values(), weights, dtype_of)
     for name, weight in (plan.carried | plan.untouched).items():
-        for block in Box.whole(weight.shape).blocks():
-            yield write_box(targets[name], block, finite(weight.read(block), name, plan.origin.folder))
+        for box in Box.whole(weight.shape).blocks():
+            yield CarriedBlock(name, box, weight, plan.origin.folder, box.size * plan.written[name].dtype.itemsize)
+    for tensors in plan.linked:
+        name = next(iter(tensors))
+        yield LinkedFile(tensors[name].path, name, sum(tensor.num_bytes for tensor in tensors.values()))
 
 
 def _write_side_files(plan: ExportPlan, source: Path | None, targets: dict[str, StoredTensor], folder: Path) -> None:

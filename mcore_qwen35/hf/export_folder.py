@@ -1,14 +1,15 @@
 """Where an export may go, and putting it there whole or not at all."""
 
 import contextlib
+import errno
 import glob
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.files import clear_partials, lock, private_partial, publish
+from mcore_qwen35.hf.export_journal import JOURNAL, Journal
+from mcore_qwen35.runtime.files import clear_partials, lock, new_partial, partials, publish, remove
 
 # Lists an export's files. Only a folder that holds these and nothing else is ever replaced.
 RECORD = ".export.json"
@@ -33,32 +34,76 @@ def check_destination(destination: Path, sources: Iterable[Path | None]) -> None
 
 
 @contextlib.contextmanager
-def replacing(destination: Path, iteration: int) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `destination` if the block ends well."""
+def replacing(destination: Path, iteration: int, identity: str | None = None) -> Iterator[Path]:
+    """Yields a hidden folder, which becomes `destination` if the block ends well.
+
+    Args:
+        destination: The export's folder. An earlier export there stays until the new one is whole.
+        iteration: The checkpoint's, for the record.
+        identity: A digest of all that decides the export's bytes. With one, an interruption leaves the folder, and the
+            next export of the same identity is given it again. Otherwise the folder is empty.
+    """
     destination = destination.resolve()
     hidden = destination.with_name(f".{destination.name}")
-    previous, guard = (hidden.with_name(f"{hidden.name}.{end}") for end in ("previous", "lock"))
+    previous = hidden.with_name(f"{hidden.name}.previous")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        held = guard.open("a")
+        guard = hidden.with_name(f"{hidden.name}.lock").open("a")
     except OSError as error:
         raise UserError(f"Can't export to {destination}: {error.strerror}.") from None
 
     def make_way() -> None:
         check_destination(destination, ())  # again, since an export can take an hour
+        remove(partial / JOURNAL)
         if destination.exists():
-            shutil.rmtree(previous, ignore_errors=True)
+            remove(previous)
             destination.rename(previous)
 
-    with held:
-        if not lock(held):
+    with guard:
+        if not lock(guard):
             raise UserError(f"Another export is writing {destination}.")
-        # A lock may be local to its node. Then this ends the other export, which can't publish a mixture of the two.
-        clear_partials(hidden.parent, glob.escape(hidden.name), idle_seconds=0)
-        with private_partial(hidden) as partial:
-            partial.mkdir()
+        if not destination.exists() and _is_whole(previous):  # A kill came between the two renames.
+            previous.rename(destination)
+        partial = _claim_partial(hidden, identity)
+        try:
             yield partial
-            files = sorted(path.name for path in partial.iterdir())
+            files = sorted(path.name for path in partial.iterdir() if path.name not in (JOURNAL, RECORD))
             (partial / RECORD).write_text(json.dumps({"iteration": iteration, "files": files}))
             publish(partial, destination, make_way)
-            shutil.rmtree(previous, ignore_errors=True)
+        except BaseException as error:
+            if not identity or not _is_worth_resuming(error):
+                remove(partial)
+            raise
+        remove(previous)
+
+
+def _claim_partial(hidden: Path, identity: str | None) -> Path:
+    """Returns a folder under a new name, and removes those of all other exports to the same place.
+
+    A lock may be local to its node. Then the other export fails once its folder is renamed, and publishes nothing.
+    """
+    partial = new_partial(hidden)
+    pattern = glob.escape(hidden.name)
+    for interrupted in partials(hidden.parent, pattern):
+        if identity and not partial.exists() and Journal(interrupted).identity() == identity:
+            interrupted.rename(partial)
+    clear_partials(hidden.parent, pattern, idle_seconds=0, keep=partial)
+    if not partial.exists():
+        partial.mkdir()
+        if identity:
+            Journal(partial).begin(identity)
+    return partial
+
+
+def _is_worth_resuming(error: BaseException) -> bool:
+    """A refusal would recur, and on a full disk the run's next checkpoint needs the room."""
+    is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return not (is_disk_full or isinstance(error, UserError))
+
+
+def _is_whole(export: Path) -> bool:
+    try:
+        files = json.loads((export / RECORD).read_text())["files"]
+    except (OSError, ValueError, KeyError):
+        return False
+    return all((export / name).exists() for name in files)

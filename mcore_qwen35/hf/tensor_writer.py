@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -44,19 +43,30 @@ def shard_name(number: int, count: int) -> str:
     return f"model-{number + 1:05}-of-{count:05}.safetensors"
 
 
-def create_shard(path: Path, tensors: Mapping[str, Planned]) -> dict[str, StoredTensor]:
-    """Writes the header, and says where each tensor's values go."""
+def _header(tensors: Mapping[str, Planned]) -> tuple[bytes, dict[str, int]]:
+    """Returns the bytes that begin the file, and where in the file each tensor starts."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    starts, end = {}, 0
+    starts = {}
+    end = 0
     # Widest dtype first, so that every tensor is aligned with no gap before it.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
-        starts[name], end = end, end + tensor.num_bytes
+        starts[name] = end
+        end += tensor.num_bytes
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    path.write_bytes(len(text).to_bytes(8, "little") + text)
-    os.truncate(path, 8 + len(text) + end)
-    return {name: StoredTensor(path, 8 + len(text) + starts[name], *tensor) for name, tensor in tensors.items()}
+    content = len(text).to_bytes(8, "little") + text
+    return content, {name: len(content) + start for name, start in starts.items()}
+
+
+def create_shard(path: Path, tensors: Mapping[str, Planned]) -> dict[str, StoredTensor]:
+    """Writes the header, and says where each tensor's values go. Values that the file holds already stay."""
+    header, starts = _header(tensors)
+    path.touch()
+    with path.open("r+b") as file:
+        file.write(header)
+        file.truncate(len(header) + sum(tensor.num_bytes for tensor in tensors.values()))
+    return {name: StoredTensor(path, starts[name], *tensor) for name, tensor in tensors.items()}
 
 
 def write_box(target: StoredTensor, box: Box, values: Tensor) -> int:

@@ -13,8 +13,8 @@ from mcore_qwen35.architecture.rope import rope_of
 from mcore_qwen35.architecture.trainable import A, B
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box
-from mcore_qwen35.hf.export import write_entries
 from mcore_qwen35.hf.export_folder import check_destination, replacing
+from mcore_qwen35.hf.export_tasks import write_entries
 from mcore_qwen35.hf.folder import finite
 from mcore_qwen35.hf.origin import naming_of
 from mcore_qwen35.hf.table import MTP_PREFIX, hugging_face_shapes, weight_table
@@ -68,7 +68,7 @@ def export_adapter(checkpoint: Checkpoint, destination: Path, source: Path | Non
             table = weight_table(model, naming_of(manifest.origin), mtp=True)
             head = {key: entry for key, entry in table.items() if key.startswith(MTP_PREFIX)}
             shapes = {name: Planned(dtype, shape) for name, shape in hugging_face_shapes(head).items()}
-            sum(write_entries(head.values(), merged, tensors.dtype_of, create_shard(folder / ADAPTER_HEAD, shapes)))
+            write_entries(head.values(), merged, tensors.dtype_of, create_shard(folder / ADAPTER_HEAD, shapes))
 
 
 def _factors(layer: Adapted, merged: Merged) -> Iterator[tuple[str, Tensor]]:

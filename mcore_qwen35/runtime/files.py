@@ -84,20 +84,33 @@ def publish(partial: Path, final: Path, make_way: Callable[[], object] = lambda:
     sync(final.parent)
 
 
+def new_partial(final: Path) -> Path:
+    return final.with_name(f"{final.name}.{secrets.token_hex(_TOKEN_BYTES)}.partial")
+
+
+def partials(folder: Path, pattern: str) -> list[Path]:
+    """Returns the private partials of the names that match `pattern`."""
+    return list(folder.glob(f"{pattern}.{_ANY_TOKEN}.partial"))
+
+
 @contextlib.contextmanager
 def private_partial(final: Path) -> Iterator[Path]:
     """Yields an unused path beside `final` that no other writer on any host gets, and removes what is left there."""
     clear_partials(final.parent, glob.escape(final.name))
-    partial = final.with_name(f"{final.name}.{secrets.token_hex(_TOKEN_BYTES)}.partial")
+    partial = new_partial(final)
     try:
         yield partial
     finally:
         remove(partial)
 
 
-def clear_partials(folder: Path, pattern: str, idle_seconds: float = _ABANDONED_AFTER_SECONDS) -> None:
+def clear_partials(
+    folder: Path, pattern: str, idle_seconds: float = _ABANDONED_AFTER_SECONDS, keep: Path | None = None
+) -> None:
     """Removes the private partials of the names that match `pattern`, if nothing has written to them for so long."""
-    for partial in folder.glob(f"{pattern}.{_ANY_TOKEN}.partial"):
+    for partial in partials(folder, pattern):
+        if partial == keep:
+            continue
         with contextlib.suppress(OSError):
             written = max(path.stat().st_mtime for path in (partial, *partial.rglob("*")))
             if not idle_seconds or time.time() - written > idle_seconds:

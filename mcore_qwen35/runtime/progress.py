@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-# A writer flushes after this much. One flush of all that the page cache holds could take an hour, and shows no progress.
+# A writer flushes after this much. One flush of the whole page cache could take an hour, and shows no progress.
 FLUSH_BYTES = 2**27
 
 _count = 0

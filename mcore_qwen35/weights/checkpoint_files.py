@@ -23,6 +23,7 @@ from mcore_qwen35.runtime.files import lock
 from mcore_qwen35.runtime.progress import note_progress
 from mcore_qwen35.sources.checkpoints import MANIFEST, MODEL_FILES, Origin
 from mcore_qwen35.sources.text_files import read_json_object
+from mcore_qwen35.weights.chunk_archive import ArchiveReader
 from mcore_qwen35.weights.referred import CHECKSUMS, ReferredTensors
 
 INDEX = "tensors.json"
@@ -48,6 +49,7 @@ class CheckpointTensors:
             if sha256_of(folder / name) != digest:
                 raise UserError(f"{folder / name} is damaged or was edited. {_ADVICE}")
         self.index = read_json_object(folder / INDEX, "the checkpoint")
+        self._archives = ArchiveReader()
         self._extents = functools.lru_cache(maxsize=8)(self._find_extents)
         self._chunk = functools.lru_cache(maxsize=2)(self._read_chunk)
 
@@ -103,10 +105,6 @@ class CheckpointTensors:
                 file.seek(start)
                 archive = io.BytesIO(file.read(length))
             note_progress()
-            # torch writes a CRC for each record of its archive, and never checks it.
-            if zipfile.ZipFile(archive).testzip() is None:
-                archive.seek(0)
-                return torch.load(archive, map_location="cpu", weights_only=True)
+            return self._archives.read(archive)
         except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
-            pass
-        raise UserError(f"{path} is damaged between bytes {start:,} and {start + length:,}. {_ADVICE}")
+            raise UserError(f"{path} is damaged between bytes {start:,} and {start + length:,}. {_ADVICE}") from None
