@@ -17,7 +17,7 @@ from benchmarks.shapes import BENCHMARK
 from benchmarks.sides import run_process, train
 
 WIDE = BENCHMARK | {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts_per_tok": 2}
-SIZES = [(2, 40), (20, 80)]  # layers, experts
+SIZES = [(2, 40), (20, 60)]  # layers, experts
 
 
 def _measured(work: Callable[[], object]) -> tuple[float, int]:
@@ -106,7 +106,9 @@ def _show_size(layers: int, experts: int, repeats: int) -> None:
         config = WIDE | {"num_hidden_layers": layers, "num_experts": experts}
         (Path(scratch) / "config.json").write_text(json.dumps(config))
         folder = Path(scratch) / "run"
-        train(folder, {"model": {"path": scratch, "init": "random"}, "train": {"train_iters": 0}})
+        # A frozen trunk has no gradients or master weights, which would take four times its memory.
+        section = {"train_iters": 0, "trainable": "mtp"}
+        train(folder, {"model": {"path": scratch, "init": "random"}, "train": section})
         results = {name: _in_a_new_process(name, folder) for name in ("export-in-one-process", "import")}
         gigabytes = sum(path.stat().st_size for path in (folder / "hf").iterdir()) / 1e9
         print(f"{layers} layers, {experts} experts, {gigabytes:.2f} GB")
