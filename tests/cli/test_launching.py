@@ -64,10 +64,11 @@ def test_ranks_import_the_launchers_package_and_not_a_clones(base, tmp_path):
 def test_two_torchrun_nodes_train_one_job(base, one_rank, config):
     job = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--nproc-per-node", 1]
     with (
-        started(*job, "--node-rank", 0, *TRAIN, config) as first,
-        started(*job, "--node-rank", 1, *TRAIN, config) as second,
+        started(*job, "--node-rank", 0, *TRAIN, config, "output.export=true") as first,
+        started(*job, "--node-rank", 1, *TRAIN, config, "output.export=true") as second,
     ):
         shown, silent = result_of(first).succeeded(), result_of(second).succeeded()
+    assert "Exported" in shown.out
     assert "MTP, embedding copy, output projection and loss" in shown.out and not silent.out
     assert "iteration 3/3  lm_loss" in shown.out and "tokens/s" in shown.out and "\x1b" not in shown.out
     assert "Warning" not in shown.err + silent.err
