@@ -59,8 +59,11 @@ class ProgressBarrier:
         try:
             try:
                 yield
-            finally:
-                self._arrive()
+            except BaseException:
+                with contextlib.suppress(dist.DistError):  # A lost store must not hide the block's own error.
+                    self._arrive()
+                raise
+            self._arrive()
             self._wait_for_the_others()
         finally:
             has_left.set()
