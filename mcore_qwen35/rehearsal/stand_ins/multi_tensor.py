@@ -1,9 +1,13 @@
 """The optimizer's kernels. Each takes lists of tensors, and reads a whole list in the dtype of its first."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from mcore_qwen35.rehearsal.stand_ins.arguments import require, require_contiguous
+
+_PIECE_ELEMENTS = 2**25
 
 
 def _rows(tensor_lists: list[list[Tensor]]) -> list[list[Tensor]]:
@@ -12,6 +16,12 @@ def _rows(tensor_lists: list[list[Tensor]]) -> list[list[Tensor]]:
         require(len({tensor.dtype for tensor in tensors}) == 1, "A multi-tensor list is empty or mixes dtypes")
         require_contiguous(*tensors)
     return [[tensor.detach().view(-1) for tensor in row] for row in zip(*tensor_lists, strict=True)]
+
+
+def _in_pieces(rows: list[list[Tensor]]) -> Iterator[tuple[Tensor, ...]]:
+    """The kernel needs no memory of its own. Taken whole, an embedding's temporaries here would be many gigabytes."""
+    for row in rows:
+        yield from zip(*(tensor.split(_PIECE_ELEMENTS) for tensor in row), strict=True)
 
 
 def multi_tensor_l2norm(
@@ -49,7 +59,7 @@ def multi_tensor_adam(
     """The lists are gradients, weights, both moments and, optionally, fp32 master weights. Mode 1 is AdamW."""
     require(len(tensor_lists) in (4, 5), "Adam takes four or five lists")
     first, second = (1 - beta**step if bias_correction else 1.0 for beta in (beta1, beta2))
-    for gradient, weight, mean, variance, *master in _rows(tensor_lists):
+    for gradient, weight, mean, variance, *master in _in_pieces(_rows(tensor_lists)):
         require(mean.dtype == variance.dtype != torch.float16, "Adam's moments must both be fp32 or both bf16")
         require(all(held.dtype == torch.float32 for held in master), "Adam's master weights must be fp32")
         exact = master[0] if master else weight.float()
