@@ -1,4 +1,6 @@
-"""Direct preference optimisation of Qwen3.5 on any pipeline layout. The MTP head learns the chosen replies meanwhile.
+"""Direct preference optimisation of Qwen3.5 on any pipeline layout.
+
+The MTP head learns the chosen replies meanwhile. It is detached, so only the DPO loss moves the policy.
 
 torchrun --nproc-per-node 3 examples/dpo.py MODEL pairs.jsonl out/hf --layout 'Et*24|m|L'
 
@@ -86,7 +88,6 @@ def load(path: str, args: argparse.Namespace) -> tuple[mcore_qwen35.Bridge, list
         dtype=getattr(torch, args.dtype),
         pipeline_model_parallel_layout=args.layout,
         variable_seq_lengths=True,
-        moe_aux_loss_coeff=0.0,
     )
     chunks = bridge.get_model()
     bridge.load_weights(chunks)

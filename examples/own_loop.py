@@ -90,6 +90,7 @@ def main(words: Sequence[str] | None = None) -> tuple[mcore_qwen35.Bridge, list[
         pipeline_model_parallel_layout=args.layout,
         calculate_per_token_loss=True,
         moe_aux_loss_coeff=args.router_loss,
+        mtp_loss_scaling_factor=0.1,  # Naming it lets the head's loss train the trunk too.
     )
     chunks = bridge.get_model()
     bridge.load_weights(chunks)

@@ -1,7 +1,12 @@
 """The failures that are reported as one message, with no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# A URL that has been through `Path` has one slash after its scheme.
+_USER_INFO = re.compile(r"\b((?!hf:)[a-z][a-z0-9+.-]{1,20}:/{1,2})[^\s/]+@", re.IGNORECASE)
+_QUERY = re.compile(r"\b([a-z][a-z0-9+.-]{1,20}:/[^\s?]{1,2000}\?)[^\s=]{1,100}=[^\s'\"]*", re.IGNORECASE)
 
 
 class RunError(Exception):
@@ -21,6 +26,11 @@ class UserError(RunError):
 
     exit_status = 2
     kind = "refused"
+
+
+def without_credentials(text: str) -> str:
+    """Hides the user, the password and the query of each URL. A signed URL's query is its password."""
+    return _QUERY.sub(r"\1***", _USER_INFO.sub(r"\1***@", text))
 
 
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -1,4 +1,4 @@
-"""The released commit's own code stores runs, and today's goes on from them."""
+"""Each released commit's own code stores runs, and today's goes on from them."""
 
 import io
 import os
@@ -17,10 +17,11 @@ from mcore_qwen35.config.run import resolve_run
 from tests.support.chat import CHATML, write_tokenizer
 from tests.support.commands import command, into, read_metrics
 from tests.support.drafters import DFLASH
-from tests.support.scenarios import merged, parallel
+from tests.support.scenarios import merged, parallel, without_times
 from tests.support.tiny import random_tensors, text_config, write_checkpoint, write_rows
 
-RELEASE, ROOT = "5831950", Path(__file__).parents[1]
+RELEASES = ["5831950", "f7c981d"]
+ROOT = Path(__file__).parents[1]
 KINDS = {
     "full": {},
     "lora": {"train": {"trainable": "lora"}},
@@ -32,7 +33,10 @@ _TRAIN_EACH = """
 import os, sys
 import mcore_qwen35
 from mcore_qwen35.cli.main import run_command
-from mcore_qwen35.runtime.device import start_device
+try:
+    from mcore_qwen35.compat.device import start_device
+except ImportError:
+    from mcore_qwen35.runtime.device import start_device
 assert mcore_qwen35.__file__.startswith(os.getcwd())
 start_device()
 for path in sys.argv[1:]:
@@ -42,13 +46,13 @@ for path in sys.argv[1:]:
 """
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs a clone with the project's history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder := tmp_path_factory.mktemp("release"), filter="data")
+        files.extractall(folder := tmp_path_factory.mktemp(request.param), filter="data")
     return folder
 
 
@@ -72,16 +76,19 @@ def stored(release, base):
 def test_its_checkpoint_and_token_cache_resume_to_the_same_losses(release, stored, kind):
     expected, cached = read_metrics(release / kind), sorted((release / "cache").rglob("*"))
     shutil.rmtree(release / kind / "checkpoints" / "iter_0000004")
-    result = command("train", stored[kind], parallel("Etttt|mL"), into(release / kind, export=True)).succeeded()
-    assert "at iteration 2 of 4" in result.out
+    result = command("train", stored[kind], parallel("Etttt|mL"), {"train": {"train_iters": 3}}).succeeded()
+    assert "at iteration 2 of 3" in result.out
+    # Today's checkpoint of such a run must hand its defaults on.
+    command("train", stored[kind], into(release / kind, export=True)).succeeded()
     assert cached and sorted((release / "cache").rglob("*")) == cached
     for ours, theirs in zip(read_metrics(release / kind), expected, strict=True):
-        theirs = {name: value for name, value in theirs.items() if name != "step_seconds"}
-        for name, value in theirs.items():
+        for name, value in without_times(theirs).items():
             assert ours[name] == (None if value is None else pytest.approx(value, rel=1e-4)), name
 
 
 def test_a_run_on_conversations_that_it_misread_goes_on_with_its_tokens_and_a_new_run_does_not(release, base, tmp_path):
+    if not release.name.startswith("5831950"):
+        pytest.skip("later releases read this mask")
     said = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     rows = write_rows(tmp_path / "chat.jsonl", [{"messages": [said[0], said[1] | {"step_loss_mask": 0}, *said]}])
     model = write_checkpoint(tmp_path / "model", config := text_config(vocab_size=300), random_tensors(config))

@@ -12,7 +12,6 @@ data:
 dflash:
   block_size: 4
   num_hidden_layers: 1
-  loss: kl   # the text is not the model's own
 train:
   trainable: dflash
   train_iters: 100

@@ -4,7 +4,6 @@ model:
   dtype: float32
 mtp:
   num_steps: 3
-  loss: kl
 data:
   train: runs/gsm8k/samples/generations.jsonl
   seq_length: 512

@@ -28,7 +28,7 @@ from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.syntax import from_lists
 from mcore_qwen35.model.config import decided_fields, make_config
 from mcore_qwen35.sources.adapters import ADAPTER_HEAD
-from mcore_qwen35.sources.models import ModelSource
+from mcore_qwen35.sources.models import ModelSource, tensor_names_on_hub
 
 # Our trainer sets these by itself, and a host may.
 _THE_HOSTS_OWN = ("calculate_per_token_loss", "variable_seq_lengths", "timers", "*_func")
@@ -61,15 +61,18 @@ def in_the_librarys_words() -> Iterator[None]:
 
 
 def take_mtp_settings(source: ModelSource, fields: dict[str, Any]) -> MtpSection:
-    """Removes the head's settings from `fields`."""
+    """Removes the head's settings from `fields`. Its loss reaches the trunk only if the host gave it a weight."""
     names = {"mtp_num_layers": "num_steps"} | {
         f"mtp_{name}": name for name in ("loss_scaling_factor", "loss", "detach", "step_weights")
     }
     given = {name: fields.pop(argument) for argument, name in names.items() if argument in fields}
+    given.setdefault("detach", "loss_scaling_factor" not in given)
+    if "num_steps" not in given:
+        given["num_steps"] = int(_has_head(source))
+    elif given["num_steps"] is None:  # Megatron's way to say that there is no head
+        given["num_steps"] = 0
     try:
-        return MtpSection(
-            **given | {"num_steps": given["num_steps"] or 0 if "num_steps" in given else int(_has_head(source))}
-        )
+        return MtpSection(**given)
     except ValidationError as error:
         first = error.errors()[0]
         argument = next(argument for argument, name in names.items() if name == first["loc"][0])
@@ -82,7 +85,10 @@ def _has_head(source: ModelSource) -> bool:
         return source.checkpoint.has_mtp
     if source.adapter and (source.adapter / ADAPTER_HEAD).is_file():
         return True
-    return not source.has_weights or any(name.startswith(MTP_PREFIX) for name in list_tensors(source.weights_folder()))
+    if not source.has_weights:
+        return True
+    names = tensor_names_on_hub(source) if source.kind == "hub" else list_tensors(source.weights_folder())
+    return any(name.startswith(MTP_PREFIX) for name in names)
 
 
 def read_rope_scaling(written: Any) -> dict[str, Any] | None:
@@ -126,9 +132,14 @@ def config_for_host(
         "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
         "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
     }
+    if not model.experts:
+        # Megatron's expert TP defaults to TP, and the host may have another model that does have experts.
+        for name in ("expert_model_parallel_size", "expert_tensor_parallel_size"):
+            sizes[name] = 1
+            fields.pop(name, None)
     check_parallel_sizes(model, *sizes.values())
     asked = _not_decided(fields, decided_fields(model, placement, dtype, chosen) | sizes)
-    defaults = {}
+    defaults: dict[str, Any] = {"moe_aux_loss_coeff": 0.0}  # It would move the trunk behind the host's own loss.
     if swaps_shapes(layout.pp_size, layout.vp_size) and not asked.get("batch_p2p_comm"):
         defaults["overlap_p2p_comm"] = True
     config = make_config(model, placement, sizes, dtype, chosen, device_type, asked, defaults)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import warnings
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box, Source
 from mcore_qwen35.hf.export import ExportPlan, trained_entries, write_model
-from mcore_qwen35.hf.export_folder import check_destination, replacing
+from mcore_qwen35.hf.export_folder import IfTaken, Provenance, check_destination, replacing
 from mcore_qwen35.hf.origin import random_origin
 from mcore_qwen35.hf.table import Shapes, hugging_face_shapes
 from mcore_qwen35.layout import Placement, StagePlan
@@ -53,7 +53,10 @@ from mcore_qwen35.sources.models import ModelSource, copy_tokenizer, locate_mode
 from mcore_qwen35.vision.inputs import Image, with_images
 from mcore_qwen35.vision.tower import tower_shapes
 from mcore_qwen35.weights.live import LiveWeights
+from mcore_qwen35.weights.masters import mark_stale
+from mcore_qwen35.weights.replaced import current_parameters
 from mcore_qwen35.weights.shards import ShardedParameter, sharded_parameters
+from mcore_qwen35.weights.unrounded import Unrounded
 
 
 class Bridge:
@@ -87,6 +90,7 @@ class Bridge:
         self.groups = ProcessGroupCollection.use_mpu_process_groups()
         self.device = torch.device(torch.cuda.current_device())
         self._adapted = adapted_layers(source.config, architecture, placement.has_mtp, self.trainable, self.lora)
+        self._run_id = uuid.uuid4().hex  # It tells this bridge's exports from others.
         self._source_had_weights = source.has_weights
         self._origin: Origin | None = None  # It is kept, so that an export's names never depend on the source's files.
         config.finalize_model_grads_func = config.finalize_model_grads_func or finalize_model_grads
@@ -107,6 +111,8 @@ class Bridge:
         `fields` are those of Megatron's `TransformerConfig`. The parallel sizes come from Megatron's state, and the
         default layout is an even split. `mtp_num_layers` is the number of draft steps: 1 if the source has a head.
         `rope_scaling` replaces the config's, as in `{"rope_type": "yarn", "factor": 4}`.
+
+        Only the caller's own loss moves the trunk, unless it names `mtp_loss_scaling_factor` or `moe_aux_loss_coeff`.
         """
         setup()
         if not parallel_state.model_parallel_is_initialized():
@@ -156,6 +162,8 @@ class Bridge:
             parameter.requires_grad_(self.trainable.mode_of(name) == "full")
         own = sharded_parameters(chunk)
         chunk.sharded_parameters = own + attach_adapters(chunk, own, self._adapted, self.lora)
+        names = {parameter: name for name, parameter in chunk.named_parameters()}
+        chunk.parameter_names = {sharded: names[sharded.parameter] for sharded in chunk.sharded_parameters}
         return chunk
 
     def make_microbatch(
@@ -176,6 +184,9 @@ class Bridge:
         documents, which padding follows. `weights` lie as the labels do, and scale each one's losses. A drafter that
         samples does so by `seed` and the first row's number.
         """
+        _check_rows(tokens, labels, lengths, packed)
+        if any(images or ()) and not self.vision:
+            raise UserError("images were given, and the model was made without its vision tower.")
         rows, seq = tokens.shape
         spans = [length for row in lengths for length in (*row, seq - sum(row)) if length]
         real = torch.arange(seq) < torch.tensor([sum(row) for row in lengths])[:, None]
@@ -190,7 +201,6 @@ class Bridge:
             host = replace(host, weights=weights.float().reshape(tokens.shape).roll(-1, 1))
         inputs = host.microbatch(*self.drafter.prepare(host) if self.drafter else ())
         if not self.vision:
-            assert not any(images or ()), "the model was made without its vision tower"
             return inputs
         dtype = self.config.params_dtype if self.groups.pp.rank() == 0 else None
         return with_images(inputs, host, images or [()] * rows, self.placement.has_mtp, dtype)
@@ -214,8 +224,6 @@ class Bridge:
     def load_weights(self, chunks: Sequence[nn.Module], weights: Source | None = None) -> None:
         """Fills the chunks with the source's weights, or with others. Call it before the optimizer is made."""
         parameters = _parameters_of(chunks)
-        if any(hasattr(held.parameter, "main_param") for held in parameters):
-            warnings.warn("The optimizer has its own copy of the weights: call its reload_model_params.", stacklevel=2)
         with contextlib.ExitStack() as opened:
             source = weights or opened.enter_context(contextlib.closing(self._pretrained(self.placement.has_mtp)))
             advance = opened.enter_context(
@@ -225,6 +233,8 @@ class Bridge:
                 held.load(source)
                 advance(held.parameter.numel())
                 note_progress()  # Random weights are read from no file.
+        for chunk in unwrapped(chunks):
+            chunk.stale_masters = mark_stale(chunk.parameters())
 
     def export_weights(
         self, chunks: Sequence[nn.Module], *, split_experts: bool = False
@@ -249,13 +259,23 @@ class Bridge:
                 merged.read_into(key, box, tensor[theirs.inside(Box.whole(shape))].view(box.shape))
             yield name, tensor
 
-    def save_weights(self, chunks: Sequence[nn.Module], path: str | os.PathLike[str]) -> None:
-        """Writes the live weights as a Hugging Face folder that is spelt like the source. Only rank 0 writes."""
+    def save_weights(
+        self, chunks: Sequence[nn.Module], path: str | os.PathLike[str], *, overwrite: bool = False
+    ) -> None:
+        """Writes the live weights as a Hugging Face folder with the source's names and dtypes. Only rank 0 writes.
+
+        It replaces what this bridge saved there before. Any other export is renamed, unless `overwrite` is true.
+        """
         live = self._live(chunks)
+        if_taken: IfTaken = "replace" if overwrite else "set_aside"
 
         def write(weights: Source) -> None:
-            merged: Source = Merged(weights, self._adapted, self.lora.scale)
-            tower, dtypes = self._tower_shapes, live.dtypes
+            tower = self._tower_shapes
+            entries = trained_entries(self.architecture, first.origin, self.placement.has_mtp, tower)
+            frozen = {key: entry for key, entry in entries.items() if key in live.frozen}
+            exact = Unrounded(weights, live.dtypes.__getitem__, first.origin, self.source.config, frozen)
+            merged: Source = Merged(exact, self._adapted, self.lora.scale)
+            dtypes = {key: exact.dtype_of(key) for key in live.dtypes}
             if first.checkpoint and not tower:  # A tower that the checkpoint trained goes with the model.
                 tower = first.checkpoint.shapes_under(VISION_PREFIX)
                 dtypes = dtypes | {
@@ -267,7 +287,7 @@ class Bridge:
                 (self.source.folder if self.source.has_weights else None, first.origin.folder, self.source.adapter),
             )
             plan = ExportPlan(self.source.config, first.origin, self.placement.has_mtp, False, tower)
-            with replacing(Path(path), iteration=0) as folder:
+            with replacing(Path(path), Provenance(iteration=0, run=self._run_id), if_taken) as folder:
                 write_model(plan, merged, dtypes.__getitem__, self.source.folder, folder, progress_bar)
                 if self.source.adapter:
                     copy_tokenizer(self.source.adapter, folder)
@@ -286,7 +306,7 @@ class Bridge:
             raise UserError("Pass all of this rank's chunks, since their weights are gathered together.")
         for chunk in chunks:
             gather_parameters(chunk)
-        return LiveWeights(_parameters_of(chunks), self.device)
+        return LiveWeights(lambda: _parameters_of(chunks), self.device)
 
     def _pretrained(self, loads_head: bool) -> InitialWeights:
         with in_the_librarys_words():
@@ -306,4 +326,17 @@ class Bridge:
 
 
 def _parameters_of(chunks: Sequence[nn.Module]) -> list[ShardedParameter]:
-    return [held for chunk in unwrapped(chunks) for held in chunk.sharded_parameters]
+    return [held for chunk in unwrapped(chunks) for held in current_parameters(chunk, chunk.parameter_names)]
+
+
+def _check_rows(tokens: Tensor, labels: Tensor, lengths: Sequence[Sequence[int]], packed: bool) -> None:
+    if tokens.dim() != 2 or labels.shape != tokens.shape or len(lengths) != len(tokens):
+        raise UserError(
+            f"tokens is {list(tokens.shape)}, labels is {list(labels.shape)} and lengths has {len(lengths)} rows. "
+            "The first two must be [batch, seq], and lengths must have a list for each row."
+        )
+    for number, row in enumerate(lengths):
+        if min(row, default=0) < 0 or sum(row) > tokens.shape[1]:
+            raise UserError(f"lengths[{number}] is {list(row)}, which doesn't fit a row of {tokens.shape[1]} tokens.")
+        if not packed and len([length for length in row if length]) > 1:
+            raise UserError(f"lengths[{number}] has several documents, which only packed=True keeps apart.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.export_folder import IfTaken
 from mcore_qwen35.runtime.console import note, progress_bar, say
 from mcore_qwen35.runtime.launch import global_rank
 from mcore_qwen35.sources.checkpoints import Checkpoint, find_checkpoint
@@ -16,49 +17,60 @@ def run(arguments: Namespace) -> int:
         raise UserError(f"--workers must be at least 1, and is {arguments.workers}.")
     output_dir = load_config(arguments.config, arguments.overrides).output.dir
     assert output_dir
-    if global_rank() == 0:
-        checkpoint = _find(arguments.checkpoint or output_dir)
-        destination = arguments.to or output_dir / (ADAPTER if arguments.adapter else _usual_folder(checkpoint))
-        _export(checkpoint, destination, arguments.adapter, arguments.source, arguments.workers)
+    if global_rank() > 0:
+        return 0
+    place = arguments.checkpoint or output_dir
+    checkpoint = find_checkpoint(place, "export")
+    if not checkpoint:
+        raise UserError(
+            f"{place} holds no checkpoint to export. To convert model.path as it is, run `train` with "
+            "train.train_iters=0 output.export=true."
+        )
+    _export(
+        checkpoint,
+        arguments.to or output_dir / (ADAPTER if arguments.adapter else _usual_folder(checkpoint)),
+        as_adapter=arguments.adapter,
+        if_taken="replace" if arguments.overwrite else "refuse",
+        workers=arguments.workers,
+        source=arguments.source,
+        accept_rounding=arguments.rounded,
+    )
     return 0
 
 
-def export_finished(output_dir: Path) -> None:
+def export_finished(checkpoint: Checkpoint, output_dir: Path) -> None:
+    """Does what `output.export` asks for."""
     from mcore_qwen35.lora.export import why_no_adapter
 
-    checkpoint = _find(output_dir)
-    if not (reason := why_no_adapter(checkpoint)):
-        _export(checkpoint, output_dir / ADAPTER, as_adapter=True)
+    reason = why_no_adapter(checkpoint)
+    if not reason:
+        _export(checkpoint, output_dir / ADAPTER, as_adapter=True, if_taken="set_aside")
     elif checkpoint.trainable.language_model == "lora":
         note(f"No PEFT adapter is written: {reason}.")
-    _export(checkpoint, output_dir / _usual_folder(checkpoint), as_adapter=False)
+    _export(checkpoint, output_dir / _usual_folder(checkpoint), as_adapter=False, if_taken="set_aside")
 
 
 def _usual_folder(checkpoint: Checkpoint) -> str:
     return checkpoint.trainable.drafter or EXPORT
 
 
-def _find(place: Path) -> Checkpoint:
-    """`place` is a checkpoint or a run's folder."""
-    if checkpoint := find_checkpoint(place, "export", note):
-        return checkpoint
-    raise UserError(
-        f"{place} holds no checkpoint to export. To convert model.path as it is, run `train` with "
-        "train.train_iters=0 output.export=true."
-    )
-
-
 def _export(
-    checkpoint: Checkpoint, destination: Path, as_adapter: bool, source: Path | None = None, workers: int | None = None
+    checkpoint: Checkpoint,
+    destination: Path,
+    as_adapter: bool,
+    if_taken: IfTaken,
+    workers: int | None = None,
+    source: Path | None = None,
+    accept_rounding: bool = False,
 ) -> None:
     from mcore_qwen35.drafters.files import export_drafter
     from mcore_qwen35.lora.export import export_adapter
     from mcore_qwen35.training.checkpoint.export import export
 
     if as_adapter:
-        export_adapter(checkpoint, destination, source)
-    elif name := checkpoint.trainable.drafter:
-        export_drafter(checkpoint, name, destination)
+        export_adapter(checkpoint, destination, source, if_taken, accept_rounding)
+    elif checkpoint.trainable.drafter:
+        export_drafter(checkpoint, checkpoint.trainable.drafter, destination, if_taken)
     else:
-        export(checkpoint, destination, progress_bar, source, workers)
+        export(checkpoint, destination, progress_bar, source, workers, if_taken, accept_rounding)
     say(f"Exported {checkpoint.folder} to {destination}")

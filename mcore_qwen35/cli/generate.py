@@ -9,7 +9,7 @@ from mcore_qwen35.config.decoding import Decoding, resolve_decoding
 from mcore_qwen35.config.loading import load_config
 from mcore_qwen35.decoding import report
 from mcore_qwen35.decoding.prompts import Prompts
-from mcore_qwen35.decoding.results import claimed
+from mcore_qwen35.decoding.result_files import claimed
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.runtime.console import note, say
 from mcore_qwen35.runtime.failures.record import NOW
@@ -23,6 +23,11 @@ def run(arguments: Namespace, scored: bool = False) -> int:
     config, notes = load_config(arguments.config, arguments.overrides), list[str]()
     set_cuda_environment(config)
     job = resolve_decoding(config, launched_ranks(), notes.append)
+    if job.run.config.model.init == "random":
+        raise UserError(
+            f"{config.output.dir} holds no checkpoint to decode with, and model.init is random. "
+            "Train first, or name a model in generate.model."
+        )
     prompts = Prompts(job, notes.append, scored)
     if scored:
         _check_evaluation(job, prompts, notes)
@@ -62,12 +67,12 @@ def _on_this_rank(job: Decoding, prompts: Prompts, scored: bool, as_json: bool) 
     run, drafts = job.run, f"{job.drafts} drafts a round" if job.drafts else "no drafts"
     note(f"Decoding {len(prompts.rows):,} prompts with {run.source.name} on {run.placement.layout} ({run.sizes})")
     note(f"{job.sampling}; {drafts}".capitalize())
-    passes, plain = decode_prompts(job, prompts, device, scored)
+    rows_file, passes, plain = decode_prompts(job, prompts, device, scored)
     if global_rank():
         return
-    summary = report.write_results(job, prompts, passes, plain, scored)
-    note(f"The results are in {job.output_dir}")
-    shown = [*(() if scored else report.first_rows(prompts, passes[0])), *report.summary_lines(summary)]
+    summary = report.write_results(job, prompts, rows_file.sort(), passes, plain, scored)
+    note(f"The rows are in {rows_file.path}")
+    shown = [*(() if scored or not passes else report.first_rows(prompts, passes[0])), *report.summary_lines(summary)]
     say(json.dumps(summary, indent=2) if as_json else "\n".join(shown))
     if scored and (missed := report.missed_thresholds(summary, run.config.eval)):
         raise RunError(f"The evaluation falls short: {'; '.join(missed)}.")

@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> int:
     if arguments.cpu or arguments.virtual:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from mcore_qwen35.compat.device import quieten_imports
+    from mcore_qwen35.compat.device import silence_upstream
     from mcore_qwen35.gpu_check.cases import list_cases
     from mcore_qwen35.gpu_check.launcher import Launcher
     from mcore_qwen35.gpu_check.machine import default_jobs, find_machine, versions
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> int:
     from mcore_qwen35.gpu_check.report import Report, run_cases
 
     machine = find_machine(arguments.cpu, arguments.virtual, arguments.share)
-    quieten_imports()
+    silence_upstream()
     keep_transformers_off_the_gpu_kernels()
     jobs = 1 if arguments.model else arguments.jobs or default_jobs(machine)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the scratch folder is removed

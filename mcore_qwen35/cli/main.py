@@ -49,6 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--workers", type=int, metavar="N", help="at most N processes; default: two a core, up to 16")
     export.add_argument("--adapter", action="store_true", help="a PEFT adapter, by default to output.dir/adapter")
+    export.add_argument("--overwrite", action="store_true", help="replace another run's export, or a later one")
+    export.add_argument(
+        "--rounded", action="store_true", help="write frozen tensors as the run held them, without an fp32 source"
+    )
     for name, description in (
         ("generate", "Decode prompts, speculatively, on the run's layout."),
         ("eval", "Decode as `generate` does, and measure accuracy, acceptance length and speed."),

@@ -19,6 +19,7 @@ def add_options(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--workers", type=int, metavar="N", help="processes that tokenise; default: one for each core")
     parser.add_argument("--output-prefix", metavar="PREFIX", help="also write text as Megatron's PREFIX.bin and .idx")
+    parser.add_argument("--overwrite", action="store_true", help="replace another dataset that has that prefix")
 
 
 def run(arguments: Namespace) -> int:
@@ -43,7 +44,7 @@ def run(arguments: Namespace) -> int:
     if arguments.show:
         _show(job, train, valid, arguments.show)
     if arguments.output_prefix:
-        _write(job, train, valid, arguments.output_prefix)
+        _write(job, train, valid, arguments.output_prefix, arguments.overwrite)
     return 0
 
 
@@ -56,7 +57,7 @@ def _show(job: Run, train: "Corpora", valid: "Corpora", count: int) -> None:
             say(f"\n--- {corpus.location}, sample {number}; {OPEN}supervised{CLOSE}\n{text}")
 
 
-def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str) -> None:
+def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str, overwrite: bool) -> None:
     from mcore_qwen35.data.indexed import check_writable, write_indexed
 
     if prefix.endswith("/"):
@@ -72,5 +73,5 @@ def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str) -> None:
         if names.count(name) > 1:
             raise UserError(f"Two sources would be written to {name}.bin. Give one another `name`.")
     for corpus, name in planned:
-        write_indexed(corpus, name, job.architecture.vocab_size)
+        write_indexed(corpus, name, job.architecture.vocab_size, overwrite)
         say(f"Wrote {corpus.location.source.path} as {name}.bin and {name}.idx")

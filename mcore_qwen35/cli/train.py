@@ -3,10 +3,12 @@
 import contextlib
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 
 from mcore_qwen35.cli.export import export_finished
 from mcore_qwen35.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.config.loading import load_config
+from mcore_qwen35.config.owner import record_owner
 from mcore_qwen35.config.resuming import check_resume
 from mcore_qwen35.config.run import Run, resolve_run
 from mcore_qwen35.data.datasets import Datasets, open_datasets
@@ -15,11 +17,12 @@ from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.failures.record import NOW
 from mcore_qwen35.runtime.hub_store import share_hub_calls
 from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
-from mcore_qwen35.sources.checkpoints import Checkpoint, checkpoint_to_resume
+from mcore_qwen35.runtime.status import set_status
+from mcore_qwen35.sources.checkpoints import Checkpoint, checkpoint_folders, checkpoint_to_resume, open_checkpoint
 from mcore_qwen35.sources.hub import pass_answers_to_ranks
 from mcore_qwen35.training.guards.stopping import StopRequests
 from mcore_qwen35.training.monitoring.metrics import check_loggers
-from mcore_qwen35.training.output_folder import claimed, set_status
+from mcore_qwen35.training.output_folder import claimed, set_aside_stale_exports
 
 _READING_DATA = "It was reading the data, where each rank holds an index of all documents. Use fewer ranks on a node."
 
@@ -33,7 +36,7 @@ def run(arguments: Namespace) -> int:
     NOW.explain_memory = lambda on_gpu, held: _READING_DATA
     if launched_ranks() or job.sizes.world == 1:
         with claimed(job.output_dir) if global_rank() == 0 else contextlib.nullcontext():
-            return _train_on_this_rank(job)
+            return _train_on_this_rank(job, arguments.config)
     check_local_ranks(job.sizes.world)
     with claimed(job.output_dir):
         _prepare(job, tell=lambda line: None)  # the ranks will
@@ -47,6 +50,8 @@ def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Chec
     data = open_datasets(job, resumed.manifest.data_digest if resumed else None)
     done = (resumed.manifest.iteration, resumed.manifest.consumed_samples) if resumed else (0, 0)
     job = job.with_length(len(data.train or ()), *done)
+    if data.train and job.train_iters:
+        tell(job.describe_length(len(data.train), *done))
     job = job.with_images(has_images=data.has_images, trains_on_images=data.trains_on_images, resumed=resumed)
     job = settle_without_costs(job, resumed, tell)
     for line in check_resume(job, resumed, data.digest) if resumed else ():
@@ -54,9 +59,11 @@ def _prepare(job: Run, tell: Callable[[str], None]) -> tuple[Run, Datasets, Chec
     return job, data, resumed
 
 
-def _train_on_this_rank(job: Run) -> int:
+def _train_on_this_rank(job: Run, config_file: Path) -> int:
     stop = StopRequests(job.config.train.exit_duration_in_mins)
     job, data, resumed = _prepare(job, note)
+    if global_rank() == 0:
+        record_owner(job.output_dir, config_file)
     from mcore_qwen35.compat.device import start_device
 
     device = start_device()
@@ -72,8 +79,13 @@ def _train_on_this_rank(job: Run) -> int:
     else:
         dist.destroy_process_group()
     if status == 0 and global_rank() == 0:
+        set_aside_stale_exports(job, _final_checkpoint(job))
         set_status(job.output_dir, "finished")
     return status
+
+
+def _final_checkpoint(job: Run) -> Checkpoint:
+    return open_checkpoint(checkpoint_folders(job.output_dir)[job.train_iters])
 
 
 def _leave_the_world_and_export(job: Run) -> None:
@@ -92,4 +104,4 @@ def _leave_the_world_and_export(job: Run) -> None:
     # The store may go with the first rank, which reports any failure of its own.
     with contextlib.suppress(dist.DistError), barrier.after("The export"):
         if global_rank() == 0:
-            export_finished(job.output_dir)
+            export_finished(_final_checkpoint(job), job.output_dir)

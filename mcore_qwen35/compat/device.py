@@ -17,16 +17,18 @@ from mcore_qwen35.errors import UserError
 
 # Megatron imports these where they are installed, and then uses their CUDA kernels on any device.
 _GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C", "fla", "causal_conv1d")
+# transformers imports torchao where it is installed, and that warns as it loads.
+_NOISY_LOGGERS = ("megatron", "torch.utils.cpp_extension", "torchao", "torch.utils._pytree")
 
 
 @cache
 def setup() -> None:
     """Prepares this process for Megatron, and imports it. Without a GPU, this is what lets Megatron run on the CPU.
 
-    Call it before anything imports Megatron. It chooses no GPU and joins no process group.
+    Call it before anything imports Megatron. It chooses no GPU, joins no process group, and leaves the loggers, the
+    warning filters and the environment as they are.
     """
     if torch.cuda.is_available():
-        keep_triton_cache_on_the_node()
         import_megatron()
         return
     if "megatron.core" in sys.modules and sys.modules.get("transformer_engine"):
@@ -36,14 +38,15 @@ def setup() -> None:
         )
     _hide(_GPU_ONLY_PACKAGES)
     stand_in_for_gpu(torch.device("cpu"))
-    tune_cpu()
 
 
 @cache
 def start_device() -> torch.device:
-    """Calls `setup`, and returns this rank's GPU, else the CPU."""
+    """Calls `setup` in a process that is our own, and returns this rank's GPU, else the CPU."""
+    silence_upstream()
     if not torch.cuda.is_available():
         setup()
+        tune_cpu()
         return torch.device("cpu")
     local_rank, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -53,12 +56,14 @@ def start_device() -> torch.device:
             "or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
         )
     torch.cuda.set_device(local_rank)
+    keep_triton_cache_on_the_node()
     setup()
     return torch.device("cuda", local_rank)
 
 
 def start_meta(with_transformer_engine: bool) -> None:
     """Prepares to build without memory, on any machine. Call it before anything imports Megatron."""
+    silence_upstream()
     _hide([package for package in _GPU_ONLY_PACKAGES if package != "transformer_engine" or not with_transformer_engine])
     stand_in_for_gpu(torch.device("meta"))
     if is_installed("transformer_engine"):
@@ -75,11 +80,11 @@ def _hide(packages: Sequence[str]) -> None:
 def stand_in_for_gpu(device: torch.device) -> None:
     """Makes Megatron build and run on `device`, the CPU or meta, wherever it asks for a GPU."""
     import_megatron()
-    from mcore_qwen35.compat.no_gpu import patch_megatron, patch_torch
+    with quietly():
+        from mcore_qwen35.compat.no_gpu import patch_megatron, patch_torch
 
-    patch_torch(device)
-    patch_megatron()
-    warnings.filterwarnings("ignore", message=".*CUDA_DEVICE_MAX_CONNECTIONS")
+        patch_torch(device)
+        patch_megatron()
 
 
 def tune_cpu() -> None:
@@ -115,23 +120,24 @@ def _import_from_megatron(module: str) -> None:
         ) from None
 
 
-def quieten_imports() -> None:
-    # transformers imports torchao where it is installed, and that warns as it loads.
-    for name in ("megatron", "torch.utils.cpp_extension", "torchao", "torch.utils._pytree"):
+def silence_upstream() -> None:
+    """Drops the messages that every rank would repeat. Only our own commands call it, and never the library."""
+    for name in _NOISY_LOGGERS:
         logging.getLogger(name).setLevel(logging.ERROR)
+    # Megatron calls collectives by names that torch has deprecated.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"(megatron|torch\.distributed)\.")
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"megatron\.")
+    warnings.filterwarnings("ignore", message=".*CUDA_DEVICE_MAX_CONNECTIONS")
 
 
 def import_megatron() -> None:
-    quieten_imports()
     with quietly():
         for module in ("core", "core.optimizer", "core.models.backends", "core.transformer.multi_token_prediction"):
             _import_from_megatron(module)
-    from mcore_qwen35.compat.versions import mend_missing_transformer_engine
+        from mcore_qwen35.compat.versions import mend_missing_transformer_engine, mend_optimizer_index
 
     mend_missing_transformer_engine()
-    # Megatron calls collectives by names that torch has deprecated, which would warn on every rank.
-    warnings.filterwarnings("ignore", category=FutureWarning, module=r"(megatron|torch\.distributed)\.")
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"megatron\.")
+    mend_optimizer_index()
 
 
 def keep_triton_cache_on_the_node() -> None:

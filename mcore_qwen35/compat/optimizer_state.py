@@ -71,7 +71,6 @@ def _pairs(keys: list[list[Any]], values: list[list[Any]]) -> dict[Any, Any]:
 
 
 def _sharded_states(part: Any) -> Iterator[OwnedState]:
-    """This avoids Megatron's own index, which before 0.20 is wrong in a group of fp32 and bf16 parameters."""
     adam_holds_master = part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
     narrow = part.shard_float16_groups if adam_holds_master else part.shard_fp32_from_float16_groups
     scaled = part.config.use_precision_aware_optimizer and hasattr(part.optimizer, "get_unscaled_state")

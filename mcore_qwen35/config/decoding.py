@@ -4,16 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from pydantic import ValidationError
-
-from mcore_qwen35.architecture.language_model import Architecture, read_architecture, text_config, trained_positions
+from mcore_qwen35.architecture.language_model import Architecture, read_architecture, trained_positions
 from mcore_qwen35.architecture.parallel_sizes import check_parallel_sizes
-from mcore_qwen35.architecture.values import MAX_SEQ_LENGTH, problem_of
+from mcore_qwen35.architecture.values import MAX_SEQ_LENGTH
 from mcore_qwen35.architecture.vision import Vision
 from mcore_qwen35.config.generate_section import GenerateSection
-from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.run import Run, with_adapters_template
+from mcore_qwen35.config.sampling import Sampling, decoding_sampling, model_stop_tokens
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_world
 from mcore_qwen35.drafters.mtp.drafter import MtpDrafter
@@ -22,28 +20,11 @@ from mcore_qwen35.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.drafters.registry import STANDALONE, open_drafter, saved_drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Layout, Placement
-from mcore_qwen35.sources.checkpoints import newest_checkpoint
+from mcore_qwen35.runtime.status import read_status
+from mcore_qwen35.sources.checkpoints import latest_result
 from mcore_qwen35.sources.models import ModelSource, locate_model
-from mcore_qwen35.sources.text_files import read_json_object
 
 Note = Callable[[str], None]
-_DEFAULTS = {"max_new_tokens": 256, "temperature": 0.0, "top_k": 0, "top_p": 1.0, "presence_penalty": 0.0}
-# With the values at which they do nothing.
-_NOT_APPLIED = {"repetition_penalty": 1, "frequency_penalty": 0, "min_p": 0, "typical_p": 1, "num_beams": 1}
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    presence_penalty: float
-
-    def __str__(self) -> str:
-        drawn = f"temperature {self.temperature:g}, top_k {self.top_k}, top_p {self.top_p:g}"
-        penalty = f", presence_penalty {self.presence_penalty:g}" if self.presence_penalty else ""
-        return f"{drawn if self.temperature else 'greedy'}{penalty}, up to {self.max_new_tokens} new tokens"
 
 
 @dataclass(frozen=True)
@@ -83,8 +64,9 @@ class Decoding:
 
 
 def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) -> Decoding:
-    source, is_random = _source(config, note)
+    source, is_random = _source(config)
     source = source.with_rope_scaling(config.model.rope_scaling)
+    config = with_adapters_template(config, source)
     architecture = read_architecture(source.config, f"The model {source.name}")
     drafts, standalone = _drafting(config, source, architecture)
     for warning in standalone.warnings(architecture) if standalone else ():
@@ -114,36 +96,30 @@ def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) 
     run = Run(
         served.model_copy(update=kept | {"train": seeded}), source, architecture, placement, sizes, 0, (), drafter
     )
-
-    file = source.folder / "generation_config.json" if source.folder else None
-    published = read_json_object(file, "The model") if file and file.is_file() else {}
-    text = text_config(source.config)
-    ends = [held["eos_token_id"] for held in (published, text, source.config) if held.get("eos_token_id") is not None]
-    from_model = _published(published | {"stop_token_ids": ends[0] if ends else []}, file, note)
-    given = [
-        _DEFAULTS,
-        *(held.model_dump(include=set(_DEFAULTS), exclude_none=True) for held in (from_model, config.generate)),
-    ]
-    return Decoding(
-        run,
-        drafts,
-        Sampling(**given[0] | given[1] | given[2]),
-        tuple(from_model.stop_token_ids or ()),
-        trained_positions(source.config, architecture) or MAX_SEQ_LENGTH,
-    )
+    stop_tokens = model_stop_tokens(source)
+    if config.generate.stop_token_ids is None:
+        tokenizer = run.tokenizer_folder()
+        can_stop = bool(stop_tokens or (tokenizer and (tokenizer / "tokenizer_config.json").is_file()))
+    else:
+        can_stop = bool(config.generate.stop_token_ids)
+    sampling = decoding_sampling(config.generate, source, can_stop)
+    context = trained_positions(source.config, architecture) or MAX_SEQ_LENGTH
+    return Decoding(run, drafts, sampling, stop_tokens, context)
 
 
-def _source(config: RunConfig, note: Note) -> tuple[ModelSource, bool]:
+def _source(config: RunConfig) -> tuple[ModelSource, bool]:
     """Returns the source, and whether its weights are random."""
-    if name := config.generate.model:
-        return locate_model(name, key="generate.model"), False
-    checkpoint = newest_checkpoint(config.output.dir, note) if config.output.dir else None
+    if config.generate.model:
+        return locate_model(config.generate.model, key="generate.model"), False
+    output_dir = config.output.dir
+    checkpoint = latest_result(output_dir) if output_dir else None
     # A standalone drafter's checkpoint has no MTP head, and its model is the one that it began from.
     if checkpoint and not (checkpoint.trainable.drafter and _wants_mtp(config)):
         return locate_model(str(checkpoint.folder)), False
-    if config.model.init == "random":
-        held = "no checkpoint with an MTP head" if checkpoint else "no checkpoint"
-        note(f"warning: {config.output.dir} holds {held} and model.init is random, so the weights are too.")
+    if output_dir and not checkpoint and read_status(output_dir) in ("finished", "resumable"):
+        raise UserError(
+            f"The run in {output_dir} has trained, and its checkpoints are gone. Name the model in generate.model."
+        )
     return locate_model(config.model.path), config.model.init == "random"
 
 
@@ -170,22 +146,6 @@ def _layout(
         note(f"The layout has no m, so the {standalone.title} drafter joins its last stage.")
         return layout.with_mtp()
     return layout if drafts else layout.without_mtp()
-
-
-def _published(values: dict[str, Any], file: Path | None, note: Note) -> GenerateSection:
-    """As in transformers, a model samples only if it says so, and then at temperature 1 unless it gives another."""
-    for name, neutral in _NOT_APPLIED.items():
-        if values.get(name) not in (None, neutral):
-            note(f"warning: {file} sets {name} to {values[name]!r}, which decoding here doesn't apply.")
-    known = {name: values[name] for name in (*_DEFAULTS, "stop_token_ids") if values.get(name) is not None}
-    try:
-        return GenerateSection.model_validate(
-            {"temperature": 1} | known if values.get("do_sample") else known | {"temperature": 0}
-        )
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0]).replace("stop_token_ids", "eos_token_id")
-        raise UserError(f"{file or 'The config'}: {name} is {first['input']!r}: {problem_of(first)}.") from None
 
 
 def _wants_mtp(config: RunConfig) -> bool:

@@ -40,16 +40,23 @@ class GenerateSection(Section):
     prompt_suffix: str = key("", "A line to add to each question, such as how to write the answer.")
     apply_chat_template: bool = key(True, "Put a text prompt in the chat template, as the user's message.")
     chat_template_kwargs: dict[str, Any] = key({}, "The template's variables, such as `{enable_thinking: false}`.")
-    max_new_tokens: Length | None = key(None, f"{_FROM_MODEL} 256.")
+    max_new_tokens: Length | None = key(None, f"{_FROM_MODEL} 32,768; or 256 if no token ends a row.")
     stop_token_ids: TokenIds | None = key(
         None, "Tokens that end a row; `[]` for none. Default: the model's and the tokenizer's end of sequence."
     )
     temperature: Annotated[Real, Field(le=1e6)] | None = key(None, f"0 is greedy. {_FROM_MODEL} 0.")
     top_k: TopK | None = key(None, f"0 keeps all tokens. {_FROM_MODEL} 0.")
     top_p: Annotated[Share, Field(gt=0)] | None = key(None, f"{_FROM_MODEL} 1.")
+    min_p: Share | None = key(
+        None, f"Of the likeliest token's probability, the least that a token needs. {_FROM_MODEL} 0."
+    )
+    repetition_penalty: Annotated[Real, Field(gt=0, le=100)] | None = key(
+        None, f"As in transformers, for each token of the prompt and the output. {_FROM_MODEL} 1."
+    )
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = key(
         None, f"Taken off the logit of each token that the row has generated. {_FROM_MODEL} 0."
     )
+    use_generation_config: bool = key(True, "If false, only the stop tokens come from that file.")
     seed: Annotated[Count, Field(lt=2**31)] = key(1234, "For sampling.")
     drafter: str | None = key(
         None,

@@ -10,9 +10,10 @@ from pydantic import ValidationError
 
 from mcore_qwen35.architecture.values import problem_of
 from mcore_qwen35.config.data_section import Columns, Source
+from mcore_qwen35.config.owner import require_own_folder
 from mcore_qwen35.config.reserved import check_reserved
 from mcore_qwen35.config.schema import RunConfig, run_config_type, sections
-from mcore_qwen35.errors import UserError, did_you_mean
+from mcore_qwen35.errors import UserError, did_you_mean, without_credentials
 from mcore_qwen35.sources.text_files import read_text
 
 MAX_YAML_BYTES = 2**20
@@ -70,7 +71,11 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
-    return config_of(load_document(path, overrides), path)
+    document = load_document(path, overrides)
+    config = config_of(document, path)
+    if config.output.dir and document.get("output", {}).get("dir") is None:
+        require_own_folder(config.output.dir, path)
+    return config
 
 
 def config_of(document: dict[str, Any], path: Path) -> RunConfig:
@@ -118,6 +123,10 @@ def _is_text(key: str) -> bool:
 
 
 def _as_text(key: str, value: Any) -> Any:
+    # The config is copied into config.yaml, checkpoints and Weights & Biases.
+    is_path = _is_text(key) and key != "generate.prompt_suffix"
+    if is_path and without_credentials(str(value)) != str(value):
+        raise UserError(f"{key} holds a URL with credentials. No URL is read: download the file, and name its path.")
     return str(value) if _is_text(key) and type(value) is int else value
 
 

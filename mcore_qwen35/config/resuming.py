@@ -1,14 +1,19 @@
-"""What may change when a run resumes. Every key is either fixed here, or free and reported."""
+"""What may change when a run resumes. A key is fixed, or may change if that is meant, or is free and reported."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from mcore_qwen35.architecture.language_model import Architecture, read_architecture
+from mcore_qwen35.architecture.values import as_number
 from mcore_qwen35.config.data_section import ORDER_KEYS
+from mcore_qwen35.config.defaults import EARLIER_DEFAULTS
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.config.schema import run_config_type
 from mcore_qwen35.drafters.registry import STANDALONE
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.sources.checkpoints import Checkpoint
+from mcore_qwen35.sources.checkpoints import Checkpoint, find_checkpoint
 
 # They decide which tensors the optimizer holds, and in what form.
 OPTIMIZER_STATE_KEYS = (
@@ -22,22 +27,44 @@ OPTIMIZER_STATE_KEYS = (
 )
 # They would be ignored, since the weights come from the checkpoint.
 START_KEYS = ("model.init", "model.init_mtp", "model.load_optimizer", "train.seed")
+# They change the objective or the optimizer's steps, so a config that differs in one is usually another run's.
+LEARNING_KEYS = """
+    mtp.loss mtp.loss_scaling_factor mtp.step_weights mtp.detach lora.dropout
+    dflash.loss dflash.loss_decay_gamma dflash.num_anchors
+    optimizer.lr optimizer.min_lr optimizer.lr_decay_style optimizer.lr_warmup_* optimizer.lr_wsd_*
+    optimizer.*weight_decay* optimizer.apply_wd_* optimizer.decoupled_* optimizer.adam_* optimizer.clip_grad
+    optimizer.muon_momentum optimizer.muon_nesterov optimizer.muon_split_* optimizer.muon_*scale_*
+    optimizer.muon_coefficient_type optimizer.muon_num_ns_steps megatron.moe_router_skip_muon
+    megatron.*_loss_coeff megatron.*_loss_weight megatron.moe_router_*load_balancing* megatron.*_dropout
+    megatron.moe_input_jitter_eps megatron.moe_expert_capacity_factor megatron.moe_token_drop_policy
+""".split()  # noqa: SIM905
+# They may change while iterations are left, as when a job gets more GPUs.
+BATCH_KEYS = ("train.global_batch_size", "train.rampup_batch_size")
+
+
+def _by_key(config: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {f"{section}.{key}": value for section, keys in config.items() for key, value in keys.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Megatron's keys are stored as they were typed, so 1e-3 may be text."""
+    return as_number(value) if isinstance(value, str) else value
 
 
 def changed_keys(run: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
-    """A key that is newer than the checkpoint counts as having had its default."""
-    defaults = run_config_type().model_validate({"model": {"path": ""}}).model_dump(mode="json")
-    defaults["optimizer"]["optimizer"] = "adam"
-    then, now = (
-        {
-            f"{section}.{key}": value
-            for config in (defaults, given)
-            for section, keys in config.items()
-            for key, value in keys.items()
-        }
-        for given in (checkpoint.manifest.config, run.resolved())
+    """Returns each one's value then and now. A key that is newer than the checkpoint had its default."""
+    defaults = _by_key(run_config_type().model_validate({"model": {"path": ""}}).model_dump(mode="json"))
+    defaults["optimizer.optimizer"] = "adam"
+    then = defaults | EARLIER_DEFAULTS.get(checkpoint.manifest.defaults, {}) | _by_key(checkpoint.manifest.config)
+    now = defaults | _by_key(run.resolved())
+    return {key: (then.get(key), now.get(key)) for key in now | then if _plain(then.get(key)) != _plain(now.get(key))}
+
+
+def unmeant_change(checkpoint: Checkpoint, problem: str, keys: Sequence[str]) -> UserError:
+    return UserError(
+        f"Can't resume {checkpoint.folder}: {problem}. For a new run, use another output.dir. "
+        f"To go on with this one all the same, set train.change_at_resume={','.join(keys)}."
     )
-    return {key: (then.get(key), now.get(key)) for key in now | then if then.get(key) != now.get(key)}
 
 
 def refusal(checkpoint: Checkpoint, problem: str) -> UserError:
@@ -77,4 +104,36 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
         raise refusal(checkpoint, f"model.path now names {source.folder}, which the run did not begin from")
     if run.train_iters < manifest.iteration:
         raise refusal(checkpoint, f"the run's length ({run.train_iters} iterations) is below its iteration")
+    if manifest.iteration == run.train_iters > 0:
+        _require_same_finished_run(run, checkpoint, changes)
+    elif manifest.iteration:
+        unmeant = [key for key in _learning_keys(run, changes) if key not in run.config.train.change_at_resume]
+        if unmeant:
+            raise unmeant_change(checkpoint, _in_words(unmeant, changes), unmeant)
     return [f"Changed at resume: {key} from {was} to {now}" for key, (was, now) in changes.items()]
+
+
+def _learning_keys(run: Run, changes: dict[str, tuple[Any, Any]]) -> list[str]:
+    """The keys of a drafter that the run doesn't train are left out."""
+    unused = [name for name in ("mtp", *STANDALONE) if not run.drafter or name != run.drafter.name]
+    return [
+        key
+        for key in changes
+        if any(fnmatchcase(key, pattern) for pattern in LEARNING_KEYS) and key.partition(".")[0] not in unused
+    ]
+
+
+def _in_words(keys: Sequence[str], changes: dict[str, tuple[Any, Any]]) -> str:
+    return "; ".join(f"{key} was {changes[key][0]} and is now {changes[key][1]}" for key in keys)
+
+
+def _require_same_finished_run(run: Run, checkpoint: Checkpoint, changes: dict[str, tuple[Any, Any]]) -> None:
+    """With nothing left to train, a change would have no effect, and the result would pass for the new settings'."""
+    keys = _learning_keys(run, changes) + [key for key in BATCH_KEYS if key in changes]
+    if keys:
+        raise refusal(checkpoint, f"it has no iteration left, and {_in_words(keys, changes)}")
+    parent_id = checkpoint.manifest.parent_id
+    named = Path(run.config.model.path).expanduser()
+    parent = find_checkpoint(named, "model.path") if parent_id and named.is_dir() else None
+    if parent and parent.manifest.id not in (parent_id, checkpoint.manifest.id):
+        raise refusal(checkpoint, f"it has no iteration left, and model.path now names another model, {parent.folder}")

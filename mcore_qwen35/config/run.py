@@ -10,6 +10,7 @@ from mcore_qwen35.architecture.language_model import Architecture, read_architec
 from mcore_qwen35.architecture.presets import config_with_tower
 from mcore_qwen35.architecture.trainable import LoraSection
 from mcore_qwen35.architecture.vision import Vision, read_vision
+from mcore_qwen35.config.defaults import CURRENT_DEFAULTS, EARLIER_DEFAULTS, generation_of, with_defaults
 from mcore_qwen35.config.reserved import unread_keys
 from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.config.sizes import Sizes, resolve_sizes
@@ -26,6 +27,7 @@ from mcore_qwen35.sources.models import ModelSource, locate_model, locate_tokeni
 
 LAYOUT_KEY = "parallel.pipeline_model_parallel_layout"
 LOSS_STAGE_KEY = "mtp.loss_stage"
+MAX_UNASKED_EPOCHS = 4  # that the default number of iterations may come to
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Run:
     chosen: tuple[str, ...] = ()  # the keys that were `auto`, and now hold the planner's choice
     drafter: Drafter | None = None  # what `m` holds
     vision: Vision | None = None  # the tower, if the first stage holds it
+    defaults: int = CURRENT_DEFAULTS  # the generation of defaults that it began with
 
     @property
     def standalone(self) -> StandaloneDrafter | None:
@@ -64,7 +67,7 @@ class Run:
             section, _, key = name.partition(".")
             held = sections[section]
             sections[section] = held | {key: value} if isinstance(held, dict) else held.model_copy(update={key: value})
-        run = resolve_run(self.config.model_copy(update=sections), source=self.source)
+        run = resolve_run(self.config.model_copy(update=sections), source=self.source, defaults=self.defaults)
         return replace(run, train_iters=self.train_iters, chosen=self.chosen)
 
     def with_images(self, *, has_images: bool, trains_on_images: bool, resumed: Checkpoint | None = None) -> "Run":
@@ -87,6 +90,21 @@ class Run:
         _check_final_decay(run)
         return run
 
+    def describe_length(self, sequences: int, iteration: int = 0, consumed: int = 0) -> str:
+        """Says how often the run reads its data. A new run with no length of its own may not read it many times."""
+        is_new = consumed == 0
+        while iteration < self.train_iters and self.sizes.after(consumed).global_batch < self.sizes.global_batch:
+            consumed += self.sizes.after(consumed).global_batch
+            iteration += 1
+        epochs = (consumed + (self.train_iters - iteration) * self.sizes.global_batch) / sequences
+        is_default = not _length_keys(self.config) and "train_iters" not in self.config.train.model_fields_set
+        if is_default and is_new and epochs > MAX_UNASKED_EPOCHS:
+            raise UserError(
+                f"The default {self.train_iters:,} iterations would be {epochs:,.1f} epochs of data.train's "
+                f"{sequences:,} sequences. Say how long to train, with train.epochs or train.train_iters."
+            )
+        return f"{self.train_iters:,} iterations are {epochs:,.2f} epochs of data.train"
+
     @property
     def output_dir(self) -> Path:
         return self.config.output.dir or Path("runs/default")
@@ -102,15 +120,7 @@ class Run:
         return optimizer.lr_warmup_iters or (optimizer.lr_warmup_fraction or 0) * self.lr_decay_iters
 
     def warnings(self) -> list[str]:
-        return [*self._template_warnings(), *self._length_warnings(), *unread_keys(self.config)]
-
-    def _template_warnings(self) -> list[str]:
-        template = self.source.adapter and self.source.adapter / "chat_template.jinja"
-        is_chosen = self.config.data.chat_template or self.config.model.tokenizer
-        if template and template.is_file() and template.parent != self.source.tokenizer_folder and not is_chosen:
-            unread = f"warning: {template} has no tokenizer.json beside it. To use it, name it as data.chat_template."
-            return [unread]
-        return []
+        return [*self._length_warnings(), *unread_keys(self.config)]
 
     def _length_warnings(self) -> list[str]:
         length, most = self.config.data.seq_length, trained_positions(self.source.config, self.architecture)
@@ -140,8 +150,12 @@ class Run:
         return values
 
 
-def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: ModelSource | None = None) -> Run:
+def resolve_run(
+    config: RunConfig, launched_ranks: int | None = None, source: ModelSource | None = None, defaults: int | None = None
+) -> Run:
     _check_schedule(config)
+    defaults = defaults or generation_of(config)
+    config = with_defaults(config, EARLIER_DEFAULTS.get(defaults, {}))
     given = _length_keys(config) + ["train.train_iters"] * ("train_iters" in config.train.model_fields_set)
     if len(given) > 1:
         raise UserError(f"{given[0]} and {given[1]} both say how long to train. Give one.")
@@ -151,10 +165,15 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: Mo
             "model.load_optimizer needs model.path to name one of our checkpoints, with model.init: pretrained."
         )
     architecture = read_architecture(source.config, f"model.path ({source.name})")
-    config, standalone = _with_adapters_settings(config, source, architecture), None
+    config = _with_adapters_settings(config, source, architecture)
+    config = with_adapters_template(config, source)
+    standalone = None
     if name := config.train.trainable.drafter:
         standalone = drafter_to_train(name, getattr(config, name), architecture, source.config, config.output.dir)
         config = config.model_copy(update={"mtp": MtpSection(num_steps=0)})
+    # A frozen model never moves toward the labels, so the head must follow the model and not them.
+    distils = config.mtp.num_steps and has_frozen_trunk(config, architecture)
+    config = with_defaults(config, {"mtp.loss": "kl" if distils else "cross_entropy"})
     layout = _layout(config, architecture)
     sizes = resolve_sizes(config, architecture, layout, launched_ranks)
     check_trainable(config, architecture)
@@ -174,7 +193,7 @@ def resolve_run(config: RunConfig, launched_ranks: int | None = None, source: Mo
         target_layers=standalone.target_layers if standalone else (),
     )
     drafter = MtpDrafter(config.mtp) if config.mtp.num_steps else standalone
-    run = Run(config, source, architecture, placement, sizes, config.train.train_iters, drafter=drafter, vision=vision)
+    run = Run(config, source, architecture, placement, sizes, config.train.train_iters, (), drafter, vision, defaults)
     if not _length_keys(config):
         _check_final_decay(run)
     return run
@@ -193,6 +212,14 @@ def _with_adapters_settings(config: RunConfig, source: ModelSource, model: Archi
         defaults = read_adapter_config(source.adapter).as_lora_section(model.num_layers) if source.adapter else {}
     given = config.lora.model_dump(exclude_unset=True)
     return config.model_copy(update={"lora": LoraSection.model_validate(defaults | given)})
+
+
+def with_adapters_template(config: RunConfig, source: ModelSource) -> RunConfig:
+    """An adapter was trained with the chat template that lies beside it, even where no tokenizer does."""
+    if not source.adapter or source.adapter == source.tokenizer_folder or config.model.tokenizer:
+        return config
+    template = source.adapter / "chat_template.jinja"
+    return with_defaults(config, {"data.chat_template": template}) if template.is_file() else config
 
 
 def _length_keys(config: RunConfig) -> list[str]:
@@ -270,8 +297,10 @@ def why_vision(config: RunConfig, source: ModelSource) -> str | None:
 
 def check_trainable(config: RunConfig, model: Architecture) -> None:
     trainable, mtp = config.train.trainable, config.mtp
-    for name, kind in STANDALONE.items():
-        if getattr(config, name) != kind.settings_type() and trainable.drafter != name:
+    for name in STANDALONE:
+        # A resolved config of an earlier release spells out another `loss` than today's default.
+        settings = getattr(config, name).model_dump(exclude={"loss"}, exclude_defaults=True)
+        if settings and trainable.drafter != name:
             raise UserError(
                 f"The `{name}:` settings would have no effect. Set train.trainable: {name}, or remove them."
             )

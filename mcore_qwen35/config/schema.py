@@ -16,6 +16,7 @@ from mcore_qwen35.architecture.values import (
     Section,
     UserPath,
     key,
+    listed,
     numbers,
     one_of,
 )
@@ -104,7 +105,7 @@ def _three_numbers(value: Any) -> Any:
 
 
 class TrainSection(Section):
-    train_iters: Count = key(1000, "Optimizer steps in all.")
+    train_iters: Count = key(1000, "Optimizer steps in all. The default is refused where it is over four epochs.")
     epochs: Annotated[Real, Field(gt=0, le=10**6)] | None = key(
         None, "In place of `train_iters`: passes over `data.train`, rounded up to whole steps."
     )
@@ -121,7 +122,9 @@ class TrainSection(Section):
         Trainable(), "`all`, `mtp`, `lora`, `dflash`, or [a mode for each part](training.md#what-trains)."
     )
     eval_interval: Count = key(100, "Iterations between validations. The last iteration always has one.")
-    eval_iters: Positive = key(10, "The most global batches of `data.valid` that a validation reads.")
+    eval_iters: Positive = key(
+        10, "The most global batches of each `data.valid` source to read: a fixed sample of all of it."
+    )
     log_interval: Positive = key(10, "Iterations between console lines, where the console is no terminal.")
     save_interval: Count = key(500, "Iterations between checkpoints. The last iteration always has one.")
     keep_checkpoints: Positive = key(3, "How many of the newest checkpoints stay.")
@@ -130,6 +133,10 @@ class TrainSection(Section):
     no_save_optim: bool = key(False, "Save only the weights. A run that resumes from them starts a new optimizer.")
     save_frozen: bool = key(
         True, "Hold frozen tensors in checkpoints, written once and hard-linked. If false, refer to `model.path`."
+    )
+    change_at_resume: Annotated[list[str], BeforeValidator(listed)] = key(
+        [],
+        "Keys of the objective or the optimizer that are [meant to change](weights.md#resuming), as `[optimizer.lr]`.",
     )
     iterations_to_skip: Annotated[list[Positive], BeforeValidator(numbers)] = key(
         [], "Iterations whose samples are passed over, with no update. [It gets past a NaN](failures.md#a-nan)."

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mcore_qwen35.config.run import Run
@@ -10,6 +10,7 @@ from mcore_qwen35.data.checksums import seal, why_damaged
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.files import clear_partials, lock, private_partial, publish
+from mcore_qwen35.runtime.privacy import keep_as_private
 
 # Part of a cache's name. Raise it when the cache's files change.
 CACHE_VERSION = 3
@@ -29,9 +30,13 @@ def folder_for(root: Path, identity: object) -> Path:
 
 
 def cached(
-    root: Path, identity: object, build: Callable[[Path], None], find_damage: Callable[[Path], str | None] = why_damaged
+    root: Path,
+    identity: object,
+    build: Callable[[Path], None],
+    sources: Sequence[Path],
+    find_damage: Callable[[Path], str | None] = why_damaged,
 ) -> Path:
-    """Returns the folder for `identity`, which `build` fills if it is absent or damaged.
+    """Returns the folder for `identity`, which `build` fills if it is absent or damaged. It is as private as `sources`.
 
     Any number of processes may build at once. Each has its own folder, and all use the first that is finished.
     """
@@ -49,7 +54,9 @@ def cached(
                     with private_partial(folder) as doomed, contextlib.suppress(FileNotFoundError):
                         folder.rename(doomed)
                 if not _is_published(folder):
-                    _build_and_publish(folder, build)
+                    _build_and_publish(folder, build, sources)
+        with contextlib.suppress(OSError):  # An earlier release may have made it, or another user.
+            keep_as_private(folder, sources)
         clear_partials(root, folder.name, idle_seconds=0)  # their writers are dead, or have lost the race
     except OSError as error:
         raise UserError(f"Can't write the data cache in {root}: {error.strerror or error}.") from None
@@ -72,12 +79,15 @@ def _taking_turns(lock_file: Path) -> Iterator[None]:
         yield
 
 
-def _build_and_publish(folder: Path, build: Callable[[Path], None]) -> None:
+def _build_and_publish(folder: Path, build: Callable[[Path], None], sources: Sequence[Path]) -> None:
     with private_partial(folder) as partial:
         partial.mkdir()
         try:
+            keep_as_private(partial, sources)
             build(partial)
             seal(partial)
+            for file in partial.iterdir():
+                file.chmod(file.stat().st_mode & partial.stat().st_mode)
             publish(partial, folder)
         except OSError:
             # The winner's folder refuses the rename, or the winner has cleared this one away.

@@ -72,7 +72,7 @@ def open_corpus(run: Run, location: Location, as_first_read: bool = False, worke
     is_earlier = is_read_anew and as_first_read and folder_for(root, identity).exists()
     if is_read_anew and not is_earlier:
         identity += (_READING, run.config.data.drop_null_arguments)
-    folder = cached(root, identity, lambda folder: _build(folder, run, location, workers), _why_damaged)
+    folder = cached(root, identity, lambda folder: _build(folder, run, location, workers), location.files, _why_damaged)
     info = json.loads((folder / "info.json").read_text())
     tokens, bounds = _mapped(folder / "tokens.bin", np.int32), _mapped(folder / "bounds.bin", np.int64)
     labels = None if info["is_text"] else _mapped(folder / "labels.bin", np.int32)

@@ -15,6 +15,7 @@ from mcore_qwen35.data.indexed import open_indexed
 from mcore_qwen35.data.readers.locations import AbsentError, Location, locate
 from mcore_qwen35.data.samples import Batch, Samples
 from mcore_qwen35.data.splitting import split_corpus
+from mcore_qwen35.data.validation import ValidationSample
 from mcore_qwen35.errors import UserError
 
 
@@ -35,7 +36,7 @@ class Sequences(Protocol):
 @dataclass(frozen=True)
 class Datasets:
     train: Sequences | None  # a run of no iterations needs none
-    valid: dict[str, Sequences]  # by source
+    valid: dict[str, ValidationSample]  # by source
     digest: str | None  # changes with anything but ORDER_KEYS that would put another sample at a position of `train`
     summary: list[str]  # lines for the console
     has_images: bool
@@ -90,13 +91,21 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
         for use, listed in (("Training", sources), ("Validation", list(held_out.values())))
         for samples in listed
     ]
+    sample_size = run.config.train.eval_iters * run.sizes.global_batch
+    sampled = {name: ValidationSample(samples, sample_size) for name, samples in held_out.items()}
+    summary += [
+        f"Each validation reads {len(sample):,} of the {len(sample.whole):,} sequences of {name}: a fixed sample "
+        "of all of it. train.eval_iters sets its size"
+        for name, sample in sampled.items()
+        if sample.stands_for > 1
+    ]
     if data.valid:
         summary += [f"warning: {path} is in both data.train and data.valid" for path in _in_both(train, valid)[:3]]
     in_train, in_valid = (any(corpus.images for corpus in corpora.values()) for corpora in (train, valid))
     images = in_train or in_valid, in_train
     if len(sources) < 2:
         only = sources[0] if sources else None
-        return Datasets(only, dict(held_out), only.corpus.digest if only else None, summary, *images)
+        return Datasets(only, sampled, only.corpus.digest if only else None, summary, *images)
     blend = Blend(sources, [source.corpus.location.source.weight or source.size for source in sources])
     total = sum(source.size for source in sources)
     shares = (
@@ -107,7 +116,7 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     digest = digest_of(
         [(source.corpus.digest, str(share)) for source, share in zip(sources, blend.shares, strict=True)]
     )
-    return Datasets(blend, dict(held_out), digest, summary, *images)
+    return Datasets(blend, sampled, digest, summary, *images)
 
 
 def _in_both(train: Corpora, valid: Corpora) -> list[Path]:

@@ -80,7 +80,7 @@ class GPTSamples:
                     for name, index in zip(_INDICES, build(), strict=True):
                         np.save(folder / f"{name}.npy", index)
 
-                folder = cached(cache, identity, save)
+                folder = cached(cache, identity, save, corpus.location.files)
                 indices = tuple(np.load(folder / f"{name}.npy", mmap_mode="r") for name in _INDICES)
                 self.checkers = dict(zip(_INDICES, map(Checker, indices), strict=True))
                 return indices

@@ -4,6 +4,7 @@ Megatron's own reader takes 9 s to import with torch, which `prepare` and the la
 """
 
 import contextlib
+import filecmp
 import hashlib
 import struct
 from pathlib import Path
@@ -19,6 +20,7 @@ from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.rows import check_vocabulary
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.files import private_partial
+from mcore_qwen35.runtime.privacy import keep_as_private
 
 _HEADER = struct.Struct("<9sQBQQ")  # mark, version, type of token, sequences, documents
 _MARK = b"MMIDIDX\0\0"
@@ -34,6 +36,7 @@ def open_indexed(run: Run, location: Location) -> Corpus:
             cache_root(run),
             (location.identity(), vocab_size),
             lambda folder: _scan(folder, location, dtype, count, vocab_size),
+            location.files,
         )
         tokens = np.memmap(location.files[0], dtype=dtype, mode="r")
     except OSError as error:
@@ -94,7 +97,7 @@ def check_writable(corpus: Corpus, prefix: str) -> None:
         raise UserError(f"{path} exists and is not part of a Megatron dataset. Move it, or use another prefix.")
 
 
-def write_indexed(corpus: Corpus, prefix: str, vocab_size: int) -> None:
+def write_indexed(corpus: Corpus, prefix: str, vocab_size: int, overwrite: bool) -> None:
     from mcore_qwen35.compat.device import start_device
 
     start_device()
@@ -104,6 +107,9 @@ def write_indexed(corpus: Corpus, prefix: str, vocab_size: int) -> None:
     try:
         data.parent.mkdir(parents=True, exist_ok=True)
         with private_partial(data) as partial_data, private_partial(index) as partial_index:
+            for partial in (partial_data, partial_index):
+                partial.touch()
+                keep_as_private(partial, corpus.location.files)
             builder = IndexedDatasetBuilder(str(partial_data), dtype=DType.optimal_dtype(vocab_size))
             for start, end in zip(corpus.bounds[:-1], corpus.bounds[1:], strict=True):
                 if (length := int(end - start)) >= 2**31:
@@ -111,6 +117,9 @@ def write_indexed(corpus: Corpus, prefix: str, vocab_size: int) -> None:
                 corpus.check(start, end)
                 builder.add_document(corpus.tokens[start:end], [length])
             builder.finalize(str(partial_index))
+            for old, new in ((data, partial_data), (index, partial_index)):
+                if old.exists() and not overwrite and not filecmp.cmp(old, new, shallow=False):
+                    raise UserError(f"{old} holds another dataset. Use another prefix, or pass --overwrite.")
             partial_data.replace(data)
             partial_index.replace(index)
     except OSError as error:

@@ -6,9 +6,10 @@ from itertools import accumulate, takewhile
 import torch
 from torch import Tensor
 
-from mcore_qwen35.config.decoding import Sampling
-from mcore_qwen35.decoding.sampling import draw_from, draw_tokens, probabilities, tempered
+from mcore_qwen35.config.sampling import Sampling
+from mcore_qwen35.decoding.sampling import draw_from, draw_tokens, probabilities
 from mcore_qwen35.errors import RunError
+from mcore_qwen35.kernels.sampling import tempered
 from mcore_qwen35.model.cached.rounds import Draw, Verdict
 from mcore_qwen35.pipeline.chunk import ModelChunk
 

@@ -7,22 +7,21 @@ from typing import Any
 from mcore_qwen35.config.decoding import Decoding
 from mcore_qwen35.config.generate_section import EvalSection
 from mcore_qwen35.decoding.prompts import Prompts
-from mcore_qwen35.decoding.results import ACCEPTANCE, EVALUATION, GENERATIONS, Pass, acceptance, as_line, as_row, spread
+from mcore_qwen35.decoding.result_files import ACCEPTANCE, EVALUATION
+from mcore_qwen35.decoding.results import Pass, Row, acceptance, spread
 from mcore_qwen35.runtime.files import write_whole
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 1000
 
 
 def write_results(
-    job: Decoding, prompts: Prompts, passes: Sequence[Pass], plain: Pass | None, scored: bool
+    job: Decoding, prompts: Prompts, rows: Sequence[Row], passes: Sequence[Pass], plain: Pass | None, scored: bool
 ) -> dict[str, Any]:
-    """The rows were appended as they finished, and are now put in order. Returns the summary."""
-    generations = [generation for done in passes for generation in done.generations]
-    rows = [[as_row(generation, prompts, scored) for generation in done.generations] for done in passes]
-    write_whole(job.output_dir / GENERATIONS, "".join(as_line(row) for held in rows for row in held))
-    counts = acceptance(generations, job.drafts)
+    """Returns the summary. `rows` include those of earlier launches, while the speed is that of `passes` alone."""
+    counts = acceptance(rows, job.drafts)
     write_whole(job.output_dir / ACCEPTANCE, json.dumps(counts, indent=2) + "\n")
-    tokens = sum(done.tokens for done in passes)
+    generations = [generation for done in passes for generation in done.generations]
+    seconds = sum(done.seconds for done in passes)
     summary = {
         "model": job.run.source.name,
         "layout": str(job.run.placement.layout),
@@ -30,13 +29,16 @@ def write_results(
         "prompts": len(prompts.rows),
         "prompt_tokens": sum(len(generation.request.prompt) for generation in generations),
         "computed_prompt_tokens": sum(generation.computed for generation in generations),
-        "output_tokens": tokens,
-        "cut_short": sum(generation.finish_reason == "length" for generation in generations),
+        "output_tokens": sum(len(row["output_ids"]) for row in rows),
+        "cut_short": sum(row["finish_reason"] == "length" for row in rows),
         **counts,
-        "tokens_per_second": tokens / sum(done.seconds for done in passes),
+        "tokens_per_second": sum(done.tokens for done in passes) / seconds if passes else None,
     }
     if scored:
-        marks = [[row["correct"] for row in held if "correct" in row] for held in rows]
+        marks = [
+            [row["correct"] for row in rows if row["repeat"] == repeat and "correct" in row]
+            for repeat in range(len(passes))
+        ]
         accuracy = spread([sum(held) / len(held) for held in marks]) if marks[0] else {}
         summary |= {
             "plain_tokens_per_second": plain and plain.tokens / plain.seconds,
@@ -63,7 +65,10 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     plain = summary.get("plain_tokens_per_second")
     speed = summary["tokens_per_second"]
     without = f"; {plain:,.1f} with no drafts ({speed / plain:.2f} times)" if plain else ""
-    yield f"{summary['output_tokens']:,} tokens at {speed:,.1f} tokens/s{without}"
+    at_speed = f" at {speed:,.1f} tokens/s{without}" if speed else ""
+    yield f"{summary['output_tokens']:,} tokens{at_speed}"
+    if summary["cut_short"]:
+        yield f"{summary['cut_short']:,} replies were cut short by generate.max_new_tokens or the context"
     if reused := summary["prompt_tokens"] - summary["computed_prompt_tokens"]:
         yield f"{reused:,} of {summary['prompt_tokens']:,} prompt tokens came from a shared prefix"
     if summary.get("scored"):
@@ -71,8 +76,6 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
         unscored = summary["prompts"] - summary["scored"]
         rest = f"; {unscored:,} more have no answer to score" * (unscored > 0)
         yield f"Accuracy {summary['accuracy']:.2%}{deviation} on {summary['scored']:,} rows{rest}"
-        if summary["cut_short"]:
-            yield f"{summary['cut_short']:,} replies were cut short by generate.max_new_tokens or the context"
     if rounds := summary["num_drafts"]:
         rates = ", ".join(f"{rate:.1%}" for rate in summary["rate_per_position"])
         yield f"Acceptance length {summary['acceptance_length']:.3f} over {rounds:,} drafts; by position {rates}"

@@ -162,6 +162,8 @@ class Scheduler:
         generated = list(set(generation.output)) if sampling.presence_penalty else []
         last = min(len(generation.request.prompt) + sampling.max_new_tokens, self.job.context) - 1
         draw = Draw(at, generation.length - 1, row.drafts, row.uniforms, generated, last, generation.request.lag)
+        if sampling.repetition_penalty != 1:
+            draw = draw._replace(seen=np.union1d(generation.request.prompt, generation.output).astype(int).tolist())
         if not (self.job.samples_drafts and self.drafts):
             return draw
         judging, drafting = row.random.random((2, self.drafts)).tolist()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mcore_qwen35.config.decoding import Sampling
+from mcore_qwen35.config.sampling import Sampling
 from mcore_qwen35.decoding.drafts import judge_greedy_drafts, judge_sampled_drafts, logits_of
 from mcore_qwen35.decoding.scheduler import Request
 from mcore_qwen35.layout.placement import HIDDEN, layer_output

@@ -9,7 +9,7 @@ import torch
 from mcore_qwen35.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.drafters.registry import drafter_folder
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.hf.export_folder import check_destination, replacing
+from mcore_qwen35.hf.export_folder import IfTaken, Provenance, check_destination, replacing
 from mcore_qwen35.hf.export_tasks import write_entries
 from mcore_qwen35.hf.folder import Renamed, require_tensors
 from mcore_qwen35.hf.quantised import open_weights
@@ -34,13 +34,13 @@ def stored_drafter(drafter: StandaloneDrafter) -> Renamed:
     return Renamed({f"{drafter.name}.{tensor}": weight for tensor, weight in found.items()}, folder)
 
 
-def export_drafter(checkpoint: Checkpoint, name: str, destination: Path) -> None:
+def export_drafter(checkpoint: Checkpoint, name: str, destination: Path, if_taken: IfTaken = "refuse") -> None:
     manifest, prefix = checkpoint.manifest, f"{name}."
     start, dtype = manifest.config[name]["path"], manifest.config["model"]["dtype"]
     check_destination(destination, (checkpoint.folder, manifest.origin.folder, start and Path(start).expanduser()))
     with (
         contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors,
-        replacing(destination, manifest.iteration) as folder,
+        replacing(destination, Provenance.of(checkpoint), if_taken) as folder,
     ):
         shapes = tensors.shapes_under(prefix)
         planned = {tensor: Planned(getattr(torch, dtype), shape) for tensor, shape in shapes.items()}

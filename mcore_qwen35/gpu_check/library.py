@@ -58,7 +58,7 @@ def run_task(model: str, rows: list[Row], pp: int, out: str) -> None:
         dtype=torch.float32,
         pipeline_model_parallel_layout="Ett|tt|m|L" if pp > 1 else None,
         calculate_per_token_loss=True,
-        moe_aux_loss_coeff=0.0,
+        mtp_loss_scaling_factor=0.1,
     )
     chunks = bridge.get_model()
     bridge.load_weights(chunks)

@@ -9,6 +9,7 @@ from typing import Any
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.adapter import Adapter, adapter_tensors, plain_name
+from mcore_qwen35.hf.checksums import combined, share_of_checksums
 from mcore_qwen35.hf.folder import HEAD, VISION_PREFIXES, HuggingFaceWeights
 from mcore_qwen35.hf.quantised import Weight, open_weights
 from mcore_qwen35.hf.table import MTP_PREFIX, Naming, hugging_face_shapes, weight_table
@@ -16,6 +17,7 @@ from mcore_qwen35.hf.tensor_files import StoredTensor, list_tensors
 from mcore_qwen35.sources.checkpoints import Origin
 
 _FP32_IN_RELEASES = ("linear_attn.A_log", "linear_attn.norm.weight")  # but not in Qwen3-Next's
+ADAPTER_PART = "adapter"  # among an origin's checksums
 _SAMPLED_BYTES = 1024
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
@@ -67,10 +69,20 @@ def origin_tensors(origin: Origin, parts: set[str], taker: str, remedy: str) -> 
     if not any(origin.folder.glob("*.safetensors")):
         raise UserError(f"{advice}, which is gone. {remedy}")
     stored = list_tensors(origin.folder)
-    found = fingerprints({name: tensor for name, tensor in stored.items() if part_of(name) in parts})
-    if any(found.get(part) != origin.fingerprints.get(part) for part in parts):
-        raise UserError(f"{advice}, which now holds others. {remedy}")
+    for part in sorted(parts):
+        tensors = tensors_of_part(stored, part)
+        if fingerprints(tensors).get(part) != origin.fingerprints.get(part) or not _has_bytes(origin, part, tensors):
+            raise UserError(f"{advice}, which now holds others. {remedy}")
     return stored
+
+
+def tensors_of_part(stored: dict[str, StoredTensor], part: str) -> dict[str, StoredTensor]:
+    return {name: tensor for name, tensor in stored.items() if part_of(name) == part}
+
+
+def _has_bytes(origin: Origin, part: str, tensors: dict[str, StoredTensor]) -> bool:
+    """A run that f7c981d or an earlier release began has no checksums."""
+    return part not in origin.checksums or combined(share_of_checksums(tensors)) == origin.checksums[part]
 
 
 def origin_weights(
@@ -80,7 +92,8 @@ def origin_weights(
     weights = open_weights(stored, config.get("quantization_config") or {})
     if not (origin.adapter and (adapted := sorted(parts & origin.adapter_fingerprints.keys()))):
         return weights
-    if not origin.adapter.is_dir() or adapter_fingerprints(origin.adapter) != origin.adapter_fingerprints:
+    is_there = origin.adapter.is_dir() and adapter_fingerprints(origin.adapter) == origin.adapter_fingerprints
+    if not (is_there and _has_bytes(origin, ADAPTER_PART, adapter_tensors(origin.adapter))):
         raise UserError(f"The {adapted[0]} tensors need the adapter that was in {origin.adapter}. Put it back.")
     return Adapter(origin.adapter, weights).merged()
 

@@ -102,7 +102,7 @@ class _TokenLosses(torch.autograd.Function):
 @torch.no_grad()
 def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | None = None, padding: int = 0) -> Tensor:
     """Returns each row's likeliest token; of equals, the first."""
-    blocks = [without_padding(block @ weight.T, padding).max(-1) for block in hidden.split(_block_tokens(weight))]
+    blocks = [without_padding(block @ weight.T, padding).max(-1) for block in hidden.split(block_tokens(weight))]
     peaks, tokens = (torch.cat(parts) for parts in zip(*blocks, strict=True))
     if group is None or group.size() == 1:
         return tokens
@@ -118,7 +118,7 @@ def linear_distances(
     hidden: Tensor, weight: Tensor, teacher: Tensor, group: dist.ProcessGroup | None = None, padding: int = 0
 ) -> Tensor:
     """Returns each row's total variation distance. Both sides' logits together take the memory of one block."""
-    ones, half = hidden.new_ones(len(hidden), dtype=torch.float32), _block_tokens(weight) // 2
+    ones, half = hidden.new_ones(len(hidden), dtype=torch.float32), block_tokens(weight) // 2
     parts = zip(hidden.split(half), teacher.split(half), ones.split(half), strict=True)
     return torch.cat(
         [
@@ -128,7 +128,7 @@ def linear_distances(
     )
 
 
-def _block_tokens(weight: Tensor) -> int:
+def block_tokens(weight: Tensor) -> int:
     tokens = _BLOCK_LOGITS.get(weight.device.type, 0) // len(weight)
     return max(1, tokens // _MIN_BLOCK_TOKENS) * _MIN_BLOCK_TOKENS
 
@@ -249,7 +249,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         losses = hidden.new_empty(tokens, dtype=wide)
         # A step's gradient depends on its whole chain, so a block holds whole chains.
         steps = 1 if present is None else present.shape[1]
-        size = _block_tokens(weight) // steps * steps
+        size = block_tokens(weight) // steps * steps
         buffer = hidden.new_empty(min(size, tokens), vocabulary)
 
         for start in range(0, tokens, size):

@@ -13,7 +13,7 @@ from mcore_qwen35.architecture.rope import rope_of
 from mcore_qwen35.architecture.trainable import A, B
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box
-from mcore_qwen35.hf.export_folder import check_destination, replacing
+from mcore_qwen35.hf.export_folder import IfTaken, Provenance, check_destination, replacing
 from mcore_qwen35.hf.export_tasks import write_entries
 from mcore_qwen35.hf.folder import finite
 from mcore_qwen35.hf.origin import naming_of
@@ -25,6 +25,7 @@ from mcore_qwen35.sources.adapters import ADAPTER_CONFIG, ADAPTER_HEAD, ADAPTER_
 from mcore_qwen35.sources.checkpoints import Checkpoint
 from mcore_qwen35.sources.models import copy_tokenizer
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+from mcore_qwen35.weights.unrounded import Unrounded
 
 
 def why_no_adapter(checkpoint: Checkpoint) -> str | None:
@@ -37,7 +38,13 @@ def why_no_adapter(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def export_adapter(checkpoint: Checkpoint, destination: Path, source: Path | None = None) -> None:
+def export_adapter(
+    checkpoint: Checkpoint,
+    destination: Path,
+    source: Path | None = None,
+    if_taken: IfTaken = "refuse",
+    accept_rounding: bool = False,
+) -> None:
     """transformers' model has no MTP head for PEFT to adapt, so the head goes beside the adapter, whole."""
     if reason := why_no_adapter(checkpoint):
         raise UserError(f"{checkpoint.folder} can't be a PEFT adapter: {reason}. Export it without --adapter.")
@@ -46,7 +53,7 @@ def export_adapter(checkpoint: Checkpoint, destination: Path, source: Path | Non
     dtype = getattr(torch, manifest.config["model"]["dtype"])
     with (
         contextlib.closing(CheckpointTensors(checkpoint.folder, manifest.origin.moved_to(source))) as tensors,
-        replacing(destination, manifest.iteration) as folder,
+        replacing(destination, Provenance.of(checkpoint), if_taken) as folder,
     ):
         merged = Merged.of(tensors, checkpoint, model)
         layers = list(
@@ -67,8 +74,14 @@ def export_adapter(checkpoint: Checkpoint, destination: Path, source: Path | Non
         if checkpoint.has_mtp:  # even a frozen one may have been trained by the run that this one branched from
             table = weight_table(model, naming_of(manifest.origin), mtp=True)
             head = {key: entry for key, entry in table.items() if key.startswith(MTP_PREFIX)}
-            shapes = {name: Planned(dtype, shape) for name, shape in hugging_face_shapes(head).items()}
-            write_entries(head.values(), merged, tensors.dtype_of, create_shard(folder / ADAPTER_HEAD, shapes))
+            exact = Unrounded.of(tensors, checkpoint, head.values(), accept_rounding)
+            shapes = {
+                name: Planned(exact.dtype_of(key), shape)
+                for key, entry in head.items()
+                for name, shape in hugging_face_shapes({key: entry}).items()
+            }
+            targets = create_shard(folder / ADAPTER_HEAD, shapes)
+            write_entries(head.values(), Merged.of(exact, checkpoint, model), exact.dtype_of, targets)
 
 
 def _factors(layer: Adapted, merged: Merged) -> Iterator[tuple[str, Tensor]]:

@@ -10,6 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
+from mcore_qwen35.architecture.distribution import Distribution
 from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.kernels.cross_entropy import (
     linear_argmax,
@@ -19,6 +20,7 @@ from mcore_qwen35.kernels.cross_entropy import (
     token_losses,
     without_padding,
 )
+from mcore_qwen35.kernels.sampling import acceptance_rates
 from mcore_qwen35.model.backends import new_parameter
 
 
@@ -65,9 +67,18 @@ class OutputLayer(nn.Module):
         losses = losses if weights is None else losses * weights
         return objective, torch.stack([part.sum() for part in losses.split([len(term.hidden) for term in terms])])
 
-    def distances(self, hidden: Tensor, weight: Tensor, teacher: Tensor) -> Tensor:
-        """Returns each row's total variation distance from its teacher's distribution."""
-        return linear_distances(hidden, weight, teacher, self.tp_group, self.padding)
+    def acceptance(
+        self, hidden: Tensor, weight: Tensor, teacher: Tensor, drafted: Tensor, distribution: Distribution
+    ) -> Tensor:
+        """Returns [2, tokens]: the chance that a sampled draft is accepted, and that the token `drafted` is."""
+        if distribution.is_cut:
+            return acceptance_rates(hidden, weight, teacher, drafted, distribution, self.tp_group, self.padding)
+        if distribution.temperature != 1:
+            hidden = hidden / distribution.temperature
+            teacher = teacher / distribution.temperature
+        of_sampled = 1 - linear_distances(hidden, weight, teacher, self.tp_group, self.padding)
+        of_likeliest = (-self.token_losses(teacher, weight, drafted)).exp()
+        return torch.stack([of_sampled, of_likeliest])
 
     def likeliest(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return linear_argmax(hidden, weight, self.tp_group, self.padding)

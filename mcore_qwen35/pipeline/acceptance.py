@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mcore_qwen35.architecture.distribution import Distribution
 from mcore_qwen35.model.microbatch import DraftStep, chain_table
 from mcore_qwen35.model.output_layer import OutputLayer
 
@@ -12,7 +13,7 @@ from mcore_qwen35.model.output_layer import OutputLayer
 TRAINING_STRIDE = 127
 # This many give a rate to within 0.01, and bound the memory of the rows that a step keeps.
 _MOST_CHAINS = 4096
-# The rows of a meter's sums. The middle two are at temperature 1, for sampled drafts and for the likeliest ones.
+# The rows of a meter's sums. The middle two are for sampled drafts and for the likeliest ones.
 SUMS = ("chains", "acceptance", "greedy_draft_acceptance", "agreement")
 
 
@@ -24,7 +25,8 @@ def training_stride(tokens: int) -> int:
 class AcceptanceMeter:
     """With a `stride`, it keeps its rows until `settle`, so that a step reads the output projection only once more."""
 
-    def __init__(self, steps: int, device: torch.device, stride: int = 1) -> None:
+    def __init__(self, steps: int, device: torch.device, distribution: Distribution, stride: int = 1) -> None:
+        self._distribution = distribution
         self.sums, self._stride = torch.zeros(len(SUMS), steps, dtype=torch.float64, device=device), stride
         self._kept: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in range(steps)]
         self._projection: tuple[OutputLayer, Tensor] | None = None
@@ -56,8 +58,8 @@ class AcceptanceMeter:
         chains, drafted = chains.to(own.device, non_blocking=True), head.likeliest(own, weight)
         # Decoding reaches a step only through those before it, so a chain counts up to its first gap.
         reached = (chains >= 0).cumprod(1)
-        sampled, greedy = 1 - head.distances(own, weight, teacher), (-head.token_losses(teacher, weight, drafted)).exp()
+        rates = head.acceptance(own, weight, teacher, drafted, self._distribution)
         self.sums[0] += reached.sum(0)
-        self.sums[1:3] += (torch.stack([sampled, greedy])[:, chains].cumprod(-1) * reached).sum(1)
+        self.sums[1:3] += (rates[:, chains].cumprod(-1) * reached).sum(1)
         if self._stride == 1:
             self.sums[3] += ((drafted == head.likeliest(teacher, weight))[chains] & (chains >= 0)).sum(0)

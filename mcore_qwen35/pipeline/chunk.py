@@ -35,6 +35,7 @@ from mcore_qwen35.pipeline.objective import LossAccumulator, Objective
 from mcore_qwen35.pipeline.replicas import weight_for_stock_sum
 from mcore_qwen35.vision.inputs import put_images
 from mcore_qwen35.vision.tower import build_tower
+from mcore_qwen35.weights.masters import require_reloaded
 from mcore_qwen35.weights.shards import ShardedParameter
 
 
@@ -72,6 +73,8 @@ class ModelChunk(MegatronModule):
         self.replica_groups: Mapping[str, dist.ProcessGroup] = {}
         self.copies_are_checked = False
         self.sharded_parameters: list[ShardedParameter] = []
+        self.parameter_names: dict[ShardedParameter, str] = {}  # as they were built, before a host changed any
+        self.stale_masters: list[Tensor] = []  # the optimizer's copies of weights that were loaded after it was made
         # The loss sums and token counts behind `Bridge.take_mtp_losses`. The LM loss's entry comes first, and stays 0.
         self.draft_totals: Tensor | None = None
         self.received: Tensor | None = None
@@ -124,6 +127,8 @@ class ModelChunk(MegatronModule):
         **others: Any,
     ) -> tuple[MicroBatch, Callable[[dict[str, Tensor]], Tensor]]:
         """Returns the micro-batch, and the function that makes the stage's output from its named tensors."""
+        if self.stale_masters:
+            require_reloaded(self.stale_masters)
         if microbatch and accumulator:
             return microbatch, partial(self._finish, microbatch, accumulator)
         if microbatch or accumulator:
@@ -131,10 +136,10 @@ class ModelChunk(MegatronModule):
         if given := [name for name, value in others.items() if value is not None]:
             raise UserError(f"A chunk's forward takes no {given[0]}.")
         if packed_seq_params is None:
-            require_causal(attention_mask, position_ids)
-            if padding_mask is None and attention_mask is not None and attention_mask.dim() == 2:
-                padding_mask = ~attention_mask.bool()
-        arguments = GptArguments(input_ids, labels, loss_mask, padding_mask, packed_seq_params)
+            require_causal(attention_mask)
+        arguments = GptArguments(
+            input_ids, position_ids, attention_mask, labels, loss_mask, padding_mask, packed_seq_params
+        )
         return as_gpt(self, arguments, bool(runtime_gather_output))
 
     def _finish(self, inputs: MicroBatch, accumulator: LossAccumulator, states: dict[str, Tensor]) -> Tensor:

@@ -24,6 +24,8 @@ class GptArguments:
     """Each tensor is this CP rank's [batch, seq], or None where the host gave this stage none."""
 
     input_ids: Tensor | None
+    position_ids: Tensor | None  # It may also have one row for all, or M-RoPE's axes in front.
+    attention_mask: Tensor | None  # Hugging Face's [batch, seq], or Megatron's [batch, 1, query, key]
     labels: Tensor | None
     loss_mask: Tensor | None
     padding_mask: Tensor | None
@@ -37,8 +39,8 @@ class GptArguments:
         documents, seq = _documents(self.packed_seq_params, batch, own * cp.size()), own * cp.size()
         order = _megatron_order([padded for _, padded in documents] if documents else [seq], cp.size())
 
-        def whole(name: str) -> Tensor | None:
-            if (given := getattr(self, name)) is None:
+        def whole(name: str, given: Tensor | None) -> Tensor | None:
+            if given is None:
                 return None
             if given.shape != shape:
                 raise UserError(f"{name} is {list(given.shape)}, and this rank's micro-batch is {list(shape)}.")
@@ -47,21 +49,61 @@ class GptArguments:
                 parts = gather_from_sequence_parallel_region(parts.to(device), group=cp)
             return parts.cpu()[order.flatten().argsort()].T
 
-        tokens, labels, weights, padding = map(whole, ("input_ids", "labels", "loss_mask", "padding_mask"))
+        tokens = whole("input_ids", self.input_ids)
+        labels = whole("labels", self.labels)
+        weights = whole("loss_mask", self.loss_mask)
+        padding = whole("padding_mask", self._padding(shape))
         runs = [run for real, padded in documents for run in ((real, True), (padded - real, False)) if run[0]]
         spans, is_real = zip(*runs or [(seq, True)] * batch, strict=True)
         real = torch.tensor(is_real).repeat_interleave(torch.tensor(spans)).view(batch, seq)
         tokens = torch.zeros(batch, seq, dtype=torch.long) if tokens is None else tokens.long()
         real = real if padding is None else real & ~padding.bool()
         host = HostBatch(tokens, tokens, real, spans, bool(documents), config.sequence_parallel, groups, device)
+        for axis in self._position_axes(shape):
+            _require_consecutive(whole("position_ids", axis), host)
         wanted = labels
-        if wanted is None:
+        if wanted is None and weights is None:
+            # Nothing says which tokens are prompts or padding, so the head has no target.
+            wanted = torch.full_like(tokens, IGNORE)
+        elif wanted is None:
             # As in megatron-core 0.21, the tokens are then their own labels, and the mask is one of tokens too.
             wanted = tokens.roll(-1, 1).where(host.has_ahead(1), IGNORE)
             weights = None if weights is None else weights.roll(-1, 1)
         weights = (wanted >= 0) * (1.0 if weights is None else weights.float())
         host = replace(host, labels=wanted.long().where(weights != 0, IGNORE), weights=weights)
         return Gathered(host, order[cp.rank()], None if labels is None else labels[:, order[cp.rank()]].long())
+
+    def _padding(self, shape: tuple[int, int]) -> Tensor | None:
+        """Returns `padding_mask`, or else the padding that `attention_mask` marks."""
+        if self.padding_mask is not None or self.attention_mask is None or self.packed_seq_params is not None:
+            return self.padding_mask
+        if self.attention_mask.dim() == 2:
+            return ~self.attention_mask.bool()
+        hidden_from_last_query = self.attention_mask[:, 0, -1].bool()
+        return hidden_from_last_query if hidden_from_last_query.shape == shape else None
+
+    def _position_axes(self, shape: tuple[int, int]) -> list[Tensor]:
+        if self.position_ids is None:
+            return []
+        axes = self.position_ids if self.position_ids.dim() == 3 else [self.position_ids]
+        one_row_for_all = ((shape[1],), (1, shape[1]))
+        return [axis.expand(shape) if axis.shape in one_row_for_all else axis for axis in axes]
+
+
+def _require_consecutive(positions: Tensor | None, host: HostBatch) -> None:
+    """Attention reads only differences of positions inside a document, so where a document begins can't matter."""
+    assert positions is not None
+    following = positions.roll(-1, 1)
+    is_irregular = host.has_ahead(1) & (following != positions + 1)
+    if not is_irregular.any():
+        return
+    before = int(positions[is_irregular][0])
+    after = int(following[is_irregular][0])
+    problem = "start again" if after < before else "don't rise by 1"
+    raise UserError(
+        f"position_ids {problem} inside a document: {after} follows {before}. Give packed documents as "
+        "packed_seq_params on every stage, and mark padding with attention_mask or padding_mask."
+    )
 
 
 class Gathered(NamedTuple):
@@ -98,17 +140,14 @@ def _megatron_order(lengths: Sequence[int], cp: int) -> Tensor:
     return torch.cat([torch.cat([each[:cp], each[cp:].flip(0)], dim=1) for each in pieces], dim=1)
 
 
-def require_causal(attention_mask: Tensor | None, position_ids: Tensor | None) -> None:
+def require_causal(attention_mask: Tensor | None) -> None:
     """Refuses an unpacked row that is not one document from its first token on. GDN can honour no other mask."""
-    problem = None
-    if attention_mask is not None:
-        # Megatron's 4-D masks are true where a key is hidden, and Hugging Face's 2-D ones where it is seen.
-        hidden = attention_mask.bool() if attention_mask.dim() == 4 else ~attention_mask.bool()
-        if (hidden[..., :-1] & ~hidden[..., 1:]).any():
-            problem = "attention_mask hides a token from later ones"
-    if position_ids is not None:
-        steps = position_ids.diff()
-        if (((steps < 0).cumsum(-1) > 0) & (steps > 0)).any():
-            problem = "position_ids start again inside a row"
-    if problem:
-        raise UserError(f"{problem}. Pad on the right, and give packed documents as packed_seq_params on every stage.")
+    if attention_mask is None:
+        return
+    # Megatron's 4-D masks are true where a key is hidden, and Hugging Face's 2-D ones where it is seen.
+    hidden = attention_mask.bool() if attention_mask.dim() == 4 else ~attention_mask.bool()
+    if (hidden[..., :-1] & ~hidden[..., 1:]).any():
+        raise UserError(
+            "attention_mask hides a token from later ones. "
+            "Pad on the right, and give packed documents as packed_seq_params on every stage."
+        )

@@ -13,6 +13,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.placement import HIDDEN, mtp_hiddens
 from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
 from mcore_qwen35.pipeline import relay
+from mcore_qwen35.pipeline.documents_check import require_same_documents
 from mcore_qwen35.pipeline.gpt_arguments import Gathered, GptArguments
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.pipeline.replicas import check_finalize_function
@@ -26,6 +27,7 @@ def as_gpt(
     _check_arguments(chunk, arguments, trains_drafter=drafter is not None)
     gathered = arguments.on_host(_shape_of(chunk, arguments), chunk.config, chunk.pg_collection, chunk.device)
     host = gathered.batch
+    require_same_documents(host.spans, plan, chunk.pg_collection.pp)
     if len(outside := host.tokens[(host.tokens < 0) | (host.tokens >= chunk.architecture.vocab_size)]):
         raise UserError(f"The token {int(outside[0])} is outside the vocabulary of {chunk.architecture.vocab_size}.")
     inputs = host.microbatch(*drafter.prepare(host) if drafter and (plan.has_drafter or plan.projects) else ())
@@ -50,7 +52,8 @@ def _check_arguments(chunk: Any, arguments: GptArguments, trains_drafter: bool) 
         raise UserError("This model needs micro-batches from Bridge.make_microbatch.")
     if torch.is_grad_enabled():
         check_finalize_function(chunk)
-    needs_ids = plan.has_mtp or (plan.has_mtp_loss and arguments.labels is None)
+    targets_are_ids = arguments.labels is None and arguments.loss_mask is not None
+    needs_ids = plan.has_mtp or (plan.has_mtp_loss and targets_are_ids)
     if arguments.input_ids is None and (plan.embeds_input or (trains_drafter and needs_ids)):
         raise UserError(f"The stage with the {plan.describe()} needs input_ids. Pass them on every stage.")
     if not plan.embeds_input and chunk.received is None:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from mcore_qwen35.errors import without_credentials
 from mcore_qwen35.runtime.launch import global_rank
 
 _LOG = logging.getLogger("mcore_qwen35")
@@ -38,7 +39,7 @@ def say(line: str) -> None:
 def note(line: str, on_any_rank: bool = False) -> None:
     """Logs what the run chose or passed over by itself. A host sets the level and the handlers of its own loop."""
     if on_any_rank or global_rank() == 0:
-        _LOG.log(logging.WARNING if line.startswith("warning:") else logging.INFO, printable(line))
+        _LOG.log(logging.WARNING if line.startswith("warning:") else logging.INFO, printable(without_credentials(line)))
 
 
 def show_notes() -> None:

@@ -1,5 +1,6 @@
 """Finds checkpoints and reads what they say of themselves. docs/weights.md describes the format."""
 
+import hashlib
 import json
 import re
 import uuid
@@ -19,6 +20,8 @@ CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
 MODEL_FILES = "model"
 PARTIAL = ".partial"
+FROZEN_PREFIX = "frozen"  # of the files that hold the frozen tensors
+_CHECKSUM = "checksum"  # the manifest's own, of all its other fields
 _NAME = re.compile(r"iter_([0-9]+)")
 
 
@@ -28,6 +31,7 @@ class Origin(BaseModel):
     name: str | None = None  # `model.path` as it was written
     folder: Path | None = None  # None for random weights
     fingerprints: dict[str, str] = {}  # of its trunk, MTP head and vision tower
+    checksums: dict[str, str] = {}  # of every byte of the parts that an export copies, and of the adapter
     prefix: str
     fused_experts: list[str]
     interleaved_gdn: bool
@@ -51,6 +55,8 @@ class Manifest(BaseModel):
 
     format_version: int = 1
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    run_id: str | None = None  # Read it through `Checkpoint.run_id`.
+    defaults: int = 1  # the generation of defaults that the run began with: see `config.defaults`
     parent_id: str | None = None  # of the checkpoint that the run branched from
     iteration: int
     consumed_samples: int
@@ -71,6 +77,13 @@ class Manifest(BaseModel):
 class Checkpoint:
     folder: Path
     manifest: Manifest
+
+    @property
+    def run_id(self) -> str:
+        """Returns what all of one run's checkpoints share. Those of f7c981d and earlier hold no id."""
+        manifest = self.manifest
+        beginning = [manifest.config["output"]["dir"], manifest.parent_id, manifest.origin.fingerprints]
+        return manifest.run_id or _checksum_of(beginning)[:32]
 
     @property
     def model_folder(self) -> Path:
@@ -115,7 +128,17 @@ def checkpoint_folders(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def _checksum_of(values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    values = manifest.model_dump(mode="json")
+    (folder / MANIFEST).write_text(json.dumps(values | {_CHECKSUM: _checksum_of(values)}, indent=1))
+
+
+def open_checkpoint(folder: Path, needs_frozen_files: bool = False) -> Checkpoint:
+    """Unless it `needs_frozen_files`, they may be damaged, since their tensors can be read from the run's source."""
     try:
         values = json.loads((folder / MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -130,47 +153,68 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         raise UserError(
             f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade."
         )
+    # The two fields came together, so damage to the name of one can't pass for an earlier release's manifest.
+    has_checksum = isinstance(values, dict) and (_CHECKSUM in values or "run_id" in values)
+    if has_checksum and values.pop(_CHECKSUM, None) != _checksum_of(values):
+        raise _Damaged(f"{folder} is damaged or was edited: its {MANIFEST} fails its checksum.")
     try:
         manifest = Manifest.model_validate(values)
     except ValidationError:
         raise _Damaged(f"{folder} is damaged: its {MANIFEST} is not a checkpoint's.") from None
     for name, size in manifest.files.items():
+        if name.startswith(FROZEN_PREFIX) and manifest.origin.folder and not needs_frozen_files:
+            continue
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             raise _Damaged(f"{folder} is half-written or damaged: {name} is missing or not its {size:,} bytes.")
     return Checkpoint(folder, manifest)
 
 
-def newest_checkpoint(output_dir: Path, warn: Callable[[str], None] = lambda line: None) -> Checkpoint | None:
-    """Returns the newest whole one."""
+def _search(output_dir: Path) -> tuple[Checkpoint | None, list[str]]:
+    """Returns the newest whole checkpoint, and what is wrong with each that is newer."""
+    damages: list[str] = []
     for folder in reversed(checkpoint_folders(output_dir).values()):
         try:
-            return open_checkpoint(folder)
+            return open_checkpoint(folder), damages
         except _Damaged as damage:
-            warn(f"warning: {damage} It is passed over.")
-    return None
+            damages.append(str(damage))
+    return None, damages
+
+
+def newest_checkpoint(output_dir: Path) -> Checkpoint | None:
+    """Returns the newest whole one, which is where the run would resume."""
+    checkpoint, _ = _search(output_dir)
+    return checkpoint
 
 
 def checkpoint_to_resume(output_dir: Path, warn: Callable[[str], None]) -> Checkpoint | None:
     """No kill leaves a finished checkpoint damaged, so if all are, starting again is not ours to decide."""
-    warnings: list[str] = []
-    checkpoint = newest_checkpoint(output_dir, warnings.append)
-    if not checkpoint and any((folder / MANIFEST).exists() for folder in checkpoint_folders(output_dir).values()):
-        damage = warnings[0].removeprefix("warning: ").removesuffix(" It is passed over.")
+    checkpoint, damages = _search(output_dir)
+    if damages and not checkpoint:
         raise UserError(
-            f"{damage} No other is whole. Restore it, or move {output_dir / CHECKPOINTS} away to start again."
+            f"{damages[0]} No other is whole. Restore it, or move {output_dir / CHECKPOINTS} away to start again."
         )
-    for line in warnings:
-        warn(line)
+    for damage in damages:
+        warn(f"warning: {damage} It is passed over.")
     return checkpoint
 
 
-def find_checkpoint(path: Path, what: str, warn: Callable[[str], None] = lambda line: None) -> Checkpoint | None:
+def latest_result(output_dir: Path) -> Checkpoint | None:
+    """Returns the run's newest checkpoint, for using its model. An older one would not be the model that is meant."""
+    checkpoint, damages = _search(output_dir)
+    if damages and checkpoint:
+        raise UserError(f"{damages[0]} Restore it, or name the newest whole one: {checkpoint.folder}.")
+    if damages:
+        raise UserError(f"{damages[0]} No other is whole. Restore it.")
+    return checkpoint
+
+
+def find_checkpoint(path: Path, what: str) -> Checkpoint | None:
     """`path` is a checkpoint, or a run's folder or its `checkpoints`, which stand for the newest. Else None."""
     if (path / MANIFEST).exists() or _NAME.match(path.name):
         return open_checkpoint(path)
     output_dir = path.parent if path.name == CHECKPOINTS else path
     if not (output_dir / CHECKPOINTS).is_dir():
         return None
-    if checkpoint := newest_checkpoint(output_dir, warn):
+    if checkpoint := latest_result(output_dir):
         return checkpoint
-    raise UserError(f"{what}: {output_dir / CHECKPOINTS} holds no whole checkpoint.")
+    raise UserError(f"{what}: {output_dir / CHECKPOINTS} holds no checkpoint.")

@@ -40,7 +40,9 @@ SIDE_FILES = (
     "video_preprocessor_config.json",
     "processor_config.json",
 )
-_WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json", "hf_quant_config.json")
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_ONLY_WEIGHT_FILE = "model.safetensors"
+_WEIGHT_FILES = ("*.safetensors", _WEIGHT_INDEX, "hf_quant_config.json")
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 
 
@@ -146,6 +148,32 @@ def locate_tokenizer(name: str) -> Path:
     return fetch(name, "model.tokenizer", ("config.json", *SIDE_FILES))
 
 
+def tensor_names_on_hub(source: ModelSource) -> list[str]:
+    """Downloads only the model's index, or where it has just one file, that file's header."""
+    repository = source.base_name or source.name
+    folder = fetch(repository, "model.path", (_WEIGHT_INDEX,))
+    if (folder / _WEIGHT_INDEX).is_file():
+        return list(read_json_object(folder / _WEIGHT_INDEX, "model.path").get("weight_map") or ())
+    if (folder / _ONLY_WEIGHT_FILE).is_file():  # It is in the cache, and there may be no network.
+        from safetensors import safe_open
+
+        with safe_open(folder / _ONLY_WEIGHT_FILE, "numpy") as file:
+            return list(file.keys())
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    try:
+        # The cache names a snapshot's folder for its commit.
+        return list(parse_safetensors_file_metadata(repository, _ONLY_WEIGHT_FILE, revision=folder.name).tensors)
+    except Exception as error:
+        raise _not_from_the_hub(repository, "model.path", error) from None
+
+
+def _not_from_the_hub(repository: str, key: str, error: Exception) -> UserError:
+    """The Hub's client raises its HTTP library's errors as well as its own."""
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return UserError(f"{key}: {repository} is no local folder, and the Hub didn't give it: {reason}")
+
+
 def could_be_hub_id(name: str) -> bool:
     """`runs/typo` is a mistyped path, not a Hub id, where the folder `runs` exists."""
     return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".json") and not Path(name).parent.is_dir()
@@ -160,9 +188,8 @@ def fetch(repository: str, key: str, patterns: tuple[str, ...], collective: bool
         pinned: dict[str, Any] = {"revision": commit} if commit else {}
         try:
             folder = Path(snapshot_download(repository, allow_patterns=list(patterns), **pinned))
-        except Exception as error:  # the Hub client raises its HTTP library's errors as well as its own
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            raise UserError(f"{key}: {repository} is no local folder, and the Hub didn't give it: {reason}") from None
+        except Exception as error:
+            raise _not_from_the_hub(repository, key, error) from None
         return folder, [file for pattern in patterns for file in folder.glob(pattern)]
 
     return download_once(repository, ",".join(patterns), download, collective)[0]

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,13 @@ def join_world(device: torch.device, timeout_minutes: float) -> None:
 def host_group(run: Run) -> dist.ProcessGroup:
     """Returns all ranks, for flags and objects: these never wait for a GPU."""
     return dist.new_group(backend="gloo", timeout=timedelta(minutes=run.config.cluster.distributed_timeout_minutes))
+
+
+def gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    """Returns every rank's value, on every rank."""
+    by_rank: list[Any] = [None] * group.size()
+    dist.all_gather_object(by_rank, value, group)
+    return by_rank
 
 
 def first_to_differ(view: object, group: dist.ProcessGroup) -> int | None:

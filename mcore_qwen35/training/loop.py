@@ -13,6 +13,7 @@ import torch.distributed as dist
 from mcore_qwen35.compat.packages import uses_flash_linear
 from mcore_qwen35.config.cuda_environment import describe_cuda_environment
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.sampling import served_sampling
 from mcore_qwen35.data.datasets import Datasets, Sequences
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.export_folder import check_destination
@@ -21,8 +22,10 @@ from mcore_qwen35.runtime.console import note, say
 from mcore_qwen35.runtime.failures.record import NOW
 from mcore_qwen35.runtime.failures.watch import watching
 from mcore_qwen35.runtime.launch import global_rank
+from mcore_qwen35.runtime.status import set_status
 from mcore_qwen35.sources.checkpoints import Checkpoint
 from mcore_qwen35.training import output_folder
+from mcore_qwen35.training.checkpoint.copied import checksums_of_copied_parts
 from mcore_qwen35.training.checkpoint.fp8_state import load_fp8_state
 from mcore_qwen35.training.checkpoint.frozen import FrozenTensors
 from mcore_qwen35.training.checkpoint.saving import Saver
@@ -89,7 +92,7 @@ def train(
         if stopped_by:
             say(f"Stopped by {stopped_by} after iteration {trainer.iteration}. The same command resumes the run.")
         if stopped_by and global_rank() == 0:
-            output_folder.set_status(run.output_dir, "resumable")
+            set_status(run.output_dir, "resumable")
     dist.barrier(group)
     stop.stop_listening()
     return RESUMABLE if stopped_by else 0
@@ -105,7 +108,7 @@ def _iterate(trainer: Trainer, data: Datasets, saver: Saver, wandb: Any, group: 
         training_progress(run, trainer.iteration) as show,
     ):
         if global_rank() == 0:
-            output_folder.begin(run)
+            output_folder.begin(run, trainer.iteration)
         dist.barrier(group)
         while data.train and trainer.iteration < run.train_iters and not stopped_by:
             NOW.iteration = trainer.iteration + 1
@@ -144,6 +147,9 @@ def _start_trainer(
     with barrier.after("Removing half-written checkpoints"):
         if global_rank() == 0:
             output_folder.clear_leftovers(run.output_dir)
+    origin = start.weights.origin
+    if origin.folder and not (start.resumed or start.parent_id):
+        origin.checksums = checksums_of_copied_parts(run, origin, group, barrier)
     with contextlib.closing(start.weights):
         trainer = Trainer(run, settings, start.weights, barrier.after("Loading the weights"))
         NOW.explain_memory = partial(memory.while_training, trainer)
@@ -227,5 +233,7 @@ def _introduce(run: Run, settings: Settings, data: Datasets, device: torch.devic
         for warning in drafter.warnings(run.architecture):
             note(warning)
         say(f"The drafter has {drafter}")
+    if run.drafter:
+        say(f"{run.drafter.name}.loss is {run.drafter.loss}. The logged acceptance is for {served_sampling(run)}")
     for line in data.summary:
         say(line)

@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 import yaml
 
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.drafters.registry import STANDALONE
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.export_folder import Provenance, is_of_same_run, provenance_of, set_aside
 from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.failures.record import begin_recording
 from mcore_qwen35.runtime.files import remove, sole_writer, write_whole
-from mcore_qwen35.sources.checkpoints import CHECKPOINTS, PARTIAL
+from mcore_qwen35.runtime.status import mark_running, replace_running
+from mcore_qwen35.sources.adapters import ADAPTER_CONFIG
+from mcore_qwen35.sources.checkpoints import CHECKPOINTS, PARTIAL, Checkpoint, checkpoint_folders
 
 EXPORT = "hf"
 ADAPTER = "adapter"
@@ -20,9 +24,18 @@ _HEADING = "# Resolved by mcore-qwen35, and written again at each start.\n"
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
+    _refuse_a_models_folder(folder)
     with sole_writer(folder / ".lock", "output.dir"):
+        replace_running(folder)  # No other launch lives, since this one has the lock.
         begin_recording(folder)
         yield
+
+
+def _refuse_a_models_folder(folder: Path) -> None:
+    """Its path would then name both the model and the run, and whoever loaded it would get the untrained weights."""
+    has_config = (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
+    if has_config and any(folder.glob("*.safetensors")) and not checkpoint_folders(folder):
+        raise UserError(f"output.dir: {folder} is a model's own folder. Give the run another.")
 
 
 def clear_leftovers(folder: Path) -> None:
@@ -34,16 +47,34 @@ def clear_leftovers(folder: Path) -> None:
             remove(left)
 
 
-def begin(run: Run) -> None:
+def begin(run: Run, iteration: int) -> None:
     """Records the config and the status. Call it once nothing can refuse the start."""
     record = run.output_dir / "config.yaml"
     if record.exists() and not record.read_bytes().startswith(_HEADING.encode()):
         record = record.with_name("config.resolved.yaml")
         note(f"{run.output_dir / 'config.yaml'} is not one that a run wrote, so the resolved config goes to {record}.")
     write_whole(record, _HEADING + yaml.safe_dump(run.resolved(), sort_keys=False, allow_unicode=True))
-    set_status(run.output_dir, "running")
+    mark_running(run.output_dir)
+    if iteration == 0 and run.train_iters:  # An export that is here holds nothing of this run's training.
+        for export, _ in _exports(run):
+            set_aside(export)
 
 
-def set_status(folder: Path, status: Literal["running", "resumable", "finished"]) -> None:
-    """Job scripts read this, since torchrun turns every exit status but 0 into 1."""
-    write_whole(folder / "status", status + "\n")
+def set_aside_stale_exports(run: Run, final: Checkpoint) -> None:
+    """Leaves under the usual names only exports of a finished run's last checkpoint."""
+    wanted = Provenance.of(final)
+    for export, found in _exports(run):
+        if found.iteration != wanted.iteration or not is_of_same_run(export, found, wanted):
+            set_aside(export)
+
+
+def _exports(run: Run) -> Iterator[tuple[Path, Provenance]]:
+    """Yields the exports under the usual names, but for any that the run itself reads."""
+    drafter_path = run.standalone.settings.path if run.standalone else None
+    read = (run.source.folder, run.source.adapter, drafter_path and Path(drafter_path).expanduser())
+    sources = [source.resolve() for source in read if source]
+    for name in (EXPORT, ADAPTER, *STANDALONE):
+        export = run.output_dir / name
+        found = provenance_of(export)
+        if found and export.resolve() not in sources:
+            yield export, found

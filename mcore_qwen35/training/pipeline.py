@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.compat import offload
 from mcore_qwen35.compat.communicator import PlannedCommunicator
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.config.sampling import served_sampling
 from mcore_qwen35.data.datasets import Sequences
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.microbatch import MicroBatch
@@ -42,6 +43,12 @@ class Totals:
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
+    def scaled(self, factor: float) -> "Totals":
+        """Returns the sums that the losses and rates come from, as if over so many times the data."""
+        return replace(
+            self, losses=self.losses * factor, targets=self.targets * factor, acceptance=self.acceptance * factor
+        )
+
 
 class Pipeline:
     meter_type = AcceptanceMeter
@@ -53,6 +60,7 @@ class Pipeline:
             self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
         self._group_size, self._last_count = self.config.microbatch_group_size_per_vp_stage, 0
         self._prefetched: dict[int, list[MicroBatch]] = {}
+        self.sampling = served_sampling(run)
         self.routing = RoutingStatistics(run, self.config, stages)
         # A request to stop travels with the losses, so that it costs no collective of its own.
         self.stop_votes: Callable[[], list[int]] = list
@@ -153,7 +161,7 @@ class Pipeline:
         scales = [averaged_over / max(1, count) * weight for count, weight in zip(targets, weights, strict=True)]
         sums = torch.zeros(len(targets), dtype=torch.float64, device=self.device)
         stride = 1 if forward_only else training_stride(sizes.global_batch * self.run.config.data.seq_length)
-        meter = self.meter_type(len(targets) - 1, self.device, stride)
+        meter = self.meter_type(len(targets) - 1, self.device, self.sampling, stride)
         accumulator = LossAccumulator(scales, sums, meter, lambda: sizes.cp / number, in_place=True)
         self.routing.loads.clear()
 

@@ -19,6 +19,7 @@ from mcore_qwen35.compat.muon import leave_to_adam
 from mcore_qwen35.compat.versions import detached_fp32_shards, update_fp32_shards_under_offload
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
+from mcore_qwen35.data.validation import ValidationSample
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.hf.boxes import Source
 from mcore_qwen35.planning.costs.flops import step_flops
@@ -152,8 +153,8 @@ class Trainer:
             del self.optimizer.get_grad_norm
         return metrics
 
-    def validate(self, sources: Mapping[str, Sequences]) -> Metrics:
-        """Reads the same first samples of each source each time. The plain keys are over all of those together."""
+    def validate(self, sources: Mapping[str, ValidationSample]) -> Metrics:
+        """The plain keys are over all sources together, each counting by its whole size."""
         run, size, totals = self.run, self.run.sizes.global_batch, {}
 
         def forward(samples: Sequences, first: int) -> Totals:
@@ -163,8 +164,8 @@ class Trainer:
             return found
 
         for source, samples in sources.items():
-            starts = range(0, min(len(samples), run.config.train.eval_iters * size), size)
-            totals[f"/{source}"] = reduce(add, (forward(samples, start) for start in starts))
+            of_sample = reduce(add, (forward(samples, start) for start in range(0, len(samples), size)))
+            totals[f"/{source}"] = of_sample.scaled(samples.stands_for)
         totals = {"": reduce(add, totals.values()), **(totals if len(totals) > 1 else {})}
         return {
             f"valid_{name}{suffix}": value

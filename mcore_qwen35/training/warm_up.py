@@ -26,6 +26,7 @@ from mcore_qwen35.pipeline.acceptance import AcceptanceMeter
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.training.checkpoint.fp8_state import reset_fp8_state
+from mcore_qwen35.training.pipeline import Pipeline
 from mcore_qwen35.training.trainer import Trainer
 
 # torch.compile compiles a function again, for any size, when it meets a second one, as the experts' inputs have.
@@ -38,7 +39,7 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
     reset_router_loss_scale(pipeline.device)
     for inputs in islice(cycle(pipeline.inputs(samples, trainer.consumed_samples, repeat=True)), _MICROBATCHES):
         losses = torch.zeros(1 + len(inputs.drafts), dtype=torch.float64, device=pipeline.device)
-        meter = _meter_of_last_chain(inputs, pipeline.device)
+        meter = _meter_of_last_chain(inputs, pipeline)
         accumulator = LossAccumulator([1.0] * len(losses), losses, meter, in_place=True)
         for stage, chunk in zip(trainer.stages, pipeline.chunks, strict=True):
             received = None
@@ -85,10 +86,10 @@ def _after_a_barrier(group: dist.ProcessGroup, all_to_all: Callable[..., Any], *
     return result
 
 
-def _meter_of_last_chain(inputs: MicroBatch, device: torch.device) -> AcceptanceMeter:
+def _meter_of_last_chain(inputs: MicroBatch, pipeline: Pipeline) -> AcceptanceMeter:
     """The meter has kernels of its own, and a step's stride may choose none of a micro-batch's chains."""
     last = max((int(step.origins.max()) for step in inputs.drafts if len(step.origins)), default=0)
-    return AcceptanceMeter(len(inputs.drafts), device, stride=max(2, last))
+    return AcceptanceMeter(len(inputs.drafts), pipeline.device, pipeline.sampling, stride=max(2, last))
 
 
 def _both_passes(stage: ModelChunk, **arguments: Any) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.runtime.progress import FLUSH_BYTES, note_progress
-from mcore_qwen35.weights.checkpoint_files import INDEX, Index
+from mcore_qwen35.weights.checkpoint_files import INDEX, Index, crc_of
 
 _MEGATRON_METADATA = {
     "sharded_backend": "torch_dist",
@@ -44,7 +44,10 @@ def _list_path(folder: Path, prefix: str, rank: int) -> Path:
 
 
 def write_pieces(pieces: Iterable[Piece], folder: Path, rank: int, prefix: str = "") -> None:
-    """Writes this rank's file of chunks, whose name begins with `prefix`, and lists them for `collect_index`."""
+    """Writes this rank's file of chunks, and lists them for `collect_index`.
+
+    Frozen tensors' files have a `prefix`. Their CRCs go in the index too, so that they outlive the file.
+    """
     torch.serialization.set_crc32_options(True)
     folder.mkdir(parents=True, exist_ok=True)
     name = f"{prefix}__{rank}_0.distcp"
@@ -59,6 +62,8 @@ def write_pieces(pieces: Iterable[Piece], folder: Path, rank: int, prefix: str =
             dtype = str(values.dtype).removeprefix("torch.")
             entry = index.setdefault(key, {"shape": global_shape, "dtype": dtype, "chunks": []})
             entry["chunks"].append([box.offset, box.shape, name, start, end - start])
+            if prefix:
+                entry.setdefault("crcs", []).append(crc_of(values))
             if end - flushed >= FLUSH_BYTES:
                 _flush(file)
                 flushed = end
@@ -81,7 +86,8 @@ def collect_index(folder: Path, ranks: int, prefix: str = "") -> Index:
         path = _list_path(folder, prefix, rank)
         for key, entry in json.loads(path.read_bytes()).items():
             if key in index:
-                index[key]["chunks"] += entry["chunks"]
+                for field in entry.keys() & {"chunks", "crcs"}:
+                    index[key][field] += entry[field]
             else:
                 index[key] = entry
         path.unlink()

@@ -22,15 +22,17 @@ class ArchiveReader:
         # A pickle holds only a dtype, a shape and strides, so a model's chunks have few different ones.
         self._layouts: dict[bytes, tuple[torch.dtype, torch.Size, tuple[int, ...], int]] = {}
 
-    def read(self, archive: io.BytesIO) -> Tensor:
-        """Returns a view of the archive's bytes. Raises `zipfile.BadZipFile` if a record fails its CRC."""
+    def read(self, archive: io.BytesIO, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        """Returns a view of the archive's bytes. Raises if a record fails its CRC, or it holds another tensor."""
         records = _checked_records(archive)
         pickled = bytes(records[_PICKLE])
         if pickled not in self._layouts:
             archive.seek(0)
             loaded = torch.load(archive, map_location="cpu", weights_only=True)
             self._layouts[pickled] = (loaded.dtype, loaded.shape, loaded.stride(), loaded.storage_offset())
-        dtype, shape, strides, storage_offset = self._layouts[pickled]
+        stored_dtype, stored_shape, strides, storage_offset = self._layouts[pickled]
+        if stored_dtype != dtype or stored_shape != shape:
+            raise zipfile.BadZipFile("the archive holds another tensor than the index says")
         return torch.frombuffer(records[_STORAGE], dtype=dtype).as_strided(shape, strides, storage_offset)
 
 

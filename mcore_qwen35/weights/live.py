@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mcore_qwen35.errors import RunError
+from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.hf.boxes import Box, Source
 from mcore_qwen35.runtime.progress import on_progress
 from mcore_qwen35.weights.shards import ShardedParameter
@@ -23,15 +23,27 @@ _SILENCE_SECONDS = 0.5
 class LiveWeights:
     """Making it and each read are collectives of all ranks."""
 
-    def __init__(self, parameters: Sequence[ShardedParameter], device: torch.device) -> None:
+    def __init__(self, find_parameters: Callable[[], Sequence[ShardedParameter]], device: torch.device) -> None:
+        """If `find_parameters` raises a `UserError` on any rank, all ranks raise it."""
         self._device = device
         self._held: dict[str, list[ShardedParameter]] = defaultdict(list)
-        for held in parameters:
-            for key in {shard.key for shard in held.shards} if held.is_first_replica else ():
-                self._held[key].append(held)
+        refusal = None
+        try:
+            for held in find_parameters():
+                for key in {shard.key for shard in held.shards} if held.is_first_replica else ():
+                    self._held[key].append(held)
+        except UserError as error:
+            refusal = error
+        own = {key: (parts[0].parameter.dtype, parts[0].parameter.requires_grad) for key, parts in self._held.items()}
         by_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(by_rank, {key: parts[0].parameter.dtype for key, parts in self._held.items()})
-        self.dtypes: dict[str, torch.dtype] = {key: dtype for dtypes in by_rank for key, dtype in dtypes.items()}
+        dist.all_gather_object(by_rank, refusal or own)
+        self.dtypes: dict[str, torch.dtype] = {}
+        self.frozen: set[str] = set()
+        for found in by_rank:
+            if isinstance(found, UserError):
+                raise found
+            self.dtypes |= {key: dtype for key, (dtype, _) in found.items()}
+            self.frozen |= {key for key, (_, trains) in found.items() if not trains}
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         out.copy_(self._read(key, box))
@@ -41,7 +53,7 @@ class LiveWeights:
         for held in self._held.get(key, ()):
             for shard in held.shards:
                 if shard.key == key and (part := shard.box.intersection(box)):
-                    flat = held.values().detach().view(-1)[shard.start :][: shard.box.size]
+                    flat = held.values().detach().reshape(-1)[shard.start :][: shard.box.size]
                     values[part.inside(box)] = flat.view(shard.box.shape)[part.inside(shard.box)]
         # Just one rank holds each element, so a sum of bytes keeps every bit, even those of -0.0.
         dist.all_reduce(values.view(torch.uint8))

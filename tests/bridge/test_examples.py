@@ -90,5 +90,8 @@ def test_dpo_with_an_mtp_only_stage_has_transformers_loss_and_gradients(model_fo
         loss -= F.logsigmoid(beta * (chosen - rejected)) / len(pairs)
         head_loss += reply(reference, pair, "chosen")[1].sum() / len(pair["chosen"]) / len(pairs)
     assert losses == [pytest.approx(loss.item(), rel=1e-5)]
-    assert_close(gradients, host.gradients_from(reference, loss + MTP_FACTOR * head_loss))
+    weights = reference.named_parameters()
+    (MTP_FACTOR * head_loss).backward(inputs=[weights[name] for name in weights if "mtp." in name], retain_graph=True)
+    loss.backward()
+    assert_close(gradients, {name: weight.grad for name, weight in weights.items()})
     assert len((host.EXAMPLES / "dpo.py").read_text().splitlines()) < 150

@@ -210,7 +210,8 @@ def test_what_would_be_silently_wrong_is_refused(model_folder):
 def head_loss_beside_padding(folder, ids):
     host.start_megatron()
     bridge, (chunk,) = host.loaded(folder, variable_seq_lengths=True)
-    chunk(F.pad(ids, (0, 16)), None, F.pad(torch.ones_like(ids), (0, 16))).sum().backward()
+    padded = F.pad(ids, (0, 16))
+    chunk(padded, None, F.pad(torch.ones_like(ids), (0, 16)), loss_mask=torch.ones_like(padded)).sum().backward()
     return bridge.take_mtp_losses([chunk])
 
 

@@ -226,7 +226,7 @@ STOPS_EARLY = """
 import os
 if "RANK" in os.environ:
     import mcore_qwen35.cli.train
-    mcore_qwen35.cli.train._train_on_this_rank = lambda job: 0
+    mcore_qwen35.cli.train._train_on_this_rank = lambda job, config_file: 0
 """
 
 

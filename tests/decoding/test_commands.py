@@ -73,15 +73,15 @@ def test_a_quantised_release_decodes(tmp_path, kind):
 def _replying(replies):
     """In place of the tokenizer's text, which a random model's tokens would never make a number."""
 
-    from mcore_qwen35.decoding import report, results
+    from mcore_qwen35.decoding import results
 
     original = results.as_row
 
-    def as_row(generation, prompts, scored):
+    def as_row(generation, prompts, *others):
         prompts.text_of = lambda output: replies[generation.request.repeat][generation.request.index]
-        return original(generation, prompts, scored)
+        return original(generation, prompts, *others)
 
-    results.as_row = report.as_row = as_row
+    results.as_row = as_row
 
 
 def test_eval_scores_repeats_and_its_thresholds_set_the_exit_status(chat_model, tmp_path):
@@ -183,12 +183,12 @@ def test_without_a_chat_template_text_is_plain_and_messages_are_refused(chat_mod
 
 
 def test_defaults_come_from_generation_config(chat_model, tmp_path):
-    folder, notes = shutil.copytree(chat_model["model"]["path"], tmp_path / "model"), []
+    folder = shutil.copytree(chat_model["model"]["path"], tmp_path / "model")
     published = {"do_sample": True, "temperature": 0.6, "top_k": 20, "eos_token_id": [5, 6], "repetition_penalty": 1.1}
     (folder / "generation_config.json").write_text(json.dumps(published))
-    job = make_job({"model": {"path": str(folder)}}, of_ids(tmp_path, top_k=5), note=notes.append)
+    job = make_job({"model": {"path": str(folder)}}, of_ids(tmp_path, top_k=5))
     assert (job.sampling.temperature, job.sampling.top_k, job.sampling.top_p) == (0.6, 5, 1)
-    assert Prompts(job, print).stop_tokens == {5, 6, 2} and "repetition_penalty" in notes[0]
+    assert Prompts(job, print).stop_tokens == {5, 6, 2} and job.sampling.repetition_penalty == 1.1
     assert make_job(chat_model).sampling.temperature == 0
 
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -74,6 +75,16 @@ def started_command(name, *documents, arguments=(), ranks=None, prepare=None, ti
 def command(name, *documents, **options):
     with started_command(name, *documents, **options) as (_, result):
         return result()
+
+
+def in_folder(folder, *words):
+    """Runs the words on one rank, with `folder` as the working directory."""
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        for stream in ("out", "err"):
+            (scratch / stream).touch()
+        with started_ranks(1, _run, scratch, list(map(str, words)), partial(os.chdir, folder), True) as processes:
+            return Result(wait_for(processes), (scratch / "out").read_text(), (scratch / "err").read_text())
 
 
 def into(folder, **output):

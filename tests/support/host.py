@@ -37,7 +37,7 @@ def start_megatron(tp=1, pp=1, vp=None, cp=1, ep=1, **others):
 def loaded(folder, layout=None, **fields):
     from mcore_qwen35 import Bridge
 
-    fields = {"dtype": torch.float32, "moe_aux_loss_coeff": 0.0} | fields
+    fields = {"dtype": torch.float32, "mtp_loss_scaling_factor": 0.1} | fields
     bridge = Bridge.from_pretrained(folder, pipeline_model_parallel_layout=layout, **fields)
     chunks = bridge.get_model()
     bridge.load_weights(chunks)

@@ -36,7 +36,7 @@ class DflashSection(DrafterSettings):
     num_attention_heads: Width | None = key(None, "Default: the hidden size over `head_dim`.")
     num_key_value_heads: Width | None = key(None, "Default: the most, up to 8, that divide the heads.")
     num_anchors: Width = key(512, "The most blocks that are trained in a sequence.")
-    loss: Annotated[Loss, one_of(Loss, ce="cross_entropy")] = key("cross_entropy", LOSS_HELP)
+    loss: Annotated[Loss, one_of(Loss, ce="cross_entropy")] = key("kl", LOSS_HELP)
     loss_decay_gamma: Real | None = key(
         None,
         "Slot k weighs `exp(-(k - 1) / gamma)`; 0 weighs all alike. Default: half of `block_size`, or 0 with `tv`.",

@@ -23,7 +23,9 @@ class MtpDrafter(Drafter):
     name = "mtp"
 
     def __init__(self, settings: MtpSection) -> None:
-        self.num_steps, self.loss, self.detach = settings.num_steps, settings.loss, settings.detach
+        self.num_steps = settings.num_steps
+        self.loss = settings.loss or "cross_entropy"
+        self.detach = settings.detach
         self.loss_scaling_factor = settings.loss_scaling_factor
         self.step_weights = settings.step_weights or [1.0] * settings.num_steps
 

@@ -18,7 +18,9 @@ class MtpSection(Section):
     step_weights: Annotated[list[Real], BeforeValidator(listed)] | None = key(
         None, "Each step's share of `mtp_loss`, such as `[4, 2, 1]`. Default: equal shares."
     )
-    loss: Annotated[Loss, one_of(Loss, ce="cross_entropy")] = key("cross_entropy", LOSS_HELP)
+    loss: Annotated[Loss, one_of(Loss, ce="cross_entropy")] | None = key(
+        None, f"{LOSS_HELP} Default: `kl` on a frozen model, else `cross_entropy`."
+    )
     loss_scaling_factor: Real = key(0.1, "The weight of `mtp_loss` in the objective.")
     detach: bool = key(False, "The head trains, but its losses never reach the trunk, embedding or output projection.")
     loss_stage: Annotated[LossStageChoice, one_of(LossStageChoice)] = key(

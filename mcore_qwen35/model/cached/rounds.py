@@ -59,6 +59,7 @@ class Draw(NamedTuple):
     generated: list[int]  # for the presence penalty
     last: int  # the last position that the row may reach
     lag: int  # as in a block
+    seen: Sequence[int] = ()  # for the repetition penalty: the prompt's tokens too
     # Where drafts are sampled: the drafter's [drafts, hidden] states, from which their distribution follows; a random
     # number to judge each; and one to draw each of the next round's.
     draft_states: Any = None

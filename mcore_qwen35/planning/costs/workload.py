@@ -51,7 +51,7 @@ class Workload(Section):
             dtype=config.model.dtype,
             backend=config.model.backend,
             mtp_steps=config.mtp.num_steps if run.placement.has_mtp else 0,
-            mtp_loss=config.mtp.loss,
+            mtp_loss=config.mtp.loss or "cross_entropy",
             mtp_detach=config.mtp.detach,
             trainable=config.train.trainable,
             frozen_trunk=run.placement.frozen_trunk,

@@ -47,7 +47,7 @@ def count_meter(pipeline: Pipeline, samples: Sequences) -> None:
     with _uncounted():
         microbatches = pipeline.inputs(samples, run.sizes.global_batch, repeat=True)
         stride = training_stride(run.sizes.global_batch * run.config.data.seq_length)
-        meter = AcceptanceMeter(len(microbatches[0].drafts), pipeline.device, stride)
+        meter = AcceptanceMeter(len(microbatches[0].drafts), pipeline.device, pipeline.sampling, stride)
     teacher = weight.new_empty(shape, dtype=dtype)
     for inputs in microbatches:
         rows = [teacher.new_empty(len(step.targets.rows), shape[1]) for step in inputs.drafts]

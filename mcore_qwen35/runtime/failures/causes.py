@@ -11,7 +11,7 @@ import traceback
 
 import psutil
 
-from mcore_qwen35.errors import RunError
+from mcore_qwen35.errors import RunError, without_credentials
 from mcore_qwen35.runtime.failures.record import NOW, Failure, announce
 from mcore_qwen35.runtime.launch import global_rank
 
@@ -32,7 +32,7 @@ def report_failure(error: BaseException) -> int:
     """Prints `error`, or the failure of another rank that brought it about, and returns the exit status."""
     rank, host = (error.culprit if isinstance(error, RunError) else None) or (global_rank(), socket.gethostname())
     kind, message, status = _describe(error, f"Rank {rank} on {host}")
-    failure = Failure(kind, rank, host, NOW.iteration, message, status)
+    failure = Failure(kind, rank, host, NOW.iteration, without_credentials(message), status)
     if NOW.share:
         NOW.share(failure, error)
     return announce(failure)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from mcore_qwen35.runtime.console import printable
 from mcore_qwen35.runtime.files import write_whole
 from mcore_qwen35.runtime.launch import FIRST_FAILURE, node_scratch
+from mcore_qwen35.runtime.status import replace_running
 
 FAILURE, STACKS, EARLIER = "failure.json", "failure-stacks.txt", "failures"
 
@@ -88,3 +89,5 @@ def _record(failure: Failure) -> None:
     with contextlib.suppress(OSError):  # A full disk may be the failure.
         if failure.kind and NOW.folder and not (NOW.folder / FAILURE).exists():
             write_whole(NOW.folder / FAILURE, json.dumps(failure._asdict(), indent=2) + "\n")
+    if NOW.folder:
+        replace_running(NOW.folder)

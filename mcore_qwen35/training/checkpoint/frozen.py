@@ -10,19 +10,19 @@ import torch
 import torch.distributed as dist
 
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.hf.checksums import share_of_checksums
 from mcore_qwen35.hf.table import MTP_PREFIX
 from mcore_qwen35.runtime.barrier import ProgressBarrier
 from mcore_qwen35.runtime.console import note
 from mcore_qwen35.runtime.files import remove
-from mcore_qwen35.sources.checkpoints import open_checkpoint
+from mcore_qwen35.sources.checkpoints import FROZEN_PREFIX, open_checkpoint
 from mcore_qwen35.training.checkpoint.start import Start
 from mcore_qwen35.training.checkpoint.state import weight_pieces
+from mcore_qwen35.training.groups import gathered
 from mcore_qwen35.training.trainer import Trainer
 from mcore_qwen35.weights.checkpoint_files import Index
 from mcore_qwen35.weights.checkpoint_writer import Piece, collect_index, write_pieces
-from mcore_qwen35.weights.referred import CHECKSUMS, ReferredTensors, share_of_checksums
-
-PREFIX = "frozen"  # of the files that hold them
+from mcore_qwen35.weights.referred import CHECKSUMS, referable_tensors, referred_tensors
 
 
 def _files_of(index: Index) -> set[str]:
@@ -35,7 +35,7 @@ class FrozenTensors:
     def __init__(self, trainer: Trainer, start: Start, group: dist.ProcessGroup, barrier: ProgressBarrier) -> None:
         self._group = group
         own = {piece.key: _entry(piece) for piece in weight_pieces(trainer, frozen=True)}
-        self._all: Index = {key: entry for held in _gathered(own, group) for key, entry in held.items()}
+        self._all: Index = {key: entry for held in gathered(own, group) for key, entry in held.items()}
         self.index: Index = {}  # of those that the next checkpoint need not write
         self.last: Path | None = start.resumed.folder if start.resumed else None  # the checkpoint to link from
         self.checksums: bytes | None = None  # of the source, where the checkpoints refer to it
@@ -47,9 +47,9 @@ class FrozenTensors:
                 self.checksums = (start.resumed.folder / CHECKSUMS).read_bytes()
             else:
                 self.checksums = _refer_to_source(trainer, start, self._all, group, barrier)
-        else:
+        elif not any(gathered(bool(start.weights.checkpoint and start.weights.checkpoint.has_recovered), group)):
             stored = ((key, saved[key]) for key in self._all if key in saved and saved[key]["chunks"])
-            self.index = {key: entry for key, entry in stored if entry["chunks"][0][2].startswith(PREFIX)}
+            self.index = {key: entry for key, entry in stored if entry["chunks"][0][2].startswith(FROZEN_PREFIX)}
 
     def link(self, trainer: Trainer, folder: Path) -> Iterator[Piece]:
         """Links what it can into a new checkpoint, and returns this rank's pieces of the rest."""
@@ -57,7 +57,7 @@ class FrozenTensors:
             return iter(())
         if self._group.rank() == 0 and self.last and (names := _files_of(self.index)):
             try:
-                open_checkpoint(self.last)
+                open_checkpoint(self.last, needs_frozen_files=True)
                 folder.mkdir(parents=True, exist_ok=True)
                 for name in names:
                     os.link(self.last / name, folder / name)
@@ -74,22 +74,16 @@ class FrozenTensors:
     def write(self, pieces: list[Piece], folder: Path, iteration: int, rank: int) -> None:
         """Their files hold nothing else, and have names that no later checkpoint's own files take."""
         if self._has_missing:
-            write_pieces(pieces, folder, rank, f"{PREFIX}_{iteration}")
+            write_pieces(pieces, folder, rank, f"{FROZEN_PREFIX}_{iteration}")
 
     def collect(self, folder: Path, iteration: int, ranks: int) -> None:
         """The first rank calls it once all have written, to add what they wrote to the index."""
         if self._has_missing:
-            self.index |= collect_index(folder, ranks, f"{PREFIX}_{iteration}")
+            self.index |= collect_index(folder, ranks, f"{FROZEN_PREFIX}_{iteration}")
 
 
 def _entry(piece: Piece) -> dict[str, Any]:
     return {"shape": list(piece.global_shape), "dtype": str(piece.values.dtype).removeprefix("torch."), "chunks": []}
-
-
-def _gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
-    by_rank: list[Any] = [None] * group.size()
-    dist.all_gather_object(by_rank, value, group)
-    return by_rank
 
 
 def _refer_to_source(
@@ -103,10 +97,10 @@ def _refer_to_source(
         raise UserError(f"{refusal}, and some of this run's began at random. {remedy}.")
     note(f"Taking checksums of {origin.folder}, which the checkpoints will refer to")
     with barrier.after(f"Taking checksums of {origin.folder}"):
-        own_share = share_of_checksums(origin, group.rank(), group.size())
-    checksums = {name: crcs for share in _gathered(own_share, group) for name, crcs in share.items()}
+        own_share = share_of_checksums(referable_tensors(origin), group.rank(), group.size())
+    checksums = {name: crcs for share in gathered(own_share, group) for name, crcs in share.items()}
     with barrier.after(f"Comparing the frozen tensors with {origin.folder}"):
-        source = ReferredTensors(origin, json.loads(start.model_files["config.json"]), checksums, has_head)
+        source = referred_tensors(origin, json.loads(start.model_files["config.json"]), checksums, has_head)
         for key, _, box, values in weight_pieces(trainer, frozen=True):
             theirs = torch.empty_like(values)
             source.read_into(key, box, theirs)

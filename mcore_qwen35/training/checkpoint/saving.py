@@ -1,6 +1,5 @@
 """Writes checkpoints, now or behind training, and deletes those that are no longer wanted."""
 
-import json
 import threading
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from mcore_qwen35.sources.checkpoints import (
     checkpoint_name,
     newest_checkpoint,
     open_checkpoint,
+    write_manifest,
 )
 from mcore_qwen35.training.checkpoint.frozen import FrozenTensors
 from mcore_qwen35.training.checkpoint.start import Start
@@ -60,6 +60,8 @@ class Saver:
         manifest = Manifest(
             format_version=FORMAT_VERSION if self.frozen.checksums else 1,
             recent=trainer.spikes.recent,
+            run_id=self.start.run_id,
+            defaults=self.run.defaults,
             parent_id=self.start.parent_id,
             iteration=trainer.iteration,
             consumed_samples=trainer.consumed_samples,
@@ -143,7 +145,7 @@ class Saver:
         }
         small = [name for name in manifest.files if name in (INDEX, CHECKSUMS) or name.startswith(MODEL_FILES)]
         manifest.sha256 = {name: sha256_of(partial / name) for name in small}
-        (partial / MANIFEST).write_text(json.dumps(manifest.model_dump(mode="json"), indent=1))
+        write_manifest(partial, manifest)
         if final.exists():  # it was passed over as damaged, and may still be of use to someone
             names = (final.with_suffix(f".damaged{number or ''}") for number in range(1000))
             final.rename(next(name for name in names if not name.exists()))

@@ -1,14 +1,15 @@
 """Where a run starts: its own newest checkpoint, else `model.path`. All of it is checked before a model is built."""
 
 import json
+import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron.core.transformer import TransformerConfig
 
 from mcore_qwen35.bridge.initial import InitialWeights, pretrained_weights, random_weights, with_tower
-from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, refusal
+from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, unmeant_change
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.chat.tokenizer import with_chat_template
 from mcore_qwen35.drafters.files import stored_drafter
@@ -20,7 +21,7 @@ from mcore_qwen35.hf.origin import adapter_fingerprints, fingerprints, random_or
 from mcore_qwen35.hf.tensor_files import list_tensors
 from mcore_qwen35.lora.table import Adapted, adapted_layers
 from mcore_qwen35.runtime.console import note
-from mcore_qwen35.sources.checkpoints import Checkpoint, Origin, find_checkpoint
+from mcore_qwen35.sources.checkpoints import Checkpoint, Origin
 from mcore_qwen35.sources.image_processor import PROCESSOR_FILE, processor_config
 from mcore_qwen35.sources.models import SIDE_FILES, TOKENIZER_FILES
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
@@ -33,6 +34,7 @@ class Start:
     optimizer_steps: int = 0  # above 0, `weights` has the optimizer's state too
     resumed: Checkpoint | None = None
     parent_id: str | None = None
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # Only the first rank's is ever stored.
 
     @property
     def identity(self) -> object:
@@ -47,11 +49,10 @@ def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None) 
         manifest = resumed.manifest
         if not manifest.has_optimizer and 0 < manifest.iteration < run.train_iters:
             note(f"warning: {resumed.folder} was saved with train.no_save_optim, so the optimizer starts anew.")
-        return Start(weights, files, manifest.optimizer_steps * manifest.has_optimizer, resumed, manifest.parent_id)
+        steps = manifest.optimizer_steps if manifest.has_optimizer else 0
+        return Start(weights, files, steps, resumed, manifest.parent_id, resumed.run_id)
     steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
     parent = run.source.checkpoint
-    if parent:
-        find_checkpoint(Path(run.source.name).expanduser(), "model.path", note)  # for its warnings
     weights = initial_weights(run, config.init_method_std, config.embedding_init_method_std, note)
     files = _model_files(run.source.config, run.source.folder, run)
     return Start(weights, files, steps, parent_id=parent.manifest.id if parent else None)
@@ -70,24 +71,27 @@ def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> di
 
 
 def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
-    """A new `model.path` must be the model that the run began from. The weights come from the checkpoint either way."""
-    origin, source = resumed.manifest.origin, run.source
+    """`model.path` may be gone, but must not be another model. The weights come from the checkpoint either way."""
+    origin = resumed.manifest.origin
+    source = run.source
     if run.config.model.init == "random" or source.checkpoint:
         return origin
-    moved, folder = "model.path" in changed_keys(run, resumed), source.weights_folder()
+    has_moved = "model.path" in changed_keys(run, resumed)
+    folder = source.weights_folder()
+    adapter = source.adapter.resolve() if source.adapter else None
     try:
-        adapter = source.adapter.resolve() if source.adapter else None
         found = fingerprints(list_tensors(folder)), adapter_fingerprints(adapter)
-        if found == (origin.fingerprints, origin.adapter_fingerprints):
-            return origin.model_copy(update={"folder": folder.resolve(), "adapter": adapter})
     except UserError:
-        if moved:
+        if has_moved:
             raise
-    if moved:
-        raise refusal(resumed, f"model.path ({source.name}) holds other weights than the run began from")
-    if resumed.manifest.format_version == 1:
-        note(f"warning: {source.name} no longer holds the weights that the run began from. Resuming doesn't need them.")
-    return origin
+        return origin
+    if found == (origin.fingerprints, origin.adapter_fingerprints):
+        return origin.model_copy(update={"folder": folder.resolve(), "adapter": adapter})
+    if "model.path" in run.config.train.change_at_resume:
+        return origin
+    raise unmeant_change(
+        resumed, f"model.path ({source.name}) holds other weights than the run began from", ["model.path"]
+    )
 
 
 def _branched_optimizer_steps(run: Run) -> int:

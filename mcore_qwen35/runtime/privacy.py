@@ -1,0 +1,29 @@
+"""Keeps what is made from a user's files as private as they are."""
+
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def keep_as_private(made: Path, sources: Sequence[Path]) -> None:
+    """Takes away the rights of whoever can't read all of `sources`. With none, as for a Hub dataset, only ours stay."""
+    status = made.stat()
+    allowed = stat.S_IRWXU | stat.S_ISGID
+    if sources and all(_can_read(source, status.st_gid) for source in sources):
+        allowed |= stat.S_IRWXG
+    if sources and all(_can_read(source, None) for source in sources):
+        allowed |= stat.S_IRWXO
+    mode = stat.S_IMODE(status.st_mode)
+    if mode & ~allowed:
+        made.chmod(mode & allowed)
+
+
+def _can_read(file: Path, group: int | None) -> bool:
+    """Returns whether another user can, who is in this group, or in none."""
+    file = file.resolve()
+    for path in (file, *file.parents):
+        status = path.stat()
+        for_others, for_group = (stat.S_IROTH, stat.S_IRGRP) if path == file else (stat.S_IXOTH, stat.S_IXGRP)
+        if not status.st_mode & (for_group if status.st_gid == group else for_others):
+            return False
+    return True
