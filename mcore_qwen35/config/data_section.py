@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from mcore_qwen35.architecture.values import MAX_SEQ_LENGTH, Positive, Real, Section, UserPath, key, one_of
 
-TooLong = Literal["truncate", "drop", "error"]
-Turns = Literal["all", "last", "each"]
+TooLong = Literal["auto", "truncate", "drop", "error"]
+Turns = Literal["auto", "all", "last", "each"]
 Format = Literal["auto", "text", "tokens", "messages", "alpaca", "prompt_response"]
 
 # They decide which sample stands at each position of a run, so a run that resumes may not change them.
@@ -41,11 +41,16 @@ class Columns(Section):
     images: Name | None = None
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 class Source(Section):
     path: Annotated[Name, AfterValidator(os.path.expanduser)]
     weight: Annotated[Real, Field(gt=0)] | None = None
     format: Annotated[Format, one_of(Format, sharegpt="messages", openai="messages", chat="messages")] = "auto"
     columns: Columns = Columns()
+    ignore_columns: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
     name: Name | None = None
     subset: Name | None = None  # these two are a Hugging Face dataset's
     split: Name | None = None
@@ -86,7 +91,8 @@ class DataSection(Section):
     train: Sources | None = key(
         None,
         "A file, a glob, a `.bin`/`.idx` prefix or a Hugging Face dataset; or a list of "
-        "`{path, weight, format, columns, name, subset, split}`. See [data](data.md). Training needs it.",
+        "`{path, weight, format, columns, ignore_columns, name, subset, split}`. "
+        "See [data](data.md). Training needs it.",
     )
     valid: Sources | None = key(None, "The same, without weights, for the validation loss of each source.")
     split: Annotated[str, BeforeValidator(_shares)] | None = key(
@@ -96,15 +102,22 @@ class DataSection(Section):
     shuffle: bool = key(True, "A new seeded order each epoch; else file order.")
     packing: bool = key(True, "Fill each sequence with several documents, which never see each other.")
     too_long: Annotated[TooLong, one_of(TooLong)] = key(
-        "truncate",
-        "For a conversation or token row past `seq_length`: `truncate`, `drop` or `error`. Text is split, never cut.",
+        "auto",
+        "For a conversation or token row past `seq_length`: `truncate`, `drop` or `error`. `auto` truncates, but "
+        "refuses to cut over 5% of the supervised tokens. Text is split, never cut.",
     )
     chat_template: UserPath | None = key(None, "A Jinja file to render conversations with. Default: the tokenizer's.")
     supervised_turns: Annotated[Turns, one_of(Turns)] = key(
-        "all", "The assistant's turns that are learnt: `all`, the `last`, or `each` in a sample of its own."
+        "auto",
+        "The assistant's turns that are learnt: `all`, the `last`, or `each` in a sample of its own. `auto` is `all`, "
+        "but `each` for a row whose reasoning the template would leave out.",
     )
     supervise_empty_think: bool = key(True, "Learn the empty think block that opens a reply with no reasoning.")
-    drop_null_arguments: bool = key(False, "Leave out a tool call's arguments that are null, as Arrow's padding is.")
+    drop_null_arguments: bool | None = key(
+        None,
+        "Leave out a tool call's null arguments, which Arrow adds as padding. Default: unless the tool's schema allows "
+        "null. `false` takes a call exactly as it is written.",
+    )
     images: bool | None = key(
         None, "Whether to hold the vision tower; `false` passes over image columns. Default: if a row has an image."
     )

@@ -12,6 +12,9 @@ EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {
         "mtp.loss": "cross_entropy",
         "dflash.loss": "cross_entropy",
         "data.chat_template": None,
+        "data.too_long": "truncate",
+        "data.supervised_turns": "all",
+        "data.drop_null_arguments": False,
     },
 }
 

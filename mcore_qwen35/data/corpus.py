@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -23,14 +23,17 @@ from mcore_qwen35.data.images.table import PLACES, RECORDS, ImageTable, write_im
 from mcore_qwen35.data.provenance import ROWS, Provenance, write_row
 from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.readers.notes import Notes
-from mcore_qwen35.data.rows import IGNORE, Row, Text, Tokens, kind_of, read_rows
+from mcore_qwen35.data.rows import Row, Text, is_plain_text, kind_of, read_rows
+from mcore_qwen35.data.token_rows import IGNORE, Tokens
+from mcore_qwen35.data.truncation import Overflow
 from mcore_qwen35.data.workers import map_batches
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.sources.image_processor import processor_files
 
 # Part of the name of a cache of anything but plain text. Raise it when the same file would give other tokens.
-_READING = 2
-_EARLIER = "as an earlier release read it, since this run began so (a new output.dir would honour more kinds of mask)"
+_READING = 3
+EARLIER_READINGS = (2, 1)
+_EARLIER = "as an earlier release read it, since this run began so (a new output.dir would read it as today's does)"
 _UNCHECKED = "its cache, {}, is from a release that wrote no checksums"
 
 
@@ -63,15 +66,24 @@ class Corpus:
         return "; ".join([sizes, *self.notes])
 
 
-def open_corpus(run: Run, location: Location, as_first_read: bool = False, workers: int = 1) -> Corpus:
-    """With `as_first_read`, a cache from before `_READING` serves if there is one. Only a resumed run wants that."""
-    kind, root = _kind_of_rows(run, location), cache_root(run)
-    identity: tuple[Any, ...] = (location.identity(), run.architecture.vocab_size, _options(run, kind))
-    is_table = any({".csv", ".tsv"} & set(map(str.lower, path.suffixes)) for path in location.files)
-    is_read_anew = kind is not Text or is_table
-    is_earlier = is_read_anew and as_first_read and folder_for(root, identity).exists()
-    if is_read_anew and not is_earlier:
-        identity += (_READING, run.config.data.drop_null_arguments)
+def open_corpus(run: Run, location: Location, earlier_readings: Sequence[int] = (), workers: int = 1) -> Corpus:
+    """Opens the source's cache, and builds it if there is none.
+
+    Args:
+        run: Gives the tokenizer and the settings.
+        location: The source.
+        earlier_readings: A cache from the first of these that has one serves. Only a resumed run wants that.
+        workers: How many processes tokenise.
+    """
+    root = cache_root(run)
+    # The cache's name tells the kind of row, so a source that is cached is never opened.
+    kinds = [Conversation] if location.kind == "dataset" else [Text, Tokens, Conversation]
+    options = {kind: _options(run, kind) for kind in kinds}
+    current = {kind: _identity(run, location, kind, options[kind], _READING) for kind in kinds}
+    earlier = [_identity(run, location, kind, options[kind], reading) for reading in earlier_readings for kind in kinds]
+    identity = next((held for held in (*earlier, *current.values()) if folder_for(root, held).exists()), None)
+    identity = identity or current[_kind_of_rows(run, location)]
+    is_earlier = identity not in current.values()
     folder = cached(root, identity, lambda folder: _build(folder, run, location, workers), location.files, _why_damaged)
     info = json.loads((folder / "info.json").read_text())
     tokens, bounds = _mapped(folder / "tokens.bin", np.int32), _mapped(folder / "bounds.bin", np.int64)
@@ -91,6 +103,16 @@ def open_corpus(run: Run, location: Location, as_first_read: bool = False, worke
         weights=weights,
         checkers=tuple(Checker(values) for values in (tokens, labels, weights) if values is not None),
     )
+
+
+def _identity(run: Run, location: Location, kind: type, options: list[Any], reading: int) -> tuple[Any, ...]:
+    """Returns what a cache is named for. Earlier releases' caches are found by it, so it is part of the format."""
+    identity = (location.identity(), run.architecture.vocab_size, options)
+    is_table = any({".csv", ".tsv"} & set(map(str.lower, path.suffixes)) for path in location.files)
+    is_unchanged_text = is_plain_text(location) or (reading == 2 and kind is Text and not is_table)
+    if reading == 1 or is_unchanged_text:
+        return identity
+    return (*identity, reading, run.config.data.drop_null_arguments)
 
 
 def _mapped(path: Path, dtype: type) -> "np.memmap[Any, Any]":
@@ -140,24 +162,28 @@ def _options(run: Run, kind: type) -> list[Any]:
 
 
 def _rows(run: Run, location: Location, notes: Notes) -> Iterator[Row]:
-    return read_rows(location, notes, run.config.data.images is not False)
+    return read_rows(location, notes, run.config.data)
 
 
 def _build(folder: Path, run: Run, location: Location, workers: int) -> None:
     # The reader runs ahead by a number of batches that depends on the workers, so its notes are kept apart.
     notes, encoding_notes = Notes(), Notes()
+    overflow = Overflow()
     rest = _rows(run, location, notes)
     first = next(rest)
     is_text = isinstance(first, Text)
 
     def pieces() -> Iterator[Piece]:
-        for encoded, noted in map_batches(Encoder(run, location, kind_of(first)), chain([first], rest), workers):
-            encoding_notes.extend(noted)
-            yield from encoded
+        for encoded in map_batches(Encoder(run, location, kind_of(first)), chain([first], rest), workers):
+            encoding_notes.extend(encoded.notes)
+            overflow.extend(encoded.overflow)
+            yield from encoded.pieces
 
     files: dict[str, int] = {}
     digest, supervised, images, weighted = _write(folder, pieces(), is_text, encoding_notes, files)
     notes.extend(encoding_notes)
+    if run.config.data.too_long == "auto":
+        overflow.refuse_if_large(location, run.config.data.seq_length)
     if not supervised:
         raise UserError("; ".join([f"{location} has no supervised token to learn from", *notes.lines()]) + ".")
     lines = ([] if is_text else [f"{supervised:,} supervised tokens"]) + [counted(images, "image")] * bool(images)

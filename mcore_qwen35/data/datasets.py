@@ -1,15 +1,17 @@
 """A run's training and validation data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 from typing import Protocol
 
 from mcore_qwen35.config.data_section import DataSection
+from mcore_qwen35.config.defaults import CURRENT_DEFAULTS
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.blend import Blend
 from mcore_qwen35.data.cache import cache_root, digest_of
-from mcore_qwen35.data.corpus import Corpus, open_corpus
+from mcore_qwen35.data.corpus import EARLIER_READINGS, Corpus, open_corpus
 from mcore_qwen35.data.gpt_samples import GPTSamples
 from mcore_qwen35.data.indexed import open_indexed
 from mcore_qwen35.data.readers.locations import AbsentError, Location, locate
@@ -41,6 +43,7 @@ class Datasets:
     summary: list[str]  # lines for the console
     has_images: bool
     trains_on_images: bool
+    corpora: tuple[Corpus, ...]  # those of `train`
 
 
 Corpora = dict[str, Corpus]  # by name
@@ -48,12 +51,16 @@ Corpora = dict[str, Corpus]  # by name
 
 def open_datasets(run: Run, resumed_digest: str | None = None) -> Datasets:
     """A run that began with an earlier release's tokens, and has the digest of those, goes on with them."""
-    if resumed_digest and (earlier := arrange(run, *open_corpora(run, as_first_read=True))).digest == resumed_digest:
-        return earlier
+    if resumed_digest and run.defaults < CURRENT_DEFAULTS:
+        # A cache folder that runs share may hold both readings.
+        for readings in permutations(EARLIER_READINGS):
+            earlier = arrange(run, *open_corpora(run, readings))
+            if earlier.digest == resumed_digest:
+                return earlier
     return arrange(run, *open_corpora(run))
 
 
-def open_corpora(run: Run, as_first_read: bool = False, workers: int = 1) -> tuple[Corpora, Corpora]:
+def open_corpora(run: Run, earlier_readings: Sequence[int] = (), workers: int = 1) -> tuple[Corpora, Corpora]:
     """Returns the sources of data.train and data.valid, whole. All are found before any is read."""
     data = run.config.data
     if data.train is None and run.config.train.train_iters != 0:
@@ -67,7 +74,7 @@ def open_corpora(run: Run, as_first_read: bool = False, workers: int = 1) -> tup
         {
             name: open_indexed(run, location)
             if location.kind == "indexed"
-            else open_corpus(run, location, as_first_read, workers)
+            else open_corpus(run, location, earlier_readings, workers)
             for name, location in zip(_names(locations), locations, strict=True)
         }
         for locations in found
@@ -78,7 +85,9 @@ def open_corpora(run: Run, as_first_read: bool = False, workers: int = 1) -> tup
 def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     data = run.config.data
     if data.split:
-        parts = {name: split_corpus(corpus, data.split) for name, corpus in train.items()}
+        # A run that an earlier release began keeps its boundary.
+        keeps_rows_whole = run.defaults == CURRENT_DEFAULTS
+        parts = {name: split_corpus(corpus, data.split, keeps_rows_whole) for name, corpus in train.items()}
         train = {name: part for name, (part, _) in parts.items()}
         valid = {name: part for name, (_, part) in parts.items() if part}
     if len(valid) == 1:
@@ -102,10 +111,10 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     if data.valid:
         summary += [f"warning: {path} is in both data.train and data.valid" for path in _in_both(train, valid)[:3]]
     in_train, in_valid = (any(corpus.images for corpus in corpora.values()) for corpora in (train, valid))
-    images = in_train or in_valid, in_train
+    contents = (in_train or in_valid, in_train, tuple(train.values()))
     if len(sources) < 2:
         only = sources[0] if sources else None
-        return Datasets(only, sampled, only.corpus.digest if only else None, summary, *images)
+        return Datasets(only, sampled, only.corpus.digest if only else None, summary, *contents)
     blend = Blend(sources, [source.corpus.location.source.weight or source.size for source in sources])
     total = sum(source.size for source in sources)
     shares = (
@@ -116,7 +125,7 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     digest = digest_of(
         [(source.corpus.digest, str(share)) for source, share in zip(sources, blend.shares, strict=True)]
     )
-    return Datasets(blend, sampled, digest, summary, *images)
+    return Datasets(blend, sampled, digest, summary, *contents)
 
 
 def _in_both(train: Corpora, valid: Corpora) -> list[Path]:

@@ -1,13 +1,13 @@
 """Turns rows into tokens and labels, a bounded batch at a time."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from mcore_qwen35.config.data_section import DataSection
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.chat.conversations import Conversation
 from mcore_qwen35.data.chat.template import Rendered, Renderer
@@ -16,31 +16,50 @@ from mcore_qwen35.data.images.patches import place_images
 from mcore_qwen35.data.images.rows import IMAGE_TOKEN
 from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.readers.notes import Notes
-from mcore_qwen35.data.rows import IGNORE, Text, Tokens, check_vocabulary
+from mcore_qwen35.data.rows import Text
+from mcore_qwen35.data.token_rows import IGNORE, Tokens, check_vocabulary
+from mcore_qwen35.data.truncation import Overflow, fitted, too_long
 from mcore_qwen35.data.workers import batches
-from mcore_qwen35.errors import UserError
 
 Piece = tuple[Tokens, bool]  # and whether it ends its document
+
+
+@dataclass
+class Encoded:
+    pieces: list[Piece] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
+    overflow: Overflow = field(default_factory=Overflow)
 
 
 class Encoder:
     """What it makes of a batch depends on no other, so any process may take any batch."""
 
     def __init__(self, run: Run, location: Location, kind: type) -> None:
-        self.run, self.location, self.kind, folder = run, location, kind, run.tokenizer_folder()
+        self.run = run
+        self.location = location
+        self.kind = kind
+        folder = run.tokenizer_folder()
         self.template = chat_template(run.config.data.chat_template, folder) if kind is Conversation else ""
         self.tokenizer: Any = None if kind is Tokens else load_tokenizer(folder)
         if self.tokenizer is not None:
             self.tokenizer([""])  # This hands its settings to the backend, and turns padding and truncation off.
         self.ending = end_of_document(self.tokenizer) if kind is Text else []
 
-    def __call__(self, batch: list[Any]) -> tuple[list[Piece], Notes]:
-        run, notes = self.run, Notes()
+    def __call__(self, batch: list[Any]) -> Encoded:
         if self.kind is Text:
-            return list(self._texts(batch)), notes
-        rows: Any = (row.parse(self.location, run.architecture.vocab_size) for row in batch)
-        placed = place_images(rows if self.kind is Tokens else self._conversations(rows, notes), run, IGNORE)
-        return list(_fit(placed, run.config.data, notes, keep_unsupervised=self.kind is Tokens)), notes
+            return Encoded(list(self._texts(batch)))
+        encoded = Encoded()
+        rows: Iterable[Tokens]
+        if self.kind is Tokens:
+            vocab_size = self.run.architecture.vocab_size
+            rows = (document for row in batch for document in row.documents(self.location, vocab_size))
+        else:
+            rows = self._conversations((row.conversation(self.location) for row in batch), encoded)
+        placed = place_images(rows, self.run, IGNORE)
+        data = self.run.config.data
+        kept = fitted(placed, data, encoded.notes, encoded.overflow, keep_unsupervised=self.kind is Tokens)
+        encoded.pieces = [(row, True) for row in kept]
+        return encoded
 
     def _texts(self, rows: list[Text]) -> Iterator[Piece]:
         for row, encoding in zip(rows, self._tokenise(rows), strict=True):
@@ -52,11 +71,11 @@ class Encoder:
             tokens = self._checked(ids, row.where)
             yield Tokens(row.where, tokens, tokens), row.ends_document
 
-    def _conversations(self, rows: Iterable[Conversation], notes: Notes) -> Iterator[Tokens]:
+    def _conversations(self, rows: Iterable[Conversation], encoded: Encoded) -> Iterator[Tokens]:
         """A sample is tokenised whole, as when it is served. Its labels follow from where each token's text lies."""
-        renderer = Renderer(self.tokenizer, self.template, self.run.config.data, notes)
+        renderer = Renderer(self.tokenizer, self.template, self.run.config.data, encoded.notes)
         # A conversation may give a sample for each of its turns, which are then many times its own size.
-        rendered = (self._shortened(sample) for row in rows for sample in renderer.samples(row))
+        rendered = (self._shortened(sample, encoded.overflow) for row in rows for sample in renderer.samples(row))
         for samples in batches(rendered, lambda sample: len(sample.text)):
             for sample, encoding in zip(samples, self._tokenise(samples), strict=True):
                 tokens = self._checked(encoding.ids, sample.where)
@@ -66,14 +85,21 @@ class Encoder:
                 labels, is_weighted = np.where(weights > 0, tokens, IGNORE), any(span[2] != 1 for span in sample.spans)
                 yield Tokens(sample.where, tokens, labels, sample.files, weights=weights if is_weighted else None)
 
-    def _shortened(self, sample: Rendered) -> Rendered:
+    def _shortened(self, sample: Rendered, overflow: Overflow) -> Rendered:
         """Leaves more than a sequence of it, so that `data.too_long` still applies."""
         data = self.run.config.data
-        if len(text := leading_part(self.tokenizer, sample.text, data.seq_length)) == len(sample.text):
+        text = leading_part(self.tokenizer, sample.text, data.seq_length)
+        if len(text) == len(sample.text):
             return sample
         if data.too_long == "error":
-            raise _too_long(sample.where, f"{len(sample.text):,} characters", data)
-        return replace(sample, text=text, files=sample.files[: text.count(IMAGE_TOKEN)])
+            raise too_long(sample.where, f"{len(sample.text):,} characters", data)
+        shortened = replace(sample, text=text, files=sample.files[: text.count(IMAGE_TOKEN)])
+        tokens_per_character = len(self._tokenise([shortened])[0]) / len(text)
+        characters = sum(end - max(start, len(text)) for start, end, _ in sample.spans if end > len(text))
+        overflow.count_untokenised(
+            math.ceil(characters * tokens_per_character), math.ceil(len(sample.text) * tokens_per_character)
+        )
+        return shortened
 
     def _tokenise(self, rows: Sequence[Text | Rendered]) -> Any:
         """It goes to the backend, since calling the tokenizer would make Python objects of every token's offsets."""
@@ -92,31 +118,3 @@ def _tokens_of(encoding: Any, text: str, start: int, end: int) -> slice:
     stop = bisect_left(tokens, end, first, key=lambda token: offsets(token)[0])
     begins, ends = offsets(stop - 1) if stop > first else (end, end)
     return slice(first, stop - (text[begins:end].isspace() and bool(text[end:ends].strip())))
-
-
-def _too_long(where: str, size: str, data: DataSection, hint: str = "") -> UserError:
-    return UserError(
-        f"{where}: {size} are more than data.seq_length ({data.seq_length}). "
-        f"Raise that, or set data.too_long to truncate or drop{hint}."
-    )
-
-
-def _fit(rows: Iterable[Tokens], data: DataSection, notes: Notes, keep_unsupervised: bool) -> Iterator[Piece]:
-    for row in rows:
-        limit = data.seq_length
-        if len(row.ids) > limit:
-            scale = " (data.image_max_pixels makes images shorter)" * bool(row.images)
-            if data.too_long == "error":
-                raise _too_long(row.where, f"{len(row.ids)} tokens", data, scale)
-            fate = "dropped" if data.too_long == "drop" else "truncated"
-            notes.add(f"rows past {limit} tokens {fate}{scale}", row.where)
-            if data.too_long == "drop":
-                continue
-            # An image is never cut.
-            limit = min([limit, *(image.start for image in row.images if image.end > limit)])
-        if len(row.ids) and (row.labels[1:limit] == IGNORE).all():
-            notes.add(f"rows with nothing supervised{'' if keep_unsupervised else ' dropped'}", row.where)
-            if not keep_unsupervised:
-                continue
-        images = tuple(image for image in row.images if image.end <= limit)
-        yield replace(row.select(slice(limit)), files=(), images=images), True

@@ -10,8 +10,8 @@ import numpy as np
 from mcore_qwen35.data.cache import cached
 from mcore_qwen35.data.checksums import Checker
 from mcore_qwen35.data.corpus import Corpus
-from mcore_qwen35.data.rows import IGNORE
 from mcore_qwen35.data.samples import Batch
+from mcore_qwen35.data.token_rows import IGNORE
 
 # A smaller source's indices take no time to build, and it may repeat for thousands of epochs.
 _CACHED_FROM_TOKENS = 2**26

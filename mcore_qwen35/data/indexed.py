@@ -17,7 +17,7 @@ from mcore_qwen35.data.cache import cache_root, cached
 from mcore_qwen35.data.corpus import Corpus
 from mcore_qwen35.data.provenance import Provenance
 from mcore_qwen35.data.readers.locations import Location
-from mcore_qwen35.data.rows import check_vocabulary
+from mcore_qwen35.data.token_rows import check_vocabulary
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.runtime.files import private_partial
 from mcore_qwen35.runtime.privacy import keep_as_private

@@ -8,7 +8,7 @@ from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.chat.tokenizer import has_tokenizer, load_tokenizer
 from mcore_qwen35.data.corpus import Corpus
 from mcore_qwen35.data.images.rows import IMAGE_TOKEN
-from mcore_qwen35.data.rows import IGNORE
+from mcore_qwen35.data.token_rows import IGNORE
 
 OPEN, CLOSE = "⟦", "⟧"
 _IMAGE = re.compile(f"(?:{re.escape(IMAGE_TOKEN)}){{2,}}")

@@ -23,6 +23,14 @@ class Provenance:
     files: list[str]
     rows: np.ndarray | None = None  # A .bin has none, nor has a cache that an earlier release made.
 
+    def first_of_row(self, document: int) -> int:
+        """Returns the first document that came from the same row as this one."""
+        if self.rows is None or document >= len(self.rows):
+            return document
+        while document > 0 and (self.rows[document - 1] == self.rows[document]).all():
+            document -= 1
+        return document
+
     def name(self, start: int, length: int) -> str:
         """Names the row that these tokens are from."""
         document = int(self.bounds.searchsorted(start, side="right")) - 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from mcore_qwen35.data.corpus import Corpus
 from mcore_qwen35.data.images.patches import Image
-from mcore_qwen35.data.rows import IGNORE
+from mcore_qwen35.data.token_rows import IGNORE
 
 _OPEN_PACKS = 16
 

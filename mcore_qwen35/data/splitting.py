@@ -6,18 +6,24 @@ import numpy as np
 
 from mcore_qwen35.data.cache import digest_of
 from mcore_qwen35.data.corpus import Corpus
-from mcore_qwen35.data.rows import IGNORE
+from mcore_qwen35.data.token_rows import IGNORE
 from mcore_qwen35.errors import UserError
 
 _BLOCK = 2**20
 
 
-def split_corpus(corpus: Corpus, split: str) -> tuple[Corpus, Corpus | None]:
-    """Splits at the documents where Megatron does. A text that is one document is split by its tokens."""
+def split_corpus(corpus: Corpus, split: str, keeps_rows_whole: bool) -> tuple[Corpus, Corpus | None]:
+    """Splits at the documents where Megatron does. A text that is one document is split by its tokens.
+
+    With `keeps_rows_whole`, the documents of one row, such as a conversation's turns, all fall on one side.
+    """
     shares = np.array([*map(float, split.split(",")), 0.0])
     by_tokens = corpus.is_text and len(corpus.bounds) == 2
     count = corpus.size if by_tokens else len(corpus.bounds) - 1
     middle, last = (round(float(edge) * count) for edge in np.cumsum(shares / shares.sum())[:2])
+    if keeps_rows_whole and not by_tokens:
+        middle = corpus.provenance.first_of_row(middle)
+        last = corpus.provenance.first_of_row(last)
 
     def part(start: int, end: int, use: str, notes: list[str]) -> Corpus:
         bounds = np.array([start, end]) if by_tokens else corpus.bounds[start : end + 1]

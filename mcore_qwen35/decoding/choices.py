@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mcore_qwen35.data.readers.columns import structured
+from mcore_qwen35.data.readers.values import structured
 from mcore_qwen35.decoding.answers import LETTERS
 from mcore_qwen35.errors import UserError
 

@@ -6,13 +6,16 @@ from functools import partial
 from typing import Any
 
 from mcore_qwen35.config.data_section import Source
-from mcore_qwen35.data.chat.conversations import Conversation, read_conversation
-from mcore_qwen35.data.images.rows import count_placeholders
-from mcore_qwen35.data.readers.columns import IMAGES, fold, is_blank
+from mcore_qwen35.data.chat.conversations import Conversation, count_images, read_conversation
+from mcore_qwen35.data.chat.masks import Passage
+from mcore_qwen35.data.dialects import COLUMNS, IMAGES, fold
+from mcore_qwen35.data.readers.columns import without_ignored
 from mcore_qwen35.data.readers.locations import Location
 from mcore_qwen35.data.readers.notes import Notes
 from mcore_qwen35.data.readers.streams import Record, checked_text
-from mcore_qwen35.data.rows import Text, Tokens, beside, read_parts, token_row
+from mcore_qwen35.data.readers.values import is_blank
+from mcore_qwen35.data.rows import Text, beside, read_parts
+from mcore_qwen35.data.token_rows import Tokens, read_documents
 from mcore_qwen35.decoding.answers import LETTERS, reference
 from mcore_qwen35.decoding.choices import Choices
 from mcore_qwen35.errors import UserError
@@ -20,20 +23,21 @@ from mcore_qwen35.errors import UserError
 # The first that a row has is its prompt.
 _ASKING = {
     "input_ids": ("input_ids",),
-    "messages": ("messages", "conversations", "conversation"),
+    "messages": COLUMNS["messages"],
     "prompt": ("prompt", "question", "instruction", "query", "problem", "input"),
     "text": ("text",),
 }
 _OTHERS = {
-    "input": ("input", "context"),
-    "system": ("system", "system_prompt"),
+    "input": COLUMNS["input"],
+    "system": COLUMNS["system"],
+    "tools": COLUMNS["tools"],
     "response": ("answer", "answerkey", "ground_truth", "target", "label", "solution"),
     **IMAGES,
     "choices": ("choices", "options"),
     **{letter: (letter.lower(),) for letter in LETTERS[:10]},  # a column for each choice
-    **{name: (name,) for name in ("tools", "history", "chat_template_kwargs", "attention_mask")},
+    **{name: (name,) for name in ("history", "chat_template_kwargs", "attention_mask", *COLUMNS["variable"])},
 }
-_OF_A_CHAT = {"system", "tools", "history", "chat_template_kwargs"}
+_OF_A_CHAT = {"system", "tools", "history", "chat_template_kwargs", *COLUMNS["variable"]}
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,11 @@ def read_prompt_rows(
         raise UserError(f"{location}: prompts are rows with no `weight` or `format`. Name their parts under `columns`.")
     for number, part in enumerate(read_parts(location, partial(_asks, source), notes)):
         for where, row in _records(part):
-            parts = {
-                name: held for name, held in _parts(row, source, where, notes).items() if images or name not in IMAGES
-            }
+            parts = _parts(without_ignored(row, source), source, where, notes)
+            if not images:
+                parts.pop("images", None)
             found = _prompt_row(parts, where, vocab_size, suffix)
-            yield replace(found, asked=beside(found.asked, location, number)) if found.asked.files else found
+            yield replace(found, asked=beside(found.asked, location, number))
 
 
 def _records(items: Iterable[Record | Text]) -> Iterator[Record]:
@@ -112,24 +116,25 @@ def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int, suffix: str)
     if "input_ids" in parts:
         if suffix:
             raise UserError(f"{where}: input_ids are taken as they are, so generate.prompt_suffix can't be added.")
-        tokens = token_row(
-            {name: parts[name] for name in ("input_ids", "attention_mask", *IMAGES) if name in parts}, where, vocab_size
-        )
-        return PromptRow(tokens, None, answer, unscorable)
+        read = {name: parts[name] for name in ("input_ids", "attention_mask", *IMAGES) if name in parts}
+        documents = read_documents(read, where, vocab_size)
+        if len(documents) != 1:
+            raise UserError(f"{where}: the row's `attention_mask` packs several documents. Give each prompt a row.")
+        return PromptRow(documents[0], None, answer, unscorable)
     written = parts.get("prompt", parts.get("text"))
     chat = read_conversation(parts | {"prompt": written, "response": ""}, where)
     messages = list(chat.messages)
     # A row of training data ends with the reply that is now asked for.
-    while messages and messages[-1]["role"] == "assistant":
-        reply = messages.pop()["content"]
+    while messages and messages[-1].is_assistants:
+        reply = messages.pop().content.text
         answer = answer or (reference(reply) if given is None and "####" in reply else None)
-    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
+    if not any(message.content.text.strip() for message in messages if message.role != "system"):
         raise UserError(f"{where}: the prompt is empty.")
-    messages[-1] = messages[-1] | {"content": messages[-1]["content"] + added}
+    messages[-1] = replace(messages[-1], content=messages[-1].content + Passage.of(added, 0))
     is_text = "messages" not in parts and not isinstance(written, list) and len(messages) == 1
-    text = (
-        checked_text(messages[0]["content"], where, "the prompt") if is_text and not parts.keys() & _OF_A_CHAT else None
-    )
+    text = None
+    if is_text and not parts.keys() & _OF_A_CHAT:
+        text = checked_text(messages[0].content.text, where, "the prompt")
     return PromptRow(
-        replace(chat, messages=messages, files=chat.files[: count_placeholders(messages)]), text, answer, unscorable
+        replace(chat, messages=messages, files=chat.files[: count_images(messages)]), text, answer, unscorable
     )

@@ -15,7 +15,7 @@ from mcore_qwen35.data.chat.tokenizer import NoTemplateError, chat_template, has
 from mcore_qwen35.data.images.patches import Image, place_images
 from mcore_qwen35.data.readers.locations import Location, locate
 from mcore_qwen35.data.readers.notes import Notes
-from mcore_qwen35.data.rows import IGNORE, Tokens, check_vocabulary
+from mcore_qwen35.data.token_rows import IGNORE, Tokens, check_vocabulary
 from mcore_qwen35.decoding.prompt_rows import PromptRow, read_prompt_rows
 from mcore_qwen35.errors import UserError
 

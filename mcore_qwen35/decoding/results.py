@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mcore_qwen35.data.rows import IGNORE
+from mcore_qwen35.data.token_rows import IGNORE
 from mcore_qwen35.decoding.answers import predicted
 from mcore_qwen35.decoding.prompts import Prompts
 from mcore_qwen35.decoding.scheduler import Generation

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.data.datasets import Sequences
-from mcore_qwen35.data.rows import IGNORE
+from mcore_qwen35.data.token_rows import IGNORE
 from mcore_qwen35.planning import auto
 from mcore_qwen35.planning.costs.workload import Rows
 from mcore_qwen35.profiling.profile import profile

@@ -55,7 +55,7 @@ HELLO = [say("user", "Hi"), say("assistant", "Hello")]
 @pytest.mark.parametrize(
     ("messages", "keys", "expected"),
     [
-        (REASONED, {}, {5: f"{OPENING}«犬.]»{ENDING}"}),
+        (REASONED, {"supervised_turns": "all"}, {5: f"{OPENING}«犬.]»{ENDING}"}),
         (REASONED, {"supervised_turns": "last"}, {5: f"{OPENING}犬.]{ENDING}"}),
         (
             [*REASONED, say("user", "Bye")],
@@ -142,7 +142,7 @@ def test_each_way_to_write_tool_calls_gives_the_same_sample(chat, template):
 
 
 def test_reasoning_that_the_template_drops_is_reported(chat, template):
-    for turns, reported in (("all", True), ("each", False)):
+    for turns, reported in (("all", True), ("each", False), ("auto", False)):
         summary = chat({"messages": REASONED}, chat_template=template, supervised_turns=turns).summary[0]
         assert ("1 rows with reasoning that the template leaves out" in summary) == reported
 
@@ -261,7 +261,7 @@ def test_template_whose_replies_are_in_doubt_is_refused(chat, tmp_path, text, co
 def test_long_and_unsupervised_rows_are_counted_and_located(chat):
     cut, unreached = [HELLO[0], say("assistant", "x" * 50)], [say("user", "x" * 50), HELLO[1]]
     rows = [{"messages": messages} for messages in (HELLO, HELLO[:1], cut, unreached)]
-    made = chat(*rows, seq_length=32)
+    made = chat(*rows, seq_length=32, too_long="truncate")
     assert [len(tokens) < 32 for tokens, _ in documents(made.train)] == [True, False]
     assert "2 rows with nothing supervised dropped" in made.summary[0] and "chat.jsonl, line 2)" in made.summary[0]
     assert "2 rows past 32 tokens truncated" in made.summary[0] and "chat.jsonl, line 3)" in made.summary[0]

@@ -111,7 +111,7 @@ def test_each_epoch_holds_every_row_once_in_a_new_seeded_order(samples, packing)
 
 def test_rows_that_are_too_long_are_counted(samples):
     rows = [{"input_ids": [1, 2]}, {"input_ids": list(range(30))}]
-    truncated, dropped = samples(rows), samples(None, too_long="drop")
+    truncated, dropped = samples(rows, too_long="truncate"), samples(None, too_long="drop")
     assert (documents(truncated)[1], documents(dropped)) == (list(range(24)), [[1, 2]])
     assert (
         "1 rows past 24 tokens truncated" in truncated.corpus.describe()

@@ -172,7 +172,7 @@ def test_each_turns_sample_has_the_images_so_far(read):
 
 def test_truncation_never_cuts_an_image_and_packing_moves_it(read):
     rows = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, PAD, 5, 6, PAD, 7], "images": ["b.png", "a.png"]}]
-    samples, images = read(*rows, seq_length=8, packing=True)
+    samples, images = read(*rows, seq_length=8, packing=True, too_long="truncate")
     assert samples[1] == ([4, PAD, PAD, 5, 6], [4, -100, -100, 5, 6])
     assert [image[:2] for image in images] == [(4, (2, 1))]
 
@@ -202,11 +202,11 @@ def test_an_image_that_changes_after_the_cache_is_made_is_named(read, tmp_path):
         (with_part(image="floats.tif"), "holds floats"),
         (with_part(image="integers.tif"), "32-bit integers"),
         (with_part(image="file://[a.png"), "is no file"),
-        (with_part(image="iVBORw0KGgoAAAANSUhEUg"), "bare base64"),
-        (asking("<video>", videos=["a.mp4"]), "take no video"),
+        (with_part(image="iVBORw0KGgoAAAANSUhEUg"), "is no file"),
+        (asking("<video>", videos=["a.mp4"]), "`videos`"),
         (
             {"messages": [{"role": "user", "content": "<image>", "images": ["a.png", "b.png"]}]},
-            "a message has 2 images",
+            "message 1 has 2 images",
         ),
         (with_part(image="heavy.png"), "larger than the limit of 256 MiB"),
         (with_part(image=7), "must be given by its path"),

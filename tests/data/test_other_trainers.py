@@ -81,22 +81,10 @@ def test_a_call_gives_the_tokens_of_openais_form(chat, tokenizer, template, repl
 @pytest.mark.parametrize(
     ("messages", "words"),
     [
-        ([HELLO[0], CALLING | {"tool_calls": [call("add", {"b": None})]}], "null arguments in a tool call, kept"),
-        ([HELLO[0], say("assistant", "First. <think>Hm.</think> Then.")], "text of a reply that the template leaves"),
         ([HELLO[0], HELLO[1] | {"score": 3}], "`score` in a message, which is not read"),
-        ([say("user", [part("Hi", cache_control={})]), HELLO[1]], "`cache_control`"),
-        ([HELLO[0], CALLING | {"tool_calls": [ADD | {"argz": {"a": 1}}]}], "`argz`"),
-        ([HELLO[0], HELLO[1] | {"value": "Other", "name": "x"}], "`value`"),
+        ([say("user", [part("Hi", language="en")]), HELLO[1]], "`language`"),
+        ([HELLO[0], CALLING | {"tool_calls": [ADD | {"status": "done"}]}], "`status`"),
         ([HELLO[0], HELLO[1] | {"name": "x"}], "`name`"),
-        ([HELLO[0], say("assistant", [part("Hi", reasoning_content="Hm.")])], "`reasoning_content`"),
-        ([HELLO[0] | {"reasoning": "Hm."}, HELLO[1]], "reasoning or a call of the user"),
-        ([say("user", [part("Hi", train=True)]), HELLO[1]], "a mark to learn a user message"),
-        (
-            [HELLO[0], say("assistant", "A <think>b</think> c", loss=0), *HELLO],
-            "text of a reply that the template leaves",
-        ),
-        ([HELLO[0] | {"train": True}, HELLO[1]], "a mark to learn a user message"),
-        ([HELLO[0], CALLING | {"thinking": "Other."}], "a second, different reasoning"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -109,12 +97,12 @@ def test_what_is_not_used_is_counted(chat, template, messages, words):
     [
         (HELLO[1] | {"lossMask": 0}, "`lossMask` looks like a mask"),
         (say("assistant", [part("a", token_weights=[1])]), "`token_weights` looks like a mask"),
-        (CALLING | {"tool_calls": [ADD | {"loss": False}]}, "`loss` looks like a mask"),
+        (CALLING | {"tool_calls": [ADD | {"mask": 0}]}, "`mask` looks like a mask"),
         (HELLO[1] | {"loss_scale": -0.5}, "`loss_scale` must be a number from 0"),
         (HELLO[1] | {"train_detail": [{"begin_offset": 0, "end_offset": 2, "mask": 0}]}, "`mask` looks like a mask"),
         (HELLO[1] | {"weight": 0.5, "loss_scale": 0.25}, "two different weights"),
         (HELLO[1] | {"weight": "nan"}, "`weight` must be a number from 0"),
-        (say("assistant", [part("a", weight=0.5)]), "Weigh the message"),
+        (say("assistant", [part("a", train=True)], loss=False), "Remove one mark"),
         (HELLO[1] | {"train_detail": spans((2, 9, True))}, "within the content's 5 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -138,7 +126,7 @@ def test_in_generated_conversations_each_word_is_learnt_or_context_as_it_is_mark
             marks = [generator.random() < 0.6 for _ in range(3)]
             flag = {generator.choice(["loss", "training", "step_loss_mask", "loss_scale"]): int(kept)}
             added = {"name": "f", generator.choice(["args", "arguments", "parameters"]): {"a": word(kept)}}
-            reply = say("assistant", [part(word(kept and mark), train=mark) for mark in marks], **flag)
+            reply = say("assistant", [part(word(kept and mark), train=kept and mark) for mark in marks], **flag)
             messages += [say("user", word(False)), reply, say("tool_call", json.dumps(added), **flag)]
         rows.append({"messages": messages})
         expected.append(learnt)
@@ -172,11 +160,11 @@ def test_a_masked_word_is_not_learnt_for_the_space_before_it(chat, marked):
     assert "«What is the» weather«?" in marked(chat({"messages": [HELLO[0], reply]}).train)[0]
 
 
-def test_in_generated_conversations_no_word_disappears_without_a_count(chat, marked, template):
-    """A word is put in a random field of a random message, part or call, under templates that drop different things."""
+def test_in_generated_conversations_no_word_disappears_without_a_count_or_a_refusal(chat, marked, template):
+    """A word is put in a random field of a random message, part or call."""
     generator = random.Random(0)
     names = ["content", "value", "text", "reasoning_content", "thinking", "name", "arguments", "args", "input", "note"]
-    for own in [template, None] * 30:
+    for _ in range(60):
         asked, said, called = say("user", [part("Hi")]), say("assistant", [part("So.")]), {"name": "f"}
         reply = said | {"tool_calls": [{"function": called}]}
         messages = [asked, reply, *HELLO * generator.randrange(2)]
@@ -185,9 +173,12 @@ def test_in_generated_conversations_no_word_disappears_without_a_count(chat, mar
         )
         name = generator.choice(names)
         holder[name] = {"7319": 1} if name in ("arguments", "args", "input") else "7319"
-        data = chat({"messages": messages}, chat_template=own)
-        counted = data.summary[0].count("1 rows with") > (own is None and "7319" not in str(reply["tool_calls"]))
-        assert "7319" in marked(data.train)[0] or counted, messages
+        try:
+            data = chat({"messages": messages}, chat_template=template, supervised_turns="all")
+        except UserError as refusal:
+            assert f"`{name}`" in str(refusal) or "only the assistant" in str(refusal), messages
+        else:
+            assert "7319" in marked(data.train)[0] or "1 rows with" in data.summary[0], messages
 
 
 @pytest.mark.parametrize("text", ["body\nfirst\nsecond\nText\nmore\n", "id,body,note\n1,a,\n2,b,\nx,Text,\n4,d,\n"])

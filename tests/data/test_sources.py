@@ -48,8 +48,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_every_kind_of_file_gives_the_same_samples(data, marked, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(json_records, "_BLOCK_CHARACTERS", 3)
+def test_every_kind_of_file_gives_the_same_samples(data, marked, tmp_path, name):
     assert marked(data(train=write(tmp_path / name, SAVED[name])).train) == EXPECTED
 
 
@@ -112,8 +111,8 @@ BROKEN = {
     "comma.json": ('[\n{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 4: not valid JSON"),
     "inner.json": ('[\n{"text": "a"},\n{\n"text" "b"}\n]', "line 4: not valid JSON"),
     "cut.json": ('[{"text": "a"},\n', "line 2: not valid JSON"),
-    "strings.json": ('[\n"a"]', "line 2: each row must be one JSON object"),
-    "long.json": ('[{"text": "a"},\n{"text": "' + "b" * 300, "line 2: the row is longer than the limit"),
+    "strings.json": ('[{"text": "a"},\n"a"]', "row 2: each row must be one JSON object"),
+    "long.json": ('[{"text": "a"},\n{"text": "' + "b" * 3000 + '"}]', "past the limit"),
     "long.jsonl": ('{"text": "a"}\n{"text": "' + "b" * 300 + '"}', "line 2: the row is longer than the limit"),
     "ragged.csv": ('question,answer\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells and the header names 2"),
     "quote.csv": ('question,answer\na,b\nc,"d\ne,f\n', "line 3: not valid CSV"),
@@ -135,6 +134,7 @@ BROKEN = {
 @pytest.mark.parametrize("name", BROKEN)
 def test_broken_file_is_named_with_its_line(data, tmp_path, monkeypatch, name):
     monkeypatch.setattr(streams, "MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr(json_records, "MAX_WHOLE_CHARACTERS", 2000)
     with pytest.raises(UserError, match=f"{name}.*{BROKEN[name][1]}"):
         data(train=write(tmp_path / name, BROKEN[name][0]))
 

@@ -25,7 +25,9 @@ def conversations(count):
 def prepare(model, folder, path, workers):
     shutil.rmtree(folder / "out", ignore_errors=True)
     return command(
-        "prepare", data_run(model, folder, train=str(path), seq_length=128), arguments=["--workers", workers]
+        "prepare",
+        data_run(model, folder, train=str(path), seq_length=128, too_long="truncate"),
+        arguments=["--workers", workers],
     )
 
 
@@ -53,7 +55,14 @@ def test_exports_are_served_with_the_template_that_was_trained_on(chat_model, mo
 
     (template := tmp_path / "own.jinja").write_text("Ünique " + CHATML)
     path = write_rows(tmp_path / "a.jsonl", [{"messages": HELLO}])
-    run = data_run(model_folder(vocab_size=400), tmp_path, train=str(path), seq_length=48, chat_template=str(template))
+    run = data_run(
+        model_folder(vocab_size=400),
+        tmp_path,
+        train=str(path),
+        seq_length=48,
+        too_long="truncate",
+        chat_template=str(template),
+    )
     own = {
         "model": {"tokenizer": str(chat_model)},
         "train": {"train_iters": 1, "global_batch_size": 1, "trainable": "lora"},

@@ -1,7 +1,6 @@
 """Reads an image as a person sees it, however it was saved. Nothing is fetched."""
 
 import base64
-import binascii
 import io
 import re
 import warnings
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+from urllib.request import DataHandler, Request
 
 import numpy as np
 
@@ -18,7 +18,6 @@ MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 * 2**20
 MAX_ASPECT_RATIO = 200  # the processor's
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM")
-_BASE64_STARTS = ("iVBORw0KGgo", "/9j/4", "/9j/2")  # of a PNG and a JPEG
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
@@ -38,15 +37,13 @@ class ImageFile:
             return self
         if (written := written.strip()).startswith("data:"):
             try:
-                return ImageFile(self.where, base64.b64decode(written.partition(";base64,")[2]))
-            except (binascii.Error, ValueError):
+                return ImageFile(self.where, DataHandler().data_open(Request(written)).read())
+            except ValueError:
                 raise UserError(f"{self.where}: an image's data: URL is not valid base64.") from None
         if written.startswith("file://"):
             written = unquote(re.sub("^file://(localhost(?=/))?", "", written))
         elif _URL.match(written):
             raise self.fault("is a URL, and nothing is fetched. Download it, and give its path.")
-        elif written.startswith(_BASE64_STARTS):
-            raise UserError(f"{self.where}: an image is given as bare base64. Put `data:image/png;base64,` before it.")
         folders = [image_dir] if image_dir else [*filter(None, [self.beside]), Path()]
         try:
             for name in (written, written.replace("\\", "/")):

@@ -19,7 +19,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.sources.image_processor import pixel_bounds, processor_config
 
 if TYPE_CHECKING:
-    from mcore_qwen35.data.rows import Tokens
+    from mcore_qwen35.data.token_rows import Tokens
 
 _READERS, _ROWS_AHEAD = 8, 32
 

@@ -4,29 +4,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mcore_qwen35.data.dialects import SPELLINGS
 from mcore_qwen35.data.readers.locations import HUB, Location
 from mcore_qwen35.data.readers.streams import Record
+from mcore_qwen35.data.readers.values import without_nulls
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.sources.hub import download_once
 
 _BATCH_ROWS = 256
+_ARGUMENTS = set(SPELLINGS["call"]["arguments"]) - set(SPELLINGS["tool"]["parameters"])
 
 
-def parquet_records(path: Path, key: str) -> Iterator[Record]:
+def parquet_records(path: Path, key: str, keeps_null_arguments: bool) -> Iterator[Record]:
     import pyarrow
     from pyarrow import parquet
 
     try:
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
-            yield from _numbered(
-                str(path), (row for rows in batches for row in rows.to_pylist(maps_as_pydicts="strict"))
-            )
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            yield from _numbered(str(path), rows, keeps_null_arguments)
     except (OSError, KeyError, UnicodeError, pyarrow.ArrowException) as error:
         raise UserError(f"{key}: can't read {path} as Parquet: {_first_line(error)}") from None
 
 
-def dataset_records(location: Location) -> Iterator[Record]:
+def dataset_records(location: Location, keeps_null_arguments: bool) -> Iterator[Record]:
     try:
         import datasets
     except ImportError:
@@ -34,7 +36,7 @@ def dataset_records(location: Location) -> Iterator[Record]:
 
     loaded = _split_from_hub(location) if location.source.path.startswith(HUB) else _load_split(location)
     _leave_undecoded(loaded.info.features, (datasets.Image, datasets.Audio, datasets.Video))
-    yield from _numbered(location.source.path, iter(loaded.with_format(None)))
+    yield from _numbered(location.source.path, iter(loaded.with_format(None)), keeps_null_arguments)
 
 
 def _split_from_hub(location: Location) -> Any:
@@ -88,18 +90,11 @@ def _leave_undecoded(feature: Any, media: tuple[type, ...]) -> None:
         _leave_undecoded(feature.feature, media)
 
 
-def _numbered(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[Record]:
+def _numbered(name: str, rows: Iterator[dict[str, Any]], keeps_null_arguments: bool) -> Iterator[Record]:
+    """Arrow gives every object of a column the fields of all, so a null field is read as absent."""
+    kept = _ARGUMENTS if keeps_null_arguments else ()
     for number, row in enumerate(rows, start=1):
-        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object of a column the fields of all, so one tool call would get another's arguments."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(held) for name, held in value.items() if held is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int):
-        return [_without_nulls(held) for held in value]
-    return value
+        yield f"{name}, row {number}", {column: without_nulls(value, kept) for column, value in row.items()}
 
 
 def _first_line(error: Exception) -> str:

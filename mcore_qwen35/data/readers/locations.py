@@ -34,6 +34,8 @@ class Location:
             for stat in [path.stat()]
         ]
         reading = self.source.model_dump(exclude={"path", "weight", "name"})
+        if not self.source.ignore_columns:  # Caches that earlier releases made are named without the key.
+            del reading["ignore_columns"]
         return [stamps or self.source.path, reading, self.split if self.kind == "dataset" else None]
 
     @property
@@ -49,7 +51,8 @@ def locate(key: str, source: Source) -> Location:
             f"{location} is no Hugging Face dataset, so it has no `subset` or `split`. "
             "To hold out a share of it, set data.split."
         )
-    if location.kind == "indexed" and (source.format != "auto" or source.columns.model_dump(exclude_none=True)):
+    names_columns = source.columns.model_dump(exclude_none=True) or source.ignore_columns
+    if location.kind == "indexed" and (source.format != "auto" or names_columns):
         raise UserError(f"{location} holds only tokens, so it has no `format` or `columns`.")
     return location
 

@@ -16,9 +16,7 @@ Record = tuple[str, dict[str, Any]]  # where a row is, and its columns
 
 
 def _open(path: Path, errors: str) -> TextIO:
-    with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    return decoded(gzip.open(path) if compressed else path.open("rb"), errors)
+    return decoded(gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb"), errors)
 
 
 @contextlib.contextmanager

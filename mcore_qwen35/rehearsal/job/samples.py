@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mcore_qwen35.config.run import Run
-from mcore_qwen35.data.rows import IGNORE
 from mcore_qwen35.data.samples import Batch
+from mcore_qwen35.data.token_rows import IGNORE
 from mcore_qwen35.planning.costs.tower import largest_image
 from mcore_qwen35.planning.costs.workload import Rows
 
