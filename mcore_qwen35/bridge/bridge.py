@@ -49,7 +49,7 @@ from mcore_qwen35.pipeline.replicas import finalize_model_grads, replica_groups,
 from mcore_qwen35.runtime.console import progress_bar
 from mcore_qwen35.runtime.progress import note_progress
 from mcore_qwen35.sources.checkpoints import Origin
-from mcore_qwen35.sources.models import ModelSource, copy_tokenizer, locate_model
+from mcore_qwen35.sources.models import ModelSource, copy_adapters_files, locate_model
 from mcore_qwen35.vision.inputs import Image, with_images
 from mcore_qwen35.vision.tower import tower_shapes
 from mcore_qwen35.weights.live import LiveWeights
@@ -290,7 +290,7 @@ class Bridge:
             with replacing(Path(path), Provenance(iteration=0, run=self._run_id), if_taken) as folder:
                 write_model(plan, merged, dtypes.__getitem__, self.source.folder, folder, progress_bar)
                 if self.source.adapter:
-                    copy_tokenizer(self.source.adapter, folder)
+                    copy_adapters_files(self.source.adapter, folder)
 
         with contextlib.closing(self._first_weights()) as first:
             live.on_first_rank(write)

@@ -130,6 +130,10 @@ class StandaloneDrafter(Drafter):
     def new_config(cls, settings: Any, model: Architecture, text_config: dict[str, Any]) -> dict[str, Any]:
         """Returns the config.json of a new drafter."""
 
+    @classmethod
+    def check_published(cls, config: dict[str, Any], where: str) -> None:
+        """Refuses a config.json from elsewhere that asks for more than this drafter computes."""
+
     @abstractmethod
     def work(self, sequences: float, tokens: float, supervised: float) -> DraftWork:
         """Returns its work for a micro-batch of so many sequences, tokens and supervised tokens."""

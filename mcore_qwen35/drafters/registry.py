@@ -34,7 +34,15 @@ def open_drafter(name: str, key: str, model: Architecture) -> StandaloneDrafter:
     """Opens a drafter of whichever kind its config names. The first kind says what is wrong with any other config."""
     config, kinds = read_json_object(drafter_folder(name, key) / "config.json", key), list(STANDALONE.values())
     kind = next((kind for kind in kinds if config.get("architectures") == [kind.architecture]), kinds[0])
-    return kind(config, kind.settings_type(path=name), model, f"{key} ({name}): ")
+    return _published(kind, config, kind.settings_type(path=name), model, f"{key} ({name}): ")
+
+
+def _published(
+    kind: type[StandaloneDrafter], config: dict[str, Any], settings: DrafterSettings, model: Architecture, where: str
+) -> StandaloneDrafter:
+    drafter = kind(config, settings, model, where)
+    kind.check_published(config, where)
+    return drafter
 
 
 def saved_drafter(checkpoint: Checkpoint | None, name: str | None, model: Architecture) -> StandaloneDrafter | None:
@@ -58,4 +66,4 @@ def drafter_to_train(
     if saved and (config := saved.drafter_config(name)) and saved.manifest.config[name]["path"] == settings.path:
         return kind(config, settings, model, f"{saved.folder}: ")
     config = read_json_object(drafter_folder(settings.path, key) / "config.json", key)
-    return kind(config, settings, model, f"{key} ({settings.path}): ")
+    return _published(kind, config, settings, model, f"{key} ({settings.path}): ")

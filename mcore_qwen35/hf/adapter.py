@@ -11,7 +11,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.hf.quantised import PLAIN_DTYPES, Weight
 from mcore_qwen35.hf.table import MTP_PREFIX
-from mcore_qwen35.hf.tensor_files import StoredTensor, read_header
+from mcore_qwen35.hf.tensor_files import StoredTensor, read_header, usual_name
 from mcore_qwen35.sources.adapters import ADAPTER_HEAD, ADAPTER_WEIGHTS, MERGE_ADVICE, read_adapter_config
 
 _FACTOR = re.compile(r"(.+?)(?:\.base_layer)*\.lora_(embedding_)?([AB])(?:\.weight)?")
@@ -20,7 +20,7 @@ _ONE_EXPERT = re.compile(r"(.+\.experts)\.([0-9]+)\.(gate|up|down)_proj\.weight"
 
 def plain_name(name: str) -> str:
     """An adapter may have been trained on the text model alone, or on the class that has the vision tower too."""
-    return name.removeprefix("base_model.model.").removeprefix("model.").removeprefix("language_model.")
+    return usual_name(name.removeprefix("base_model.model.")).removeprefix("model.").removeprefix("language_model.")
 
 
 @dataclass(frozen=True)

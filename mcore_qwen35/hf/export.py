@@ -12,7 +12,7 @@ import torch
 from mcore_qwen35.architecture.language_model import Architecture, read_architecture, text_config
 from mcore_qwen35.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.hf.boxes import Box, Source
-from mcore_qwen35.hf.export_config import exclude_head, export_config
+from mcore_qwen35.hf.export_config import exclude_head, export_config, export_prefix
 from mcore_qwen35.hf.export_journal import Journal
 from mcore_qwen35.hf.export_tasks import CarriedBlock, LinkedFile, Part, Task, split_into_tasks, trained_blocks
 from mcore_qwen35.hf.export_workers import running
@@ -20,7 +20,7 @@ from mcore_qwen35.hf.folder import HEAD, exported_name, tower_prefix
 from mcore_qwen35.hf.origin import naming_of, origin_tensors, origin_weights, part_of
 from mcore_qwen35.hf.quantised import Weight
 from mcore_qwen35.hf.table import MTP_PREFIX, Entry, RowRange, Shapes, hugging_face_shapes, weight_table, whole_entries
-from mcore_qwen35.hf.tensor_files import StoredTensor
+from mcore_qwen35.hf.tensor_files import StoredTensor, read_header
 from mcore_qwen35.hf.tensor_writer import Planned, create_shard, shard_name, split_into_shards, write_index
 from mcore_qwen35.layout.placement import EMBEDDING
 from mcore_qwen35.runtime.console import note
@@ -57,7 +57,10 @@ class ExportPlan:
         model = self.model = read_architecture(config, "the checkpoint's config")
         self.config, self.origin = config, origin
         self.trained = trained_entries(model, origin, has_mtp, tower or {})
-        self.keeps_quantisation = origin.quantised and trunk_is_the_origins and has_mtp
+        self.prefix = export_prefix(config, origin, [*hugging_face_shapes(self.trained), *origin.others])
+        # A quantisation config names modules, in patterns that can't be renamed with the tensors.
+        keeps_names = self.prefix == origin.prefix
+        self.keeps_quantisation = origin.quantised and trunk_is_the_origins and has_mtp and keeps_names
         self.carried: dict[str, Weight] = {}  # the origin's, which the run didn't hold
         self.untouched: dict[str, StoredTensor] = {}  # the origin's, byte for byte
         self.linked: list[dict[str, StoredTensor]] = []  # its files that hold only such tensors
@@ -76,13 +79,19 @@ class ExportPlan:
             dtype = "bfloat16" if self.keeps_quantisation else origin.other_dtypes.get(name, origin.dtype)
             self.written[name] = Planned(getattr(torch, dtype), shape)
 
+    def final_name(self, name: str) -> str:
+        """Returns the name that a planned tensor has in the export's files."""
+        if name.startswith(self.origin.prefix) and part_of(name) == "trunk":
+            return self.prefix + name.removeprefix(self.origin.prefix)
+        return name
+
     def _pass_trunk_through(self, stored: dict[str, StoredTensor]) -> None:
         by_file: dict[Path, dict[str, StoredTensor]] = {}
         for name, tensor in stored.items():
             by_file.setdefault(tensor.path, {})[name] = tensor
-        for tensors in by_file.values():
+        for path, tensors in by_file.items():
             trunk = {exported_name(name): tensor for name, tensor in tensors.items() if not name.startswith(MTP_PREFIX)}
-            if trunk.keys() == tensors.keys():
+            if trunk.keys() == read_header(path).keys():
                 self.linked.append(tensors)
             else:
                 self.untouched |= trunk
@@ -129,7 +138,7 @@ def write_model(
         for task in ended:
             note_progress()
             advance(task.num_bytes)
-    write_index(folder, targets)
+    write_index(folder, {plan.final_name(name): target for name, target in targets.items()})
     _write_side_files(plan, side_files, targets, folder)
 
 
@@ -143,7 +152,9 @@ def _create_shards(plan: ExportPlan, folder: Path) -> dict[str, StoredTensor]:
         for name, tensor in tensors.items():
             targets[name] = StoredTensor(path, tensor.start, tensor.dtype, tensor.shape)
     for number, shard in enumerate(shards, start=len(plan.linked)):
-        targets |= create_shard(folder / shard_name(number, count), shard)
+        named = {plan.final_name(name): tensor for name, tensor in shard.items()}
+        created = create_shard(folder / shard_name(number, count), named)
+        targets |= {name: created[plan.final_name(name)] for name in shard}
     return targets
 
 

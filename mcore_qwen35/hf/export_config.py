@@ -6,17 +6,33 @@ from typing import Any
 
 from mcore_qwen35.architecture.language_model import text_config
 from mcore_qwen35.hf.folder import VISION_PREFIXES
-from mcore_qwen35.hf.table import MTP_PREFIX
+from mcore_qwen35.hf.table import FLAT_PREFIX, MTP_PREFIX, WRAPPED_PREFIX
+from mcore_qwen35.hf.tensor_files import NAMED_WEIGHTS
 from mcore_qwen35.sources.checkpoints import Origin
 
 _EXCLUSION_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
+def _is_written_as_text_only(source: dict[str, Any], origin: Origin, names: Collection[str]) -> bool:
+    if any(name.startswith(VISION_PREFIXES) for name in names):
+        return False
+    return not origin.folder or ("text_config" in source and origin.prefix == FLAT_PREFIX)
+
+
+def export_prefix(source: dict[str, Any], origin: Origin, names: Collection[str]) -> str:
+    """Returns the prefix that engines expect of the language model's tensors, given the export's config.
+
+    transformers loads either prefix under either config, and so saves models in which the two disagree.
+    """
+    is_wrapped = "text_config" in source and not _is_written_as_text_only(source, origin, names)
+    return WRAPPED_PREFIX if is_wrapped else FLAT_PREFIX
+
+
 def export_config(
     source: dict[str, Any], origin: Origin, names: Collection[str], keeps_quantisation: bool
 ) -> dict[str, Any]:
-    has_tower = any(name.startswith(VISION_PREFIXES) for name in names)
-    config = copy.deepcopy(source if origin.folder or has_tower else _text_only(source))
+    config = copy.deepcopy(_text_only(source) if _is_written_as_text_only(source, origin, names) else source)
+    config.pop(NAMED_WEIGHTS, None)
     text = text_config(config)
     # Qwen3-Next ships its head with no key for it.
     if config["model_type"] != "qwen3_next":
@@ -34,13 +50,16 @@ def export_config(
 
 
 def _text_only(source: dict[str, Any]) -> dict[str, Any]:
-    """Returns the config of a model trained from scratch on text. vLLM fails on a text model with M-RoPE keys."""
+    """Returns the config of the language model alone. vLLM fails on a text model with M-RoPE keys."""
     config = dict(text_config(source))
     if "text_config" in source:
         moe = "moe" in source["model_type"]
         config["model_type"] = "qwen3_5_moe_text" if moe else "qwen3_5_text"
         config["architectures"] = ["Qwen3_5MoeForCausalLM" if moe else "Qwen3_5ForCausalLM"]
         config["tie_word_embeddings"] = source.get("tie_word_embeddings", config.get("tie_word_embeddings", False))
+        for key in ("quantization_config", "dtype", "torch_dtype"):
+            if key in source:
+                config.setdefault(key, source[key])
     for key in ("rope_parameters", "rope_scaling"):
         if config.get(key):
             config[key] = {name: value for name, value in config[key].items() if not name.startswith("mrope")}

@@ -12,6 +12,8 @@ from mcore_qwen35.hf.boxes import Box
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
 
 MTP_PREFIX = "mtp."  # in both namings
+FLAT_PREFIX = "model."  # of the language model's tensors
+WRAPPED_PREFIX = "model.language_model."  # the same, under a config that has `text_config`
 
 
 class RowRange(NamedTuple):
@@ -61,10 +63,10 @@ class Naming:
     @classmethod
     def of_tensors(cls, names: Collection[str]) -> "Naming":
         """Releases of one model type differ in these, so the tensors' names decide."""
-        wrapped = any(name.startswith("model.language_model.") for name in names)
+        wrapped = any(name.startswith(WRAPPED_PREFIX) for name in names)
         fused = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
         return cls(
-            "model.language_model." if wrapped else "model.",
+            WRAPPED_PREFIX if wrapped else FLAT_PREFIX,
             frozenset(name.partition("mlp.experts.")[0] for name in names if name.endswith(fused)),
             any(".in_proj_qkvz." in name for name in names),
         )
@@ -73,8 +75,8 @@ class Naming:
     def of_config(cls, config: dict[str, Any], num_layers: int, vision: bool = False) -> "Naming":
         """Returns the naming, with the experts as the first releases of the config's type have them."""
         if config["model_type"] == "qwen3_next":
-            return cls("model.", frozenset(), True)
-        prefix = "model.language_model." if vision else "model."
+            return cls(FLAT_PREFIX, frozenset(), True)
+        prefix = WRAPPED_PREFIX if vision else FLAT_PREFIX
         return cls(prefix, frozenset(f"{prefix}layers.{index}." for index in range(num_layers)), False)
 
 

@@ -6,6 +6,7 @@ that maps the file, and with its `pread` backend each slice took 0.6 s.
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from mcore_qwen35.sources.text_files import read_json_object
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+NAMED_WEIGHTS = "transformers_weights"  # a key of config.json
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")
+_MODEL_PREFIXES = re.compile(r"model\.(model\.|language_model\.)*")
 
 DTYPES = {
     "F64": torch.float64,
@@ -73,32 +77,72 @@ class StoredTensor:
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Reads only the headers, and checks each against its file's size and against the index."""
-    if not (folder / INDEX).exists():
-        if (folder / "model.safetensors").exists():
-            return read_header(folder / "model.safetensors")
-        if any(folder.glob("*.safetensors")):
-            raise UserError(f"{folder} has safetensors shards but no {INDEX}. Fetch the index too.")
-        pickles = (
-            " Its PyTorch pickles are never opened: convert them to safetensors." if any(folder.glob("*.bin")) else ""
-        )
-        raise UserError(
-            f"{folder} holds no model.safetensors.{pickles} To start from random weights, set model.init: random."
-        )
-    index = read_json_object(folder / INDEX, "model.path").get("weight_map")
-    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-        raise UserError(f"{folder / INDEX} has no weight_map from tensors to files.")
+    """Returns the tensors that transformers would load, by their usual names. It reads only the files' headers."""
+    entry = _entry_file(folder)
+    stored = _read_shards(entry) if entry.name.endswith(".json") else read_header(entry)
+    tensors = {}
+    for name, tensor in stored.items():
+        usual = usual_name(name)
+        if usual in tensors:
+            raise UserError(f"{folder} holds the tensor {usual} twice, once as {name}. Remove one.")
+        tensors[usual] = tensor
+    return tensors
+
+
+def usual_name(name: str) -> str:
+    """Some releases of transformers, and wrappers such as torch.compile's, save a tensor with extra prefixes."""
+    name = _WRAPPERS.sub("", name)
+    prefixes = _MODEL_PREFIXES.match(name)
+    if not prefixes:
+        return name
+    prefix = "model.language_model." if "language_model" in prefixes[0] else "model."
+    return prefix + name[prefixes.end() :]
+
+
+def _entry_file(folder: Path) -> Path:
+    """Returns the one file of weights, or their index. Saving over an older model leaves that one's files behind."""
+    config = folder / "config.json"
+    named = read_json_object(config, "model.path").get(NAMED_WEIGHTS) if config.is_file() else None
+    if named:
+        return _inside(folder, str(named), config)
+    only_file = folder / "model.safetensors"
+    index = folder / INDEX
+    # An index that lists model.safetensors belongs to it, and may add a file for the MTP head.
+    if index.exists() and (not only_file.exists() or only_file.name in _weight_map(index).values()):
+        return index
+    if only_file.exists():
+        return only_file
+    if any(folder.glob("*.safetensors")):
+        raise UserError(f"{folder} has safetensors shards but no {INDEX}. Fetch the index too.")
+    pickles = " Its PyTorch pickles are never opened: convert them to safetensors." if any(folder.glob("*.bin")) else ""
+    raise UserError(
+        f"{folder} holds no model.safetensors.{pickles} To start from random weights, set model.init: random."
+    )
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    files = read_json_object(index, "model.path").get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise UserError(f"{index} has no weight_map from tensors to files.")
+    return files
+
+
+def _inside(folder: Path, name: str, named_in: Path) -> Path:
+    """It goes by the spelling, not the target: the Hub's cache makes every file a link to somewhere else."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise UserError(f"{named_in} names {name}, which is outside its folder.")
+    return folder / name
+
+
+def _read_shards(index: Path) -> dict[str, StoredTensor]:
+    files = _weight_map(index)
     tensors: dict[str, StoredTensor] = {}
-    for file in sorted(set(index.values())):
-        # By its spelling, not its target: the Hub's cache makes every file a link to somewhere else.
-        if Path(file).is_absolute() or ".." in Path(file).parts:
-            raise UserError(f"{folder / INDEX} names {file}, which is outside its folder.")
+    for file in sorted(set(files.values())):
+        held = read_header(_inside(index.parent, file, index))
         # As in transformers, a tensor that the index leaves out is loaded all the same.
-        tensors |= {
-            name: tensor for name, tensor in read_header(folder / file).items() if index.get(name, file) == file
-        }
-    for name in index.keys() - tensors.keys():
-        raise UserError(f"The tensor {name} is missing from {folder / index[name]}, where {INDEX} puts it.")
+        tensors |= {name: tensor for name, tensor in held.items() if files.get(name, file) == file}
+    for name in files.keys() - tensors.keys():
+        raise UserError(f"The tensor {name} is missing from {index.parent / files[name]}, where {index.name} puts it.")
     return tensors
 
 

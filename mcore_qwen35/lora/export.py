@@ -23,7 +23,7 @@ from mcore_qwen35.lora.table import Adapted, Merged
 from mcore_qwen35.runtime.console import note
 from mcore_qwen35.sources.adapters import ADAPTER_CONFIG, ADAPTER_HEAD, ADAPTER_ROPE, ADAPTER_WEIGHTS
 from mcore_qwen35.sources.checkpoints import Checkpoint
-from mcore_qwen35.sources.models import copy_tokenizer
+from mcore_qwen35.sources.models import copy_adapters_files
 from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
 from mcore_qwen35.weights.unrounded import Unrounded
 
@@ -67,7 +67,7 @@ def export_adapter(
         for name, factor in (named for layer in layers for named in _factors(layer, merged)):
             write_box(targets[name], Box.whole(factor.shape), finite(factor, name, checkpoint.folder))
         (folder / ADAPTER_CONFIG).write_text(json.dumps(_peft_config(checkpoint, layers), indent=2) + "\n")
-        copy_tokenizer(checkpoint.model_folder, folder)
+        copy_adapters_files(checkpoint.model_folder, folder)
         if model.yarn:
             (folder / ADAPTER_ROPE).write_text(json.dumps(rope_of(text_config(checkpoint.model_config())), indent=2))
             note(f"The adapter was trained with YaRN. Give its base the rotary settings in {ADAPTER_ROPE} to serve it.")

@@ -86,8 +86,7 @@ def locate_model(name: str, output_dir: Path | None = None, key: str = "model.pa
     if path.is_file():
         return ModelSource("config", name, read_json_object(path, key), path.parent)
     adapter = path if (path / ADAPTER_CONFIG).is_file() else None
-    # A trainer may put the base's config beside an adapter, without its weights.
-    if (path / "config.json").is_file() and (not adapter or any(path.glob("model*.safetensors"))):
+    if (path / "config.json").is_file() and (not adapter or _holds_a_base(path)):
         return ModelSource("folder", name, read_json_object(path / "config.json", key), path, adapter=adapter)
     if not path.is_dir() and name.lower() in PRESETS:
         return ModelSource("preset", name, copy.deepcopy(RELEASES[PRESETS[name.lower()]]), None)
@@ -110,9 +109,14 @@ def locate_model(name: str, output_dir: Path | None = None, key: str = "model.pa
     adapter = (
         fetch(name, key, (ADAPTER_WEIGHTS, ADAPTER_HEAD, ADAPTER_ROPE)) if (folder / ADAPTER_CONFIG).is_file() else None
     )
-    if adapter and not (folder / "config.json").is_file():
+    if adapter and not ((folder / "config.json").is_file() and _holds_a_base(fetch(name, key, _WEIGHT_FILES))):
         return _over_its_base(adapter, name, key)
     return ModelSource("hub", name, read_json_object(folder / "config.json", key), folder, adapter=adapter)
+
+
+def _holds_a_base(adapter: Path) -> bool:
+    """A trainer may put the base's config beside an adapter, without its weights."""
+    return any(adapter.glob("model*.safetensors"))
 
 
 def _over_its_base(adapter: Path, name: str, key: str) -> ModelSource:
@@ -133,8 +137,9 @@ def _over_its_base(adapter: Path, name: str, key: str) -> ModelSource:
     return source.with_rope_scaling(rope if rope_type(rope) == "yarn" else None)
 
 
-def copy_tokenizer(source: Path, destination: Path) -> None:
-    for name in TOKENIZER_FILES:
+def copy_adapters_files(source: Path, destination: Path) -> None:
+    """Copies the side files that go with an adapter, since its training may have changed them."""
+    for name in (*TOKENIZER_FILES, "generation_config.json"):
         if (source / name).is_file():
             shutil.copyfile(source / name, destination / name)
 

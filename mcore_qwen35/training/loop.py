@@ -57,7 +57,7 @@ def train(
 ) -> int:
     """Returns the exit status. `settle` chooses for the keys that are still `auto`, once the ranks have met."""
     settings = megatron_settings(run, device.type)
-    start = find_start(run, settings.transformer, resumed)
+    start = find_start(run, settings.transformer, resumed, data.corpora)
     if run.config.output.export:
         drafter = run.standalone
         read = Path(drafter.settings.path).expanduser() if drafter and drafter.settings.path else None

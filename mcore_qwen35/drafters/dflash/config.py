@@ -23,6 +23,29 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1.0,),
     "use_swa": (False,),
 }
+# These keys are checked only in a config from elsewhere, so that a checkpoint which holds one still opens.
+_ONLY_IN_PUBLISHED: dict[str, tuple[Any, ...]] = {
+    # With either, the anchor's own slot predicts the next token, so every slot's target moves by one.
+    "sample_from_anchor": (False,),
+    "query_zero_predicts_next": (False,),
+    "use_aux_hidden_state": (True,),
+    "mlp_bias": (False,),
+    "attention_sink_bias": (False,),
+}
+_READ_AT_EITHER_LEVEL = ("target_layer_ids", "block_size", "mask_token_id", "num_target_layers", "draft_vocab_size")
+_READ_BY_THE_LAYERS = (
+    *("hidden_act", "rms_norm_eps", "rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers", "is_causal", "vocab_size"),
+    *("dflash_config", "quantization_config"),
+)
+# They describe the file, or how the drafter was trained or is run. So does any key that begins with an underscore.
+_WITHOUT_EFFECT = (
+    *("auto_map", "dtype", "torch_dtype", "transformers_version", "transformers_weights", "name_or_path"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "use_cache", "attn_implementation"),
+    *("initializer_range", "attention_dropout", "num_anchors", "loss_decay_gamma", "pretraining_tp"),
+    *("id2label", "label2id", "return_dict", "output_attentions", "output_hidden_states", "chunk_size_feed_forward"),
+    *("is_encoder_decoder", "problem_type", "tokenizer_class"),
+)
 
 
 class DFlashConfig(BaseModel):
@@ -99,6 +122,23 @@ def read_config(config: dict[str, Any], model: Architecture, where: str) -> DFla
             f"({drafter.num_key_value_heads}), and head_dim ({drafter.head_dim}) must be even."
         )
     return drafter
+
+
+def refuse_unknown_keys(config: dict[str, Any], where: str) -> None:
+    """Successors of DFlash reuse its format, with new keys that change the computation."""
+    own = config["dflash_config"]
+    known = {*_ONLY, *_ONLY_IN_PUBLISHED, *_READ_AT_EITHER_LEVEL, *_WITHOUT_EFFECT, *_LAYER_KEYS}
+    levels = [(config, "", known.union(_READ_BY_THE_LAYERS)), (own, "dflash_config.", known | {"causal"})]
+    for level, prefix, read in levels:
+        given = {name: value for name, value in level.items() if value is not None}
+        require_values(given, _ONLY_IN_PUBLISHED | {"draft_vocab_size": (config["vocab_size"],)}, where + prefix)
+        for name, value in given.items():
+            repeats_top_level = level is own and config.get(name) == value
+            if not (name in read or name.startswith("_") or repeats_top_level):
+                raise UserError(
+                    f"{where}{prefix}{name} is {repr(value)[:40]}. That key is not known here, and may change what the "
+                    "drafter computes. If it doesn't, remove it from a copy of config.json."
+                )
 
 
 def _default_layers(count: int) -> list[int]:

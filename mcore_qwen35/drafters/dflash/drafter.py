@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mcore_qwen35.architecture.language_model import Architecture
-from mcore_qwen35.drafters.dflash.config import ARCHITECTURE, new_config, read_config
+from mcore_qwen35.drafters.dflash.config import ARCHITECTURE, new_config, read_config, refuse_unknown_keys
 from mcore_qwen35.drafters.dflash.settings import DflashSection
 from mcore_qwen35.drafters.protocol import DraftWork, Proposer, StandaloneDrafter
 
@@ -38,6 +38,10 @@ class DFlashDrafter(StandaloneDrafter):
     @classmethod
     def new_config(cls, settings: DflashSection, model: Architecture, text_config: dict[str, Any]) -> dict[str, Any]:
         return new_config(settings, model, text_config)
+
+    @classmethod
+    def check_published(cls, config: dict[str, Any], where: str) -> None:
+        refuse_unknown_keys(config, where)
 
     def build(self, chunk: Any) -> nn.Module:
         from mcore_qwen35.drafters.dflash.module import DFlash

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.bridge.initial import InitialWeights, pretrained_weights, random_weights, with_tower
 from mcore_qwen35.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, unmeant_change
 from mcore_qwen35.config.run import Run
+from mcore_qwen35.data.chat.stop_token import GENERATION_CONFIG, supervised_end_of_turn, with_stop_token
 from mcore_qwen35.data.chat.tokenizer import with_chat_template
+from mcore_qwen35.data.corpus import Corpus
 from mcore_qwen35.drafters.files import stored_drafter
 from mcore_qwen35.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.drafters.registry import saved_drafter
@@ -42,9 +44,9 @@ class Start:
         return self.resumed and self.resumed.manifest.id, self.parent_id, self.weights.origin.fingerprints
 
 
-def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None) -> Start:
+def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None, corpora: Sequence[Corpus]) -> Start:
     if resumed:
-        files = _model_files(resumed.model_config(), resumed.model_folder, run)
+        files = _model_files(resumed.model_config(), resumed.model_folder, run, corpora)
         weights = saved_weights(run, resumed, _same_origin(run, resumed))
         manifest = resumed.manifest
         if not manifest.has_optimizer and 0 < manifest.iteration < run.train_iters:
@@ -54,17 +56,24 @@ def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None) 
     steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
     parent = run.source.checkpoint
     weights = initial_weights(run, config.init_method_std, config.embedding_init_method_std, note)
-    files = _model_files(run.source.config, run.source.folder, run)
+    files = _model_files(run.source.config, run.source.folder, run, corpora)
     return Start(weights, files, steps, parent_id=parent.manifest.id if parent else None)
 
 
-def _model_files(config: dict[str, object], folder: Path | None, run: Run) -> dict[str, bytes]:
+def _model_files(
+    config: dict[str, object], folder: Path | None, run: Run, corpora: Sequence[Corpus]
+) -> dict[str, bytes]:
     places = dict.fromkeys(SIDE_FILES, folder)
     if run.config.model.tokenizer or run.source.adapter:
         places |= dict.fromkeys(TOKENIZER_FILES, run.tokenizer_folder())
+    if run.source.adapter and (run.source.adapter / GENERATION_CONFIG).is_file():
+        places[GENERATION_CONFIG] = run.source.adapter
     files = {name: (place / name).read_bytes() for name, place in places.items() if place and (place / name).is_file()}
     if run.config.data.chat_template:
         files = with_chat_template(files, run.config.data.chat_template)
+    end_of_turn = None if run.placement.frozen_trunk else supervised_end_of_turn(corpora, run.tokenizer_folder())
+    if end_of_turn is not None:
+        files = with_stop_token(files, config, end_of_turn)
     if run.vision and PROCESSOR_FILE not in files:
         files[PROCESSOR_FILE] = json.dumps(processor_config(run.vision, folder, run.tokenizer_folder())).encode()
     return files | {"config.json": json.dumps(config, indent=2).encode()}
