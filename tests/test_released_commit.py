@@ -86,21 +86,43 @@ def test_its_checkpoint_and_token_cache_resume_to_the_same_losses(release, store
             assert ours[name] == (None if value is None else pytest.approx(value, rel=1e-4)), name
 
 
-def test_a_run_on_conversations_that_it_misread_goes_on_with_its_tokens_and_a_new_run_does_not(release, base, tmp_path):
-    if not release.name.startswith("5831950"):
-        pytest.skip("later releases read this mask")
-    said = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    rows = write_rows(tmp_path / "chat.jsonl", [{"messages": [said[0], said[1] | {"step_loss_mask": 0}, *said]}])
-    model = write_checkpoint(tmp_path / "model", config := text_config(vocab_size=300), random_tensors(config))
-    data = {"train": str(rows), "valid": None, "seq_length": 64, "cache_dir": str(tmp_path / "cache")}
-    own = {"model": {"path": str(write_tokenizer(model, ["a b"], 300, CHATML))}, "data": data}
-    document = merged(base(), own, {"train": {"train_iters": 1, "global_batch_size": 1}}, into(tmp_path / "old"))
+def train_with_release(release, document):
     (release / "chat.yaml").write_text(yaml.safe_dump(document))
     subprocess.run([sys.executable, "-c", _TRAIN_EACH, "chat.yaml"], cwd=release, capture_output=True, check=True)
-    assert "as an earlier release read it" in command("train", document, {"train": {"train_iters": 2}}).succeeded().out
+
+
+def chat_document(base, folder, rows, template):
+    config = text_config(vocab_size=300)
+    model = write_tokenizer(write_checkpoint(folder / "model", config, random_tensors(config)), ["a b"], 300, template)
+    path = write_rows(folder / "chat.jsonl", rows)
+    data = {"train": str(path), "valid": None, "seq_length": 96, "cache_dir": str(folder / "cache")}
+    own = {"model": {"path": str(model)}, "data": data, "train": {"train_iters": 1, "global_batch_size": 1}}
+    return merged(base(), own, into(folder / "old"))
+
+
+SAID = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+def test_a_run_on_conversations_that_it_misread_goes_on_with_its_tokens_and_a_new_run_does_not(release, base, tmp_path):
+    document = chat_document(base, tmp_path, [{"messages": SAID, "weight": 0}, {"messages": SAID}], CHATML)
+    document = merged(document, {"data": {"packing": True}})
+    train_with_release(release, document)
     command("train", document, into(tmp_path / "new")).succeeded()
+    assert "as an earlier release read it" in command("train", document, {"train": {"train_iters": 2}}).succeeded().out
     counts = [row["supervised_tokens"] for name in ("old", "new") for row in read_metrics(tmp_path / name)]
     assert counts == [4, 4, 2]  # "b" and the end of its turn, once or twice
+
+
+def test_its_defaults_give_a_run_the_same_tokens_though_the_cache_is_gone(release, base, tmp_path, shared_data):
+    """Today's defaults would split the first row, drop the second's null, and refuse to cut the third."""
+    thought = SAID[1] | {"reasoning_content": "c"}
+    calling = SAID[1] | {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"x": None}}}]}
+    conversations = [[SAID[0], thought] * 2, [SAID[0], calling], [SAID[0], SAID[1] | {"content": "b " * 200}]]
+    template = (shared_data / "templates" / "qwen3_5_think.jinja").read_text()
+    document = chat_document(base, tmp_path, [{"messages": messages} for messages in conversations], template)
+    train_with_release(release, document)
+    shutil.rmtree(tmp_path / "cache")
+    assert "at iteration 1 of 2" in command("train", document, {"train": {"train_iters": 2}}).succeeded().out
 
 
 def test_its_yaml_files_and_public_names_still_work(release):

@@ -274,7 +274,7 @@ def test_other_model_or_data_is_refused_but_the_same_ones_may_move(short, stoppe
 def test_checkpoint_of_a_later_format_is_refused_not_passed_over(short, stopped):
     manifest = checkpoint_folders(stopped)[2] / "checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
-    command("train", short(), into(stopped)).assert_refused("format version 99")
+    command("train", short(), into(stopped), ranks=1).assert_refused("format version 99")
 
 
 def test_going_back_inside_the_same_folder_is_refused(short, stopped):
