@@ -85,13 +85,23 @@ def _join(work: Workload, on_gpu: bool) -> Bytes:
     return Bytes(3 * work.state_bytes, 0)
 
 
+def _block_logits(work: Workload, rows: float, on_gpu: bool) -> float:
+    columns = work.model.vocab_size // work.tp
+    return min(rows, max(1, _BLOCK_LOGITS[on_gpu] // columns // 128) * 128) * columns
+
+
+def logit_block_bytes(work: Workload, rows: float) -> float:
+    """Returns the bytes of the logits that a GPU's fused loss holds at a time, for so many rows in all."""
+    return _block_logits(work, rows, on_gpu=True) * work.itemsize
+
+
 def loss_bytes(work: Workload, terms: int, taught: bool, table_gradients: int, on_gpu: bool) -> Bytes:
     """The fused loss keeps its gradients in place of the logits. The projection's goes into an fp32 `main_grad`."""
     table_gradients *= not work.fp32_gradients
-    size, columns = work.itemsize, work.model.vocab_size // work.tp
+    size = work.itemsize
     rows = terms * work.tokens * work.rows.supervised
     states = rows * work.model.hidden_size * size
-    block = min(rows, max(1, _BLOCK_LOGITS[on_gpu] // columns // 128) * 128) * columns
+    block = _block_logits(work, rows, on_gpu)
     # The GPU's kernel works in place, and the CPU's on copies in fp32.
     logits = block * (size * (1 + taught) if on_gpu else size + (4 if size < 4 else 0) + 8 * taught)
     narrowed = work.table_size * size if table_gradients and size < 4 else 0

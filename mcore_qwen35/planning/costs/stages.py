@@ -8,7 +8,7 @@ from mcore_qwen35.architecture.vision import tower_size
 from mcore_qwen35.config.run import Run
 from mcore_qwen35.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.layout import Layout, Placement, StagePlan
-from mcore_qwen35.planning.costs.activations import module_bytes
+from mcore_qwen35.planning.costs.activations import logit_block_bytes, module_bytes
 from mcore_qwen35.planning.costs.options import read_options
 from mcore_qwen35.planning.costs.parts import Cost, Costs, Part, in_turn, recomputed
 from mcore_qwen35.planning.costs.shapes import MIXERS, MTP_BLOCKS, Block, projection_flops
@@ -153,7 +153,8 @@ class Pricing:
         flops, rows, kept = drafter.work(work.micro_batch / work.cp, work.tokens, projected)
         forward = own * flops * lm_loss.forward / (projected / work.tp * projection_flops(work.model))
         loss = (2 + (drafter.loss != "cross_entropy")) * lm_loss.forward * rows / projected
-        return Cost(forward, 2 * forward + loss, own * kept * work.itemsize, lm_loss.workspace)
+        teacher = 0 if drafter.loss == "cross_entropy" else logit_block_bytes(work, rows)
+        return Cost(forward, 2 * forward + loss, own * kept * work.itemsize, lm_loss.workspace + teacher)
 
     def _decoder(self, layers: range, whole_model: bool = False) -> list[Cost]:
         options, work = self.options, self.costs.work
