@@ -7,9 +7,9 @@ from statistics import fmean, stdev
 from typing import Any
 
 from benchmarks.small_target import NEW_TOKENS, decoded, small_target, write_prompts
-from tests.support.commands import command, into, read_metrics
-from tests.support.scenarios import merged
-from tests.support.tiny import write_rows
+from harness.commands import command, into, read_metrics
+from harness.scenarios import merged
+from harness.tiny import write_rows
 
 LOSSES, RATES, SEEDS, ITERATIONS = ("cross_entropy", "kl", "tv"), (1e-3, 3e-3, 1e-2, 3e-2), (1, 2, 3), 300
 DECODINGS = {

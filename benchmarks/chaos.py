@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mcore_qwen35.sources.checkpoints import newest_checkpoint
-from tests.support import tiny
-from tests.support.commands import command, into, read_metrics, read_safetensors, started_command
-from tests.support.compare import relative_error
-from tests.support.scenarios import parallel
+from harness import tiny
+from harness.commands import command, into, read_metrics, read_safetensors, started_command
+from harness.compare import relative_error
+from harness.scenarios import parallel
+from mcore_qwen35.weights.sources.checkpoints import newest_checkpoint
 
 LAYOUTS = (
     parallel("Etttt|mL"),
@@ -34,8 +34,9 @@ PHASES = ("step", "save", "export")
 
 def die_in(phase: str, call: int, victim: int, delay: float) -> None:
     """The rank dies a while after it has entered the phase for the `call`-th time, and at the latest as it leaves."""
-    from mcore_qwen35.training.checkpoint import export, saving
-    from mcore_qwen35.training.trainer import Trainer
+    from mcore_qwen35.trainer.checkpoint import saving
+    from mcore_qwen35.trainer.step import Trainer
+    from mcore_qwen35.weights.export import checkpoint as export
 
     places = {"step": (Trainer, "step"), "save": (saving.Saver, "_write"), "export": (export, "write_model")}
     (owner, name), calls, die = places[phase], [], partial(os.kill, os.getpid(), signal.SIGKILL)

@@ -13,9 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from mcore_qwen35.config.loading import validate_config
-from mcore_qwen35.config.run import resolve_run
-from mcore_qwen35.data.datasets import arrange, open_corpora
+from mcore_qwen35.trainer.config.loading import validate_config
+from mcore_qwen35.trainer.config.run import resolve_run
+from mcore_qwen35.trainer.data.datasets import arrange, open_corpora
 
 SEQ_LENGTH = 4096
 

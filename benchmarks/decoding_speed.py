@@ -1,6 +1,7 @@
 """Plain decoding beside transformers', the time of a token as the context grows, and what drafts gain."""
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -14,12 +15,11 @@ import torch
 
 from benchmarks.shapes import BENCHMARK
 from benchmarks.small_target import decoded, small_target
-from mcore_qwen35.runtime.launch import cpu_count
-from tests.support.commands import into
-from tests.support.decoding import make_job
-from tests.support.ranks import on_one_rank
-from tests.support.scenarios import CPU
-from tests.support.tiny import random_tensors, write_checkpoint
+from harness.commands import into
+from harness.decoding import make_job
+from harness.ranks import on_one_rank
+from harness.scenarios import CPU
+from harness.tiny import random_tensors, write_checkpoint
 
 PROMPT, NEW, TURNS = 64, 32, 3
 
@@ -31,15 +31,15 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _engine(folder: Path, new_tokens: int) -> Any:
-    from mcore_qwen35.decoding.passes import start_engine
+    from mcore_qwen35.trainer.decoding.passes import start_engine
 
-    torch.set_num_threads(cpu_count())
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
     settings = {"drafter": "none", "max_new_tokens": new_tokens}
     return start_engine(make_job({"model": {"path": str(folder), "dtype": "float32"}, "generate": settings}), CPU)
 
 
 def _requests(batch: int, length: int) -> list[Any]:
-    from mcore_qwen35.decoding.scheduler import Request
+    from mcore_qwen35.trainer.decoding.scheduler import Request
 
     prompts = np.random.default_rng(0).integers(BENCHMARK["vocab_size"], size=(batch, length), dtype=np.int32)
     return [Request(index, 0, prompt) for index, prompt in enumerate(prompts)]
@@ -72,7 +72,7 @@ def beside_transformers(folder: Path) -> list[str]:
 
 
 def by_context(folder: Path) -> list[str]:
-    from mcore_qwen35.decoding.target import TargetStage
+    from mcore_qwen35.trainer.decoding.target import TargetStage
 
     engine, verify, lines, ends = _engine(folder, 100), TargetStage.verify, [], []
     TargetStage.verify = lambda *arguments: ends.append(time.perf_counter()) or verify(*arguments)

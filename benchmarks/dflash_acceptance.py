@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 from benchmarks.small_target import TEMPERATURE, small_target
-from tests.support.commands import command, into
-from tests.support.scenarios import merged, parallel
+from harness.commands import command, into
+from harness.scenarios import merged, parallel
 
 DRAFTER = {
     "train": {"trainable": "dflash", "train_iters": 600},

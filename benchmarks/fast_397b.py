@@ -5,12 +5,12 @@ from typing import Any
 import yaml
 
 from benchmarks.rehearsals import CONFIGS
+from harness.scenarios import make_run, merged
 from mcore_qwen35.layout import Layout
-from mcore_qwen35.planning.auto import costs_for_any_sizes
-from mcore_qwen35.planning.costs.workload import Rows
-from mcore_qwen35.planning.planner import Planner
-from mcore_qwen35.planning.prediction import Prediction
-from tests.support.scenarios import make_run, merged
+from mcore_qwen35.planner.auto import costs_for_any_sizes
+from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.planner import Planner
+from mcore_qwen35.planner.prediction import Prediction
 
 
 def modelled_steps() -> dict[str, Prediction]:

@@ -10,7 +10,7 @@ import yaml
 
 from benchmarks.rehearsals import CONFIGS, rehearse_ours
 from benchmarks.stock_rehearsal import rehearse_stock
-from tests.support.scenarios import merged
+from harness.scenarios import merged
 
 COUNTS = ("launches", "host_waits", "bytes_moved", "flops")
 # Megatron overlaps no packed sequences with MTP, and our head would be spared the tokens that have no loss.

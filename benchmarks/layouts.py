@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.shapes import BENCHMARK
+from harness.ranks import on_ranks
+from harness.scenarios import CPU, make_run, merged, parallel, start_trainer
+from harness.tensor_memory import live_tensor_bytes, peak_tensor_bytes
+from harness.tiny import write_rows
+from mcore_qwen35.console import global_rank
 from mcore_qwen35.layout import Layout
-from mcore_qwen35.planning.auto import costs_for_any_sizes
-from mcore_qwen35.planning.costs.measurements import Measurements
-from mcore_qwen35.planning.costs.workload import Rows
-from mcore_qwen35.planning.planner import Planner
-from mcore_qwen35.planning.prediction import Prediction
-from mcore_qwen35.runtime.launch import global_rank
-from tests.support.ranks import on_ranks
-from tests.support.scenarios import CPU, make_run, merged, parallel, start_trainer
-from tests.support.tensor_memory import live_tensor_bytes, peak_tensor_bytes
-from tests.support.tiny import write_rows
+from mcore_qwen35.planner.auto import costs_for_any_sizes
+from mcore_qwen35.planner.costs.measurements import Measurements
+from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.planner import Planner
+from mcore_qwen35.planner.prediction import Prediction
 
 MICROBATCHES = 4
 SEQ = 128
@@ -64,7 +64,7 @@ def _take_a_core() -> None:
 
 
 def _costs(document: dict[str, Any]) -> Measurements:
-    from mcore_qwen35.profiling.profile import profile
+    from mcore_qwen35.planner.profiling.profile import profile
 
     _take_a_core()
     return profile(make_run(document), Rows(), CPU)

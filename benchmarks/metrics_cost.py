@@ -13,16 +13,17 @@ from typing import Any
 
 from benchmarks.sides import prepare
 from benchmarks.training_speed import SHAPES
-from tests.support.commands import command, into, read_metrics
+from harness.commands import command, into, read_metrics
 
 
 def time_the_metrics(record: Path) -> None:
     """Appends the seconds of each iteration's metrics to `record`."""
     from mcore_qwen35.pipeline.acceptance import AcceptanceMeter
-    from mcore_qwen35.training import loop, trainer
-    from mcore_qwen35.training.monitoring.metrics import MetricsLog
-    from mcore_qwen35.training.monitoring.timeline import Timers
-    from mcore_qwen35.training.routing import RoutingStatistics
+    from mcore_qwen35.trainer import loop
+    from mcore_qwen35.trainer import step as trainer
+    from mcore_qwen35.trainer.monitoring.metrics import MetricsLog
+    from mcore_qwen35.trainer.monitoring.routing import RoutingStatistics
+    from mcore_qwen35.trainer.monitoring.timeline import Timers
 
     spent: list[float] = []
 

@@ -1,6 +1,7 @@
 """What must not grow faster than it should: GDN with the sequence, memory with the iterations; and start-up times."""
 
 import json
+import os
 import tempfile
 import timeit
 from pathlib import Path
@@ -11,11 +12,10 @@ import torch
 from benchmarks.peak import peak_bytes, peak_growth
 from benchmarks.shapes import BENCHMARK
 from benchmarks.sides import run_process
-from mcore_qwen35.runtime.launch import cpu_count
-from tests.support import tiny
-from tests.support.commands import command, into
-from tests.support.ranks import on_one_rank
-from tests.support.scenarios import start_trainer
+from harness import tiny
+from harness.commands import command, into
+from harness.ranks import on_one_rank
+from harness.scenarios import start_trainer
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 ITERATIONS = 500
@@ -23,7 +23,7 @@ ITERATIONS = 500
 
 def gdn_layer(document: dict[str, Any], seq: int) -> tuple[float, int]:
     """Seconds and bytes of one layer's forward and backward passes."""
-    torch.set_num_threads(cpu_count())
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
     layer = start_trainer(document)[0].stages[0].decoder.layers[0].self_attention
 
     def work(length: int = seq) -> None:
@@ -35,7 +35,7 @@ def gdn_layer(document: dict[str, Any], seq: int) -> tuple[float, int]:
 
 
 def show_memory_as_it_trains() -> None:
-    from mcore_qwen35.training.trainer import Trainer
+    from mcore_qwen35.trainer.step import Trainer
 
     step = Trainer.step
 

@@ -1,6 +1,6 @@
 """The models that are measured."""
 
-from mcore_qwen35.architecture.presets import RELEASES
+from mcore_qwen35.model.architecture.presets import RELEASES
 
 # The 397B at a sixteenth of its width.
 BENCHMARK = RELEASES["Qwen3.5-397B-A17B"] | {

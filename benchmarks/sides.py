@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from mcore_qwen35.runtime.launch import run_local_ranks
-from tests.support.scenarios import merged
-from tests.support.tiny import write_rows
+from harness.scenarios import merged
+from harness.tiny import write_rows
+from mcore_qwen35.trainer.runtime.launch import run_local_ranks
 
 MTP_FACTOR = 0.1
 

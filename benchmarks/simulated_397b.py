@@ -4,16 +4,16 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from mcore_qwen35.config.cluster_section import DEVICES, Device
-from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.config.run import resolve_run
 from mcore_qwen35.layout import Layout
 from mcore_qwen35.layout.placement import LossStage
-from mcore_qwen35.planning.auto import costs_for_any_sizes
-from mcore_qwen35.planning.costs.workload import Rows
-from mcore_qwen35.planning.picture import timeline_svg
-from mcore_qwen35.planning.planner import Planner
-from mcore_qwen35.planning.prediction import Prediction
+from mcore_qwen35.planner.auto import costs_for_any_sizes
+from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.picture import timeline_svg
+from mcore_qwen35.planner.planner import Planner
+from mcore_qwen35.planner.prediction import Prediction
+from mcore_qwen35.trainer.config.cluster_section import DEVICES, Device
+from mcore_qwen35.trainer.config.loading import load_config
+from mcore_qwen35.trainer.config.run import resolve_run
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 _FREE = dict.fromkeys(("memory_gib", "memory_gb_per_second", "link_gb_per_second", "network_gb_per_second"), 1e9)

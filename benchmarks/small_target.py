@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from tests.support.commands import command, into
-from tests.support.scenarios import merged
-from tests.support.tiny import write_rows
+from harness.commands import command, into
+from harness.scenarios import merged
+from harness.tiny import write_rows
 
 DEMO = Path(__file__).parent.parent / "examples" / "demo"
 PROMPT_TOKENS, NEW_TOKENS, TEMPERATURE = 16, 48, 0.7

@@ -1,5 +1,6 @@
 """Where one of our optimizer steps spends its time, on this machine's CPU cores."""
 
+import os
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -9,9 +10,8 @@ import torch
 
 from benchmarks.sides import prepare
 from benchmarks.training_speed import SHAPES
-from mcore_qwen35.runtime.launch import cpu_count
-from tests.support.ranks import on_one_rank
-from tests.support.scenarios import start_trainer
+from harness.ranks import on_one_rank
+from harness.scenarios import start_trainer
 
 # By how the name of an operation, or of one that called it, begins.
 PARTS = {
@@ -33,7 +33,7 @@ def _part(event: Any) -> str:
 
 
 def shares(document: dict[str, Any]) -> dict[str, float]:
-    torch.set_num_threads(cpu_count())
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
     trainer, data = start_trainer(document)
     for _ in range(2):
         trainer.step(data.train)

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from benchmarks.peak import peak_bytes, resting_bytes
 from benchmarks.sides import MTP_FACTOR
+from harness.chat import documents
+from harness.scenarios import make_run
 from mcore_qwen35.compat.device import start_device
-from mcore_qwen35.config.run import Run
-from mcore_qwen35.data.datasets import Sequences, open_datasets
-from tests.support.chat import documents
-from tests.support.scenarios import make_run
+from mcore_qwen35.trainer.config.run import Run
+from mcore_qwen35.trainer.data.datasets import Sequences, open_datasets
 
 Step = Callable[[Sequences, int], object]  # over the global batch that begins at a position
 
@@ -32,9 +32,9 @@ def own_documents(run: Run, data: Sequences, first: int, device: torch.device) -
 
 
 def ours(run: Run, device: torch.device) -> Step:
-    from mcore_qwen35.training.checkpoint.start import initial_weights
-    from mcore_qwen35.training.settings import megatron_settings
-    from mcore_qwen35.training.trainer import Trainer
+    from mcore_qwen35.trainer.checkpoint.start import initial_weights
+    from mcore_qwen35.trainer.settings import megatron_settings
+    from mcore_qwen35.trainer.step import Trainer
 
     trainer = Trainer(run, megatron_settings(run, device.type), initial_weights(run, 0.02, 0.02))
     return lambda data, first: trainer.step(data)
@@ -44,7 +44,7 @@ def transformers(experts: str, run: Run, device: torch.device) -> Step:
     """With fused AdamW, and logits for the supervised tokens alone."""
     from transformers import logging
 
-    from tests.support.reference import Reference
+    from harness.reference import Reference
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -89,7 +89,7 @@ SIDES = {
 
 def main(side: str, document: dict[str, Any], result: Path) -> None:
     device, run = start_device(), make_run(document)  # every side gets our settings of the allocator
-    from mcore_qwen35.training.groups import join_world
+    from mcore_qwen35.trainer.groups import join_world
 
     join_world(device, timeout_minutes=10)
     data, batch, on_gpu = open_datasets(run).train, run.sizes.global_batch, device.type == "cuda"

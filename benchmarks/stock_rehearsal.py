@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.sides import run_process
-from mcore_qwen35.config.run import Run
-from mcore_qwen35.planning.costs.workload import Rows
-from mcore_qwen35.rehearsal.job.record import Request
-from mcore_qwen35.rehearsal.job.worker import start_hollow_gpu
-from tests.support.scenarios import make_run
+from harness.scenarios import make_run
+from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.rehearsal.record import Request
+from mcore_qwen35.planner.rehearsal.worker import start_hollow_gpu
+from mcore_qwen35.trainer.config.run import Run
 
 # As NVIDIA's recipes for Qwen3.5 have them.
 _STOCK = {
@@ -78,12 +78,12 @@ def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
 
     from mcore_qwen35.compat.communicator import PlannedCommunicator
     from mcore_qwen35.compat.device import quietly
-    from mcore_qwen35.rehearsal.counts import COUNTS, MEMORY
-    from mcore_qwen35.rehearsal.job.rank import extrapolated
-    from mcore_qwen35.rehearsal.job.routing import force_routing
-    from mcore_qwen35.training.groups import create_groups
-    from mcore_qwen35.training.settings import megatron_settings
-    from mcore_qwen35.training.trainer import build_optimizer
+    from mcore_qwen35.planner.rehearsal.rank import extrapolated
+    from mcore_qwen35.planner.rehearsal.routing import force_routing
+    from mcore_qwen35.planner.virtual_gpu.counts import COUNTS, MEMORY
+    from mcore_qwen35.trainer.groups import create_groups
+    from mcore_qwen35.trainer.settings import megatron_settings
+    from mcore_qwen35.trainer.step import build_optimizer
 
     sizes, seq = run.sizes, run.config.data.seq_length
     rank = pipeline_rank * sizes.world // sizes.pp

@@ -12,10 +12,9 @@ import torch
 
 from benchmarks.shapes import BENCHMARK, DENSE_TIED, LONG_CHAT
 from benchmarks.sides import Timing, measure, prepare
-from mcore_qwen35.architecture.language_model import read_architecture
-from mcore_qwen35.planning.costs.shapes import flops_per_token, projection_flops
-from mcore_qwen35.runtime.launch import cpu_count
-from tests.support.scenarios import merged
+from harness.scenarios import merged
+from mcore_qwen35.model.architecture.language_model import read_architecture
+from mcore_qwen35.model.architecture.shapes import flops_per_token, projection_flops
 
 # The model, the sequence length, and whether the rows are packed conversations.
 SHAPES = {"moe": (BENCHMARK, 1024, False), "dense": (DENSE_TIED, 1024, False), "chat": (LONG_CHAT, 4096, True)}
@@ -37,7 +36,7 @@ def needed_flops(config: dict[str, Any], seq: int, chat: bool) -> float:
 
 def compare(name: str, arguments: argparse.Namespace) -> None:
     config, seq, chat = SHAPES[name]
-    cores = cpu_count()
+    cores = len(os.sched_getaffinity(0))
     arrangements = {
         side: [(side, 1), (side, cores)]
         + [(f"{side}, eager experts", 1)] * (side == "transformers" and name != "dense")

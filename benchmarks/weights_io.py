@@ -30,22 +30,22 @@ def _import(folder: Path) -> tuple[float, int]:
     from mcore_qwen35.compat.device import start_device
 
     device = start_device()
-    from mcore_qwen35.training.groups import create_groups, join_world
-    from mcore_qwen35.training.megatron_config import make_bridge
-    from mcore_qwen35.training.settings import megatron_settings
-    from tests.support.scenarios import make_run
+    from harness.scenarios import make_run
+    from mcore_qwen35.bridge.bridge import Bridge
+    from mcore_qwen35.trainer.groups import create_groups, join_world
+    from mcore_qwen35.trainer.settings import megatron_settings
 
     run = make_run({"model": {"path": str(folder / "hf")}})
     join_world(device, 1)
     create_groups(run)
-    bridge = make_bridge(run, megatron_settings(run, "cpu").transformer)
+    bridge = Bridge(run.description, megatron_settings(run, "cpu").transformer)
     chunks = bridge.get_model()  # The rank's own shard is resident before the measurement begins.
     return _measured(lambda: bridge.load_weights(chunks))
 
 
 def _export(folder: Path, workers: int | None = None) -> tuple[float, int]:
-    from mcore_qwen35.sources.checkpoints import newest_checkpoint
-    from mcore_qwen35.training.checkpoint.export import export
+    from mcore_qwen35.weights.export.checkpoint import export
+    from mcore_qwen35.weights.sources.checkpoints import newest_checkpoint
 
     def no_progress_bar(title: str, total: int) -> Any:
         return contextlib.nullcontext(lambda amount: None)
@@ -60,7 +60,7 @@ def _export_in_one_process(folder: Path) -> tuple[float, int]:
 
 def _copy(folder: Path) -> float:
     """Returns the seconds to copy the export's files and flush them, as `cp -r` and `sync` do."""
-    from mcore_qwen35.runtime.files import publish
+    from mcore_qwen35.weights.files import publish
 
     started = time.perf_counter()
     publish(shutil.copytree(folder / "hf", folder / "partial"), folder / "copy")

@@ -9,14 +9,20 @@ from mcore_qwen35.layout import Layout, Placement
 
 if TYPE_CHECKING:
     from mcore_qwen35.bridge.bridge import Bridge
+    from mcore_qwen35.bridge.description import ModelDescription
     from mcore_qwen35.compat.device import setup
     from mcore_qwen35.pipeline.objective import LossAccumulator
 
 __version__ = "0.1.0"
-__all__ = ["Bridge", "Layout", "LossAccumulator", "Placement", "UserError", "__version__", "setup"]
+__all__ = ["Bridge", "Layout", "LossAccumulator", "ModelDescription", "Placement", "UserError", "__version__", "setup"]
 
-# These import torch, which `plan` and `--help` do without.
-_HOMES = {"Bridge": "bridge.bridge", "LossAccumulator": "pipeline.objective", "setup": "compat.device"}
+# They are imported on first use, since `plan` and `--help` do without torch.
+_HOMES = {
+    "Bridge": "bridge.bridge",
+    "LossAccumulator": "pipeline.objective",
+    "ModelDescription": "bridge.description",
+    "setup": "compat.device",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,11 +2,24 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 # A URL that has been through `Path` has one slash after its scheme.
 _USER_INFO = re.compile(r"\b((?!hf:)[a-z][a-z0-9+.-]{1,20}:/{1,2})[^\s/]+@", re.IGNORECASE)
 _QUERY = re.compile(r"\b([a-z][a-z0-9+.-]{1,20}:/[^\s?]{1,2000}\?)[^\s=]{1,100}=[^\s'\"]*", re.IGNORECASE)
+
+# How a `SettingError` names settings to someone who wrote a YAML file. `bridge.arguments` has the library's words.
+YAML_WORDS = {
+    "megatron": "megatron.",  # before a field of TransformerConfig
+    "parallel": "parallel.",  # before a parallel size
+    "megatron_settings": "the `megatron:` settings",
+    "model_path": "model.path",
+    "backend_is": "model.backend: ",
+    "mtp_steps": "mtp.num_steps",
+    "leave_out_mtp": "set mtp.num_steps: 0",
+    "use_random_weights": "set model.init: random",
+    "without_a_head": "Set model.init_mtp: random to start one, or mtp.num_steps: 0 to train without.",
+}
 
 
 class RunError(Exception):
@@ -26,6 +39,24 @@ class UserError(RunError):
 
     exit_status = 2
     kind = "refused"
+
+
+class SettingError(UserError):
+    """A mistake in a setting that a YAML file and the library's arguments name differently.
+
+    The message is a template for `str.format`. Its fields are the given facts, and the keys of `YAML_WORDS`.
+    """
+
+    def __init__(self, template: str, **facts: object) -> None:
+        super().__init__(template)
+        self.template = template
+        self.facts = facts
+
+    def __str__(self) -> str:
+        return self.worded(YAML_WORDS)
+
+    def worded(self, words: Mapping[str, str]) -> str:
+        return self.template.format_map({**words, **self.facts})
 
 
 def without_credentials(text: str) -> str:

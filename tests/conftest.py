@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("harness")
 # Ranks share the cores with this process, whose threads would otherwise spin while they wait for each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-from tests.support import scenarios, tiny
-from tests.support.device import HAS_TE, ON_VIRTUAL_GPU
+from harness import scenarios, tiny
+from harness.device import HAS_TE, ON_VIRTUAL_GPU
 
 ROOT = Path(__file__).parent.parent
-# The fork server imports tests.support.preload by this path.
+# The fork server imports harness.preload by this path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 

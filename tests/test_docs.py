@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mcore_qwen35.config.schema import sections
-from tests.support import tiny
-from tests.support.chat import CHATML, write_tokenizer
-from tests.support.commands import command, read_safetensors
-from tests.support.ranks import on_one_rank, on_ranks
+from harness import tiny
+from harness.chat import CHATML, write_tokenizer
+from harness.commands import command, read_safetensors
+from harness.ranks import on_one_rank, on_ranks
+from mcore_qwen35.trainer.config.schema import sections
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,7 +61,7 @@ def test_readmes_run_passes_check():
 
 
 def _run_code(folder, code):
-    from tests.support.host import join
+    from harness.host import join
 
     join()
     os.chdir(folder)

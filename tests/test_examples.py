@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.config.run import resolve_run
-from tests.support.ranks import on_one_rank, on_ranks
-from tests.support.tiny import write_rows
+from harness.ranks import on_one_rank, on_ranks
+from harness.tiny import write_rows
+from mcore_qwen35.trainer.config.loading import load_config
+from mcore_qwen35.trainer.config.run import resolve_run
 
 ROOT = Path(__file__).parent.parent
 SHORT = ["train.train_iters=2", "train.micro_batch_size=1", "train.global_batch_size=2", "optimizer.lr_warmup_iters=0"]

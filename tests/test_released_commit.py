@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 import yaml
 
+from harness.chat import CHATML, write_tokenizer
+from harness.commands import command, into, read_metrics
+from harness.drafters import DFLASH
+from harness.scenarios import merged, parallel, without_times
+from harness.tiny import random_tensors, text_config, write_checkpoint, write_rows
 from mcore_qwen35 import Layout, Placement, UserError, integrations
-from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.config.run import resolve_run
-from tests.support.chat import CHATML, write_tokenizer
-from tests.support.commands import command, into, read_metrics
-from tests.support.drafters import DFLASH
-from tests.support.scenarios import merged, parallel, without_times
-from tests.support.tiny import random_tensors, text_config, write_checkpoint, write_rows
+from mcore_qwen35.trainer.config.loading import load_config
+from mcore_qwen35.trainer.config.run import resolve_run
 
 RELEASES = ["5831950", "f7c981d"]
 ROOT = Path(__file__).parents[1]

@@ -12,40 +12,38 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from pydantic import ValidationError
 
-from mcore_qwen35.architecture.language_model import Architecture
-from mcore_qwen35.architecture.parallel_sizes import check_parallel_sizes
-from mcore_qwen35.architecture.refused import why_refused
-from mcore_qwen35.architecture.rope import checked_override
-from mcore_qwen35.architecture.values import problem_of
 from mcore_qwen35.compat.packages import Backend, choose_backend
 from mcore_qwen35.compat.versions import check_recompute, check_stock_transfers, swaps_shapes
-from mcore_qwen35.drafters.mtp.settings import MtpSection
-from mcore_qwen35.errors import UserError, did_you_mean
-from mcore_qwen35.hf.folder import NO_HEAD_ADVICE
-from mcore_qwen35.hf.table import MTP_PREFIX
-from mcore_qwen35.hf.tensor_files import list_tensors
+from mcore_qwen35.errors import SettingError, UserError, did_you_mean
 from mcore_qwen35.layout import Layout, Placement
 from mcore_qwen35.layout.syntax import from_lists
+from mcore_qwen35.model.architecture.language_model import Architecture
+from mcore_qwen35.model.architecture.parallel_sizes import check_parallel_sizes
+from mcore_qwen35.model.architecture.refused import why_refused
+from mcore_qwen35.model.architecture.rope import checked_override
+from mcore_qwen35.model.architecture.values import problem_of
 from mcore_qwen35.model.config import decided_fields, make_config
-from mcore_qwen35.sources.adapters import ADAPTER_HEAD
-from mcore_qwen35.sources.models import ModelSource, tensor_names_on_hub
+from mcore_qwen35.model.drafters.mtp.settings import MtpSection
+from mcore_qwen35.weights.hf.table import MTP_PREFIX
+from mcore_qwen35.weights.hf.tensor_files import list_tensors
+from mcore_qwen35.weights.sources.adapters import ADAPTER_HEAD
+from mcore_qwen35.weights.sources.models import ModelSource, tensor_names_on_hub
 
 # Our trainer sets these by itself, and a host may.
 _THE_HOSTS_OWN = ("calculate_per_token_loss", "variable_seq_lengths", "timers", "*_func")
 # Frameworks pass these whether or not they are in use.
 _OFF_BY_DEFAULT = ("fp8*", "fp4*", "recompute_*", "cpu_offloading*", "attention_backend")
-# The settings that the checks name are a YAML file's.
-_IN_THE_LIBRARYS_WORDS = {
-    NO_HEAD_ADVICE: "Pass mtp_num_layers=0, or load `bridge.random_weights()` into the head.",
-    "To start from random weights, set model.init: random.": "For random ones, load `bridge.random_weights()`.",
-    "set model.init: random": "load `bridge.random_weights()`",
-    "set mtp.num_steps: 0": "pass mtp_num_layers=0",
-    "mtp.num_steps": "mtp_num_layers",
-    "the `megatron:` settings": "the settings",
-    "model.path": "the model's path",
-    "model.backend: ": "backend=",
-    "megatron.": "",
-    "parallel.": "",
+# How a `SettingError` names settings to the library's caller. `errors.YAML_WORDS` has the same keys.
+LIBRARY_WORDS = {
+    "megatron": "",
+    "parallel": "",
+    "megatron_settings": "the settings",
+    "model_path": "the model's path",
+    "backend_is": "backend=",
+    "mtp_steps": "mtp_num_layers",
+    "leave_out_mtp": "pass mtp_num_layers=0",
+    "use_random_weights": "load `bridge.random_weights()`",
+    "without_a_head": "Pass mtp_num_layers=0, or load `bridge.random_weights()` into the head.",
 }
 
 
@@ -53,11 +51,8 @@ _IN_THE_LIBRARYS_WORDS = {
 def in_the_librarys_words() -> Iterator[None]:
     try:
         yield
-    except UserError as error:
-        text = str(error)
-        for theirs, ours in _IN_THE_LIBRARYS_WORDS.items():
-            text = re.sub(rf"(?<![\w/.-]){re.escape(theirs)}", ours, text)
-        raise UserError(text) from None
+    except SettingError as error:
+        raise UserError(error.worded(LIBRARY_WORDS)) from None
 
 
 def take_mtp_settings(source: ModelSource, fields: dict[str, Any]) -> MtpSection:

@@ -17,9 +17,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from mcore_qwen35.architecture.language_model import Architecture, read_architecture
-from mcore_qwen35.architecture.trainable import VISION_PREFIX, LoraSection, Trainable
-from mcore_qwen35.architecture.vision import Vision
 from mcore_qwen35.bridge.arguments import (
     config_for_host,
     in_the_librarys_words,
@@ -27,36 +24,38 @@ from mcore_qwen35.bridge.arguments import (
     read_rope_scaling,
     take_mtp_settings,
 )
+from mcore_qwen35.bridge.description import ModelDescription
 from mcore_qwen35.bridge.initial import InitialWeights, pretrained_weights, random_weights
 from mcore_qwen35.compat.device import quietly, setup
 from mcore_qwen35.compat.versions import gather_parameters
-from mcore_qwen35.drafters.mtp.drafter import MtpDrafter
-from mcore_qwen35.drafters.protocol import Drafter
+from mcore_qwen35.console import progress_bar
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.hf.boxes import Box, Source
-from mcore_qwen35.hf.export import ExportPlan, trained_entries, write_model
-from mcore_qwen35.hf.export_folder import IfTaken, Provenance, check_destination, replacing
-from mcore_qwen35.hf.origin import random_origin
-from mcore_qwen35.hf.table import Shapes, hugging_face_shapes
-from mcore_qwen35.layout import Placement, StagePlan
-from mcore_qwen35.lora.attach import attach_adapters
-from mcore_qwen35.lora.table import Merged, adapted_layers
+from mcore_qwen35.layout import StagePlan
+from mcore_qwen35.model.architecture.language_model import read_architecture
+from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.model.config import apply_process_settings, backend_of
+from mcore_qwen35.model.drafters.mtp.drafter import MtpDrafter
 from mcore_qwen35.model.microbatch import IGNORE, HostBatch, MicroBatch
 from mcore_qwen35.model.specs import ModelSpec, describe_model
+from mcore_qwen35.model.vision.inputs import Image, with_images
+from mcore_qwen35.model.vision.tower import tower_shapes
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.replicas import finalize_model_grads, replica_groups, unwrapped
-from mcore_qwen35.runtime.console import progress_bar
-from mcore_qwen35.runtime.progress import note_progress
-from mcore_qwen35.sources.checkpoints import Origin
-from mcore_qwen35.sources.models import ModelSource, copy_adapters_files, locate_model
-from mcore_qwen35.vision.inputs import Image, with_images
-from mcore_qwen35.vision.tower import tower_shapes
+from mcore_qwen35.weights.export.folder import IfTaken, Provenance, check_destination, replacing
+from mcore_qwen35.weights.export.model import ExportPlan, trained_entries, write_model
+from mcore_qwen35.weights.export.unrounded import Unrounded
+from mcore_qwen35.weights.hf.boxes import Box, Source
+from mcore_qwen35.weights.hf.origin import random_origin
+from mcore_qwen35.weights.hf.table import Shapes, hugging_face_shapes
 from mcore_qwen35.weights.live import LiveWeights
+from mcore_qwen35.weights.lora.attach import attach_adapters
+from mcore_qwen35.weights.lora.table import Merged, adapted_layers
 from mcore_qwen35.weights.masters import mark_stale
+from mcore_qwen35.weights.progress import note_progress
 from mcore_qwen35.weights.replaced import current_parameters
 from mcore_qwen35.weights.shards import ShardedParameter, sharded_parameters
-from mcore_qwen35.weights.unrounded import Unrounded
+from mcore_qwen35.weights.sources.checkpoints import Origin
+from mcore_qwen35.weights.sources.models import copy_adapters_files, locate_model
 
 
 class Bridge:
@@ -67,21 +66,22 @@ class Bridge:
 
     finalize_model_grads = staticmethod(finalize_model_grads)
 
-    def __init__(
-        self,
-        source: ModelSource,
-        architecture: Architecture,
-        config: TransformerConfig,
-        placement: Placement,
-        *,
-        drafter: Drafter | None = None,
-        vision: Vision | None = None,
-        trainable: Trainable | None = None,
-        lora: LoraSection | None = None,
-    ) -> None:
-        self.source, self.architecture, self.config, self.placement = source, architecture, config, placement
-        self.drafter, self.vision = drafter, vision
-        self.trainable, self.lora = trainable or Trainable(), lora or LoraSection()
+    def __init__(self, description: ModelDescription, config: TransformerConfig) -> None:
+        """Takes a model that is described already, as our trainer's is. Most callers want `from_pretrained`.
+
+        Args:
+            description: The model, its layout, and which of its parts train.
+            config: Megatron's settings, which must agree with the description and with Megatron's parallel state.
+        """
+        self.description = description
+        self.config = config
+        self.source = description.source
+        self.architecture = description.architecture
+        self.placement = description.placement
+        self.drafter = description.drafter
+        self.vision = description.vision
+        self.trainable = description.trainable
+        self.lora = description.lora
         if config.tp_comm_overlap and config.tp_comm_bulk_wgrad and self.trainable.language_model != "full":
             raise UserError(
                 "With tp_comm_bulk_wgrad, Transformer Engine never sums a frozen layer's input gradient over TP. "
@@ -89,9 +89,11 @@ class Bridge:
             )
         self.groups = ProcessGroupCollection.use_mpu_process_groups()
         self.device = torch.device(torch.cuda.current_device())
-        self._adapted = adapted_layers(source.config, architecture, placement.has_mtp, self.trainable, self.lora)
+        self._adapted = adapted_layers(
+            self.source.config, self.architecture, self.placement.has_mtp, self.trainable, self.lora
+        )
         self._run_id = uuid.uuid4().hex  # It tells this bridge's exports from others.
-        self._source_had_weights = source.has_weights
+        self._source_had_weights = self.source.has_weights
         self._origin: Origin | None = None  # It is kept, so that an export's names never depend on the source's files.
         config.finalize_model_grads_func = config.finalize_model_grads_func or finalize_model_grads
 
@@ -118,13 +120,15 @@ class Bridge:
         if not parallel_state.model_parallel_is_initialized():
             raise UserError("Call Megatron's parallel_state.initialize_model_parallel before Bridge.from_pretrained.")
         with in_the_librarys_words():
-            source = locate_model(os.fspath(path)).with_rope_scaling(read_rope_scaling(rope_scaling))
+            source = locate_model(os.fspath(path), key="the model's path").with_rope_scaling(
+                read_rope_scaling(rope_scaling)
+            )
             model, mtp = read_architecture(source.config, source.name), take_mtp_settings(source, fields)
             layout = read_layout(pipeline_model_parallel_layout, model, mtp.num_steps > 0)
-            placement = Placement(layout, model.tie_word_embeddings, mtp_steps=mtp.num_steps)
-            config = config_for_host(model, placement, dtype, backend, fields)
+            description = ModelDescription.of(source, model, layout, drafter=MtpDrafter(mtp) if mtp.num_steps else None)
+            config = config_for_host(model, description.placement, dtype, backend, fields)
         config.mtp_loss_scaling_factor = mtp.loss_scaling_factor
-        return cls(source, model, config, placement, drafter=MtpDrafter(mtp) if mtp.num_steps else None)
+        return cls(description, config)
 
     def get_model(self) -> list[ModelChunk]:
         """Returns this rank's chunks, not yet wrapped in DDP. Their weights are NaN until they are loaded."""

@@ -5,22 +5,22 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from mcore_qwen35.architecture.language_model import Architecture
-from mcore_qwen35.architecture.trainable import VISION_PREFIX, A, B
-from mcore_qwen35.architecture.vision import Vision
-from mcore_qwen35.drafters.protocol import Drafter, StandaloneDrafter
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.hf.boxes import Box, Source
-from mcore_qwen35.hf.folder import NO_HEAD_ADVICE, HuggingFaceWeights
-from mcore_qwen35.hf.origin import origin_tensors, origin_weights, part_of, pretrained_origin
-from mcore_qwen35.hf.table import MTP_PREFIX, Naming, weight_table
-from mcore_qwen35.lora.continued import ContinuedAdapters
-from mcore_qwen35.lora.table import Adapted, Merged
-from mcore_qwen35.sources.checkpoints import Origin
-from mcore_qwen35.sources.models import ModelSource
-from mcore_qwen35.vision.tower import stored_tower, tower_shapes
-from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
+from mcore_qwen35.model.architecture.language_model import Architecture
+from mcore_qwen35.model.architecture.trainable import VISION_PREFIX, A, B
+from mcore_qwen35.model.architecture.vision import Vision
+from mcore_qwen35.model.drafters.protocol import Drafter, StandaloneDrafter
+from mcore_qwen35.model.vision.tower import tower_shapes
+from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
+from mcore_qwen35.weights.hf.boxes import Box, Source
+from mcore_qwen35.weights.hf.folder import NO_HEAD_ADVICE, HuggingFaceWeights, stored_tower
+from mcore_qwen35.weights.hf.origin import origin_tensors, origin_weights, part_of, pretrained_origin
+from mcore_qwen35.weights.hf.table import MTP_PREFIX, Naming, weight_table
+from mcore_qwen35.weights.lora.continued import ContinuedAdapters
+from mcore_qwen35.weights.lora.table import Adapted, Merged
 from mcore_qwen35.weights.random_init import RandomWeights
+from mcore_qwen35.weights.sources.checkpoints import Origin
+from mcore_qwen35.weights.sources.models import ModelSource
 
 
 @dataclass(frozen=True)

@@ -12,20 +12,20 @@ from typing import Any
 
 from mcore_qwen35.cli.rows import read_rows
 from mcore_qwen35.compat.packages import is_installed
-from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.config.run import Run, resolve_run
-from mcore_qwen35.config.without_te import without_transformer_engine
+from mcore_qwen35.console import note, say, show_table
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.planning.auto import costs_for_any_sizes, settle_by_estimates
-from mcore_qwen35.planning.costs.workload import Rows
-from mcore_qwen35.planning.planner import Planner
-from mcore_qwen35.planning.remedies import memory_warning
-from mcore_qwen35.rehearsal.job.record import Request
-from mcore_qwen35.rehearsal.job.report import as_text, with_records
-from mcore_qwen35.rehearsal.job.verdict import rehearse_as, require_fit
-from mcore_qwen35.runtime.console import note, say, show_table
-from mcore_qwen35.sources.checkpoints import newest_checkpoint
-from mcore_qwen35.training.monitoring.display import show_layout
+from mcore_qwen35.planner.auto import costs_for_any_sizes, settle_by_estimates
+from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.planner import Planner
+from mcore_qwen35.planner.rehearsal.record import Request
+from mcore_qwen35.planner.rehearsal.report import as_text, with_records
+from mcore_qwen35.planner.rehearsal.verdict import rehearse_as, require_fit
+from mcore_qwen35.planner.remedies import memory_warning
+from mcore_qwen35.trainer.config.loading import load_config
+from mcore_qwen35.trainer.config.run import Run, resolve_run
+from mcore_qwen35.trainer.config.without_te import without_transformer_engine
+from mcore_qwen35.trainer.monitoring.display import show_layout
+from mcore_qwen35.weights.sources.checkpoints import newest_checkpoint
 
 
 def run(arguments: Namespace) -> int:
@@ -83,7 +83,7 @@ def _flex_backend(job: Run) -> str | None:
 def _as_built_here(job: Run) -> Run:
     """A cluster has Transformer Engine more often than the machine on which its job is checked."""
     from mcore_qwen35.compat.versions import HAS_EXPERT_OVERLAP
-    from mcore_qwen35.training.settings import check_without_transformer_engine
+    from mcore_qwen35.trainer.settings import check_without_transformer_engine
 
     if job.config.model.backend == "torch" or is_installed("transformer_engine"):
         return job
@@ -106,13 +106,13 @@ def _inspect(job: Run) -> tuple[Run, dict[str, Any]]:
     from mcore_qwen35.compat.device import start_meta
 
     if _flex_backend(job) == "deepep" and not is_installed("deep_ep"):
-        from mcore_qwen35.rehearsal.virtual_gpu import provide_deep_ep
+        from mcore_qwen35.planner.virtual_gpu.virtual_gpu import provide_deep_ep
 
         provide_deep_ep()
         note("warning: DeepEP is absent here, so a stand-in takes its place. The run itself needs DeepEP.")
     start_meta(with_transformer_engine=job.config.model.backend != "torch")
-    from mcore_qwen35.training.inspection import count_stages, count_vision
-    from mcore_qwen35.training.settings import megatron_settings
+    from mcore_qwen35.planner.inspection import count_stages, count_vision
+    from mcore_qwen35.trainer.settings import megatron_settings
 
     settings = megatron_settings(built := _as_built_here(job), "meta")
     if job.config.model.backend == "auto":
@@ -147,10 +147,10 @@ def _inspect(job: Run) -> tuple[Run, dict[str, Any]]:
 
 def _check_files(job: Run) -> None:
     """The check often runs away from the cluster's files, so an absent one is only a warning."""
-    from mcore_qwen35.data.datasets import absent_files
-    from mcore_qwen35.drafters.files import stored_drafter
-    from mcore_qwen35.hf.folder import HuggingFaceWeights
-    from mcore_qwen35.vision.tower import stored_tower, tower_shapes
+    from mcore_qwen35.model.vision.tower import tower_shapes
+    from mcore_qwen35.trainer.data.datasets import absent_files
+    from mcore_qwen35.weights.drafters.files import stored_drafter
+    from mcore_qwen35.weights.hf.folder import HuggingFaceWeights, stored_tower
 
     model, folder = job.config.model, job.source.folder
     for line in absent_files(job):

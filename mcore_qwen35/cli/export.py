@@ -3,13 +3,12 @@
 from argparse import Namespace
 from pathlib import Path
 
-from mcore_qwen35.config.loading import load_config
+from mcore_qwen35.console import global_rank, note, progress_bar, say
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.hf.export_folder import IfTaken
-from mcore_qwen35.runtime.console import note, progress_bar, say
-from mcore_qwen35.runtime.launch import global_rank
-from mcore_qwen35.sources.checkpoints import Checkpoint, find_checkpoint
-from mcore_qwen35.training.output_folder import ADAPTER, EXPORT
+from mcore_qwen35.trainer.config.loading import load_config
+from mcore_qwen35.trainer.output_folder import ADAPTER, EXPORT
+from mcore_qwen35.weights.export.folder import IfTaken
+from mcore_qwen35.weights.sources.checkpoints import Checkpoint, find_checkpoint
 
 
 def run(arguments: Namespace) -> int:
@@ -40,7 +39,7 @@ def run(arguments: Namespace) -> int:
 
 def export_finished(checkpoint: Checkpoint, output_dir: Path) -> None:
     """Does what `output.export` asks for."""
-    from mcore_qwen35.lora.export import why_no_adapter
+    from mcore_qwen35.weights.lora.export import why_no_adapter
 
     reason = why_no_adapter(checkpoint)
     if not reason:
@@ -63,9 +62,9 @@ def _export(
     source: Path | None = None,
     accept_rounding: bool = False,
 ) -> None:
-    from mcore_qwen35.drafters.files import export_drafter
-    from mcore_qwen35.lora.export import export_adapter
-    from mcore_qwen35.training.checkpoint.export import export
+    from mcore_qwen35.weights.drafters.files import export_drafter
+    from mcore_qwen35.weights.export.checkpoint import export
+    from mcore_qwen35.weights.lora.export import export_adapter
 
     if as_adapter:
         export_adapter(checkpoint, destination, source, if_taken, accept_rounding)

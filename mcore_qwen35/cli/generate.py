@@ -4,18 +4,18 @@ import contextlib
 import json
 from argparse import Namespace
 
-from mcore_qwen35.config.cuda_environment import set_cuda_environment
-from mcore_qwen35.config.decoding import Decoding, resolve_decoding
-from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.decoding import report
-from mcore_qwen35.decoding.prompts import Prompts
-from mcore_qwen35.decoding.result_files import claimed
+from mcore_qwen35.console import global_rank, launched_ranks, note, say
 from mcore_qwen35.errors import RunError, UserError
-from mcore_qwen35.runtime.console import note, say
-from mcore_qwen35.runtime.failures.record import NOW
-from mcore_qwen35.runtime.hub_store import share_hub_calls
-from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
-from mcore_qwen35.sources.hub import pass_answers_to_ranks
+from mcore_qwen35.trainer.config.cuda_environment import set_cuda_environment
+from mcore_qwen35.trainer.config.decoding import Decoding, resolve_decoding
+from mcore_qwen35.trainer.config.loading import load_config
+from mcore_qwen35.trainer.decoding import report
+from mcore_qwen35.trainer.decoding.prompts import Prompts
+from mcore_qwen35.trainer.decoding.result_files import claimed
+from mcore_qwen35.trainer.runtime.failures.record import NOW
+from mcore_qwen35.trainer.runtime.hub_store import share_hub_calls
+from mcore_qwen35.trainer.runtime.launch import check_local_ranks, run_command_on_ranks
+from mcore_qwen35.weights.sources.hub import pass_answers_to_ranks
 
 
 def run(arguments: Namespace, scored: bool = False) -> int:
@@ -62,7 +62,7 @@ def _on_this_rank(job: Decoding, prompts: Prompts, scored: bool, as_json: bool) 
         "That is the weights, and caches for generate.batch_size rows in each group. Lower that, "
         "generate.max_new_tokens or generate.prefill_tokens, or raise PP or TP."
     )
-    from mcore_qwen35.decoding.passes import decode_prompts
+    from mcore_qwen35.trainer.decoding.passes import decode_prompts
 
     run, drafts = job.run, f"{job.drafts} drafts a round" if job.drafts else "no drafts"
     note(f"Decoding {len(prompts.rows):,} prompts with {run.source.name} on {run.placement.layout} ({run.sizes})")

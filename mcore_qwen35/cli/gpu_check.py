@@ -6,9 +6,9 @@ import tempfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
+from mcore_qwen35.console import say
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime import launch
-from mcore_qwen35.runtime.console import say
+from mcore_qwen35.trainer.runtime import launch
 
 
 def _positive(word: str) -> int:
@@ -45,12 +45,12 @@ def run(arguments: Namespace) -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from mcore_qwen35.compat.device import silence_upstream
-    from mcore_qwen35.gpu_check.cases import list_cases
-    from mcore_qwen35.gpu_check.launcher import Launcher
-    from mcore_qwen35.gpu_check.machine import default_jobs, find_machine, versions
-    from mcore_qwen35.gpu_check.own_model.cases import list_model_cases
-    from mcore_qwen35.gpu_check.reference import keep_transformers_off_the_gpu_kernels
-    from mcore_qwen35.gpu_check.report import Report, run_cases
+    from mcore_qwen35.planner.gpu_check.cases import list_cases
+    from mcore_qwen35.planner.gpu_check.launcher import Launcher
+    from mcore_qwen35.planner.gpu_check.machine import default_jobs, find_machine, versions
+    from mcore_qwen35.planner.gpu_check.own_model.cases import list_model_cases
+    from mcore_qwen35.planner.gpu_check.reference import keep_transformers_off_the_gpu_kernels
+    from mcore_qwen35.planner.gpu_check.report import Report, run_cases
 
     machine = find_machine(arguments.cpu, arguments.virtual, arguments.share)
     silence_upstream()

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 from mcore_qwen35 import __version__
 from mcore_qwen35.cli import gpu_check, plan, prepare
 from mcore_qwen35.cli.rows import add_row_options
-from mcore_qwen35.config.loading import UnknownKeysError
-from mcore_qwen35.config.schema import OptimizerSection
-from mcore_qwen35.runtime.console import show_notes
-from mcore_qwen35.runtime.failures.causes import report_failure
+from mcore_qwen35.console import show_notes
+from mcore_qwen35.trainer.config.loading import UnknownKeysError
+from mcore_qwen35.trainer.config.schema import OptimizerSection
+from mcore_qwen35.trainer.runtime.failures.causes import report_failure
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -99,7 +99,7 @@ def _unknown_to_megatron(document: dict[str, Any]) -> list[str]:
     from mcore_qwen35.compat.device import start_meta
 
     start_meta(with_transformer_engine=False)
-    from mcore_qwen35.training.fields import unknown_keys
+    from mcore_qwen35.trainer.fields import unknown_keys
 
     return unknown_keys(document)
 

@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mcore_qwen35.cli.rows import add_row_options, read_rows
-from mcore_qwen35.config.cuda_environment import set_cuda_environment
-from mcore_qwen35.config.loading import config_of, load_document
-from mcore_qwen35.config.run import LAYOUT_KEY, Run, resolve_run
-from mcore_qwen35.config.schema import RunConfig
+from mcore_qwen35.console import global_rank, launched_ranks, note, say, show_table
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.planning.choices import SIZE_KEYS, WORLD, Changes, arithmetic_changes, is_given
-from mcore_qwen35.runtime.console import note, say, show_table
-from mcore_qwen35.runtime.files import write_whole
-from mcore_qwen35.runtime.hub_store import share_hub_calls
-from mcore_qwen35.runtime.launch import global_rank, launched_ranks, run_command_on_ranks
-from mcore_qwen35.sources.hub import pass_answers_to_ranks
+from mcore_qwen35.planner.choices import SIZE_KEYS, WORLD, Changes, arithmetic_changes, is_given
+from mcore_qwen35.trainer.config.cuda_environment import set_cuda_environment
+from mcore_qwen35.trainer.config.loading import config_of, load_document
+from mcore_qwen35.trainer.config.run import LAYOUT_KEY, Run, resolve_run
+from mcore_qwen35.trainer.config.schema import RunConfig
+from mcore_qwen35.trainer.runtime.hub_store import share_hub_calls
+from mcore_qwen35.trainer.runtime.launch import run_command_on_ranks
+from mcore_qwen35.weights.files import write_whole
+from mcore_qwen35.weights.sources.hub import pass_answers_to_ranks
 
 if TYPE_CHECKING:
-    from mcore_qwen35.planning.costs.measurements import Measurements
-    from mcore_qwen35.planning.costs.workload import Rows
+    from mcore_qwen35.planner.costs.measurements import Measurements
+    from mcore_qwen35.planner.costs.workload import Rows
 
 _SEQUENCES_A_RANK = 4
 _BATCH = "train.global_batch_size"
@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> int:
         share_hub_calls()
     else:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its matrices are small, and threads only slow them
-    from mcore_qwen35.planning.costs.measurements import read_measurements
+    from mcore_qwen35.planner.costs.measurements import read_measurements
 
     _check_options(arguments)
     config = config_of(document := load_document(arguments.config, arguments.overrides), arguments.config)
@@ -61,7 +61,7 @@ def run(arguments: Namespace) -> int:
     measured = read_measurements(arguments.costs) if arguments.costs else None
     rows = read_rows(arguments, config, measured.work.rows if measured else None)
     if arguments.profile:
-        from mcore_qwen35.profiling.place import check_ranks, local_ranks
+        from mcore_qwen35.planner.profiling.place import check_ranks, local_ranks
 
         check_ranks(job, count := launched_ranks() or local_ranks(job, world))
         if count > 1 and not launched_ranks():
@@ -75,7 +75,7 @@ def run(arguments: Namespace) -> int:
 
 def _starting_point(config: RunConfig, arguments: Namespace) -> tuple[Run, Changes]:
     """Returns the run, and what every job that is searched for changes in it. With nothing, the job stands as it is."""
-    from mcore_qwen35.planning.prediction import MAX_STAGES
+    from mcore_qwen35.planner.prediction import MAX_STAGES
 
     world, train = config.cluster.world_size, config.train
     has_pipeline = is_given(config, SIZE_KEYS["PP"]) or config.parallel.pipeline_model_parallel_layout not in (
@@ -126,7 +126,7 @@ def _profile(job: Run, rows: "Rows", destination: Path | None) -> "Measurements"
 
     with contextlib.redirect_stdout(sys.stderr):
         device = start_device()
-        from mcore_qwen35.profiling.profile import profile
+        from mcore_qwen35.planner.profiling.profile import profile
 
         measured = profile(job, rows, device)
     dist.destroy_process_group()
@@ -143,14 +143,14 @@ def _plan(
     rows: "Rows",
     arguments: Namespace,
 ) -> None:
-    from mcore_qwen35.planning import auto, report
-    from mcore_qwen35.planning.caveats import caveats, link_caveats
-    from mcore_qwen35.planning.costs.measurements import measured_costs
-    from mcore_qwen35.planning.document import all_choices, as_yaml, with_choices
-    from mcore_qwen35.planning.plan import describe, make_plan, require_interleaving
-    from mcore_qwen35.planning.planner import Planner
-    from mcore_qwen35.planning.ranking import JobSearch
-    from mcore_qwen35.planning.remedies import as_overrides
+    from mcore_qwen35.planner import auto, report
+    from mcore_qwen35.planner.caveats import caveats, link_caveats
+    from mcore_qwen35.planner.costs.measurements import measured_costs
+    from mcore_qwen35.planner.document import all_choices, as_yaml, with_choices
+    from mcore_qwen35.planner.plan import describe, make_plan, require_interleaving
+    from mcore_qwen35.planner.planner import Planner
+    from mcore_qwen35.planner.ranking import JobSearch
+    from mcore_qwen35.planner.remedies import as_overrides
 
     named, ranking, faster = job.config.cluster.device, [], []
     if not (named or measured):
@@ -182,7 +182,7 @@ def _plan(
     for line in warnings:
         note(line)
     if arguments.svg:
-        from mcore_qwen35.planning.picture import timeline_svg
+        from mcore_qwen35.planner.picture import timeline_svg
 
         title = f"Simulated: {job.source.name} at {planner.run.sizes}. Costs are {planner.pricing.costs}."
         _write("--svg", arguments.svg, timeline_svg(report.compared(plan, not arguments.no_search), title))

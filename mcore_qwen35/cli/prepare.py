@@ -1,16 +1,16 @@
 """`mcore-qwen35 prepare`"""
 
+import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.config.run import Run, resolve_run
+from mcore_qwen35.console import note, say
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.runtime.console import note, say
-from mcore_qwen35.runtime.launch import cpu_count
+from mcore_qwen35.trainer.config.loading import load_config
+from mcore_qwen35.trainer.config.run import Run, resolve_run
 
 if TYPE_CHECKING:
-    from mcore_qwen35.data.datasets import Corpora
+    from mcore_qwen35.trainer.data.datasets import Corpora
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -23,9 +23,9 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mcore_qwen35.data.blend import Blend
-    from mcore_qwen35.data.datasets import arrange, open_corpora
-    from mcore_qwen35.data.gpt_samples import GPTSamples
+    from mcore_qwen35.trainer.data.blend import Blend
+    from mcore_qwen35.trainer.data.datasets import arrange, open_corpora
+    from mcore_qwen35.trainer.data.gpt_samples import GPTSamples
 
     if arguments.show < 0:
         raise UserError(f"--show is {arguments.show}: it must be a number of samples.")
@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
     for warning in job.warnings():
         note(warning)
-    train, valid = open_corpora(job, workers=arguments.workers or cpu_count())
+    train, valid = open_corpora(job, workers=arguments.workers or len(os.sched_getaffinity(0)))
     data = arrange(job, train, valid)
     for source in data.train.sources if isinstance(data.train, Blend) else [data.train]:
         if isinstance(source, GPTSamples):
@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _show(job: Run, train: "Corpora", valid: "Corpora", count: int) -> None:
-    from mcore_qwen35.data.preview import CLOSE, OPEN, decoder, marked_samples
+    from mcore_qwen35.trainer.data.preview import CLOSE, OPEN, decoder, marked_samples
 
     decode = decoder(job)
     for corpus in (*train.values(), *valid.values()):
@@ -58,7 +58,7 @@ def _show(job: Run, train: "Corpora", valid: "Corpora", count: int) -> None:
 
 
 def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str, overwrite: bool) -> None:
-    from mcore_qwen35.data.indexed import check_writable, write_indexed
+    from mcore_qwen35.trainer.data.indexed import check_writable, write_indexed
 
     if prefix.endswith("/"):
         raise UserError(f"--output-prefix is the start of the files' names, such as {prefix}corpus.")

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from mcore_qwen35.architecture.values import problem_of
-from mcore_qwen35.config.schema import RunConfig
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.model.architecture.values import problem_of
+from mcore_qwen35.trainer.config.schema import RunConfig
 
 if TYPE_CHECKING:
-    from mcore_qwen35.planning.costs.workload import Rows
+    from mcore_qwen35.planner.costs.workload import Rows
 
 
 def add_row_options(parser: ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_row_options(parser: ArgumentParser) -> None:
 
 
 def read_rows(arguments: Namespace, config: RunConfig, default: "Rows | None" = None) -> "Rows":
-    from mcore_qwen35.planning.costs.workload import Rows
+    from mcore_qwen35.planner.costs.workload import Rows
 
     if arguments.document_length and not config.data.packing:
         raise UserError("--document-length describes packs, and data.packing is false. Remove one of the two.")

@@ -6,23 +6,28 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mcore_qwen35.cli.export import export_finished
-from mcore_qwen35.config.cuda_environment import set_cuda_environment
-from mcore_qwen35.config.loading import load_config
-from mcore_qwen35.config.owner import record_owner
-from mcore_qwen35.config.resuming import check_resume
-from mcore_qwen35.config.run import Run, resolve_run
-from mcore_qwen35.data.datasets import Datasets, open_datasets
-from mcore_qwen35.planning.auto import settle_without_costs
-from mcore_qwen35.runtime.console import note
-from mcore_qwen35.runtime.failures.record import NOW
-from mcore_qwen35.runtime.hub_store import share_hub_calls
-from mcore_qwen35.runtime.launch import check_local_ranks, global_rank, launched_ranks, run_command_on_ranks
-from mcore_qwen35.runtime.status import set_status
-from mcore_qwen35.sources.checkpoints import Checkpoint, checkpoint_folders, checkpoint_to_resume, open_checkpoint
-from mcore_qwen35.sources.hub import pass_answers_to_ranks
-from mcore_qwen35.training.guards.stopping import StopRequests
-from mcore_qwen35.training.monitoring.metrics import check_loggers
-from mcore_qwen35.training.output_folder import claimed, set_aside_stale_exports
+from mcore_qwen35.console import global_rank, launched_ranks, note
+from mcore_qwen35.planner.auto import settle_without_costs
+from mcore_qwen35.trainer.config.cuda_environment import set_cuda_environment
+from mcore_qwen35.trainer.config.loading import load_config
+from mcore_qwen35.trainer.config.owner import record_owner
+from mcore_qwen35.trainer.config.resuming import check_resume
+from mcore_qwen35.trainer.config.run import Run, resolve_run
+from mcore_qwen35.trainer.data.datasets import Datasets, open_datasets
+from mcore_qwen35.trainer.guards.stopping import StopRequests
+from mcore_qwen35.trainer.monitoring.metrics import check_loggers
+from mcore_qwen35.trainer.output_folder import claimed, set_aside_stale_exports
+from mcore_qwen35.trainer.runtime.failures.record import NOW
+from mcore_qwen35.trainer.runtime.hub_store import share_hub_calls
+from mcore_qwen35.trainer.runtime.launch import check_local_ranks, run_command_on_ranks
+from mcore_qwen35.trainer.runtime.status import set_status
+from mcore_qwen35.weights.sources.checkpoints import (
+    Checkpoint,
+    checkpoint_folders,
+    checkpoint_to_resume,
+    open_checkpoint,
+)
+from mcore_qwen35.weights.sources.hub import pass_answers_to_ranks
 
 _READING_DATA = "It was reading the data, where each rank holds an index of all documents. Use fewer ranks on a node."
 
@@ -69,8 +74,8 @@ def _train_on_this_rank(job: Run, config_file: Path) -> int:
     device = start_device()
     import torch.distributed as dist
 
-    from mcore_qwen35.profiling.choice import settle_by_measuring
-    from mcore_qwen35.training.loop import train
+    from mcore_qwen35.planner.profiling.choice import settle_by_measuring
+    from mcore_qwen35.trainer.loop import train
 
     status = train(job, data, resumed, device, stop, settle_by_measuring)
     NOW.explain_memory = None
@@ -96,7 +101,7 @@ def _leave_the_world_and_export(job: Run) -> None:
     """
     import torch.distributed as dist
 
-    from mcore_qwen35.runtime.barrier import ProgressBarrier
+    from mcore_qwen35.trainer.runtime.barrier import ProgressBarrier
 
     assert dist.group.WORLD
     barrier = ProgressBarrier(dist.group.WORLD, job.config.cluster.distributed_timeout_minutes)

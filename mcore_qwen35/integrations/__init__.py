@@ -16,15 +16,15 @@ def register(*model_types: str) -> None:
 
     Call it on every rank before making a `ModelConfig`. Calling it again changes nothing.
     """
-    from mcore_qwen35.integrations.hooks import check_hooks, under_ms_swift
+    from mcore_qwen35.integrations.mcore_bridge.hooks import check_hooks, under_ms_swift
 
     check_hooks()
 
     from mcore_bridge.model.register import MODEL_MAPPING, register_model
 
-    from mcore_qwen35.integrations.bridge import OwnershipBridge
-    from mcore_qwen35.integrations.loader import WholeModelLoader, watch_other_models
-    from mcore_qwen35.integrations.subclasses import with_mixin
+    from mcore_qwen35.integrations.mcore_bridge.bridge import OwnershipBridge
+    from mcore_qwen35.integrations.mcore_bridge.loader import WholeModelLoader, watch_other_models
+    from mcore_qwen35.integrations.mcore_bridge.subclasses import with_mixin
 
     for name in model_types or ("qwen3_5", "qwen3_next"):
         if name not in MODEL_MAPPING:
@@ -36,8 +36,8 @@ def register(*model_types: str) -> None:
         register_model(dataclasses.replace(meta, loader=loader, bridge_cls=bridge), exist_ok=True)
     watch_other_models()
     if under_ms_swift():
-        from mcore_qwen35.integrations.arguments import guard_backend, keep_out_of_checkpoints
-        from mcore_qwen35.integrations.new_tokens import guard_new_tokens
+        from mcore_qwen35.integrations.mcore_bridge.arguments import guard_backend, keep_out_of_checkpoints
+        from mcore_qwen35.integrations.mcore_bridge.new_tokens import guard_new_tokens
 
         guard_backend()
         guard_new_tokens()

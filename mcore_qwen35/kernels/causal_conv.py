@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mcore_qwen35.kernels.documents import Documents
-from mcore_qwen35.kernels.norm import widened
+from mcore_qwen35.kernels.norm import upcast
 
 
 def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -> Tensor:
@@ -18,7 +18,7 @@ def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -
 
 def conv_after(window: Tensor, taps: Tensor) -> Tensor:
     """Convolves a [batch, width - 1 + seq, channels] window, earlier tokens first, with [width, channels] taps."""
-    x, seq = widened(window), window.shape[1] - len(taps) + 1
+    x, seq = upcast(window), window.shape[1] - len(taps) + 1
     output = x[:, :seq] * taps[0]
     for index in range(1, len(taps)):
         output.addcmul_(x[:, index : index + seq], taps[index])
@@ -47,13 +47,13 @@ class _CausalConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, positions: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, positions)
-        return F.silu(_convolve(widened(x), widened(weight), positions), inplace=True).to(x.dtype)
+        return F.silu(_convolve(upcast(x), upcast(weight), positions), inplace=True).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         narrow_x, narrow_weight, positions = ctx.saved_tensors
-        x, weight = widened(narrow_x), widened(narrow_weight)
-        grad = torch.ops.aten.silu_backward(widened(grad), _convolve(x, weight, positions))
+        x, weight = upcast(narrow_x), upcast(narrow_weight)
+        grad = torch.ops.aten.silu_backward(upcast(grad), _convolve(x, weight, positions))
         d_x, d_weight = grad * weight[:, -1].contiguous(), torch.zeros_like(weight)
         d_weight[:, -1] = (grad * x).sum((0, 1))
         for back, tap, reaches in _earlier_taps(weight, positions, len(x)):

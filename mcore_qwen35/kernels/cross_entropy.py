@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mcore_qwen35.kernels import total_variation
 from mcore_qwen35.kernels.main_grad import as_leaf, main_grad_of
-from mcore_qwen35.kernels.norm import widened
+from mcore_qwen35.kernels.norm import upcast
 
 # Each block reads and writes the whole weight gradient, so a GPU needs larger blocks than a CPU to stay compute-bound.
 _BLOCK_LOGITS = {"cpu": 2**22, "cuda": 2**29}
@@ -106,7 +106,7 @@ def linear_argmax(hidden: Tensor, weight: Tensor, group: dist.ProcessGroup | Non
     peaks, tokens = (torch.cat(parts) for parts in zip(*blocks, strict=True))
     if group is None or group.size() == 1:
         return tokens
-    best = widened(peaks).clone()
+    best = upcast(peaks).clone()
     dist.all_reduce(best, dist.ReduceOp.MAX, group)
     tokens = (tokens + group.rank() * len(weight)).where(peaks == best, group.size() * len(weight))
     dist.all_reduce(tokens, dist.ReduceOp.MIN, group)
@@ -158,7 +158,7 @@ class _Labels:
 
 class _Teacher:
     def __init__(self, logits: Tensor, group: dist.ProcessGroup | None) -> None:
-        self.log = _below_peak(widened(logits), group)
+        self.log = _below_peak(upcast(logits), group)
         self.probabilities = self.log.exp()
         total = self.probabilities.sum(-1, keepdim=True)
         if group:
@@ -177,7 +177,7 @@ def _eager_losses(
     narrow: Tensor, targets: Tensor, group: dist.ProcessGroup | None, differentiates: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns each row's loss and a divisor. If it `differentiates`, `narrow` becomes the gradient times that."""
-    logits = _below_peak(widened(narrow), group)
+    logits = _below_peak(upcast(narrow), group)
     wanted = _Teacher(targets, group) if targets.is_floating_point() else _Labels(targets, logits.shape[1], group)
     picked = wanted.mean_log_ratio(logits)
     sums = torch.stack([logits.exp_().sum(-1, keepdim=True), picked])

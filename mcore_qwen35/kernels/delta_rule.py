@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mcore_qwen35.kernels.documents import Documents
-from mcore_qwen35.kernels.norm import rms_norm, row_dot, widened
+from mcore_qwen35.kernels.norm import rms_norm, row_dot, upcast
 
 CHUNK = 64
 L2_EPS = 1e-6
@@ -26,8 +26,8 @@ _LOG_FLOOR = -60.0
 def _normalised(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """Normalises to unit length, and then scales the queries as attention does."""
     key_dim = q.shape[-1]
-    unit, eps = widened(q.new_ones(key_dim)), L2_EPS / key_dim
-    return rms_norm(widened(q), unit / key_dim, eps), rms_norm(widened(k), unit * key_dim**-0.5, eps)
+    unit, eps = upcast(q.new_ones(key_dim)), L2_EPS / key_dim
+    return rms_norm(upcast(q), unit / key_dim, eps), rms_norm(upcast(k), unit * key_dim**-0.5, eps)
 
 
 def delta_rule(
@@ -53,9 +53,7 @@ def delta_rule(
         """Turns [seq, batch, heads, dim] into [chunks, batch * key heads, heads of a key head, size, dim]."""
         x = F.pad(x, (0, 0, 0, 0, 0, 0, 0, -seq % size)) if seq % size else x
         return (
-            widened(x)
-            .reshape(-1, size, batch * q.shape[2], x.shape[2] // q.shape[2], x.shape[3])
-            .permute(0, 2, 3, 1, 4)
+            upcast(x).reshape(-1, size, batch * q.shape[2], x.shape[2] // q.shape[2], x.shape[3]).permute(0, 2, 3, 1, 4)
         )
 
     positions = None

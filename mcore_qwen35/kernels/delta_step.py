@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mcore_qwen35.kernels.delta_rule import L2_EPS
-from mcore_qwen35.kernels.norm import row_dot, widened
+from mcore_qwen35.kernels.norm import row_dot, upcast
 
 
 class Writes(NamedTuple):
@@ -25,7 +25,7 @@ def look_ahead(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
     """Takes the arguments of `delta_rule`, with a state of [batch, value heads, key dim, value dim]."""
     seq, key_heads, dtype = len(q), q.shape[2], v.dtype
     both, v, g, beta = (
-        widened(x).unflatten(2, (key_heads, -1)).permute(1, 2, 3, 0, 4)
+        upcast(x).unflatten(2, (key_heads, -1)).permute(1, 2, 3, 0, 4)
         for x in (torch.cat([q, k]), v, g[..., None], beta[..., None])
     )
     both = both * row_dot(both, both).add_(L2_EPS).rsqrt_()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mcore_qwen35.kernels.documents import Documents
-from mcore_qwen35.kernels.norm import widened
+from mcore_qwen35.kernels.norm import upcast
 
 _SPARE = 8  # fused kernels want a multiple of 8 channels
 
@@ -23,8 +23,8 @@ def draft_attention(
 ) -> Tensor:
     """The query is [seq, batch, heads, dim]. `chain` holds the keys and values of the steps so far."""
     dim, (first_key, first_value), later = query.shape[-1], chain[0], chain[1:]
-    grouped = widened(query).unflatten(2, (first_key.shape[2], -1))
-    own_keys, own_values = (widened(torch.stack(parts, dim=-2)) for parts in zip(*later, strict=True))
+    grouped = upcast(query).unflatten(2, (first_key.shape[2], -1))
+    own_keys, own_values = (upcast(torch.stack(parts, dim=-2)) for parts in zip(*later, strict=True))
     scores = grouped @ own_keys.mT * dim**-0.5
     own = (scores.softmax(-1) @ own_values).flatten(2, 3)
 

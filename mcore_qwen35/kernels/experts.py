@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mcore_qwen35.kernels.norm import silu_and_slope, widened
+from mcore_qwen35.kernels.norm import silu_and_slope, upcast
 
 
 def grouped_linear(x: Tensor, counts: Sequence[int], weights: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class _ScaledSwiglu(torch.autograd.Function):
         projected, scales = ctx.saved_tensors
         (gate, up), d_projected = projected.chunk(2, dim=-1), torch.empty_like(projected)
         d_gate, d_up = d_projected.chunk(2, dim=-1)
-        silu, slope = silu_and_slope(widened(gate))
+        silu, slope = silu_and_slope(upcast(gate))
         unscaled = silu.mul_(grad)
         torch.mul(unscaled, scales, out=d_up)
         torch.mul(slope.mul_(grad).mul_(up), scales, out=d_gate)

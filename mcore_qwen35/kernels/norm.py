@@ -12,7 +12,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) 
     return _RmsNorm.apply(x, weight, eps, gate)
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
@@ -30,20 +30,20 @@ def silu_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, gate: Tensor | None) -> Tensor:
-        wide = widened(x)
+        wide = upcast(x)
         scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         output = (wide * scale).mul_(weight)
         if gate is not None:
-            output.mul_(F.silu(widened(gate)))
+            output.mul_(F.silu(upcast(gate)))
         ctx.save_for_backward(x, weight, scale, gate)
         return output.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, Tensor | None]:
         x, weight, scale, gate = ctx.saved_tensors
-        normed, grad, d_gate = x * scale, widened(grad), None
+        normed, grad, d_gate = x * scale, upcast(grad), None
         if gate is not None:
-            silu, slope = silu_and_slope(widened(gate))
+            silu, slope = silu_and_slope(upcast(gate))
             product, grad = grad * normed, silu.mul(grad)
             d_gate = slope.mul_(product).mul_(weight).to(gate.dtype)
             product.mul_(silu)

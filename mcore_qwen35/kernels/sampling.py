@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mcore_qwen35.architecture.distribution import Distribution
 from mcore_qwen35.kernels.cross_entropy import block_tokens, without_padding
+from mcore_qwen35.kernels.distribution import Distribution
 
 
 def tempered(logits: Tensor, temperature: float) -> Tensor:

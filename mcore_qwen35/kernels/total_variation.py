@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mcore_qwen35.kernels.norm import widened
+from mcore_qwen35.kernels.norm import upcast
 
 
 def _probabilities(logits: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    peak = (logits := widened(logits)).amax(-1, keepdim=True)
+    peak = (logits := upcast(logits)).amax(-1, keepdim=True)
     if group:
         dist.all_reduce(peak, dist.ReduceOp.MAX, group)
     total = logits.sub_(peak).exp_().sum(-1, keepdim=True)

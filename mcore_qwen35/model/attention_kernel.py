@@ -8,9 +8,9 @@ from megatron.core.transformer.enums import AttnBackend
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.kernels.attention import has_flash_kernel
-from mcore_qwen35.kernels.check.transformer_engine import NoAttentionKernelError, causal_attention
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.model.attention import core_attention_config, uses_te_attention
+from mcore_qwen35.model.kernel_check.transformer_engine import NoAttentionKernelError, causal_attention
 
 _SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
 _UNFUSED = "unfused kernel, whose memory grows with the square of the sequence length"

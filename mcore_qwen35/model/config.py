@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from megatron.core.config import set_experimental_flag
 from megatron.core.transformer import TransformerConfig
 
-from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.compat.device import quietly
 from mcore_qwen35.compat.packages import Backend, has_apex
 from mcore_qwen35.compat.versions import VERSION, require_support
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement
+from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.attention_kernel import allow_attention_kernels
 from mcore_qwen35.model.config_checks import (
     check_flex,

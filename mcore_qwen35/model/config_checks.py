@@ -8,12 +8,12 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import is_te_min_version
 
-from mcore_qwen35.architecture.language_model import Architecture
-from mcore_qwen35.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
 from mcore_qwen35.compat.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
 from mcore_qwen35.compat.versions import check_p2p, require_support
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement
+from mcore_qwen35.model.architecture.language_model import Architecture
+from mcore_qwen35.model.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
 
 _NEED_A_GPU = (
     "moe_shared_expert_overlap",

@@ -10,8 +10,6 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from mcore_qwen35.architecture.distribution import Distribution
-from mcore_qwen35.architecture.language_model import Architecture
 from mcore_qwen35.kernels.cross_entropy import (
     linear_argmax,
     linear_cross_entropy,
@@ -20,7 +18,9 @@ from mcore_qwen35.kernels.cross_entropy import (
     token_losses,
     without_padding,
 )
+from mcore_qwen35.kernels.distribution import Distribution
 from mcore_qwen35.kernels.sampling import acceptance_rates
+from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.backends import new_parameter
 
 

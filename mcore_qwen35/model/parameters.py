@@ -7,9 +7,9 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import nn
 
-from mcore_qwen35.architecture.trainable import TRUNK_PREFIXES
 from mcore_qwen35.kernels.main_grad import allow_no_gradient
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
+from mcore_qwen35.model.architecture.trainable import TRUNK_PREFIXES
 
 _WHOLE_ON_EACH_TP_RANK = ("norm.weight", "layer_norm_weight", "router.weight", "gate_weight")
 _ROW_PARALLEL = (".linear_proj.", ".out_proj.", ".linear_fc2.")

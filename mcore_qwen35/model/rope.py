@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mcore_qwen35.architecture.language_model import Architecture
+from mcore_qwen35.model.architecture.language_model import Architecture
 
 
 def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:

@@ -16,10 +16,10 @@ from megatron.core.transformer.multi_token_prediction import (
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-from mcore_qwen35.architecture.language_model import Architecture, LayerType
 from mcore_qwen35.compat.packages import Backend
 from mcore_qwen35.compat.versions import dense_mlp_spec, moe_spec
 from mcore_qwen35.layout import StagePlan
+from mcore_qwen35.model.architecture.language_model import Architecture, LayerType
 from mcore_qwen35.model.attention import GatedAttention
 from mcore_qwen35.model.backends import spec_provider
 from mcore_qwen35.model.gdn import GatedDeltaNet, GatedDeltaNetSubmodules

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mcore_qwen35.architecture.distribution import Distribution
+from mcore_qwen35.kernels.distribution import Distribution
 from mcore_qwen35.model.microbatch import DraftStep, chain_table
 from mcore_qwen35.model.output_layer import OutputLayer
 

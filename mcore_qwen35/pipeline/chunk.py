@@ -14,27 +14,27 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 
-from mcore_qwen35.architecture.language_model import Architecture
-from mcore_qwen35.architecture.vision import Vision
 from mcore_qwen35.compat.offload import begin_chunk
 from mcore_qwen35.compat.versions import passing_padding_mask, wait_for_own_parameters
-from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement, StagePlan
 from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, mtp_hiddens
+from mcore_qwen35.model.architecture.language_model import Architecture
+from mcore_qwen35.model.architecture.vision import Vision
+from mcore_qwen35.model.drafters.protocol import Drafter
 from mcore_qwen35.model.embedding import build_embedding
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.model.output_layer import OutputLayer
 from mcore_qwen35.model.parameters import adopt, mark_parameters
 from mcore_qwen35.model.rope import rotary_angles
 from mcore_qwen35.model.specs import ModelSpec
+from mcore_qwen35.model.vision.inputs import put_images
+from mcore_qwen35.model.vision.tower import build_tower
 from mcore_qwen35.pipeline import relay
 from mcore_qwen35.pipeline.gpt_arguments import GptArguments, require_causal
 from mcore_qwen35.pipeline.gpt_forward import as_gpt
 from mcore_qwen35.pipeline.objective import LossAccumulator, Objective
 from mcore_qwen35.pipeline.replicas import weight_for_stock_sum
-from mcore_qwen35.vision.inputs import put_images
-from mcore_qwen35.vision.tower import build_tower
 from mcore_qwen35.weights.masters import require_reloaded
 from mcore_qwen35.weights.shards import ShardedParameter
 

@@ -8,9 +8,9 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from torch import Tensor
 
-from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.placement import HIDDEN, mtp_hiddens
+from mcore_qwen35.model.drafters.protocol import Drafter
 from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
 from mcore_qwen35.pipeline import relay
 from mcore_qwen35.pipeline.documents_check import require_same_documents

@@ -9,8 +9,8 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from mcore_qwen35.drafters.protocol import Drafter
 from mcore_qwen35.kernels.main_grad import as_leaf
+from mcore_qwen35.model.drafters.protocol import Drafter
 from mcore_qwen35.model.microbatch import MicroBatch, chain_table
 from mcore_qwen35.model.output_layer import LossTerm, OutputLayer
 from mcore_qwen35.pipeline.acceptance import AcceptanceMeter

@@ -15,8 +15,8 @@ from megatron.core.pipeline_parallel import utils
 from torch import Tensor
 
 from mcore_qwen35.compat.schedule_nodes import DelayedWeightGradients, LayerPlan, recompute, stage_node
-from mcore_qwen35.drafters.protocol import DraftLayer
 from mcore_qwen35.layout.placement import HIDDEN, mtp_hiddens
+from mcore_qwen35.model.drafters.protocol import DraftLayer
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.model.rope import rotary_angles
 

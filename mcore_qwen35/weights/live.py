@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mcore_qwen35.errors import RunError, UserError
-from mcore_qwen35.hf.boxes import Box, Source
-from mcore_qwen35.runtime.progress import on_progress
+from mcore_qwen35.weights.hf.boxes import Box, Source
+from mcore_qwen35.weights.progress import on_progress
 from mcore_qwen35.weights.shards import ShardedParameter
 
 _STILL_WORKING = "still working"

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mcore_qwen35.architecture.trainable import TRUNK_PREFIXES, A, B
-from mcore_qwen35.hf.boxes import Box
-from mcore_qwen35.hf.table import MTP_PREFIX
 from mcore_qwen35.layout.placement import EMBEDDING
+from mcore_qwen35.model.architecture.trainable import TRUNK_PREFIXES, A, B
+from mcore_qwen35.weights.hf.boxes import Box
+from mcore_qwen35.weights.hf.table import MTP_PREFIX
 
 # Each block of a global tensor has a generator of its own, so a rank draws little more than it holds.
 # Changing this changes every run's initial weights.

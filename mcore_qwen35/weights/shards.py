@@ -10,8 +10,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor, nn
 
 from mcore_qwen35.compat.fp8_weights import is_quantised, set_quantised
-from mcore_qwen35.hf.boxes import Box, Source
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
+from mcore_qwen35.weights.hf.boxes import Box, Source
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import host
-from tests.support.commands import assert_identical, read_safetensors
-from tests.support.compare import assert_close
-from tests.support.ranks import on_ranks
-from tests.support.reference import Reference
-from tests.support.tiny import ATTENTION, GDN, SEQ, random_tensors, text_config, write_checkpoint, write_rows
+from harness import host
+from harness.commands import assert_identical, read_safetensors
+from harness.compare import assert_close
+from harness.ranks import on_ranks
+from harness.reference import Reference
+from harness.tiny import ATTENTION, GDN, SEQ, random_tensors, text_config, write_checkpoint, write_rows
 
 RATE, EPS, MTP_FACTOR = 1e-2, 1e-2, 0.1
 TP, EP, CP = {"tp": 2}, {"ep": 2}, {"cp": 2}

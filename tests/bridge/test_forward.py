@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from harness import host
+from harness.compare import assert_close, relative_error
+from harness.ranks import RankError, on_one_rank, on_ranks
+from harness.reference import Reference
+from harness.tiny import SEQ, VOCABULARY
 from mcore_qwen35 import UserError
-from tests.support import host
-from tests.support.compare import assert_close, relative_error
-from tests.support.ranks import RankError, on_one_rank, on_ranks
-from tests.support.reference import Reference
-from tests.support.tiny import SEQ, VOCABULARY
 
 LENGTHS, PADDED = [5, 1, 12, 7], [8, 4, 12, 8]
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from harness import host
+from harness.commands import assert_identical, read_safetensors
+from harness.compare import assert_close, relative_error
+from harness.ranks import RankError, on_one_rank, on_ranks
+from harness.reference import Reference
+from harness.tiny import random_tensors, text_config, write_checkpoint
 from mcore_qwen35 import UserError
-from tests.support import host
-from tests.support.commands import assert_identical, read_safetensors
-from tests.support.compare import assert_close, relative_error
-from tests.support.ranks import RankError, on_one_rank, on_ranks
-from tests.support.reference import Reference
-from tests.support.tiny import random_tensors, text_config, write_checkpoint
 
 IDS = torch.arange(12)[None] * 7
 LABELS = F.pad(IDS[:, 1:], (0, 1), value=-100)

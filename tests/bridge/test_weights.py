@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from harness import host
+from harness.commands import assert_identical, command, into, read_safetensors
+from harness.pictures import pictured_rows, write_seeing_model
+from harness.ranks import on_one_rank, on_ranks
+from harness.tiny import SEQ, one_by_one, random_tensors, text_config, write_checkpoint, write_rows
 from mcore_qwen35 import UserError
-from tests.support import host
-from tests.support.commands import assert_identical, command, into, read_safetensors
-from tests.support.pictures import pictured_rows, write_seeing_model
-from tests.support.ranks import on_one_rank, on_ranks
-from tests.support.tiny import SEQ, one_by_one, random_tensors, text_config, write_checkpoint, write_rows
 
 
 def round_trip(folder, out, layout, sizes, dtype):

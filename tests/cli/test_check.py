@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.commands import command
-from tests.support.ranks import on_one_rank
-from tests.support.scenarios import make_run, merged, parallel
-from tests.support.tiny import random_tensors, text_config, write_checkpoint
+from harness.commands import command
+from harness.ranks import on_one_rank
+from harness.scenarios import make_run, merged, parallel
+from harness.tiny import random_tensors, text_config, write_checkpoint
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 BALANCED = "Et*8|(t*9|)*4t*8|t*8|mL"
@@ -116,9 +116,9 @@ def test_weights_that_are_at_hand_are_checked_too(tmp_path):
 def built_on_meta(document):
     """Every stage's checkpoint keys with their global shapes, and the classes of the head's modules."""
     from mcore_qwen35.compat.device import start_meta
-    from mcore_qwen35.training.groups import pretend_to_be
-    from mcore_qwen35.training.inspection import build_on_meta
-    from mcore_qwen35.training.settings import megatron_settings
+    from mcore_qwen35.planner.inspection import build_on_meta
+    from mcore_qwen35.trainer.groups import pretend_to_be
+    from mcore_qwen35.trainer.settings import megatron_settings
     from mcore_qwen35.weights.shards import sharded_parameters
 
     start_meta(with_transformer_engine=True)

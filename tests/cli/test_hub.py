@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mcore_qwen35.runtime import hub_store
-from mcore_qwen35.runtime.launch import RENDEZVOUS_VARIABLE
-from mcore_qwen35.sources.models import locate_model
+from harness.commands import command, into, read_metrics, started_command
+from harness.ranks import on_ranks, started_ranks
+from harness.scenarios import merged, parallel
+from mcore_qwen35.trainer.runtime import hub_store
+from mcore_qwen35.trainer.runtime.launch import RENDEZVOUS_VARIABLE
+from mcore_qwen35.weights.sources.models import locate_model
 from tests.cli.test_launching import TORCHRUN, free_port
-from tests.support.commands import command, into, read_metrics, started_command
-from tests.support.ranks import on_ranks, started_ranks
-from tests.support.scenarios import merged, parallel
 
 HUB_MODEL = {"model": {"path": "Qwen/Tiny"}}
 FIRST_COMMIT = "0" * 40
@@ -141,9 +141,9 @@ def _read_dataset(folder):
     os.environ["HF_DATASETS_OFFLINE"] = "1"
     import datasets
 
-    from mcore_qwen35.config.data_section import Source
-    from mcore_qwen35.data.readers.arrow_records import dataset_records
-    from mcore_qwen35.data.readers.locations import locate
+    from mcore_qwen35.trainer.config.data_section import Source
+    from mcore_qwen35.trainer.data.readers.arrow_records import dataset_records
+    from mcore_qwen35.trainer.data.readers.locations import locate
 
     def load_dataset(name, subset, revision):
         commit = record(folder, name, revision)
@@ -206,8 +206,8 @@ def in_new_processes(folder, model, *words, failures=0):
 
 
 RANK_SCRIPT = """
-from mcore_qwen35.sources.models import locate_model
-from mcore_qwen35.runtime.hub_store import share_hub_calls
+from mcore_qwen35.weights.sources.models import locate_model
+from mcore_qwen35.trainer.runtime.hub_store import share_hub_calls
 
 share_hub_calls()
 locate_model("Qwen/Tiny")

@@ -15,8 +15,8 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.commands import Result, command, into, read_metrics
-from tests.support.scenarios import merged, parallel
+from harness.commands import Result, command, into, read_metrics
+from harness.scenarios import merged, parallel
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--master-addr", "127.0.0.1"]
 TRAIN = ["-m", "mcore_qwen35", "train"]

@@ -11,13 +11,13 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from mcore_qwen35.architecture.language_model import read_architecture
-from mcore_qwen35.architecture.vision import read_vision, tower_size
+from harness.commands import Result, command
+from harness.plans import weightless
+from harness.ranks import on_one_rank
+from harness.scenarios import merged, parallel
 from mcore_qwen35.cli.main import run_command
-from tests.support.commands import Result, command
-from tests.support.plans import weightless
-from tests.support.ranks import on_one_rank
-from tests.support.scenarios import merged, parallel
+from mcore_qwen35.model.architecture.language_model import read_architecture
+from mcore_qwen35.model.architecture.vision import read_vision, tower_size
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 THE_35B = {"model": {"path": "qwen3.5-35b-a3b"}, "cluster": {"device": "h100"}, "train": {"global_batch_size": 256}}

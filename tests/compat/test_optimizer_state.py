@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.ranks import on_one_rank
+from harness.ranks import on_one_rank
 
 pytestmark = pytest.mark.te
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import mcore_qwen35
-from tests.support.ranks import on_one_rank
+from harness.ranks import on_one_rank
 
 PACKAGE = Path(mcore_qwen35.__file__).parent
 PRIVATE = {

@@ -10,7 +10,7 @@ import packaging
 import pytest
 from packaging.utils import canonicalize_name
 
-from tests.support.distributions import ROOT, Environment, our_requirements, write_wheel
+from harness.distributions import ROOT, Environment, our_requirements, write_wheel
 
 REQUIRES = ["torch>=2.11.0a0", "megatron-core>=0.16.1", "rich>=13", "pyarrow", 'flash-linear-attention; extra == "gpu"']
 MAIN = """

@@ -10,7 +10,7 @@ import pytest
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from tests.support.distributions import ROOT, Environment, our_requirements, write_wheel
+from harness.distributions import ROOT, Environment, our_requirements, write_wheel
 
 BUILT_BY_NVIDIA = {"torch", "triton", "transformer-engine"}
 

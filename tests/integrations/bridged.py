@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from harness.compare import relative_error
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
 from mcore_qwen35.layout.syntax import expand
 from tests.integrations.families import IMAGE, VIDEO
-from tests.support.compare import relative_error
 
 MICROBATCHES = 6
 # With their pipeline sizes: |mL, |m|L and tm|L, and then each interleaved.
@@ -52,7 +52,7 @@ class Case:
 
 
 def join_world():
-    from mcore_qwen35.training import groups
+    from mcore_qwen35.trainer import groups
 
     groups.join_world(torch.device("cuda"), timeout_minutes=1)
 

@@ -2,8 +2,8 @@ import functools
 
 import pytest
 
+from harness import tiny
 from tests.integrations.families import FAMILIES
-from tests.support import tiny
 
 
 @pytest.fixture(scope="session")

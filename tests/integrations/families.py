@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import tiny
+from harness import tiny
 
 IMAGE, VIDEO = tiny.VOCABULARY - 1, tiny.VOCABULARY - 2
 VISION = {

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from tests.support import ranks
+from harness import ranks
 
 HAS_SWIFT = importlib.util.find_spec("swift") is not None
 # make test-te runs this folder in two environments. Each test runs in one of them.

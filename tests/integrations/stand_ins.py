@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
-from mcore_qwen35.rehearsal.device_tensors import inside_the_device, is_on_device, put_on_device
+from mcore_qwen35.planner.virtual_gpu.device_tensors import inside_the_device, is_on_device, put_on_device
 
 
 def _documents(length, cu_seqlens):

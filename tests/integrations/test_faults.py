@@ -10,12 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ranks import RankError
 from mcore_qwen35.integrations import MS_SWIFT_PLUGIN
 from mcore_qwen35.layout.placement import EMBEDDING
 from tests.integrations import bridged
 from tests.integrations.bridged import Case
 from tests.integrations.host import WITH_SWIFT, on_one_rank, on_ranks
-from tests.support.ranks import RankError
 
 pytestmark = WITH_SWIFT
 

@@ -11,13 +11,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from harness import tiny
+from harness.compare import assert_close
+from harness.ranks import RankError
 from mcore_qwen35.integrations import MS_SWIFT_PLUGIN
 from tests.integrations import bridged
 from tests.integrations.families import FAMILIES, IMAGE, VIDEO
 from tests.integrations.host import WITH_SWIFT, on_ranks
-from tests.support import tiny
-from tests.support.compare import assert_close
-from tests.support.ranks import RankError
 
 pytestmark = WITH_SWIFT
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.ranks import RankError
 from mcore_qwen35 import UserError
 from mcore_qwen35.integrations import MS_SWIFT_PLUGIN
 from tests.integrations.host import WITH_SWIFT, on_one_rank
-from tests.support.ranks import RankError
 
 pytestmark = WITH_SWIFT
 

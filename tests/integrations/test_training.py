@@ -2,10 +2,10 @@
 
 import pytest
 
+from harness.tiny import write_checkpoint
 from tests.integrations.bridged import LAYOUTS, Case, assert_same_step, load_and_step
 from tests.integrations.families import FAMILIES
 from tests.integrations.host import WITHOUT_SWIFT, on_ranks
-from tests.support.tiny import write_checkpoint
 
 pytestmark = WITHOUT_SWIFT
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from harness import scenarios, tiny
 from tests.integrations import bridged
 from tests.integrations.bridged import Case
 from tests.integrations.host import WITHOUT_SWIFT, on_one_rank
-from tests.support import scenarios, tiny
 
 pytestmark = WITHOUT_SWIFT
 

@@ -10,11 +10,11 @@ import sys
 import pytest
 import torch
 
+from harness.compare import relative_error
+from harness.ranks import on_one_rank
 from mcore_qwen35.kernels import flash_linear, reference
 from mcore_qwen35.kernels.documents import Documents
-from mcore_qwen35.rehearsal.counts import COUNTS
-from tests.support.compare import relative_error
-from tests.support.ranks import on_one_rank
+from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
 
 pytestmark = pytest.mark.te
 LENGTHS = [3, 66, 1]  # the second is longer than a chunk
@@ -87,7 +87,7 @@ def test_that_comparison_fails_with_wrong_cu_seqlens(kernel):
 def test_kernels_compile_at_the_releases_head_sizes(card, architecture, tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
     result = subprocess.run(
-        [sys.executable, "-m", "tests.support.compiled_kernels", card], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "harness.compiled_kernels", card], env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout.splitlines()[-1])

@@ -4,14 +4,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness import host
+from harness.compare import relative_error
+from harness.ranks import on_one_rank, on_ranks
 from mcore_qwen35.kernels import cross_entropy, reference
 from mcore_qwen35.kernels.attention import causal_attention
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.experts import grouped_linear
-from mcore_qwen35.rehearsal.counts import COUNTS
-from tests.support import host
-from tests.support.compare import relative_error
-from tests.support.ranks import on_one_rank, on_ranks
+from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
 
 
 def loss_of_a_shard(hidden, weight, targets, scales):

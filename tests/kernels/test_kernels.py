@@ -4,6 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.compare import relative_error
+from harness.ranks import on_ranks
+from mcore_qwen35.console import global_rank
 from mcore_qwen35.kernels import cross_entropy, reference
 from mcore_qwen35.kernels.causal_conv import causal_conv, conv_after
 from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy
@@ -13,9 +16,6 @@ from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.kernels.experts import grouped_linear, scaled_swiglu
 from mcore_qwen35.kernels.norm import rms_norm
-from mcore_qwen35.runtime.launch import global_rank
-from tests.support.compare import relative_error
-from tests.support.ranks import on_ranks
 
 LENGTHS = [(1,), (3,), (63,), (64,), (75,), (200,), (3, 5, 1), (64, 64, 1), (1, 130, 1, 1, 59, 20)]
 # Against the reference in fp64, on the same rounded inputs. bf16 keeps 8 bits.
@@ -201,7 +201,7 @@ def test_loss_never_makes_a_tensor_near_the_size_of_the_logits():
 
 
 def loss_of_vocabulary_shard(hidden, weight, targets, scales):
-    from mcore_qwen35.training.groups import join_world
+    from mcore_qwen35.trainer.groups import join_world
 
     join_world(torch.device("cpu"), 1)
     hidden, shard = hidden.clone().requires_grad_(), weight.chunk(3)[global_rank()].clone().requires_grad_()

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
+from harness.ranks import on_one_rank
 from mcore_qwen35 import Layout, Placement, UserError
 from mcore_qwen35.layout.placement import EMBEDDING, HIDDEN, MTP_HIDDEN, OUTPUT
 from mcore_qwen35.layout.schedule import choose_group_size
-from tests.support.ranks import on_one_rank
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from harness.compare import relative_error
+from harness.drafters import DFLASH
+from harness.pictures import pictured_rows, write_seeing_model
+from harness.ranks import on_ranks
+from harness.reference import Reference
+from harness.scenarios import make_run, merged, parallel, start_trainer
+from harness.tiny import ATTENTION, GDN, SEQ, ragged_rows, write_rows
 from mcore_qwen35.layout import Layout, Placement
-from tests.support.compare import relative_error
-from tests.support.drafters import DFLASH
-from tests.support.pictures import pictured_rows, write_seeing_model
-from tests.support.ranks import on_ranks
-from tests.support.reference import Reference
-from tests.support.scenarios import make_run, merged, parallel, start_trainer
-from tests.support.tiny import ATTENTION, GDN, SEQ, ragged_rows, write_rows
 
 SIX_LAYERS = (GDN, ATTENTION, GDN, GDN, ATTENTION, GDN)
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from harness.ranks import on_one_rank
+from harness.scenarios import make_run, parallel
+from harness.tiny import ATTENTION, GDN, text_config, write_checkpoint
 from mcore_qwen35 import Layout
-from tests.support.ranks import on_one_rank
-from tests.support.scenarios import make_run, parallel
-from tests.support.tiny import ATTENTION, GDN, text_config, write_checkpoint
 
 BACKENDS = [pytest.param("torch", marks=pytest.mark.versions), pytest.param("transformer_engine", marks=pytest.mark.te)]
 MIXERS = {GDN: "GatedDeltaNet", ATTENTION: "GatedAttention"}
@@ -31,7 +31,7 @@ def describe(document, backend):
 
     from mcore_qwen35.compat.versions import layer_inside_mtp
     from mcore_qwen35.model.specs import describe_model
-    from mcore_qwen35.training.megatron_config import transformer_config
+    from mcore_qwen35.trainer.megatron_config import transformer_config
 
     run = make_run(document)
     config, spec = transformer_config(run, backend, "cpu"), describe_model(run.architecture, backend)
@@ -85,7 +85,7 @@ def ask_upstream_and_us(document):
 
     from mcore_qwen35.compat.versions import layer_inside_mtp
     from mcore_qwen35.model.specs import describe_model
-    from mcore_qwen35.training.megatron_config import transformer_config
+    from mcore_qwen35.trainer.megatron_config import transformer_config
 
     def mixer(block):
         return layer_inside_mtp(block.layer_specs[0]).submodules.self_attention.module.__name__

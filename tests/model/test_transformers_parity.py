@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from mcore_qwen35.hf.table import Naming, weight_table
-from tests.support.compare import assemble, assert_close, relative_error, with_hugging_face_names
-from tests.support.ranks import on_one_rank
-from tests.support.reference import Reference
-from tests.support.scenarios import make_run, merged, our_logits, parallel, train
-from tests.support.tiny import ATTENTION, GDN, ragged_rows, write_rows
+from harness.compare import assemble, assert_close, relative_error, with_hugging_face_names
+from harness.ranks import on_one_rank
+from harness.reference import Reference
+from harness.scenarios import make_run, merged, our_logits, parallel, train
+from harness.tiny import ATTENTION, GDN, ragged_rows, write_rows
+from mcore_qwen35.weights.hf.table import Naming, weight_table
 
 NO_ROUTER_LOSS = {"megatron": {"moe_aux_loss_coeff": 0}}
 MODELS = {

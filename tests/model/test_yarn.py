@@ -6,15 +6,15 @@ import shutil
 import pytest
 import torch
 
+from harness.commands import command, into
+from harness.compare import relative_error
+from harness.decoding import decode
+from harness.pictures import SeeingReference, pictured_rows, write_seeing_model
+from harness.ranks import on_one_rank
+from harness.reference import Reference
+from harness.scenarios import make_run, merged, our_logits, parallel
+from harness.tiny import text_config, write_rows
 from mcore_qwen35 import UserError
-from tests.support.commands import command, into
-from tests.support.compare import relative_error
-from tests.support.decoding import decode
-from tests.support.pictures import SeeingReference, pictured_rows, write_seeing_model
-from tests.support.ranks import on_one_rank
-from tests.support.reference import Reference
-from tests.support.scenarios import make_run, merged, our_logits, parallel
-from tests.support.tiny import text_config, write_rows
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 ONE_ROW = {"train": {"global_batch_size": 1}}

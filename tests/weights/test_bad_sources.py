@@ -6,10 +6,10 @@ import os
 import pytest
 import torch
 
+from harness.tiny import random_tensors, text_config, write_checkpoint
 from mcore_qwen35 import UserError
-from mcore_qwen35.architecture.language_model import read_architecture
-from mcore_qwen35.hf.folder import HuggingFaceWeights
-from tests.support.tiny import random_tensors, text_config, write_checkpoint
+from mcore_qwen35.model.architecture.language_model import read_architecture
+from mcore_qwen35.weights.hf.folder import HuggingFaceWeights
 
 CONFIG = text_config()
 INDEX = "model.safetensors.index.json"

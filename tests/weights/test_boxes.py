@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from mcore_qwen35.hf.boxes import Box
+from mcore_qwen35.weights.hf.boxes import Box
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,12 +8,12 @@ import shutil
 import pytest
 import torch
 
+from harness.commands import assert_identical, command, into, read_checkpoint
+from harness.scenarios import merged, parallel
+from harness.tiny import random_tensors, text_config, write_checkpoint
 from mcore_qwen35 import UserError
-from mcore_qwen35.hf.boxes import Box
-from mcore_qwen35.weights.checkpoint_files import CheckpointTensors
-from tests.support.commands import assert_identical, command, into, read_checkpoint
-from tests.support.scenarios import merged, parallel
-from tests.support.tiny import random_tensors, text_config, write_checkpoint
+from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
+from mcore_qwen35.weights.hf.boxes import Box
 
 KEY = "mtp.layers.0.enorm.weight"
 

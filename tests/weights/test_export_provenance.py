@@ -7,10 +7,10 @@ import shutil
 import pytest
 import torch
 
-from tests.support.commands import assert_identical, command, into, read_safetensors
-from tests.support.releases import release, write_release
-from tests.support.scenarios import merged, parallel
-from tests.support.tiny import write_rows
+from harness.commands import assert_identical, command, into, read_safetensors
+from harness.releases import release, write_release
+from harness.scenarios import merged, parallel
+from harness.tiny import write_rows
 from tests.weights.test_quantised import quantised_release
 
 BF16 = {"model": {"dtype": "bfloat16"}}
@@ -104,7 +104,7 @@ def test_converting_an_fp32_source_is_exact_under_the_default_dtype(small, tmp_p
 
 
 def change_last_byte(folder, wanted):
-    from mcore_qwen35.hf.tensor_files import list_tensors
+    from mcore_qwen35.weights.hf.tensor_files import list_tensors
 
     tensor = max((held for name, held in list_tensors(folder).items() if wanted(name)), key=lambda held: held.num_bytes)
     assert tensor.num_bytes > 1024

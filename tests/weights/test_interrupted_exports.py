@@ -9,9 +9,9 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.support.commands import assert_identical, command, into, read_safetensors, wait_until
-from tests.support.releases import release, write_release
-from tests.support.scenarios import merged
+from harness.commands import assert_identical, command, into, read_safetensors, wait_until
+from harness.releases import release, write_release
+from harness.scenarios import merged
 
 KILLED = -signal.SIGKILL
 VISION = "model.visual."
@@ -55,7 +55,8 @@ def exports(tmp_path):
 
 def in_small_tasks(log, at_task, action):
     """Logs each task's process. `action` comes once task number `at_task` has written one of its parts."""
-    from mcore_qwen35.hf import export_tasks, tensor_writer
+    from mcore_qwen35.weights.export import tasks as export_tasks
+    from mcore_qwen35.weights.hf import tensor_writer
 
     export_tasks.FLUSH_BYTES = 8_000
     tensor_writer.SHARD_BYTES = 40_000

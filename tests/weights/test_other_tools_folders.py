@@ -8,16 +8,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from harness.chat import CHATML, write_tokenizer
+from harness.commands import assert_identical, command, into, read_safetensors
+from harness.drafters import write_their_drafter
+from harness.releases import release, write_release
+from harness.tiny import random_tensors, text_config, write_checkpoint, write_rows
 from mcore_qwen35 import UserError
-from mcore_qwen35.architecture.language_model import read_architecture
-from mcore_qwen35.drafters.registry import open_drafter
-from mcore_qwen35.sources import hub
-from mcore_qwen35.sources.models import locate_model
-from tests.support.chat import CHATML, write_tokenizer
-from tests.support.commands import assert_identical, command, into, read_safetensors
-from tests.support.drafters import write_their_drafter
-from tests.support.releases import release, write_release
-from tests.support.tiny import random_tensors, text_config, write_checkpoint, write_rows
+from mcore_qwen35.model.architecture.language_model import read_architecture
+from mcore_qwen35.weights.drafters.finding import open_drafter
+from mcore_qwen35.weights.sources import hub
+from mcore_qwen35.weights.sources.models import locate_model
 
 WRAPPED = "model.language_model."
 

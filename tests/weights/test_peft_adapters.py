@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 
-from tests.support.commands import command, into, read_metrics, read_safetensors
-from tests.support.compare import assert_close, relative_error
-from tests.support.ranks import on_one_rank
-from tests.support.releases import release, write_release
-from tests.support.scenarios import make_run, merged, our_logits, parallel
+from harness.commands import command, into, read_metrics, read_safetensors
+from harness.compare import assert_close, relative_error
+from harness.ranks import on_one_rank
+from harness.releases import release, write_release
+from harness.scenarios import make_run, merged, our_logits, parallel
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 CONVERT = {"train": {"train_iters": 0}, "data": {"train": None, "valid": None}}

@@ -6,14 +6,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from mcore_qwen35.hf.boxes import Box
-from mcore_qwen35.hf.export_config import exclude_head
-from mcore_qwen35.hf.quantised import open_weights
-from mcore_qwen35.hf.tensor_files import list_tensors
-from tests.support.commands import assert_identical, command, into, read_safetensors
-from tests.support.releases import release, write_release
-from tests.support.scenarios import merged, parallel
-from tests.support.tiny import one_by_one
+from harness.commands import assert_identical, command, into, read_safetensors
+from harness.releases import release, write_release
+from harness.scenarios import merged, parallel
+from harness.tiny import one_by_one
+from mcore_qwen35.weights.export.config import exclude_head
+from mcore_qwen35.weights.hf.boxes import Box
+from mcore_qwen35.weights.hf.quantised import open_weights
+from mcore_qwen35.weights.hf.tensor_files import list_tensors
 
 FP8 = torch.float8_e4m3fn
 

@@ -9,18 +9,18 @@ import shutil
 import pytest
 import torch
 
-from mcore_qwen35.architecture.language_model import read_architecture
-from mcore_qwen35.hf.export import ExportPlan
-from mcore_qwen35.hf.folder import HuggingFaceWeights
-from mcore_qwen35.hf.origin import pretrained_origin, random_origin
-from mcore_qwen35.hf.tensor_files import DTYPES
-from tests.support.commands import assert_identical, command, into, read_metrics, read_safetensors
-from tests.support.compare import relative_error
-from tests.support.ranks import on_one_rank
-from tests.support.reference import Reference
-from tests.support.releases import SIDE_FILES, release, write_release
-from tests.support.scenarios import merged, our_logits, parallel
-from tests.support.tiny import write_rows
+from harness.commands import assert_identical, command, into, read_metrics, read_safetensors
+from harness.compare import relative_error
+from harness.ranks import on_one_rank
+from harness.reference import Reference
+from harness.releases import SIDE_FILES, release, write_release
+from harness.scenarios import merged, our_logits, parallel
+from harness.tiny import write_rows
+from mcore_qwen35.model.architecture.language_model import read_architecture
+from mcore_qwen35.weights.export.model import ExportPlan
+from mcore_qwen35.weights.hf.folder import HuggingFaceWeights
+from mcore_qwen35.weights.hf.origin import pretrained_origin, random_origin
+from mcore_qwen35.weights.hf.tensor_files import DTYPES
 
 FAMILIES = ["qwen3.5-moe", "qwen3.5-dense", "qwen3.6", "qwen3.8", "qwen3-next"]
 
@@ -47,7 +47,7 @@ def test_import_then_export_is_bit_exact(tmp_path, family, spread):
 
 
 def in_small_pieces():
-    from mcore_qwen35.hf import boxes, tensor_writer
+    from mcore_qwen35.weights.hf import boxes, tensor_writer
 
     boxes.Box.blocks.__defaults__ = (100,)
     tensor_writer.SHARD_BYTES = 20_000

@@ -4,15 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import host
-from tests.support.commands import assert_identical, command, into, read_checkpoint, read_metrics, read_safetensors
-from tests.support.compare import assert_close, assert_same_training, relative_error
-from tests.support.decoding import decode
-from tests.support.ranks import on_ranks
-from tests.support.reference import Reference
-from tests.support.releases import release, write_release
-from tests.support.scenarios import merged, parallel, train
-from tests.support.tiny import ATTENTION, GDN, random_tensors, text_config, write_checkpoint, write_rows
+from harness import host
+from harness.commands import assert_identical, command, into, read_checkpoint, read_metrics, read_safetensors
+from harness.compare import assert_close, assert_same_training, relative_error
+from harness.decoding import decode
+from harness.ranks import on_ranks
+from harness.reference import Reference
+from harness.releases import release, write_release
+from harness.scenarios import merged, parallel, train
+from harness.tiny import ATTENTION, GDN, random_tensors, text_config, write_checkpoint, write_rows
 
 SHORT = {"train": {"micro_batch_size": 4}}
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mcore_qwen35.architecture.language_model import Architecture
+from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.cached.rounds import Block
 from mcore_qwen35.model.rope import mrope_positions, rotary_angles
 

@@ -1,0 +1,74 @@
+"""Tiny checkpoints of each family, spelt and typed as its releases are."""
+
+import torch
+
+from harness.tiny import one_by_one, random_tensors, text_config, write_checkpoint
+
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 16,
+    "patch_size": 2,
+}
+SIDE_FILES = {
+    "chat_template.jinja": "{{ messages }} é",
+    "generation_config.json": '{"top_k": 20}',
+    "tokenizer_config.json": "{}",
+}
+
+
+def _wrapped(text, tensors):
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
+
+    kind = text["model_type"].removesuffix("_text")
+    text = {**text, "dtype": "bfloat16"}
+    text["rope_parameters"] = {**text["rope_parameters"], "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    architecture = text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")
+    config = {"model_type": kind, "architectures": [architecture], "text_config": text, "vision_config": VISION}
+    config["tie_word_embeddings"] = text["tie_word_embeddings"]
+    tower = {
+        f"model.visual.{name}": tensor
+        for name, tensor in Qwen3_5VisionModel(Qwen3_5VisionConfig(**VISION)).state_dict().items()
+    }
+    return config, {
+        name.replace("model.", "model.language_model.", 1): tensor for name, tensor in tensors.items()
+    } | tower
+
+
+def release(family, **sizes):
+    """The config and tensors of `qwen3.5-moe`, `qwen3.5-dense`, `qwen3.6`, `qwen3.8` or `qwen3-next`."""
+    config = text_config(moe=family != "qwen3.5-dense", tied=family == "qwen3.5-dense", **sizes)
+    if family == "qwen3-next":
+        rope = config.pop("rope_parameters")
+        del config["mtp_num_hidden_layers"], config["layer_types"], rope["rope_type"]
+        config |= {
+            "model_type": "qwen3_next",
+            "architectures": ["Qwen3NextForCausalLM"],
+            "intermediate_size": 40,
+            **rope,
+        }
+    split = {"qwen3.5-moe": "mtp.", "qwen3-next": ("mtp.", "model.")}.get(family, ())
+    tensors = one_by_one(random_tensors(config), lambda name: name.startswith(split))
+    if family == "qwen3.8":
+        config["output_gate_type"] = "swish"
+    elif family != "qwen3-next":
+        config, tensors = _wrapped(config, tensors)
+    wide = () if family == "qwen3-next" else ("A_log", "linear_attn.norm.weight")
+    tensors = {
+        name: tensor.to(torch.float32 if name.endswith(wide) else torch.bfloat16) for name, tensor in tensors.items()
+    }
+    # Values that a detour through bf16, or through 1 + weight, would change.
+    for name, tensor in tensors.items():
+        if name.endswith(("A_log", "norm.weight")):
+            tensor[0] = 1.0001 if name.endswith("A_log") else 0.001
+    return config, tensors
+
+
+def write_release(folder, config, tensors, shards=3):
+    write_checkpoint(folder, config, tensors, shards)
+    for name, text in SIDE_FILES.items():
+        (folder / name).write_text(text)
+    return folder

@@ -1,0 +1,77 @@
+"""A mixin for any mcore-bridge bridge: each weight is loaded into, and saved from, the stage that owns it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from mcore_bridge.bridge import GPTBridge
+from mcore_bridge.utils import is_master
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from mcore_qwen35.integrations.mcore_bridge.placement import local_stage, split_placement
+from mcore_qwen35.layout import Placement, StagePlan
+from mcore_qwen35.layout.placement import EMBEDDING
+
+Tensors = dict[str, Any]
+
+# Every rank joins the broadcast of each saved tensor. One that doesn't own it shows a model without it.
+_EMPTY_MODEL = SimpleNamespace(language_model=SimpleNamespace())
+
+
+class OwnershipBridge(GPTBridge):
+    def _convert(
+        self, mg_models: Sequence[Any], hf_state_dict: Tensors, hf_prefix: str, to_mcore: bool, tqdm_desc: str = ""
+    ) -> Iterator[Any]:
+        """Loading is given one chunk at a time, and saving all of a rank's chunks at once."""
+        placement = split_placement(self.config)
+        if placement is None:
+            yield from super()._convert(mg_models, hf_state_dict, hf_prefix, to_mcore, tqdm_desc)
+            return
+        source = self._convert_hf_state_dict(self._remove_prefix(hf_state_dict, hf_prefix), True) if to_mcore else {}
+        for saved in self._convert_parts(placement, mg_models, source, to_mcore, tqdm_desc):
+            if not to_mcore:
+                yield from self._add_prefix(self._convert_hf_state_dict(saved, False), hf_prefix).items()
+
+    def _convert_parts(
+        self, placement: Placement, models: Sequence[Any], source: Tensors, loading: bool, title: str
+    ) -> Iterator[Tensors]:
+        chunks = {local_stage(placement, model.vp_stage): model for model in models}
+
+        def owners(owns: Callable[[StagePlan], bool], otherwise: Any = _EMPTY_MODEL) -> list[Any]:
+            held = [model for stage, model in chunks.items() if owns(stage)]
+            return held if held or loading else [otherwise]
+
+        def language_model(model: Any) -> Any:
+            return model.language_model if self.is_multimodal else model
+
+        for model in owners(lambda stage: stage.embeds_input):
+            yield self._convert_pre_process(model, source, "", loading)
+
+        layers = {
+            index: layer
+            for stage, model in chunks.items()
+            for index, layer in zip(stage.layers, language_model(model).decoder.layers, strict=True)
+        }
+        indices = layers if loading else range(self.config.num_layers)
+        for index in tqdm(indices, desc=title, dynamic_ncols=True, disable=self._disable_tqdm or not is_master()):
+            yield self._set_layer_state(layers.get(index), source, f"{self.hf_layers_prefix}.", index, loading)
+
+        for model in owners(lambda stage: stage.has_final_norm):
+            norm = source if loading else {}
+            super()._set_final_layernorm(language_model(model), norm, loading)
+            yield norm
+
+        # Some families save the output projection again under the head's name, so the loss stage must show its own.
+        for model in owners(lambda stage: stage.has_mtp, otherwise=models[-1]):
+            if loading and not model.pre_process:
+                self._set_state_dict(language_model(model), EMBEDDING, source, self.hf_embed_key, loading)
+            for index in range(self.config.mtp_num_layers):
+                yield self._convert_mtp_layer(language_model(model), source, f"{self.hf_mtp_prefix}.", index, loading)
+
+        for model in owners(lambda stage: stage.has_loss):
+            yield self._convert_post_process(model, source, "", loading)
+
+    def _set_final_layernorm(self, lm_model: Any, hf_state_dict: Tensors, to_mcore: bool) -> None:
+        """`_convert_post_process` calls this on the loss stage, which in a split layout never has the norm."""
+        if split_placement(self.config) is None:
+            super()._set_final_layernorm(lm_model, hf_state_dict, to_mcore)

@@ -1,1 +1,0 @@
-"""LoRA: which layers get adapters, their modules, merging, and the PEFT export."""

@@ -1,0 +1,78 @@
+"""A rehearsal as JSON, and as lines and tables."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from mcore_qwen35.planner.rehearsal.record import KINDS, MODELLED, RankRecord
+from mcore_qwen35.planner.remedies import in_units
+from mcore_qwen35.planner.report import Table
+from mcore_qwen35.trainer.config.run import Run
+
+_COUNTS = ("flops", "bytes_moved", "launches", "host_waits")
+_LISTED = 10
+
+
+def with_records(report: dict[str, Any], run: Run, records: Sequence[RankRecord], limit: float) -> dict[str, Any]:
+    """Returns `check`'s report, with the counts of each rank that was rehearsed."""
+    ranks = list(report["ranks"])
+    for record in records:
+        ranks[record.pipeline_rank] |= {
+            "peak_bytes": record.peak_bytes,
+            "peak_in": record.peak_in,
+            "peak_by_kind": record.peak_by_kind,
+            "peak_holders": [asdict(holder) for holder in record.holders[:_LISTED]],
+            "modelled_bytes": record.modelled_bytes,
+            "planned_bytes": record.planned_bytes,
+            **{name: record.total(name) for name in _COUNTS},
+            "bytes_sent": record.counts["bytes_sent"],
+            "by_line": {name: dict(Counter(record.counts[name]).most_common(_LISTED)) for name in _COUNTS},
+            "save_chunks": record.save_chunks,
+            "save_bytes": record.save_bytes,
+        }
+    return report | {"ranks": ranks, "microbatches": run.sizes.microbatches, "memory_limit_bytes": int(limit)}
+
+
+def _bytes(size: float) -> str:
+    return "-" * (size < 0) + in_units(abs(size))
+
+
+def as_text(run: Run, records: Sequence[RankRecord]) -> Iterator[str | Table]:
+    yield "\nCounted on the virtual GPU, which is no GPU. Peak memory of one process of each pipeline rank:"
+    rows = [
+        (
+            each.pipeline_rank,
+            *map(_bytes, (each.peak_bytes, *each.peak_by_kind.values(), each.planned_bytes)),
+            each.peak_in,
+        )
+        for each in records
+    ]
+    yield Table(("PP rank", "Peak", *map(str.capitalize, KINDS), "Plan's", "Reached in"), rows)
+    if any(each.modelled_bytes for each in records):
+        yield f"These include the {MODELLED}."
+    yield f"\nOne step of {run.sizes.microbatches} micro-batches, and a save:"
+    rows = [
+        (
+            each.pipeline_rank,
+            f"{each.total('flops') / 1e12:,.1f}",
+            _bytes(each.total("bytes_moved")),
+            *(f"{count:,}" for count in (each.total("launches"), each.total("host_waits"))),
+            f"{_bytes(each.save_bytes)} in {each.save_chunks:,} chunks",
+        )
+        for each in records
+    ]
+    yield Table(("PP rank", "TFLOP", "Moved", "Launches", "Host waits", "Holds for a save"), rows)
+    if groups := sorted({group for each in records for group in each.counts["bytes_sent"]}):
+        yield "\nSent in that step, by process group:"
+        rows = [
+            (each.pipeline_rank, *(_bytes(each.counts["bytes_sent"].get(group, 0)) for group in groups))
+            for each in records
+        ]
+        yield Table(("PP rank", *(name.lower().removesuffix("_group").replace("_", " ") for name in groups)), rows)
+    fullest = max(records, key=lambda each: each.peak_bytes)
+    yield f"\nThe largest holders at the peak of rank {fullest.pipeline_rank}, the fullest:"
+    rows = [(_bytes(holder.bytes), holder.kind, holder.line) for holder in fullest.holders[:_LISTED]]
+    yield Table(("Size", "Kind", "Allocated at"), rows)
+    if len(records) > 1:
+        yield "\nAmong these ranks every send has its receive, of the same shape, in an order that can't deadlock."

@@ -1,0 +1,179 @@
+"""cuDNN's fused attention as an H100 has it, and the kernels of Transformer Engine's unfused attention."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformer_engine_torch as tex
+from torch import Tensor
+
+from mcore_qwen35.planner.virtual_gpu.device_tensors import DEVICE
+from mcore_qwen35.planner.virtual_gpu.stand_ins.arguments import refuse, require, require_contiguous
+
+_MASKED = -10000.0
+
+
+def get_fused_attn_backend(fused_attn_params: Any) -> tuple[Any, str]:
+    """Of cuDNN's rules it holds those on dtypes and head sizes, which are the ones that a run's config can break."""
+    asked, backends = fused_attn_params, tex.NVTE_Fused_Attn_Backend
+    refuse(fp8_attention="Float8" in asked.qkv_dtype.name)
+    if asked.qkv_dtype.name not in ("kBFloat16", "kFloat16"):
+        return backends.NVTE_No_Backend, "only 16-bit and 8-bit floats are supported"
+    if any(size % 8 or size > 256 for size in (asked.head_dim_qk, asked.head_dim_v)):
+        return backends.NVTE_No_Backend, "head sizes must be multiples of 8, and at most 256"
+    return backends.NVTE_F16_arbitrary_seqlen, ""
+
+
+def _check_options(layout: Any, formats: tuple[Any, ...], bias: Any, softmax: Any, window: list[int]) -> None:
+    refuse(
+        qkv_layout=layout.name not in ("NVTE_SBHD_SBHD_SBHD", "NVTE_THD_THD_THD"),
+        o_format=any(not layout.name.startswith(given.name) for given in formats),
+        bias_type=bias.name != "NVTE_NO_BIAS",
+        softmax_type=softmax.name != "NVTE_VANILLA_SOFTMAX",
+        window_size=tuple(window) != (-1, 0),
+    )
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Any, bounds: Tensor, longest: int) -> Tensor:
+    """Takes [seq, batch, heads, dim], or packed [tokens, heads, dim]. Tokens past the last document give zeros."""
+    refuse(attn_mask_type=mask.name != ("NVTE_PADDING_CAUSAL_MASK" if q.dim() == 3 else "NVTE_CAUSAL_MASK"))
+    require(bounds.dtype == torch.int32, "Fused attention reads cu_seqlens as int32")
+    require(bounds.diff().max() <= longest, "A sequence is longer than max_seqlen")
+
+    def causal(*qkv: Tensor) -> Tensor:
+        query, key, value = (x.float().permute(1, 2, 0, 3) for x in qkv)
+        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        return output.permute(2, 0, 1, 3)
+
+    if q.dim() == 4:
+        return causal(q, k, v).to(q.dtype).contiguous()
+    require(bounds[0] == 0 and bounds[-1] <= len(q), "cu_seqlens reaches outside the tokens")
+    documents = [causal(*(x[start:end, None] for x in (q, k, v)))[:, 0] for start, end in pairwise(bounds.tolist())]
+    return F.pad(torch.cat(documents), (0, 0, 0, 0, 0, len(q) - int(bounds[-1]))).to(q.dtype)
+
+
+def _check_tensors(qkv: tuple[Tensor, ...], bounds: Tensor, *other_bounds: Tensor | None) -> None:
+    require_contiguous(*qkv)
+    require({x.dtype for x in qkv} in ({torch.bfloat16}, {torch.float16}), "Fused attention takes one 16-bit dtype")
+    refuse(cu_seqlens_kv_or_padded=any(other is not None and not other.equal(bounds) for other in other_bounds))
+
+
+def fused_attn_fwd(
+    max_seqlen_q: int,
+    max_seqlen_kv: int,
+    is_training: bool,
+    attn_scale: float,
+    p_dropout: float,
+    set_zero: bool,
+    qkv_layout: Any,
+    o_format: Any,
+    qkv_scale_inv_format: Any,
+    bias_type: Any,
+    attn_mask_type: Any,
+    softmax_type: Any,
+    window_size: list[int],
+    bottom_right_diagonal: bool,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_kv: Tensor,
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    fake_dtype: torch.dtype,
+    cu_seqlens_q_padded: Tensor | None,
+    cu_seqlens_kv_padded: Tensor | None,
+    page_table_k: Tensor | None,
+    page_table_v: Tensor | None,
+    s_quantizer: Any,
+    o_quantizer: Any,
+    Bias: Tensor | None,
+    SoftmaxOffset: Tensor | None,
+    rng_gen: Any,
+    rng_elts_per_thread: int,
+    return_max_logit: bool,
+    cuda_graph: bool,
+) -> list[Tensor]:
+    """Returns the output, the softmax's statistics and the random state. Only the sizes of the last two are real."""
+    _check_options(qkv_layout, (o_format,), bias_type, softmax_type, window_size)
+    _check_tensors((Q, K, V), cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
+    refuse(p_dropout=p_dropout, page_table_k=page_table_k, page_table_v=page_table_v, Bias=Bias)
+    refuse(s_quantizer=s_quantizer, o_quantizer=o_quantizer, SoftmaxOffset=SoftmaxOffset)
+    refuse(return_max_logit=return_max_logit)  # `cuda_graph` only rules out some old releases of cuDNN.
+    output = _attend(Q, K, V, attn_scale, attn_mask_type, cu_seqlens_q, min(max_seqlen_q, max_seqlen_kv))
+    return [output, torch.full((*Q.shape[:-1], 1), torch.nan), torch.zeros(2, dtype=torch.int64)]
+
+
+def fused_attn_bwd(
+    max_seqlen_q: int,
+    max_seqlen_kv: int,
+    attn_scale: float,
+    p_dropout: float,
+    set_zero: bool,
+    qkv_layout: Any,
+    o_format: Any,
+    do_format: Any,
+    dqkv_layout: Any,
+    qkv_scale_inv_format: Any,
+    do_scale_inv_format: Any,
+    bias_type: Any,
+    attn_mask_type: Any,
+    softmax_type: Any,
+    window_size: list[int],
+    bottom_right_diagonal: bool,
+    deterministic: bool,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_kv: Tensor,
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    output: Tensor,
+    dO: Tensor,
+    fake_dtype: torch.dtype,
+    Aux_CTX_Tensors: list[Tensor],
+    cu_seqlens_q_padded: Tensor | None,
+    cu_seqlens_kv_padded: Tensor | None,
+    s_quantizer: Any,
+    dp_quantizer: Any,
+    dqkv_quantizer: Any,
+    cuda_graph: bool,
+) -> list[Tensor | None]:
+    _check_options(qkv_layout, (o_format, do_format), bias_type, softmax_type, window_size)
+    _check_tensors((Q, K, V, output, dO), cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
+    refuse(p_dropout=p_dropout, dqkv_layout=dqkv_layout != qkv_layout)
+    refuse(s_quantizer=s_quantizer, dp_quantizer=dp_quantizer, dqkv_quantizer=dqkv_quantizer)
+    with torch.enable_grad():
+        q, k, v = (x.detach().requires_grad_() for x in (Q, K, V))
+        again = _attend(q, k, v, attn_scale, attn_mask_type, cu_seqlens_q, min(max_seqlen_q, max_seqlen_kv))
+        gradients = torch.autograd.grad(again, (q, k, v), dO.view_as(again))
+    # The real kernel reads the saved output, so whoever has changed it since gets wrong gradients.
+    if DEVICE.has_values:
+        torch.testing.assert_close(output.view_as(again), again, equal_nan=True)
+    return [*(gradient.contiguous() for gradient in gradients), None, None]
+
+
+def convert_thd_to_bshd(tensor: Tensor, cu_seqlens: Tensor, b: int, max_seq_len: int) -> Tensor:
+    require_contiguous(tensor)
+    padded = tensor.new_zeros(b, max_seq_len, *tensor.shape[1:])
+    for row, (start, end) in zip(padded, pairwise(cu_seqlens.tolist()), strict=True):
+        row[: end - start] = tensor[start:end]
+    return padded
+
+
+def convert_bshd_to_thd(tensor: Tensor, cu_seqlens: Tensor, t: int) -> Tensor:
+    require_contiguous(tensor)
+    packed = tensor.new_zeros(t, *tensor.shape[2:])
+    for row, (start, end) in zip(tensor, pairwise(cu_seqlens.tolist()), strict=True):
+        packed[start:end] = row[: end - start]
+    return packed
+
+
+def scaled_masked_softmax_forward(input: Tensor, mask: Tensor, scale_factor: float) -> Tensor:
+    """A row that is masked throughout gives zeros."""
+    require(input.itemsize == 2 and input.shape[-1] % 8 == 0, "The fused softmax takes 16-bit rows of multiples of 8")
+    scores = (input.float() * scale_factor).masked_fill(mask.bool(), _MASKED)
+    return (scores.softmax(-1) * (scores.amax(-1, keepdim=True) != _MASKED)).to(input.dtype)
+
+
+def scaled_masked_softmax_backward(output_grad: Tensor, softmax_results: Tensor, scale_factor: float) -> Tensor:
+    weighted = output_grad.float() * softmax_results.float()
+    return (scale_factor * (weighted - softmax_results * weighted.sum(-1, keepdim=True))).to(output_grad.dtype)

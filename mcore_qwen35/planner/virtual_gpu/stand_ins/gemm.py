@@ -1,0 +1,106 @@
+"""cuBLAS's products. It is column-major, so in torch's terms D = op(B) op(A), where A is usually the weight."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.planner.virtual_gpu.stand_ins.arguments import refuse, require, require_contiguous, torch_dtype
+from mcore_qwen35.planner.virtual_gpu.stand_ins.fp8 import is_fp8, quantize, stored_values
+
+
+def _operand(tensor: Any, sums_over_columns: bool) -> Tensor:
+    if not is_fp8(tensor):
+        require_contiguous(tensor)
+        return tensor.float()
+    values = stored_values(tensor, rowwise=sums_over_columns)
+    summed = values.shape[-1] if sums_over_columns else math.prod(values.shape[:-1])
+    require(summed % 16 == 0, "An FP8 product must sum over a multiple of 16 elements")
+    return values
+
+
+def _product(a: Any, transa: bool, b: Any, transb: bool) -> Tensor:
+    require(is_fp8(a) == is_fp8(b) and (is_fp8(a) or a.dtype == b.dtype), "A product's operands differ in dtype")
+    right, left = _operand(a, transa).flatten(0, -2), _operand(b, not transb)
+    return (left.flatten(0, -2).T if transb else left) @ (right.T if transa else right)
+
+
+def _store(output: Tensor, product: Tensor, beta: float) -> Tensor:
+    require_contiguous(output)
+    require(output.shape == product.shape, f"A product of {list(product.shape)} is stored in {list(output.shape)}")
+    return output.copy_(product + beta * output.float() if beta else product)
+
+
+def generic_gemm(
+    A: Any,
+    transA: bool,
+    B: Any,
+    transB: bool,
+    D: Tensor | None,
+    quantizer: Any,
+    output_dtype: Any,
+    bias: Tensor | None,
+    bias_type: Any,
+    gelu: bool,
+    gelu_in: Tensor | None,
+    grad: bool,
+    workspace: Tensor,
+    workspace_size: int,
+    accumulate: bool,
+    use_split_accumulator: bool,
+    comm_overlap: Any = None,
+    comm_type: Any = None,
+    extra_output: Tensor | None = None,
+    bulk_overlap: bool = False,
+    alpha: float = 1.0,
+    beta: float | None = None,
+) -> list[Any]:
+    refuse(bias=bias, gelu=gelu, gelu_in=gelu_in, D=is_fp8(D), quantizer=D is not None and quantizer)
+    beta = float(accumulate) if beta is None else beta
+    require(accumulate or not beta, "A product has a beta but doesn't accumulate")
+
+    def multiply() -> Any:
+        product = alpha * _product(A, transA, B, transB)
+        if D is None:
+            require(not accumulate, "A product accumulates into memory that was never written")
+            output = product.to(A.dtype if output_dtype is None else torch_dtype(output_dtype))
+            return output if quantizer is None else quantize(output, quantizer)
+        require(output_dtype is None or torch_dtype(output_dtype) == D.dtype, "A product's output has another dtype")
+        return _store(D, product, beta)
+
+    if comm_overlap is None:
+        return [multiply(), None, None, extra_output]
+    gathers = comm_type.name == "AG"
+    refuse(extra_output=extra_output if gathers or bulk_overlap else None)
+    return [comm_overlap.around(multiply, gathers, bulk_overlap, extra_output), None, None, extra_output]
+
+
+def te_general_grouped_gemm(
+    A: list[Any],
+    transa: bool,
+    B: list[Any],
+    transb: bool,
+    D: list[Tensor],
+    D_type: Any,
+    m_splits: list[int],
+    bias: list[Tensor],
+    bias_type: Any,
+    single_output: bool,
+    pre_gelu_out: list[Tensor],
+    grad: bool,
+    workspace: list[Tensor],
+    workspace_size: int,
+    accumulate: bool,
+    use_split_accumulator: bool,
+    math_sm_count: int,
+) -> list[Tensor]:
+    """The operands' own shapes divide the output. The real one never reads `m_splits` either."""
+    refuse(bias=any(map(torch.numel, bias)), pre_gelu_out=any(map(torch.numel, pre_gelu_out)), D=D is None)
+    products = [_product(a, transa, b, transb) for a, b in zip(A, B, strict=True)]
+    if single_output:
+        require(D[0].dtype == torch_dtype(D_type), "A grouped product's output has another dtype")
+        D = list(D[0].view(-1, products[0].shape[-1]).split([len(product) for product in products]))
+    for output, product in zip(D, products, strict=True):
+        _store(output, product, float(accumulate))
+    return bias

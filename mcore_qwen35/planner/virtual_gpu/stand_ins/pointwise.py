@@ -1,0 +1,89 @@
+"""RMSNorm, rotary embeddings and SwiGLU. Like the kernels, they compute in fp32 and round once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mcore_qwen35.planner.virtual_gpu.stand_ins.arguments import refuse, require, require_contiguous, torch_dtype
+from mcore_qwen35.planner.virtual_gpu.stand_ins.fp8 import quantize
+
+
+def _quantized(values: Tensor, quantizer: Any) -> Any:
+    return values if quantizer is None else quantize(values, quantizer)
+
+
+def rmsnorm_fwd(
+    input: Tensor,
+    weight: Tensor,
+    eps: float,
+    ln_out: Tensor | None,
+    quantizer: Any,
+    otype: Any,
+    sm_margin: int,
+    zero_centered_gamma: bool,
+) -> list[Any]:
+    refuse(ln_out=ln_out is not None)
+    require_contiguous(input, weight)
+    require(weight.shape == input.shape[-1:] and weight.dtype == input.dtype, "RMSNorm's weight doesn't fit its input")
+    rsigma = (input.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    output = input.float() * rsigma * (weight.float() + zero_centered_gamma)
+    return [_quantized(output.to(torch_dtype(otype)), quantizer), None, rsigma.flatten()]
+
+
+def rmsnorm_bwd(
+    dz: Tensor, x: Tensor, rsigma: Tensor, gamma: Tensor, sm_margin: int, zero_centered_gamma: bool
+) -> list[Tensor]:
+    require(dz.shape == x.shape, "RMSNorm's gradient has another shape than its input")
+    rows, rsigma = dz.float().flatten(0, -2), rsigma.reshape(-1, 1)
+    normed, d_normed = x.float().flatten(0, -2) * rsigma, rows * (gamma.float() + zero_centered_gamma)
+    dx = (d_normed - normed * (d_normed * normed).mean(-1, keepdim=True)) * rsigma
+    return [dx.to(x.dtype).view(x.shape), (rows * normed).sum(0).to(gamma.dtype)]
+
+
+def _rope(transposed: bool) -> Callable[..., Tensor]:
+    def rotate(
+        input: Tensor,
+        freqs: Tensor,
+        start_positions: Tensor | None,
+        qkv_format: Any,
+        interleaved: bool,
+        cu_seqlens: Tensor | None,
+        cp_size: int,
+        cp_rank: int,
+    ) -> Tensor:
+        refuse(start_positions=start_positions, interleaved=interleaved, cp_size=cp_size > 1)
+        require(freqs.dim() == 4 and freqs.shape[1:3] == (1, 1), "Fused RoPE takes angles of [seq, 1, 1, dim]")
+        require(freqs.dtype == torch.float32, "Fused RoPE takes angles in fp32")
+        require_contiguous(freqs)
+        if qkv_format.name == "NVTE_THD":
+            require(input.dim() == 3 and cu_seqlens is not None, "Packed RoPE takes [tokens, heads, dim] and bounds")
+            assert cu_seqlens is not None
+            angles = torch.cat([freqs[:length, 0] for length in cu_seqlens.diff().tolist()])
+        else:
+            axis = {"NVTE_SBHD": 0, "NVTE_BSHD": 1}[qkv_format.name]
+            require(input.dim() == 4 and input.shape[axis] <= len(freqs), "Fused RoPE has too few angles")
+            angles = freqs[: input.shape[axis]].transpose(0, axis)
+        x, rest = input[..., : freqs.shape[-1]].float(), input[..., freqs.shape[-1] :]
+        first, second = (x * angles.sin() if transposed else x).chunk(2, dim=-1)
+        turned = torch.cat([second, -first], -1) if transposed else torch.cat([-second, first], -1) * angles.sin()
+        return torch.cat([(x * angles.cos() + turned).to(input.dtype), rest], dim=-1).contiguous()
+
+    return rotate
+
+
+fused_rope_forward, fused_rope_backward = _rope(transposed=False), _rope(transposed=True)
+
+
+def swiglu(input: Tensor, quantizer: Any) -> Any:
+    """The first half of the last dimension is the gate."""
+    gate, up = input.float().chunk(2, dim=-1)
+    return _quantized((F.silu(gate) * up).to(input.dtype), quantizer)
+
+
+def dswiglu(grad: Tensor, fwd_input: Tensor, quantizer: Any) -> Any:
+    gate, up = fwd_input.float().chunk(2, dim=-1)
+    d_gate = torch.ops.aten.silu_backward(grad.float() * up, gate)
+    return _quantized(torch.cat([d_gate, grad.float() * F.silu(gate)], dim=-1).to(fwd_input.dtype), quantizer)

@@ -1,0 +1,132 @@
+"""Runs Triton's kernels in its interpreter, or compiles them for a card without running them."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from mcore_qwen35.planner.virtual_gpu.cuda_runtime import Card, current_device
+from mcore_qwen35.planner.virtual_gpu.device_tensors import DEVICE, as_kernel
+
+
+def _replace_driver(card: Card) -> None:
+    """Libraries choose their kernels by what the driver reports, and only its first configuration of each is tried."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import autotuner, driver
+
+    properties = {
+        "multiprocessor_count": card.multi_processor_count,
+        "max_shared_mem": card.shared_memory_per_block_optin,
+        "warpSize": 32,
+    }
+    driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", 10 * card.major + card.minor, 32),
+            get_current_device=current_device,
+            get_current_stream=lambda device: 0,
+            # Triton 3.6 times the configurations even when only one is left.
+            get_benchmarker=lambda: lambda launch, quantiles: [0.0] * len(quantiles),
+            utils=SimpleNamespace(get_device_properties=lambda device: properties),
+        )
+    )
+    prune = autotuner.Autotuner.prune_configs
+    autotuner.Autotuner.prune_configs = lambda tuner, arguments: prune(tuner, arguments)[:1]
+
+
+def compile_kernels(card: Card, compiled: Callable[[Any], None]) -> None:
+    """From now on a launch hands its compiled kernel to `compiled`, and leaves its outputs unwritten."""
+    from triton.runtime.jit import JITFunction
+
+    _replace_driver(card)
+    run = JITFunction.run
+    JITFunction.run = lambda kernel, *args, warmup, **kwargs: compiled(run(kernel, *args, warmup=True, **kwargs))
+
+
+def interpret_kernels(card: Card) -> None:
+    """Call it before any kernel is defined, which Triton's own import does."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.backends.nvidia.compiler import CUDAOptions
+    from triton.runtime import interpreter
+
+    _replace_driver(card)
+    run, rewrite = interpreter.InterpretedFunction.run, interpreter.InterpretedFunction.rewrite
+
+    def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        with np.errstate(all="ignore"):  # Kernels compute in lanes that they then mask.
+            return as_kernel(kernel.__name__, run if DEVICE.has_values else lambda *_, **__: None)(
+                kernel, *args, **kwargs
+            )
+
+    def with_loop_indices(kernel: Any) -> Any:
+        kernel.fn.__globals__["range"] = _range
+        return rewrite(kernel)
+
+    interpreter.InterpretedFunction.run, interpreter.InterpretedFunction.rewrite = launch, with_loop_indices
+    # It multiplies in fp32 whichever precision a kernel names, and lists fewer of them than the compiler takes.
+    builder, precisions = interpreter.interpreter_builder, CUDAOptions.allowed_dot_input_precisions
+    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
+    _compute_in_bfloat16(interpreter)
+    _index_with_one_element(interpreter)
+
+
+def _index_with_one_element(interpreter: Any) -> None:
+    """Triton 3.6 calls `int` on an array of one element for a loop's bound, which NumPy refuses from 2.4."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor_class: type, scope: Any) -> None:
+        patch_tensor(tensor_class, scope)
+        scope.set_attr(tensor_class, "__index__", lambda tensor: int(tensor.handle.data.squeeze()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+
+
+class _LoopIndex(int):
+    """A compiled kernel's loop index is a tensor, which can be cast. The interpreter's is a Python int."""
+
+    def to(self, dtype: Any) -> int:
+        return int(self)
+
+
+def _range(*bounds: Any) -> list[_LoopIndex]:
+    return [_LoopIndex(index) for index in range(*bounds)]
+
+
+def _compute_in_bfloat16(interpreter: Any) -> None:
+    """The interpreter keeps bf16 as 16-bit integers, does integer arithmetic on them, and truncates when it casts."""
+    import triton.language as tl
+
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+
+    def is_bfloat16(value: Any) -> bool:
+        return isinstance(value, handle) and value.dtype.scalar == tl.bfloat16
+
+    def upcast(value: Any) -> Any:
+        return (
+            handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_bfloat16(value) else value
+        )
+
+    def rounded(value: Any) -> Any:
+        narrow = torch.tensor(np.ascontiguousarray(value.data), dtype=torch.float32).bfloat16()
+        return handle(narrow.view(torch.uint16).numpy().reshape(value.data.shape), tl.bfloat16)
+
+    def in_float32(method: Callable[..., Any], keeps_type: bool) -> Callable[..., Any]:
+        def compute(self: Any, *operands: Any) -> Any:
+            result = method(self, *map(upcast, operands))
+            is_narrow = keeps_type and any(map(is_bfloat16, operands)) and result.data.dtype != bool
+            return rounded(result) if is_narrow else result
+
+        return compute
+
+    cast = builder.cast_impl
+
+    def rounding_cast(self: Any, value: Any, dtype: Any) -> Any:
+        return rounded(upcast(value)) if dtype.scalar == tl.bfloat16 else cast(self, upcast(value), dtype)
+
+    builder.cast_impl, builder.create_dot = rounding_cast, in_float32(builder.create_dot, keeps_type=False)
+    builder.get_bf16 = lambda self, number: rounded(self.get_fp32(number))
+    for name in ("binary_op", "unary_op", "create_fma"):
+        setattr(builder, name, in_float32(getattr(builder, name), keeps_type=True))

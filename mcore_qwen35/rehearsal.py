@@ -1,0 +1,70 @@
+"""`python -m mcore_qwen35.rehearsal COMMAND CONFIG.yaml ...` runs any command on the virtual GPU."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from mcore_qwen35.cli.main import exit_with, run_command
+from mcore_qwen35.console import global_rank, note
+from mcore_qwen35.trainer.runtime import launch
+
+_OPTIONAL_PACKAGES = {
+    "transformer_engine": "transformer_engine",
+    "fla": "fla",
+    "deep_ep": "deep_ep",
+    "apex": "fused_weight_gradient_mlp_cuda",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m mcore_qwen35.rehearsal",
+        description="Runs a command on a virtual GPU: all Python takes its GPU branches, and the CPU computes.",
+    )
+    parser.add_argument(
+        "--without", action="append", default=[], choices=_OPTIONAL_PACKAGES, help="run as if this package were absent"
+    )
+    parser.add_argument("--counts", type=Path, metavar="FOLDER", help="write each rank's counts by source line there")
+    parser.add_argument("command", metavar="COMMAND", help="one of mcore-qwen35's")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="CONFIG.yaml ...")
+    return parser
+
+
+def _report(folder: Path | None) -> None:
+    from mcore_qwen35.planner.virtual_gpu.counts import COUNTS, MEMORY
+
+    if not COUNTS.launches:  # This process only started the ranks, or the command needs no device.
+        return
+    note(
+        f"Ran on the virtual GPU, which is no GPU. Counted on rank 0: {COUNTS.launches.total():,} launches, "
+        f"{COUNTS.bytes_moved.total():,} bytes moved, {COUNTS.host_waits.total():,} host waits"
+    )
+    if folder:
+        counts = {name: dict(counter.most_common()) for name, counter in vars(COUNTS).items()}
+        text = json.dumps({"peak_bytes": MEMORY.peak, **counts}, indent=1)
+        (folder / f"rank{global_rank()}.json").write_text(text + "\n")
+
+
+def main() -> NoReturn:
+    options = (parser := _parser()).parse_args()
+    if options.counts:
+        try:
+            options.counts.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"--counts: can't make the folder {options.counts}: {error.strerror}.")
+    words = [options.command, *options.arguments]
+    launch.ENTRY_POINT[:] = ["mcore_qwen35.rehearsal", *sys.argv[1 : -len(words)]]
+    for name in options.without:
+        sys.modules[_OPTIONAL_PACKAGES[name]] = None  # type: ignore[assignment]
+    from mcore_qwen35.planner.virtual_gpu.virtual_gpu import plug_in
+
+    plug_in()
+    if (status := run_command(words)) == 0:
+        _report(options.counts)
+    exit_with(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Reads what each row of `generate.prompts` asks, and the answer that it expects."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.trainer.config.data_section import Source
+from mcore_qwen35.trainer.data.chat.conversations import Conversation, count_images, read_conversation
+from mcore_qwen35.trainer.data.chat.masks import Passage
+from mcore_qwen35.trainer.data.dialects import COLUMNS, IMAGES, fold
+from mcore_qwen35.trainer.data.readers.columns import without_ignored
+from mcore_qwen35.trainer.data.readers.locations import Location
+from mcore_qwen35.trainer.data.readers.notes import Notes
+from mcore_qwen35.trainer.data.readers.streams import Record, checked_text
+from mcore_qwen35.trainer.data.readers.values import is_blank
+from mcore_qwen35.trainer.data.rows import Text, beside, read_parts
+from mcore_qwen35.trainer.data.token_rows import Tokens, read_documents
+from mcore_qwen35.trainer.decoding.answers import LETTERS, reference
+from mcore_qwen35.trainer.decoding.choices import Choices
+
+# The first that a row has is its prompt.
+_ASKING = {
+    "input_ids": ("input_ids",),
+    "messages": COLUMNS["messages"],
+    "prompt": ("prompt", "question", "instruction", "query", "problem", "input"),
+    "text": ("text",),
+}
+_OTHERS = {
+    "input": COLUMNS["input"],
+    "system": COLUMNS["system"],
+    "tools": COLUMNS["tools"],
+    "response": ("answer", "answerkey", "ground_truth", "target", "label", "solution"),
+    **IMAGES,
+    "choices": ("choices", "options"),
+    **{letter: (letter.lower(),) for letter in LETTERS[:10]},  # a column for each choice
+    **{name: (name,) for name in ("history", "chat_template_kwargs", "attention_mask", *COLUMNS["variable"])},
+}
+_OF_A_CHAT = {"system", "tools", "history", "chat_template_kwargs", *COLUMNS["variable"]}
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    asked: Tokens | Conversation
+    text: str | None = None  # where the row is a text alone, which needs no chat template
+    answer: str | None = None
+    unscorable: bool = False  # it has an answer, which is neither a number nor a choice
+
+
+def read_prompt_rows(
+    location: Location, vocab_size: int, notes: Notes, images: bool, suffix: str
+) -> Iterator[PromptRow]:
+    source = location.source
+    if location.kind == "indexed" or source.weight or source.format != "auto":
+        raise UserError(f"{location}: prompts are rows with no `weight` or `format`. Name their parts under `columns`.")
+    for number, part in enumerate(read_parts(location, partial(_asks, source), notes)):
+        for where, row in _records(part):
+            parts = _parts(without_ignored(row, source), source, where, notes)
+            if not images:
+                parts.pop("images", None)
+            found = _prompt_row(parts, where, vocab_size, suffix)
+            yield replace(found, asked=beside(found.asked, location, number))
+
+
+def _records(items: Iterable[Record | Text]) -> Iterator[Record]:
+    """Each line of a plain text file that isn't blank is a prompt."""
+    number, begun = 0, ""
+    for item in items:
+        if not isinstance(item, Text):
+            yield item
+            continue
+        *lines, begun = (begun + item.text + "\n" * item.ends_document).split("\n")
+        yield from (
+            (f"{item.where}, line {number + at}", {"text": line}) for at, line in enumerate(lines, 1) if line.strip()
+        )
+        number += len(lines)
+
+
+def _columns(source: Source, names: Iterable[str]) -> dict[str, str]:
+    """Returns the column of each part that is there."""
+    named, present = source.columns.model_dump(exclude_none=True), {fold(name): name for name in names}
+    asking = {part: () for part in _ASKING if part in named} or _ASKING
+    found = {part: present.pop(fold(column)) for part, column in named.items() if fold(column) in present}
+    for part, usual in (asking | _OTHERS).items():
+        if part not in named and (column := next((column for column in usual if column in present), None)):
+            found[part] = present.pop(column)
+    return found
+
+
+def _asks(source: Source, names: Iterable[str]) -> bool:
+    return bool(_columns(source, names).keys() & _ASKING.keys())
+
+
+def _parts(row: dict[str, Any], source: Source, where: str, notes: Notes) -> dict[str, Any]:
+    columns = _columns(source, row)
+    missing = [column for part, column in source.columns.model_dump(exclude_none=True).items() if part not in columns]
+    if missing or not columns.keys() & _ASKING.keys():
+        needs = f"`{missing[0]}`, which `columns` names" if missing else "`messages`, `text`, `question` or `input_ids`"
+        raise UserError(f"{where}: a prompt needs {needs}; this has {', '.join(list(row)[:10])[:200] or 'no keys'}.")
+    parts = {part: row[column] for part, column in columns.items() if not is_blank(row[column])}
+    if not parts.keys() & _ASKING.keys():
+        raise UserError(f"{where}: the prompt is empty.")
+    if unread := [name[:40] for name in row if name not in columns.values()]:
+        notes.add(f"rows whose {', '.join(unread[:10])} is not read", where)
+    if {"A", "B"} <= parts.keys() and "choices" not in parts:
+        parts["choices"] = {letter: parts[letter] for letter in LETTERS if letter in parts}
+    return parts
+
+
+def _prompt_row(parts: dict[str, Any], where: str, vocab_size: int, suffix: str) -> PromptRow:
+    choices, given = Choices.of(parts.get("choices", []), where), parts.pop("response", None)
+    answer = None if given is None else choices.letter_of(given, where) if choices.texts else reference(given)
+    added = (str(choices) if choices.texts else "") + (f"\n{suffix}" if suffix else "")
+    unscorable = given is not None and answer is None
+    if "input_ids" in parts:
+        if suffix:
+            raise UserError(f"{where}: input_ids are taken as they are, so generate.prompt_suffix can't be added.")
+        read = {name: parts[name] for name in ("input_ids", "attention_mask", *IMAGES) if name in parts}
+        documents = read_documents(read, where, vocab_size)
+        if len(documents) != 1:
+            raise UserError(f"{where}: the row's `attention_mask` packs several documents. Give each prompt a row.")
+        return PromptRow(documents[0], None, answer, unscorable)
+    written = parts.get("prompt", parts.get("text"))
+    chat = read_conversation(parts | {"prompt": written, "response": ""}, where)
+    messages = list(chat.messages)
+    # A row of training data ends with the reply that is now asked for.
+    while messages and messages[-1].is_assistants:
+        reply = messages.pop().content.text
+        answer = answer or (reference(reply) if given is None and "####" in reply else None)
+    if not any(message.content.text.strip() for message in messages if message.role != "system"):
+        raise UserError(f"{where}: the prompt is empty.")
+    messages[-1] = replace(messages[-1], content=messages[-1].content + Passage.of(added, 0))
+    is_text = "messages" not in parts and not isinstance(written, list) and len(messages) == 1
+    text = None
+    if is_text and not parts.keys() & _OF_A_CHAT:
+        text = checked_text(messages[0].content.text, where, "the prompt")
+    return PromptRow(
+        replace(chat, messages=messages, files=chat.files[: count_images(messages)]), text, answer, unscorable
+    )

@@ -1,0 +1,106 @@
+"""Before any weight loads, holds each kernel that this rank will train with against its reference.
+
+Some releases of Triton, torch and cuDNN give wrong gradients on some GPUs, with no error. A list of their versions is
+soon out of date, and the numbers are not.
+"""
+
+import socket
+
+import torch
+from megatron.core.transformer import TransformerConfig
+
+from mcore_qwen35.compat.packages import uses_flash_linear
+from mcore_qwen35.console import global_rank
+from mcore_qwen35.errors import RunError
+from mcore_qwen35.layout import StagePlan
+from mcore_qwen35.model.attention import uses_te_attention
+from mcore_qwen35.model.config import apply_process_settings, backend_of
+from mcore_qwen35.model.kernel_check.cases import GDN_KERNELS, KERNELS, LOSS_KERNELS, KernelSetup
+from mcore_qwen35.model.kernel_check.comparison import LIMITS, errors_of, package_versions
+from mcore_qwen35.trainer.config.run import Run
+
+
+def check_kernels(run: Run, config: TransformerConfig, device: torch.device) -> None:
+    """Raises a `RunError` that names the first kernel that is wrong, or that fails. It makes no collective."""
+    apply_process_settings(config)  # cuBLAS reads its deterministic setting once, at the first GEMM.
+    setup = KernelSetup(
+        run.architecture,
+        device,
+        config.params_dtype,
+        run.config.data.seq_length,
+        micro_batch=run.sizes.micro_batch,
+        packed=run.config.data.packing,
+        tp=run.sizes.tp,
+        cp=run.sizes.cp,
+        expert_tp=run.sizes.etp,
+        uses_flash_linear=uses_flash_linear(config, device.type),
+        uses_te_attention=uses_te_attention(config),
+        uses_te_experts=backend_of(config) == "transformer_engine",
+    )
+    needed = {name for stage in _own_stages(run) for name in _kernels_of(stage, run, config)}
+    for name in KERNELS:
+        if name in needed:
+            # A frozen model's GDN has no backward pass, and a fault in that must not stop its job.
+            backward = not (run.placement.frozen_trunk and name in GDN_KERNELS)
+            _require_right(name, setup, backward)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _own_stages(run: Run) -> tuple[StagePlan, ...]:
+    """While the layout is still `auto`, this rank may get any stage."""
+    if run.open_keys:
+        return run.placement.stages
+    return run.placement.stages_of(global_rank() * run.sizes.pp // run.sizes.world)
+
+
+def _kernels_of(stage: StagePlan, run: Run, config: TransformerConfig) -> list[str]:
+    layer_types = {run.architecture.layer_types[layer] for layer in stage.layers}
+    if stage.has_mtp:
+        layer_types.add("full_attention")
+    names: list[str] = []
+    if "linear_attention" in layer_types:
+        names += GDN_KERNELS
+    if "full_attention" in layer_types:
+        names.append("attention")
+    if layer_types and backend_of(config) == "torch":
+        names.append("RMS norm")
+    if layer_types and run.architecture.experts:
+        names.append("grouped GEMM")
+        if run.config.train.trainable.has_adapters:
+            names.append("grouped GEMM of LoRA")
+    if stage.has_mtp and run.placement.mtp_steps > 1:
+        names.append("draft attention")
+    if stage.has_loss:
+        names.append(LOSS_KERNELS["cross_entropy"])
+    if stage.has_draft_loss and run.drafter:
+        names.append(LOSS_KERNELS[run.drafter.loss])
+    return names
+
+
+def _require_right(name: str, setup: KernelSetup, backward: bool) -> None:
+    comparison = KERNELS[name](setup)
+    kernel = f"{comparison.implementation} {name} kernel"
+    try:
+        errors = errors_of(comparison, backward)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton, cuDNN and the kernels' packages each raise their own.
+        raise _failure(f"{kernel} failed with {type(error).__name__}: {error}", setup.device) from error
+    part = max(errors, key=errors.__getitem__)
+    limit = LIMITS[setup.dtype]
+    if errors[part] > limit:
+        problem = f"the {part} differs from the reference's by {errors[part]:.1%}, and the limit is {limit:.1%}."
+        raise _failure(f"{kernel} is wrong: {problem}", setup.device)
+
+
+def _failure(problem: str, device: torch.device) -> RunError:
+    place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    versions = ", ".join(f"{name} {version}" for name, version in package_versions().items() if version)
+    return RunError(
+        f"On rank {global_rank()} ({socket.gethostname()}, {place}), {problem}\n"
+        f"The versions found are {versions}. Try another release of that kernel's package, or of Triton. "
+        "`mcore-qwen35 gpu-check --only kernels` tries them with no job, at the 35B's sizes. "
+        "If you know that the kernel is right, train.check_kernels: false skips this check."
+    ).as_kind("wrong_kernel")

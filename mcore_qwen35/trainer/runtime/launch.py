@@ -1,0 +1,114 @@
+"""Starts a command's local ranks where torchrun hasn't, and ends them together.
+
+torch's elastic launcher takes 3.3 s and 225 MB to import, before any rank starts. It also kills its ranks 30 s after a
+SIGTERM, when ours are still saving.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from mcore_qwen35.compat.processes import die_with_parent
+from mcore_qwen35.errors import RunError, UserError
+
+RENDEZVOUS_VARIABLE = "MCORE_QWEN35_RENDEZVOUS"
+MAX_LOCAL_RANKS = 16
+ENTRY_POINT = ["mcore_qwen35"]  # the module that local ranks run, with its options; the virtual GPU has its own
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+# Files in `node_scratch`: the exit status of the failure that was shown; that the ranks watch each other; and, before a
+# rank's number, the signal that ended it.
+FIRST_FAILURE, WATCHING, ENDED = "first-failure", "watching", "ended-"
+_SECONDS_TO_REPORT = 20
+
+
+def node_scratch() -> Path | None:
+    """Returns a folder that this launch's ranks on this node share, and no other launch does."""
+    if meeting_place := os.environ.get(RENDEZVOUS_VARIABLE):
+        return Path(meeting_place.removeprefix("file://")).parent
+    # torchrun gives each local rank <attempt>/<local rank>/error.json.
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    return error_file.parent.parent if error_file.name == "error.json" else None
+
+
+def check_local_ranks(count: int) -> None:
+    if count > MAX_LOCAL_RANKS:
+        raise UserError(
+            f"This run needs {count} ranks, and without torchrun at most {MAX_LOCAL_RANKS} are started. "
+            "Launch it with torchrun, or try it with `check`."
+        )
+
+
+def run_command_on_ranks(words: Sequence[str], count: int) -> int:
+    """The ranks import this copy of the package, though the working directory may be a clone with another."""
+    is_here = Path(__file__).resolve().parents[3] == Path.cwd()
+    return run_local_ranks([*([] if is_here else ["-P"]), "-m", *ENTRY_POINT, *words], count)
+
+
+def run_local_ranks(arguments: Sequence[str], count: int) -> int:
+    """Runs `python ARGUMENTS` as `count` ranks on loopback, and returns the job's exit status."""
+    with tempfile.TemporaryDirectory(prefix="mcore-qwen35-") as scratch:
+        environment = {
+            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // count)),
+            "GLOO_SOCKET_IFNAME": "lo",
+            **os.environ,
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+            RENDEZVOUS_VARIABLE: f"file://{scratch}/store",
+        }
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, *arguments],
+                env={**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                preexec_fn=die_with_parent,
+                process_group=0,  # Ctrl-C reaches each rank once, through us
+                stdin=subprocess.DEVNULL,
+            )
+            for rank in range(count)
+        ]
+
+        def forward(number: int, frame: object) -> None:
+            for rank in ranks:
+                rank.send_signal(number)
+
+        previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+        try:
+            return _wait(ranks, Path(scratch))
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def _wait(ranks: list["subprocess.Popen[bytes]"], scratch: Path) -> int:
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        for rank, status in enumerate(statuses):
+            if status is not None and status < 0:
+                return _after_a_signal(ranks, rank, signal.Signals(-status), scratch)
+        if any(statuses) or None not in statuses:
+            return next((status for status in statuses if status), 0)
+        time.sleep(0.05)
+
+
+def _after_a_signal(ranks: list["subprocess.Popen[bytes]"], ended: int, cause: signal.Signals, scratch: Path) -> int:
+    """Ranks that watch each other get time to write their stacks and report."""
+    what = f"was ended by {cause.name}" + " (often the kernel, out of memory)" * (cause == signal.SIGKILL)
+    (scratch / f"{ENDED}{ended}").write_text(what)
+    deadline = time.monotonic() + _SECONDS_TO_REPORT * (scratch / WATCHING).exists()
+    while time.monotonic() < deadline:
+        statuses = [rank.poll() for rank in ranks]
+        if reported := [status for status in statuses if status and status > 0]:
+            return reported[0]
+        if None not in statuses:
+            break
+        time.sleep(0.05)
+    host = socket.gethostname()
+    raise RunError(f"Rank {ended} on {host} {what}, so all ranks were.").as_kind("rank_died", (ended, host))

@@ -1,0 +1,1 @@
+"""The tensor files of our checkpoints. `sources.checkpoints` reads their manifests, without torch."""

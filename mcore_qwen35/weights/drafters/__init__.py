@@ -1,0 +1,1 @@
+"""A DFlash drafter's own folder: finding it, reading it and exporting it."""

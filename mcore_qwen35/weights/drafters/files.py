@@ -1,0 +1,50 @@
+"""Reads and writes a standalone drafter's own folder."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import torch
+
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.model.drafters.protocol import StandaloneDrafter
+from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
+from mcore_qwen35.weights.drafters.finding import drafter_folder
+from mcore_qwen35.weights.export.folder import IfTaken, Provenance, check_destination, replacing
+from mcore_qwen35.weights.export.tasks import write_entries
+from mcore_qwen35.weights.hf.folder import Renamed, require_tensors
+from mcore_qwen35.weights.hf.quantised import open_weights
+from mcore_qwen35.weights.hf.table import whole_entries
+from mcore_qwen35.weights.hf.tensor_files import list_tensors
+from mcore_qwen35.weights.hf.tensor_writer import Planned, create_shard
+from mcore_qwen35.weights.sources.checkpoints import Checkpoint
+
+# Of a drafter that the run began from: they speak of its code and its files, which the export doesn't have.
+_LEFT_OUT = ("auto_map", "quantization_config", "torch_dtype")
+
+
+def stored_drafter(drafter: StandaloneDrafter) -> Renamed:
+    """Opens the weights in the folder or Hub id that its settings name."""
+    key = f"{drafter.name}.path"
+    folder = drafter_folder(drafter.settings.path, key, weights=True)
+    if not any(folder.glob("*.safetensors")):
+        raise UserError(f"{key}: {folder} holds no model.safetensors. No other kind of file is read as weights.")
+    found = open_weights(list_tensors(folder), drafter.config.get("quantization_config") or {})
+    require_tensors(folder, found, drafter.shapes)
+    return Renamed({f"{drafter.name}.{tensor}": weight for tensor, weight in found.items()}, folder)
+
+
+def export_drafter(checkpoint: Checkpoint, name: str, destination: Path, if_taken: IfTaken = "refuse") -> None:
+    manifest, prefix = checkpoint.manifest, f"{name}."
+    start, dtype = manifest.config[name]["path"], manifest.config["model"]["dtype"]
+    check_destination(destination, (checkpoint.folder, manifest.origin.folder, start and Path(start).expanduser()))
+    with (
+        contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors,
+        replacing(destination, Provenance.of(checkpoint), if_taken) as folder,
+    ):
+        shapes = tensors.shapes_under(prefix)
+        planned = {tensor: Planned(getattr(torch, dtype), shape) for tensor, shape in shapes.items()}
+        targets = create_shard(folder / "model.safetensors", planned)
+        write_entries(whole_entries(shapes, prefix, "").values(), tensors, tensors.dtype_of, targets)
+        config = {key: value for key, value in (checkpoint.drafter_config(name) or {}).items() if key not in _LEFT_OUT}
+        (folder / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n")

@@ -1,0 +1,68 @@
+"""Exports a checkpoint as a Hugging Face folder."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+
+from mcore_qwen35 import __version__
+from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
+from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors, sha256_of
+from mcore_qwen35.weights.export.folder import IfTaken, Provenance, check_destination, replacing
+from mcore_qwen35.weights.export.model import ExportPlan, Progress, write_model
+from mcore_qwen35.weights.export.unrounded import Unrounded
+from mcore_qwen35.weights.export.workers import default_workers
+from mcore_qwen35.weights.hf.tensor_writer import split_into_shards
+from mcore_qwen35.weights.lora.table import Merged
+from mcore_qwen35.weights.sources.checkpoints import MANIFEST, Checkpoint, Origin
+
+
+def export(
+    checkpoint: Checkpoint,
+    destination: Path,
+    progress: Progress,
+    source: Path | None = None,
+    workers: int | None = None,
+    if_taken: IfTaken = "refuse",
+    accept_rounding: bool = False,
+) -> None:
+    """Writes the model. An interrupted export of the same is resumed.
+
+    Args:
+        checkpoint: What to export.
+        destination: The export's folder.
+        progress: Makes the progress bar.
+        source: Where the run's first source is, if it has moved.
+        workers: The most processes that write.
+        if_taken: What becomes of another run's export at `destination`, or a later iteration's.
+        accept_rounding: Write frozen tensors as the run held them, though the source has them in a wider dtype.
+    """
+    manifest = checkpoint.manifest
+    origin = manifest.origin.moved_to(source)
+    check_destination(destination, (checkpoint.folder, origin.folder, origin.adapter))
+    with contextlib.closing(CheckpointTensors(checkpoint.folder, origin)) as tensors:
+        # A run of no steps was asked to convert, so it gets plain weights.
+        untouched = checkpoint.trunk_is_untouched and max(manifest.optimizer_steps, manifest.iteration) > 0
+        tower = tensors.shapes_under(VISION_PREFIX)
+        plan = ExportPlan(checkpoint.model_config(), origin, checkpoint.has_mtp, untouched, tower)
+        exact = Unrounded.of(tensors, checkpoint, plan.trained.values(), accept_rounding)
+        merged = Merged.of(exact, checkpoint, plan.model)
+        identity = _identity(checkpoint, origin, plan, accept_rounding)
+        with replacing(destination, Provenance.of(checkpoint), if_taken, identity) as folder:
+            workers = workers or default_workers()
+            write_model(plan, merged, exact.dtype_of, checkpoint.model_folder, folder, progress, workers)
+
+
+def _identity(checkpoint: Checkpoint, origin: Origin, plan: ExportPlan, accept_rounding: bool) -> str:
+    """Digests all that decides an export's bytes: our version, the checkpoint, the shards and the source's files."""
+    lines = [
+        __version__,
+        sha256_of(checkpoint.folder / MANIFEST),
+        str(accept_rounding),
+    ]  # The manifest holds a random id.
+    lines += map(repr, split_into_shards(plan.written))
+    for folder in filter(None, (origin.folder, origin.adapter)):
+        for path in sorted(folder.resolve().glob("*.safetensors*")):  # and their index
+            with contextlib.suppress(FileNotFoundError):  # a broken link
+                status = path.stat()
+                lines.append(f"{path!a} {status.st_size} {status.st_mtime_ns}")
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()

@@ -1,0 +1,153 @@
+"""Cuts the writing of an export into tasks, which any process may run, in any order, and more than once."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from mcore_qwen35.weights.files import link_or_copy, sync
+from mcore_qwen35.weights.hf.boxes import Box, Source
+from mcore_qwen35.weights.hf.folder import finite
+from mcore_qwen35.weights.hf.quantised import Weight
+from mcore_qwen35.weights.hf.table import Entry
+from mcore_qwen35.weights.hf.tensor_files import StoredTensor
+from mcore_qwen35.weights.hf.tensor_writer import write_box
+from mcore_qwen35.weights.progress import FLUSH_BYTES
+
+Targets = Mapping[str, StoredTensor]  # where each tensor of the export goes, by its Hugging Face name
+
+
+class Part(Protocol):
+    @property
+    def label(self) -> str:
+        """Tells it from the export's other parts."""
+
+    @property
+    def num_bytes(self) -> int: ...
+
+    def write(self, targets: Targets) -> set[Path]:
+        """Returns the files that it wrote to."""
+
+
+@dataclass(frozen=True)
+class TrainedBlock:
+    """A block of one of the model's tensors, whose rows may go to several Hugging Face tensors."""
+
+    entry: Entry
+    box: Box
+    source: Source
+    dtype: torch.dtype
+
+    @property
+    def label(self) -> str:
+        return f"{self.entry.key} {self.box}"
+
+    @property
+    def num_bytes(self) -> int:
+        return self.box.size * self.dtype.itemsize
+
+    def write(self, targets: Targets) -> set[Path]:
+        values = torch.empty(self.box.shape, dtype=self.dtype)
+        self.source.read_into(self.entry.key, self.box, values)
+        paths = set()
+        for rows, name, target_box in self.entry.links(self.box):
+            write_box(targets[name], target_box, finite(values[rows.inside(self.box)], name, "the model"))
+            paths.add(targets[name].path)
+        return paths
+
+
+@dataclass(frozen=True)
+class CarriedBlock:
+    """A block of a tensor that the export takes from the run's first source, in `folder`."""
+
+    name: str
+    box: Box
+    weight: Weight
+    folder: Path | None
+    num_bytes: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.box}"
+
+    def write(self, targets: Targets) -> set[Path]:
+        write_box(targets[self.name], self.box, finite(self.weight.read(self.box), self.name, self.folder))
+        return {targets[self.name].path}
+
+
+@dataclass(frozen=True)
+class LinkedFile:
+    """A file of the run's first source that goes into the export whole. `name` is any of its tensors."""
+
+    path: Path
+    name: str
+    num_bytes: int
+
+    @property
+    def label(self) -> str:
+        return f"the file of {self.name}"
+
+    def write(self, targets: Targets) -> set[Path]:
+        target = targets[self.name].path
+        target.unlink(missing_ok=True)  # An interrupted export may have left a link to the source there.
+        link_or_copy(self.path, target)
+        return {target}
+
+
+@dataclass(frozen=True)
+class Task:
+    parts: tuple[Part, ...]
+
+    @property
+    def name(self) -> str:
+        """Follows from what the task writes, so that a resumed export may divide its work in another way."""
+        labels = "\n".join(part.label for part in self.parts)
+        return hashlib.sha256(labels.encode()).hexdigest()
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(part.num_bytes for part in self.parts)
+
+    def run(self, targets: Targets) -> set[Path]:
+        """Returns the files that it wrote to, once they are on the disk."""
+        paths: set[Path] = set()
+        for part in self.parts:
+            paths |= part.write(targets)
+        for path in paths:
+            sync(path)
+        return paths
+
+
+def trained_blocks(
+    entries: Iterable[Entry], source: Source, dtype_of: Callable[[str], torch.dtype]
+) -> Iterator[TrainedBlock]:
+    for entry in entries:
+        for box in Box.whole(entry.shape).blocks():
+            yield TrainedBlock(entry, box, source, dtype_of(entry.key))
+
+
+def split_into_tasks(parts: Iterable[Part]) -> list[Task]:
+    tasks = []
+    held: list[Part] = []
+    held_bytes = 0
+    for part in parts:
+        held.append(part)
+        held_bytes += part.num_bytes
+        if held_bytes >= FLUSH_BYTES:
+            tasks.append(Task(tuple(held)))
+            held = []
+            held_bytes = 0
+    if held:
+        tasks.append(Task(tuple(held)))
+    return tasks
+
+
+def write_entries(
+    entries: Iterable[Entry], source: Source, dtype_of: Callable[[str], torch.dtype], targets: Targets
+) -> None:
+    """Writes them in this process."""
+    for task in split_into_tasks(trained_blocks(entries, source, dtype_of)):
+        task.run(targets)

@@ -1,0 +1,1 @@
+"""Hugging Face's weights: one table that is read in both directions, and their files."""

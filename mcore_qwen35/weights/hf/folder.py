@@ -1,0 +1,130 @@
+"""A Hugging Face folder as a source of weights."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcore_qwen35.errors import UserError
+from mcore_qwen35.model.architecture.language_model import Architecture
+from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
+from mcore_qwen35.weights.hf.adapter import Adapter
+from mcore_qwen35.weights.hf.boxes import Box
+from mcore_qwen35.weights.hf.quantised import PLAIN_DTYPES, Weight, open_weights
+from mcore_qwen35.weights.hf.table import MTP_PREFIX, Naming, Shapes, hugging_face_shapes, weight_table
+from mcore_qwen35.weights.hf.tensor_files import StoredTensor, list_tensors
+from mcore_qwen35.weights.sources.adapters import MERGE_ADVICE
+
+_MISPLACED_TOWER = "model.language_model.visual."  # where one release of transformers saved it
+VISION_PREFIXES = ("model.visual.", "visual.", _MISPLACED_TOWER)
+HEAD = "lm_head.weight"
+NO_HEAD_ADVICE = "Set model.init_mtp: random to start one, or mtp.num_steps: 0 to train without."
+
+
+def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping[str, tuple[int, ...]]) -> None:
+    """Requires just these names, in these shapes."""
+    for problem, names in (
+        ("lacks", [name for name in expected if name not in found]),
+        ("has more than its config describes:", [name for name in found if name not in expected]),
+    ):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise UserError(f"{folder} {problem} the tensor {', '.join(names[:3])}{more}.")
+    for name, shape in expected.items():
+        if found[name].shape != shape:
+            raise UserError(
+                f"The tensor {name} in {folder} is {list(found[name].shape)}, but its config makes it {list(shape)}."
+            )
+
+
+def finite(values: Tensor, name: str, holder: object) -> Tensor:
+    """Returns the values of the tensor `name`, unless one is a NaN or infinite. It makes no copy of them."""
+    if values.dtype in PLAIN_DTYPES and not all(extreme.isfinite() for extreme in values.aminmax()):
+        raise UserError(f"The tensor {name} in {holder} holds a NaN or an infinity. Take a sound copy of the weights.")
+    return values
+
+
+class HuggingFaceWeights:
+    """Opening it checks every name and shape against the architecture, from the files' headers."""
+
+    def __init__(
+        self,
+        folder: Path,
+        config: dict[str, Any],
+        model: Architecture,
+        mtp: bool,
+        adapter: Path | None = None,
+        stored: dict[str, StoredTensor] | None = None,
+    ) -> None:
+        self.folder, self._holder = folder, f"{folder}, with the adapter in {adapter}," if adapter else folder
+        self.stored = stored or list_tensors(folder)
+        self.weights = open_weights(self.stored, config.get("quantization_config") or {})
+        self.adapter = Adapter(adapter, self.weights) if adapter else None
+        self.unadapted = self.adapter.base if self.adapter else self.weights
+        self.weights = self.adapter.merged() if self.adapter else self.weights
+        self.naming = Naming.of_tensors(self.weights)
+        self.table = weight_table(model, self.naming, mtp)
+        self._check(model, mtp)
+
+    def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        for block in box.blocks():
+            for part, name, theirs in self.table[key].links(block):
+                out[part.inside(box)] = finite(self.weights[name].read(theirs), name, self._holder)
+
+    def _check(self, model: Architecture, mtp: bool) -> None:
+        if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
+            raise UserError(f"{self.folder} has no MTP head (no {MTP_PREFIX}* tensors). {NO_HEAD_ADVICE}")
+        if model.tie_word_embeddings and self.adapter and not self.adapter.keeps_the_tie():
+            raise UserError(
+                f"The adapter in {self.adapter.folder} makes the embedding differ from the output projection, and the "
+                f"model ties the two. {MERGE_ADVICE}"
+            )
+        expected = hugging_face_shapes(self.table)
+        if model.tie_word_embeddings and HEAD in self.weights:
+            expected[HEAD] = (model.vocab_size, model.hidden_size)
+        unused = VISION_PREFIXES + (() if mtp else (MTP_PREFIX,))
+        used = {name: weight for name, weight in self.weights.items() if not name.startswith(unused)}
+        require_tensors(self.folder, used, expected)
+        if model.tie_word_embeddings and HEAD in self.weights:
+            self._check_tied(Box.whole(expected[HEAD]))
+
+    def _check_tied(self, whole: Box) -> None:
+        head, embedding = self.weights[HEAD], self.weights[f"{self.naming.prefix}embed_tokens.weight"]
+        pairs = ((finite(head.read(block), HEAD, self.folder), embedding.read(block)) for block in whole.blocks())
+        if not all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs):
+            raise UserError(
+                f"The config in {self.folder} ties the embeddings, but its {HEAD} differs from them. "
+                "Set tie_word_embeddings to false there, or remove that tensor."
+            )
+
+
+@dataclass(frozen=True)
+class Renamed:
+    weights: Mapping[str, Weight]  # by checkpoint key
+    folder: Path
+
+    def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        for block in box.blocks():
+            out[block.inside(box)] = finite(self.weights[key].read(block), key.partition(".")[2], self.folder)
+
+
+def tower_prefix(names: Collection[str]) -> str:
+    """Returns the prefix of the tower's tensors among Hugging Face's `names`."""
+    used = (prefix for prefix in VISION_PREFIXES if any(name.startswith(prefix) for name in names))
+    return next(used, VISION_PREFIXES[0])
+
+
+def exported_name(name: str) -> str:
+    """transformers would not find a misplaced tower, and would serve a random one."""
+    return name.replace(_MISPLACED_TOWER, VISION_PREFIXES[0])
+
+
+def stored_tower(folder: Path, weights: Mapping[str, Weight], shapes: Shapes) -> Renamed:
+    """Returns the vision tower's tensors among a folder's, by checkpoint key."""
+    prefix = tower_prefix(weights)
+    found = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
+    require_tensors(folder, found, {prefix + name: shape for name, shape in shapes.items()})
+    return Renamed({VISION_PREFIX + name: found[prefix + name] for name in shapes}, folder)
