@@ -1,5 +1,6 @@
 """What the standard library lacks for child processes."""
 
+import contextlib
 import ctypes
 import signal
 
