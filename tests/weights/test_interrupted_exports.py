@@ -56,10 +56,10 @@ def exports(tmp_path):
 def in_small_tasks(log, at_task, action):
     """Logs each task's process. `action` comes once task number `at_task` has written one of its parts."""
     from mcore_qwen35.weights.export import tasks as export_tasks
-    from mcore_qwen35.weights.hf import tensor_writer
+    from mcore_qwen35.weights.hf import tensor_files
 
     export_tasks.FLUSH_BYTES = 8_000
-    tensor_writer.SHARD_BYTES = 40_000
+    tensor_files.SHARD_BYTES = 40_000
     run = export_tasks.Task.run
 
     def logged(task, targets):

@@ -47,10 +47,10 @@ def test_import_then_export_is_bit_exact(tmp_path, family, spread):
 
 
 def in_small_pieces():
-    from mcore_qwen35.weights.hf import boxes, tensor_writer
+    from mcore_qwen35.weights.hf import boxes, tensor_files
 
     boxes.Box.blocks.__defaults__ = (100,)
-    tensor_writer.SHARD_BYTES = 20_000
+    tensor_files.SHARD_BYTES = 20_000
 
 
 @pytest.mark.versions

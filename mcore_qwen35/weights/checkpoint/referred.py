@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mcore_qwen35.errors import UserError
+from mcore_qwen35.errors import SettingError, UserError
 from mcore_qwen35.model.architecture.language_model import read_architecture
 from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.weights.hf.adapter import adapter_tensors
@@ -61,9 +61,12 @@ def referable_tensors(origin: Origin) -> dict[str, StoredTensor]:
 
 
 def _changed(origin: Origin, problem: str) -> UserError:
-    return UserError(
-        f"The checkpoint was saved with train.save_frozen: false, so its frozen tensors are those in {origin.folder}, "
-        f"{problem}. Put that model back. If it has moved, name it as model.path to resume, or with --source to export."
+    return SettingError(
+        "The checkpoint was saved with train.save_frozen: false, so its frozen tensors are those in {folder}, "
+        "{problem}. Put that model back. If it has moved, name it as {model_path} to resume, or with --source to "
+        "export.",
+        folder=origin.folder,
+        problem=problem,
     )
 
 

@@ -15,8 +15,7 @@ from mcore_qwen35.weights.export.tasks import write_entries
 from mcore_qwen35.weights.hf.folder import Renamed, require_tensors
 from mcore_qwen35.weights.hf.quantised import open_weights
 from mcore_qwen35.weights.hf.table import whole_entries
-from mcore_qwen35.weights.hf.tensor_files import list_tensors
-from mcore_qwen35.weights.hf.tensor_writer import Planned, create_shard
+from mcore_qwen35.weights.hf.tensor_files import Planned, create_shard, list_tensors
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint
 
 # Of a drafter that the run began from: they speak of its code and its files, which the export doesn't have.

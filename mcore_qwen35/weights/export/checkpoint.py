@@ -9,9 +9,9 @@ from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors, sha256_of
 from mcore_qwen35.weights.export.folder import IfTaken, Provenance, check_destination, replacing
 from mcore_qwen35.weights.export.model import ExportPlan, Progress, write_model
+from mcore_qwen35.weights.export.tasks import default_workers
 from mcore_qwen35.weights.export.unrounded import Unrounded
-from mcore_qwen35.weights.export.workers import default_workers
-from mcore_qwen35.weights.hf.tensor_writer import split_into_shards
+from mcore_qwen35.weights.hf.tensor_files import split_into_shards
 from mcore_qwen35.weights.lora.table import Merged
 from mcore_qwen35.weights.sources.checkpoints import MANIFEST, Checkpoint, Origin
 

@@ -1,4 +1,8 @@
-"""Where an export may go, and putting it there whole or not at all."""
+"""An export's folder: where it may go, and putting it there whole or not at all.
+
+An export is written in a hidden folder, and renamed when it is whole. A journal in that folder lets an interrupted
+export resume.
+"""
 
 import contextlib
 import errno
@@ -12,12 +16,14 @@ from typing import Literal
 
 from mcore_qwen35.console import note
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.weights.export.journal import JOURNAL, Journal
 from mcore_qwen35.weights.files import clear_partials, lock, new_partial, partials, publish, remove
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint, checkpoint_name
 
 # Says what an export came from, and lists its files. Only a folder that holds these and nothing else is ever replaced.
 RECORD = ".export.json"
+JOURNAL = ".journal"
+_IDENTITY = "identity"
+_FINISHED = ".finished"
 # What becomes of an export in the way, if it is another run's or a later iteration's.
 IfTaken = Literal["refuse", "replace", "set_aside"]
 
@@ -179,3 +185,47 @@ def _is_whole(export: Path) -> bool:
     except (OSError, ValueError, KeyError):
         return False
     return all((export / name).exists() for name in files)
+
+
+class Journal:
+    """Which tasks of an unfinished export are done.
+
+    Each finished task has a file of its own, so processes need no lock, and a kill spoils at most one.
+    """
+
+    def __init__(self, export: Path) -> None:
+        self._export = export
+        self._folder = export / JOURNAL
+
+    def begin(self, identity: str) -> None:
+        self._folder.mkdir()
+        (self._folder / _IDENTITY).write_text(identity)
+
+    def identity(self) -> str | None:
+        try:
+            return (self._folder / _IDENTITY).read_text()
+        except (OSError, ValueError):
+            return None
+
+    def record(self, task: str, paths: Iterable[Path]) -> None:
+        """Call it once the task's writes to `paths` are on the disk. A journal that was never begun records nothing."""
+        if self._folder.is_dir():
+            sizes = {path.name: path.stat().st_size for path in paths}
+            (self._folder / f"{task}{_FINISHED}").write_text(json.dumps(sizes))
+
+    def finished_tasks(self) -> set[str]:
+        """Returns their names. It forgets a task whose files have since been cut short or removed."""
+        finished = set()
+        for entry in list(self._folder.glob(f"*{_FINISHED}")):
+            if self._files_are_there(entry):
+                finished.add(entry.stem)
+            else:
+                entry.unlink()
+        return finished
+
+    def _files_are_there(self, entry: Path) -> bool:
+        try:
+            sizes = json.loads(entry.read_text())
+            return all((self._export / name).stat().st_size == size for name, size in sizes.items())
+        except (FileNotFoundError, ValueError):
+            return False

@@ -14,9 +14,16 @@ from mcore_qwen35.layout.placement import EMBEDDING
 from mcore_qwen35.model.architecture.language_model import Architecture, read_architecture, text_config
 from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.weights.export.config import exclude_head, export_config, export_prefix
-from mcore_qwen35.weights.export.journal import Journal
-from mcore_qwen35.weights.export.tasks import CarriedBlock, LinkedFile, Part, Task, split_into_tasks, trained_blocks
-from mcore_qwen35.weights.export.workers import running
+from mcore_qwen35.weights.export.folder import Journal
+from mcore_qwen35.weights.export.tasks import (
+    CarriedBlock,
+    LinkedFile,
+    Part,
+    Task,
+    running,
+    split_into_tasks,
+    trained_blocks,
+)
 from mcore_qwen35.weights.hf.boxes import Box, Source
 from mcore_qwen35.weights.hf.folder import HEAD, exported_name, tower_prefix
 from mcore_qwen35.weights.hf.origin import naming_of, origin_tensors, origin_weights, part_of
@@ -30,8 +37,15 @@ from mcore_qwen35.weights.hf.table import (
     weight_table,
     whole_entries,
 )
-from mcore_qwen35.weights.hf.tensor_files import StoredTensor, read_header
-from mcore_qwen35.weights.hf.tensor_writer import Planned, create_shard, shard_name, split_into_shards, write_index
+from mcore_qwen35.weights.hf.tensor_files import (
+    Planned,
+    StoredTensor,
+    create_shard,
+    read_header,
+    shard_name,
+    split_into_shards,
+    write_index,
+)
 from mcore_qwen35.weights.progress import note_progress
 from mcore_qwen35.weights.sources.checkpoints import Origin
 from mcore_qwen35.weights.sources.models import SIDE_FILES

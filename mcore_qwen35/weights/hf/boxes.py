@@ -21,6 +21,11 @@ class Box(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def end(self) -> tuple[int, ...]:
+        """Returns the index just past the box, on each axis."""
+        return tuple(start + length for start, length in zip(self.offset, self.shape, strict=True))
+
     def along(self, axis: int, start: int, length: int) -> "Box":
         """Returns this box, with another range on one axis."""
         offset, shape = list(self.offset), list(self.shape)

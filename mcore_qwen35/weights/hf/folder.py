@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mcore_qwen35.errors import UserError
+from mcore_qwen35.errors import YAML_WORDS, SettingError, UserError
 from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.weights.hf.adapter import Adapter
@@ -21,7 +21,7 @@ from mcore_qwen35.weights.sources.adapters import MERGE_ADVICE
 _MISPLACED_TOWER = "model.language_model.visual."  # where one release of transformers saved it
 VISION_PREFIXES = ("model.visual.", "visual.", _MISPLACED_TOWER)
 HEAD = "lm_head.weight"
-NO_HEAD_ADVICE = "Set model.init_mtp: random to start one, or mtp.num_steps: 0 to train without."
+NO_HEAD_ADVICE = YAML_WORDS["without_a_head"]
 
 
 def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping[str, tuple[int, ...]]) -> None:
@@ -76,7 +76,7 @@ class HuggingFaceWeights:
 
     def _check(self, model: Architecture, mtp: bool) -> None:
         if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
-            raise UserError(f"{self.folder} has no MTP head (no {MTP_PREFIX}* tensors). {NO_HEAD_ADVICE}")
+            raise SettingError("{folder} has no MTP head (no mtp.* tensors). {without_a_head}", folder=self.folder)
         if model.tie_word_embeddings and self.adapter and not self.adapter.keeps_the_tie():
             raise UserError(
                 f"The adapter in {self.adapter.folder} makes the embedding differ from the output projection, and the "

@@ -21,7 +21,7 @@ from mcore_qwen35.weights.hf.boxes import Box
 from mcore_qwen35.weights.hf.folder import finite
 from mcore_qwen35.weights.hf.origin import naming_of
 from mcore_qwen35.weights.hf.table import MTP_PREFIX, hugging_face_shapes, weight_table
-from mcore_qwen35.weights.hf.tensor_writer import Planned, create_shard, write_box
+from mcore_qwen35.weights.hf.tensor_files import Planned, create_shard, write_box
 from mcore_qwen35.weights.lora.table import Adapted, Merged
 from mcore_qwen35.weights.sources.adapters import ADAPTER_CONFIG, ADAPTER_HEAD, ADAPTER_ROPE, ADAPTER_WEIGHTS
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint

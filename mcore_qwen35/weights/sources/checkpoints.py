@@ -1,4 +1,4 @@
-"""Finds checkpoints and reads what they say of themselves. docs/weights.md describes the format."""
+"""Finds checkpoints and reads their manifests. docs/weights.md describes the format."""
 
 import hashlib
 import json
@@ -26,30 +26,37 @@ _NAME = re.compile(r"iter_([0-9]+)")
 
 
 class Origin(BaseModel):
-    """The Hugging Face checkpoint that a model's weights began as, which an export is spelt like."""
+    """The Hugging Face checkpoint that a model's weights began as. An export has its tensor names and dtypes."""
 
     name: str | None = None  # `model.path` as it was written
     folder: Path | None = None  # None for random weights
     fingerprints: dict[str, str] = {}  # of its trunk, MTP head and vision tower
     checksums: dict[str, str] = {}  # of every byte of the parts that an export copies, and of the adapter
+    # The next three are the fields of `hf.table.Naming`.
     prefix: str
     fused_experts: list[str]
     interleaved_gdn: bool
-    dtype: str
-    other_dtypes: dict[str, str]  # by tensor
+    dtype: str  # of most of its tensors
+    other_dtypes: dict[str, str]  # of the rest, by tensor name
     others: list[str] = []  # its tensors outside the language model: the vision tower's and the MTP head's
     head_is_stored: bool = False  # it holds lm_head.weight though the embeddings are tied
     quantised: bool = False
-    adapter: Path | None = None  # the PEFT adapter that lay over it
+    adapter: Path | None = None  # the folder of the PEFT adapter that was applied to it
     adapter_fingerprints: dict[str, str] = {}
     continued: list[str] = []  # that adapter's updates which went on training, and so were not merged
 
     def moved_to(self, folder: Path | None) -> "Origin":
-        return self.model_copy(update={"folder": folder}) if folder and self.folder else self
+        """Returns this origin in its new folder, if one is given. Random weights have no folder to move."""
+        if folder and self.folder:
+            return self.model_copy(update={"folder": folder})
+        return self
 
 
 class Manifest(BaseModel):
-    """A standalone drafter's config.json is one more field, which has the drafter's name."""
+    """The contents of checkpoint.json. The fields' names are part of the stored format.
+
+    A standalone drafter's config.json is one more field, which has the drafter's name.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -64,17 +71,19 @@ class Manifest(BaseModel):
     data_digest: str | None
     config: dict[str, Any]
     origin: Origin
-    trunk_is_the_origins: bool  # the trunk's own weights, whatever adapters lie over them
+    trunk_is_the_origins: bool  # the trunk is unchanged from the source, not counting LoRA adapters
     chosen: list[str] = []  # the keys of `config` that were `auto`, and hold the planner's choice
     has_vision: bool = False
     has_optimizer: bool = True
-    recent: dict[str, list[float]] = {}  # the last steps' figures, which the guard against spikes compares with
+    recent: dict[str, list[float]] = {}  # the last steps' metrics, which the spike guard compares with
     files: dict[str, int] = {}  # sizes in bytes
     sha256: dict[str, str] = {}  # of the small files. Each chunk of a tensor has a CRC of its own.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose manifest has been read and checked. `CheckpointTensors` reads its tensors."""
+
     folder: Path
     manifest: Manifest
 
@@ -82,8 +91,10 @@ class Checkpoint:
     def run_id(self) -> str:
         """Returns what all of one run's checkpoints share. Those of f7c981d and earlier hold no id."""
         manifest = self.manifest
+        if manifest.run_id:
+            return manifest.run_id
         beginning = [manifest.config["output"]["dir"], manifest.parent_id, manifest.origin.fingerprints]
-        return manifest.run_id or _checksum_of(beginning)[:32]
+        return _checksum_of(beginning)[:32]
 
     @property
     def model_folder(self) -> Path:
@@ -99,7 +110,8 @@ class Checkpoint:
 
     def drafter_config(self, name: str | None) -> dict[str, Any] | None:
         """Returns the config.json of the standalone drafter of this name, if the checkpoint holds it."""
-        return (self.manifest.model_extra or {}).get(name or "")
+        extra_fields = self.manifest.model_extra or {}
+        return extra_fields.get(name or "")
 
     @property
     def lora(self) -> LoraSection:
@@ -115,7 +127,7 @@ class Checkpoint:
 
 
 class _Damaged(UserError):
-    pass
+    """A checkpoint is half-written or damaged. A search for the newest whole one skips it."""
 
 
 def checkpoint_name(iteration: int) -> str:
@@ -124,8 +136,12 @@ def checkpoint_name(iteration: int) -> str:
 
 def checkpoint_folders(output_dir: Path) -> dict[int, Path]:
     """Returns the folders by iteration, oldest first."""
-    found = ((_NAME.fullmatch(path.name), path) for path in (output_dir / CHECKPOINTS).glob("iter_*"))
-    return dict(sorted((int(match[1]), path) for match, path in found if match))
+    found = []
+    for path in (output_dir / CHECKPOINTS).glob("iter_*"):
+        match = _NAME.fullmatch(path.name)
+        if match:
+            found.append((int(match[1]), path))
+    return dict(sorted(found))
 
 
 def _checksum_of(values: object) -> str:
@@ -133,40 +149,57 @@ def _checksum_of(values: object) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Writes checkpoint.json, with a checksum of its own fields."""
     values = manifest.model_dump(mode="json")
-    (folder / MANIFEST).write_text(json.dumps(values | {_CHECKSUM: _checksum_of(values)}, indent=1))
+    checksum = _checksum_of(values)
+    (folder / MANIFEST).write_text(json.dumps(values | {_CHECKSUM: checksum}, indent=1))
 
 
 def open_checkpoint(folder: Path, needs_frozen_files: bool = False) -> Checkpoint:
-    """Unless it `needs_frozen_files`, they may be damaged, since their tensors can be read from the run's source."""
+    """Reads a checkpoint's manifest, and checks that each file is there with the size that it lists.
+
+    Args:
+        folder: The checkpoint's folder.
+        needs_frozen_files: Check the frozen tensors' files too. Otherwise they may be damaged, since those tensors
+            can be read from the run's source.
+    """
+    manifest = _read_manifest(folder)
+    for name, size in manifest.files.items():
+        if name.startswith(FROZEN_PREFIX) and manifest.origin.folder and not needs_frozen_files:
+            continue
+        path = folder / name
+        if not path.is_file() or path.stat().st_size != size:
+            raise _Damaged(f"{folder} is half-written or damaged: {name} is missing or not its {size:,} bytes.")
+    return Checkpoint(folder, manifest)
+
+
+def _read_manifest(folder: Path) -> Manifest:
     try:
         values = json.loads((folder / MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         raise _Damaged(f"{folder} is half-written or damaged: its {MANIFEST} is missing or cut short.") from None
     except OSError as error:
         raise UserError(f"Can't read {folder / MANIFEST}: {error.strerror}.") from None
-    if (
-        isinstance(values, dict)
-        and isinstance(version := values.get("format_version"), int)
-        and version > FORMAT_VERSION
-    ):
+    if isinstance(values, dict):
+        _check_version_and_checksum(folder, values)
+    try:
+        return Manifest.model_validate(values)
+    except ValidationError:
+        raise _Damaged(f"{folder} is damaged: its {MANIFEST} is not a checkpoint's.") from None
+
+
+def _check_version_and_checksum(folder: Path, values: dict[str, Any]) -> None:
+    """Removes the checksum from `values`, since it is no field of a `Manifest`."""
+    version = values.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
             f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade."
         )
-    # The two fields came together, so damage to the name of one can't pass for an earlier release's manifest.
-    has_checksum = isinstance(values, dict) and (_CHECKSUM in values or "run_id" in values)
-    if has_checksum and values.pop(_CHECKSUM, None) != _checksum_of(values):
-        raise _Damaged(f"{folder} is damaged or was edited: its {MANIFEST} fails its checksum.")
-    try:
-        manifest = Manifest.model_validate(values)
-    except ValidationError:
-        raise _Damaged(f"{folder} is damaged: its {MANIFEST} is not a checkpoint's.") from None
-    for name, size in manifest.files.items():
-        if name.startswith(FROZEN_PREFIX) and manifest.origin.folder and not needs_frozen_files:
-            continue
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise _Damaged(f"{folder} is half-written or damaged: {name} is missing or not its {size:,} bytes.")
-    return Checkpoint(folder, manifest)
+    # Earlier releases wrote neither field. Looking for both means that damage to one's name can't skip the check.
+    if _CHECKSUM in values or "run_id" in values:
+        checksum = values.pop(_CHECKSUM, None)
+        if checksum != _checksum_of(values):
+            raise _Damaged(f"{folder} is damaged or was edited: its {MANIFEST} fails its checksum.")
 
 
 def _search(output_dir: Path) -> tuple[Checkpoint | None, list[str]]:
@@ -187,7 +220,10 @@ def newest_checkpoint(output_dir: Path) -> Checkpoint | None:
 
 
 def checkpoint_to_resume(output_dir: Path, warn: Callable[[str], None]) -> Checkpoint | None:
-    """No kill leaves a finished checkpoint damaged, so if all are, starting again is not ours to decide."""
+    """Returns the newest whole checkpoint, and warns of each newer one that is damaged.
+
+    A kill never damages a finished checkpoint. So if all are damaged, the user must decide whether to start again.
+    """
     checkpoint, damages = _search(output_dir)
     if damages and not checkpoint:
         raise UserError(
@@ -209,12 +245,18 @@ def latest_result(output_dir: Path) -> Checkpoint | None:
 
 
 def find_checkpoint(path: Path, what: str) -> Checkpoint | None:
-    """`path` is a checkpoint, or a run's folder or its `checkpoints`, which stand for the newest. Else None."""
+    """Returns the checkpoint that `path` names, or None if it is some other folder.
+
+    Args:
+        path: A checkpoint's folder. A run's folder, or its `checkpoints`, stands for the run's newest.
+        what: The setting that gave the path, for messages.
+    """
     if (path / MANIFEST).exists() or _NAME.match(path.name):
         return open_checkpoint(path)
     output_dir = path.parent if path.name == CHECKPOINTS else path
     if not (output_dir / CHECKPOINTS).is_dir():
         return None
-    if checkpoint := latest_result(output_dir):
-        return checkpoint
-    raise UserError(f"{what}: {output_dir / CHECKPOINTS} holds no checkpoint.")
+    checkpoint = latest_result(output_dir)
+    if not checkpoint:
+        raise UserError(f"{what}: {output_dir / CHECKPOINTS} holds no checkpoint.")
+    return checkpoint

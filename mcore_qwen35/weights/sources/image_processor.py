@@ -10,20 +10,23 @@ from mcore_qwen35.model.architecture.vision import Vision
 from mcore_qwen35.weights.sources.text_files import read_json_object
 
 PROCESSOR_FILE = "preprocessor_config.json"
-_BOUNDS = (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
 
 
 def _processor_paths(folders: Sequence[Path | None]) -> list[Path]:
-    paths = (folder / name for folder in folders if folder for name in ("processor_config.json", PROCESSOR_FILE))
+    paths = []
+    for folder in folders:
+        if folder:
+            paths += [folder / "processor_config.json", folder / PROCESSOR_FILE]
     return [path for path in paths if path.is_file()]
 
 
 def processor_files(*folders: Path | None) -> list[bytes]:
+    """Returns the contents of the processor's config files in `folders`, for a cache's key."""
     return [path.read_bytes() for path in _processor_paths(folders)]
 
 
 def processor_config(vision: Vision, *folders: Path | None) -> dict[str, Any]:
-    """Returns the first that `folders` hold.
+    """Returns the image processor's settings, from the first of `folders` that has them.
 
     A model with none, such as one that starts from a bare config, gets Qwen3.5's.
     """
@@ -34,10 +37,11 @@ def processor_config(vision: Vision, *folders: Path | None) -> dict[str, Any]:
     }
     for path in _processor_paths(folders):
         saved = read_json_object(path, "The image processor")
-        if isinstance(settings := saved if path.name == PROCESSOR_FILE else saved.get("image_processor"), dict):
-            require_values(
-                settings, {key: (value,) for key, value in (sizes | {"do_resize": True}).items()}, f"{path}: "
-            )
+        settings = saved if path.name == PROCESSOR_FILE else saved.get("image_processor")
+        if isinstance(settings, dict):
+            required = sizes | {"do_resize": True}
+            allowed_values = {key: (value,) for key, value in required.items()}
+            require_values(settings, allowed_values, f"{path}: ")
             return sizes | settings
     return sizes | {
         "image_processor_type": "Qwen2VLImageProcessor",
@@ -49,10 +53,12 @@ def processor_config(vision: Vision, *folders: Path | None) -> dict[str, Any]:
 
 
 def pixel_bounds(settings: dict[str, Any]) -> tuple[int, int]:
-    """Returns the fewest and the most pixels that a processor scales an image to, under either spelling."""
-    size = settings.get("size") if isinstance(settings.get("size"), dict) else None
-    given = (size or {}) | {name: value for name, value in settings.items() if value is not None}
-    least, most = (given.get(old, given.get(new)) for old, new in _BOUNDS)
+    """Returns the fewest and the most pixels that a processor scales an image to, under the old keys or the new."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    if isinstance(settings.get("size"), dict):
+        given = settings["size"] | given
+    least = given.get("min_pixels", given.get("shortest_edge"))
+    most = given.get("max_pixels", given.get("longest_edge"))
     if not (type(least) is int and type(most) is int and min(least, most) > 0):
         raise UserError(
             f"The model's {PROCESSOR_FILE} must give `size` as {{shortest_edge: N, longest_edge: N}} pixels."

@@ -1,4 +1,4 @@
-"""Finds what `model.path` names."""
+"""Finds what a model's path names: a folder, a config file, a preset, one of our checkpoints or a Hub id."""
 
 import copy
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from mcore_qwen35.errors import UserError, did_you_mean
+from mcore_qwen35.errors import SettingError, UserError, did_you_mean
 from mcore_qwen35.model.architecture.language_model import text_config
 from mcore_qwen35.model.architecture.presets import PRESETS, RELEASES
 from mcore_qwen35.model.architecture.rope import rope_of, rope_type, with_rope_scaling
@@ -48,22 +48,29 @@ _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model that has been found. Its config has been read, and its weights have not."""
+
     kind: Literal["preset", "config", "folder", "hub", "checkpoint"]
     name: str  # as the user wrote it
     config: dict[str, Any]
     folder: Path | None  # holds the side files, and a Hub model's weights once they are fetched
     checkpoint: Checkpoint | None = None
-    adapter: Path | None = None  # the folder of a PEFT adapter that lies over the weights
-    base_name: str | None = None  # of the model, where `name` is only an adapter's
+    adapter: Path | None = None  # the folder of a PEFT adapter to apply to the weights
+    base_name: str | None = None  # the base model's name, where `name` is an adapter's
+    key: str = "model.path"  # how messages refer to the setting that gave `name`
 
     @property
     def tokenizer_folder(self) -> Path | None:
         """Trainers save the tokenizer beside an adapter, with any change that they made to it."""
-        return self.adapter if self.adapter and (self.adapter / "tokenizer.json").is_file() else self.folder
+        if self.adapter and (self.adapter / "tokenizer.json").is_file():
+            return self.adapter
+        return self.folder
 
     @property
     def has_weights(self) -> bool:
-        return self.kind in ("hub", "checkpoint") or bool(self.folder and any(self.folder.glob("*.safetensors")))
+        if self.kind in ("hub", "checkpoint"):
+            return True
+        return self.folder is not None and any(self.folder.glob("*.safetensors"))
 
     def with_rope_scaling(self, override: dict[str, Any] | None) -> "ModelSource":
         return replace(self, config=with_rope_scaling(self.config, override))
@@ -71,70 +78,103 @@ class ModelSource:
     def weights_folder(self) -> Path:
         """Returns the folder with the safetensors files, fetched first if they are on the Hub."""
         if self.kind == "hub":
-            return fetch(self.base_name or self.name, "model.path", _WEIGHT_FILES, collective=True)
+            return fetch(self.base_name or self.name, self.key, _WEIGHT_FILES, collective=True)
         if self.folder is None:
-            release = f"Qwen/{PRESETS[self.name.lower()]}"
-            raise UserError(
-                f"model.path: the preset {self.name} has no weights. Name {release}, or set model.init: random."
+            raise SettingError(
+                "{key}: the preset {preset} has no weights. Name Qwen/{release}, or {use_random_weights}.",
+                key=self.key,
+                preset=self.name,
+                release=PRESETS[self.name.lower()],
             )
         return self.folder
 
 
 def locate_model(name: str, output_dir: Path | None = None, key: str = "model.path") -> ModelSource:
-    """A folder or file wins over a preset or Hub id of the same name."""
+    """Finds a model and reads its config. A folder or file wins over a preset or Hub id of the same name.
+
+    Args:
+        name: A folder, a config file, a preset, one of our checkpoints, or a Hub id.
+        output_dir: The run's folder. Its newest checkpoint stands in for a source that is no longer at hand.
+        key: How messages refer to the setting that gave `name`.
+    """
     path = Path(name).expanduser()
     if path.is_file():
-        return ModelSource("config", name, read_json_object(path, key), path.parent)
+        return ModelSource("config", name, read_json_object(path, key), path.parent, key=key)
+
     adapter = path if (path / ADAPTER_CONFIG).is_file() else None
-    if (path / "config.json").is_file() and (not adapter or _holds_a_base(path)):
-        return ModelSource("folder", name, read_json_object(path / "config.json", key), path, adapter=adapter)
+    if (path / "config.json").is_file() and (not adapter or _has_base_weights(path)):
+        config = read_json_object(path / "config.json", key)
+        return ModelSource("folder", name, config, path, adapter=adapter, key=key)
+
     if not path.is_dir() and name.lower() in PRESETS:
-        return ModelSource("preset", name, copy.deepcopy(RELEASES[PRESETS[name.lower()]]), None)
+        release = PRESETS[name.lower()]
+        return ModelSource("preset", name, copy.deepcopy(RELEASES[release]), None, key=key)
+
     # A run that has a checkpoint resumes without its source, which may be gone, or changed on the Hub.
-    checkpoint = newest_checkpoint(output_dir) if output_dir else None
-    if not checkpoint or checkpoint.manifest.config["model"]["path"] != name:
-        if adapter:
-            return _over_its_base(adapter, name, key)
-        checkpoint = find_checkpoint(path, key) if path.is_dir() else None
-    if checkpoint:
-        return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint)
+    newest = newest_checkpoint(output_dir) if output_dir else None
+    if newest and newest.manifest.config["model"]["path"] == name:
+        return _from_checkpoint(newest, name, key)
+
+    if adapter:
+        return _locate_base_of(adapter, name, key)
+
     if path.is_dir():
-        raise UserError(f"{key}: the folder {path} holds no config.json, and no checkpoint of ours.")
+        checkpoint = find_checkpoint(path, key)
+        if not checkpoint:
+            raise UserError(f"{key}: the folder {path} holds no config.json, and no checkpoint of ours.")
+        return _from_checkpoint(checkpoint, name, key)
+
     if not could_be_hub_id(name):
-        raise UserError(
-            f"{key}: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)})."
-            + did_you_mean(name.lower(), PRESETS)
-        )
+        suggestion = did_you_mean(name.lower(), PRESETS)
+        raise UserError(f"{key}: {name} is no file, folder, Hub id or preset ({', '.join(PRESETS)}).{suggestion}")
+    return _locate_on_hub(name, key)
+
+
+def _from_checkpoint(checkpoint: Checkpoint, name: str, key: str) -> ModelSource:
+    return ModelSource("checkpoint", name, checkpoint.model_config(), checkpoint.model_folder, checkpoint, key=key)
+
+
+def _locate_on_hub(name: str, key: str) -> ModelSource:
     folder = fetch(name, key, ("config.json", ADAPTER_CONFIG, *SIDE_FILES))
-    adapter = (
-        fetch(name, key, (ADAPTER_WEIGHTS, ADAPTER_HEAD, ADAPTER_ROPE)) if (folder / ADAPTER_CONFIG).is_file() else None
-    )
-    if adapter and not ((folder / "config.json").is_file() and _holds_a_base(fetch(name, key, _WEIGHT_FILES))):
-        return _over_its_base(adapter, name, key)
-    return ModelSource("hub", name, read_json_object(folder / "config.json", key), folder, adapter=adapter)
+    adapter = None
+    if (folder / ADAPTER_CONFIG).is_file():
+        adapter = fetch(name, key, (ADAPTER_WEIGHTS, ADAPTER_HEAD, ADAPTER_ROPE))
+        includes_base = (folder / "config.json").is_file() and _has_base_weights(fetch(name, key, _WEIGHT_FILES))
+        if not includes_base:
+            return _locate_base_of(adapter, name, key)
+    config = read_json_object(folder / "config.json", key)
+    return ModelSource("hub", name, config, folder, adapter=adapter, key=key)
 
 
-def _holds_a_base(adapter: Path) -> bool:
+def _has_base_weights(adapter: Path) -> bool:
     """A trainer may put the base's config beside an adapter, without its weights."""
     return any(adapter.glob("model*.safetensors"))
 
 
-def _over_its_base(adapter: Path, name: str, key: str) -> ModelSource:
-    key = f"{key}: base_model_name_or_path in {adapter / ADAPTER_CONFIG}"
+def _locate_base_of(adapter: Path, name: str, key: str) -> ModelSource:
+    """Returns the base model that a PEFT adapter's config names, with the adapter on it."""
+    base_key = f"{key}: base_model_name_or_path in {adapter / ADAPTER_CONFIG}"
     base_name = read_adapter_config(adapter).base_model_name_or_path
-    is_usable = base_name not in ("", name) and not (Path(base_name).expanduser() / ADAPTER_CONFIG).is_file()
-    base = locate_model(base_name, key=key) if is_usable else None
+    base = None
+    if base_name not in ("", name) and not (Path(base_name).expanduser() / ADAPTER_CONFIG).is_file():
+        base = locate_model(base_name, key=base_key)
     if not base or base.kind not in ("folder", "hub") or base.adapter:
         raise UserError(
-            f"{key} is {base_name!r}; it must be a Hugging Face folder or Hub id with no adapter of its own."
+            f"{base_key} is {base_name!r}; it must be a Hugging Face folder or Hub id with no adapter of its own."
         )
+    source = replace(base, name=name, adapter=adapter, base_name=base_name, key=key)
+    return source.with_rope_scaling(_yarn_of(adapter))
+
+
+def _yarn_of(adapter: Path) -> dict[str, Any] | None:
+    """Returns the YaRN settings that an adapter was trained with, if its folder records any."""
     rope = None
     if (adapter / ADAPTER_ROPE).is_file():
         rope = read_json_object(adapter / ADAPTER_ROPE, "The adapter")
     elif (adapter / "config.json").is_file():
-        rope = rope_of(text_config(with_rope_scaling(read_json_object(adapter / "config.json", "The adapter"))))
-    source = replace(base, name=name, adapter=adapter, base_name=base_name)
-    return source.with_rope_scaling(rope if rope_type(rope) == "yarn" else None)
+        config = read_json_object(adapter / "config.json", "The adapter")
+        rope = rope_of(text_config(with_rope_scaling(config)))
+    return rope if rope_type(rope) == "yarn" else None
 
 
 def copy_adapters_files(source: Path, destination: Path) -> None:
@@ -145,6 +185,7 @@ def copy_adapters_files(source: Path, destination: Path) -> None:
 
 
 def locate_tokenizer(name: str) -> Path:
+    """Returns the folder of the tokenizer that `model.tokenizer` names, fetched first if it is on the Hub."""
     path = Path(name).expanduser()
     if path.exists():
         return path if path.is_dir() else path.parent
@@ -154,11 +195,12 @@ def locate_tokenizer(name: str) -> Path:
 
 
 def tensor_names_on_hub(source: ModelSource) -> list[str]:
-    """Downloads only the model's index, or where it has just one file, that file's header."""
+    """Returns a Hub model's tensor names. It downloads only the index, or the header of the model's one file."""
     repository = source.base_name or source.name
-    folder = fetch(repository, "model.path", (_WEIGHT_INDEX,))
+    folder = fetch(repository, source.key, (_WEIGHT_INDEX,))
     if (folder / _WEIGHT_INDEX).is_file():
-        return list(read_json_object(folder / _WEIGHT_INDEX, "model.path").get("weight_map") or ())
+        index = read_json_object(folder / _WEIGHT_INDEX, source.key)
+        return list(index.get("weight_map") or ())
     if (folder / _ONLY_WEIGHT_FILE).is_file():  # It is in the cache, and there may be no network.
         from safetensors import safe_open
 
@@ -170,12 +212,13 @@ def tensor_names_on_hub(source: ModelSource) -> list[str]:
         # The cache names a snapshot's folder for its commit.
         return list(parse_safetensors_file_metadata(repository, _ONLY_WEIGHT_FILE, revision=folder.name).tensors)
     except Exception as error:
-        raise _not_from_the_hub(repository, "model.path", error) from None
+        raise _not_from_the_hub(repository, source.key, error) from None
 
 
 def _not_from_the_hub(repository: str, key: str, error: Exception) -> UserError:
     """The Hub's client raises its HTTP library's errors as well as its own."""
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    lines = str(error).strip().splitlines()
+    reason = lines[0] if lines else type(error).__name__
     return UserError(f"{key}: {repository} is no local folder, and the Hub didn't give it: {reason}")
 
 
@@ -185,7 +228,14 @@ def could_be_hub_id(name: str) -> bool:
 
 
 def fetch(repository: str, key: str, patterns: tuple[str, ...], collective: bool = False) -> Path:
-    """Returns the folder of a Hub repository's matching files. With `collective`, every rank must call it."""
+    """Downloads some files of a Hub repository, and returns their folder.
+
+    Args:
+        repository: The Hub id.
+        key: The setting that named it, for messages.
+        patterns: Glob patterns of the files.
+        collective: Whether every rank calls this. If so, none returns until every node has the files.
+    """
 
     def download(commit: str | None) -> tuple[Path, list[Path]]:
         from huggingface_hub import snapshot_download
@@ -197,4 +247,5 @@ def fetch(repository: str, key: str, patterns: tuple[str, ...], collective: bool
             raise _not_from_the_hub(repository, key, error) from None
         return folder, [file for pattern in patterns for file in folder.glob(pattern)]
 
-    return download_once(repository, ",".join(patterns), download, collective)[0]
+    folder, _ = download_once(repository, ",".join(patterns), download, collective)
+    return folder
