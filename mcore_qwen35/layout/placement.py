@@ -21,7 +21,7 @@ LossStage = Literal["last", "mtp"]
 
 def mtp_hiddens(steps: int) -> tuple[str, ...]:
     """Returns the name of each draft step's output."""
-    return tuple(f"{MTP_HIDDEN}_{step + 1}" if step else MTP_HIDDEN for step in range(steps))
+    return tuple(MTP_HIDDEN if step == 1 else f"{MTP_HIDDEN}_{step}" for step in range(1, steps + 1))
 
 
 def layer_output(layer: int) -> str:
@@ -42,10 +42,10 @@ class StagePlan:
     has_mtp: bool
     has_loss: bool
     has_output_weight: bool  # false on a stage that projects with the embedding it already holds
-    receives: tuple[str, ...]
+    receives: tuple[str, ...]  # the names of the tensors that come from the previous stage
     sends: tuple[str, ...]
-    returns_gradient: bool  # whether an earlier stage learns from a loss on this one or a later one
-    runs_backward: bool  # whether this stage or an earlier one does
+    returns_gradient: bool  # whether a loss on this stage or a later one trains an earlier stage
+    runs_backward: bool  # whether such a loss trains this stage or an earlier one
     has_mtp_loss: bool = False
     standalone_drafter: str = ""  # the title of a drafter that it holds in the MTP head's place, with its loss
     has_vision: bool = False
@@ -53,15 +53,13 @@ class StagePlan:
 
     @property
     def has_drafter(self) -> bool:
+        """Returns whether it holds `m`: the MTP head, or a standalone drafter."""
         return self.has_mtp or bool(self.standalone_drafter)
 
     @property
     def has_draft_loss(self) -> bool:
+        """Returns whether it computes the loss of the MTP head or of a standalone drafter."""
         return self.has_mtp_loss or bool(self.standalone_drafter)
-
-    @property
-    def has_dflash(self) -> bool:
-        return self.standalone_drafter == "DFlash"
 
     @property
     def projects(self) -> bool:
@@ -70,16 +68,8 @@ class StagePlan:
 
     @property
     def has_embedding(self) -> bool:
-        """A drafter embeds tokens, so its stage holds the table too."""
+        """Returns whether it holds the embedding. A drafter embeds tokens, so its stage holds a copy."""
         return self.embeds_input or self.has_drafter
-
-    @property
-    def needs_tokens(self) -> bool:
-        return self.has_embedding
-
-    @property
-    def needs_labels(self) -> bool:
-        return self.projects
 
     def describe(self) -> str:
         """Returns what the stage holds, in words."""
@@ -116,71 +106,106 @@ class Placement:
     frozen_trunk: bool = False  # only the drafter trains
     mtp_loss_stage: LossStage = "last"
     mtp_steps: int = 1
-    dflash_layers: tuple[int, ...] = ()  # short for a standalone drafter, DFlash, with these `target_layers`
     vision: bool = False
     standalone_drafter: str = ""  # the title of the drafter that `m` holds in the MTP head's place
     target_layers: tuple[int, ...] = ()  # the decoder layers whose outputs that drafter reads
 
-    def __post_init__(self) -> None:
-        if self.dflash_layers:
-            vars(self).update(standalone_drafter="DFlash", target_layers=self.dflash_layers)
-
     @cached_property
     def has_drafter(self) -> bool:
+        """Returns whether the layout has an `m`."""
         return self.layout.has_mtp
 
     @property
     def has_mtp(self) -> bool:
+        """Returns whether the layout has an `m`, and that is the MTP head."""
         return self.has_drafter and not self.standalone_drafter
 
     @cached_property
     def stages(self) -> tuple[StagePlan, ...]:
-        layout, plans = self.layout, []
-        first_layer = 0
-        receives: tuple[str, ...] = ()
-        drafts: tuple[str, ...] = ()
-        earlier_trains = past_the_head = False
-        own_loss = self.mtp_loss_stage == "mtp" or not self.has_mtp
-        for index, letters in enumerate(layout.stages):
-            layers = range(first_layer, first_layer + letters.count("t"))
-            embeds, drafter, loss = ("E" in letters, "m" in letters, "L" in letters)
-            draft_loss = drafter if own_loss else loss
-            if drafter and not own_loss:
-                drafts = mtp_hiddens(self.mtp_steps)
-            relayed = drafts if drafter or past_the_head else self._for_the_drafter(layers.stop)
-            sends = () if loss else (HIDDEN, *relayed)
-            # Behind a frozen trunk, nothing learns from the LM loss.
-            teaches = not (self.frozen_trunk and own_loss and past_the_head)
-            plans.append(
-                StagePlan(
-                    index=index,
-                    pp_rank=index % layout.pp_size,
-                    vp_stage=index // layout.pp_size if layout.vp_size > 1 else None,
-                    layers=layers,
-                    embeds_input=embeds,
-                    # A drafter reads the normed hidden state, so with one the norm comes as early as it can.
-                    has_final_norm=layout.num_layers - 1 in layers if self.has_drafter else loss,
-                    has_mtp=drafter and self.has_mtp,
-                    has_loss=loss,
-                    has_output_weight=(loss or draft_loss) and not (self.tied_embeddings and (embeds or drafter)),
-                    receives=receives,
-                    sends=sends,
-                    returns_gradient=teaches and earlier_trains,
-                    runs_backward=teaches and (earlier_trains or drafter or not self.frozen_trunk),
-                    has_mtp_loss=draft_loss and self.has_mtp,
-                    standalone_drafter=self.standalone_drafter if drafter else "",
-                    has_vision=embeds and self.vision,
-                    taps=tuple(layer for layer in layers if layer in self.target_layers),
-                )
-            )
-            first_layer, receives, earlier_trains = layers.stop, sends, plans[-1].runs_backward
-            past_the_head |= drafter
+        """Returns every stage, in the order that a token passes them."""
+        plans: list[StagePlan] = []
+        for index in range(len(self.layout.stages)):
+            previous = plans[-1] if plans else None
+            plans.append(self._plan_stage(index, previous))
         return tuple(plans)
 
-    def _for_the_drafter(self, layers_run: int) -> tuple[str, ...]:
-        """Returns what the model has made so far that `m` reads, besides the hidden state."""
-        outputs = tuple(layer_output(layer) for layer in range(layers_run) if layer in self.target_layers)
-        return outputs + (IMAGE_EMBEDDINGS,) * (self.vision and self.has_mtp)
+    @cached_property
+    def _drafter_index(self) -> int | None:
+        """Returns the index of the stage with `m`."""
+        for index, letters in enumerate(self.layout.stages):
+            if "m" in letters:
+                return index
+        return None
+
+    @property
+    def _drafter_computes_its_loss(self) -> bool:
+        """Returns whether the draft loss runs on the stage with `m`. Otherwise it runs on the stage with `L`."""
+        return self.mtp_loss_stage == "mtp" or not self.has_mtp
+
+    def _plan_stage(self, index: int, previous: StagePlan | None) -> StagePlan:
+        layout = self.layout
+        letters = layout.stages[index]
+        embeds_input = "E" in letters
+        has_drafter = "m" in letters
+        has_loss = "L" in letters
+        is_after_drafter = self._drafter_index is not None and index > self._drafter_index
+
+        first_layer = previous.layers.stop if previous else 0
+        layers = range(first_layer, first_layer + letters.count("t"))
+        # A drafter reads the normed hidden state, so with one the norm comes as early as it can.
+        has_last_layer = layout.num_layers - 1 in layers
+        has_final_norm = has_last_layer if self.has_drafter else has_loss
+
+        has_draft_loss = has_drafter if self._drafter_computes_its_loss else has_loss
+        projects = has_loss or has_draft_loss
+        projects_with_embedding = self.tied_embeddings and (embeds_input or has_drafter)
+
+        sends: tuple[str, ...]
+        if has_loss:
+            sends = ()
+        elif has_drafter or is_after_drafter:
+            sends = (HIDDEN, *self._drafter_outputs())
+        else:
+            sends = (HIDDEN, *self._drafter_inputs(layers.stop))
+
+        # With a frozen trunk the LM loss trains nothing, so no gradient comes from after the draft loss.
+        is_after_draft_loss = self._drafter_computes_its_loss and is_after_drafter
+        gets_gradient = not (self.frozen_trunk and is_after_draft_loss)
+        earlier_stage_trains = previous is not None and previous.runs_backward
+        this_stage_trains = has_drafter or not self.frozen_trunk
+
+        return StagePlan(
+            index=index,
+            pp_rank=index % layout.pp_size,
+            vp_stage=index // layout.pp_size if layout.vp_size > 1 else None,
+            layers=layers,
+            embeds_input=embeds_input,
+            has_final_norm=has_final_norm,
+            has_mtp=has_drafter and self.has_mtp,
+            has_loss=has_loss,
+            has_output_weight=projects and not projects_with_embedding,
+            receives=previous.sends if previous else (),
+            sends=sends,
+            returns_gradient=gets_gradient and earlier_stage_trains,
+            runs_backward=gets_gradient and (earlier_stage_trains or this_stage_trains),
+            has_mtp_loss=has_draft_loss and self.has_mtp,
+            standalone_drafter=self.standalone_drafter if has_drafter else "",
+            has_vision=embeds_input and self.vision,
+            taps=tuple(layer for layer in layers if layer in self.target_layers),
+        )
+
+    def _drafter_inputs(self, layers_run: int) -> tuple[str, ...]:
+        """Returns what `m` reads besides the hidden state, of all that the first `layers_run` layers have made."""
+        names = [layer_output(layer) for layer in range(layers_run) if layer in self.target_layers]
+        if self.vision and self.has_mtp:
+            names.append(IMAGE_EMBEDDINGS)
+        return tuple(names)
+
+    def _drafter_outputs(self) -> tuple[str, ...]:
+        """Returns what `m` sends on to the loss stage."""
+        if self._drafter_computes_its_loss:
+            return ()
+        return mtp_hiddens(self.mtp_steps)
 
     def stages_of(self, pp_rank: int) -> tuple[StagePlan, ...]:
         """Returns a pipeline rank's chunks, in Megatron's order."""
@@ -202,15 +227,15 @@ class Placement:
     def has_head_behind_embedding(self) -> bool:
         """Returns whether `m` is in a later chunk of the first rank.
 
-        Megatron's own sum misses its copy of the embedding.
+        Megatron's all-reduce of the embedding's gradient misses the copy in such a chunk.
         """
         return any(stage.has_mtp and stage.pp_rank == 0 and not stage.embeds_input for stage in self.stages)
 
     def copies_on(self, stage: StagePlan) -> dict[str, tuple[str, int]]:
         """Returns the key and copy number (0 first) of each parameter of `stage` that holds a replicated tensor."""
-        return {
-            copy.parameter: (key, number)
-            for key, copies in self.replicas.items()
-            for number, copy in enumerate(copies)
-            if copy.stage == stage
-        }
+        found = {}
+        for key, copies in self.replicas.items():
+            for number, copy in enumerate(copies):
+                if copy.stage == stage:
+                    found[copy.parameter] = (key, number)
+        return found
