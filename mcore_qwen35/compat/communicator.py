@@ -1,14 +1,14 @@
 """Pipeline transfers whose size differs from one boundary to the next."""
 
 import copy
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from mcore_qwen35.layout import Placement, StagePlan
@@ -16,9 +16,11 @@ from mcore_qwen35.layout.schedule import visiting_order
 
 
 def _numbered(visits: Sequence[StagePlan]) -> Iterator[tuple[StagePlan, int]]:
-    """Each stage takes the micro-batches in order."""
-    numbers: defaultdict[int, Iterator[int]] = defaultdict(count)
-    return ((stage, next(numbers[stage.index])) for stage in visits)
+    """Yields each visit to a stage with its micro-batch's number. Each stage takes the micro-batches in order."""
+    visits_so_far: Counter[int] = Counter()
+    for stage in visits:
+        yield stage, visits_so_far[stage.index]
+        visits_so_far[stage.index] += 1
 
 
 class _Send:
@@ -29,7 +31,7 @@ class _Send:
     """
 
     def __init__(self, work: Any, alias: Tensor) -> None:
-        self._in_flight: tuple[Any, Tensor] | None = work, alias
+        self._in_flight: tuple[Any, Tensor] | None = (work, alias)
 
     def wait(self) -> None:
         if self._in_flight:
@@ -51,46 +53,68 @@ class PlannedCommunicator(P2PCommunicator):
     def __init__(
         self,
         pp_group: dist.ProcessGroup,
-        config: Any,
+        config: TransformerConfig,
         placement: Placement,
         microbatches: int,
         shape_of: Callable[[tuple[str, ...], int], tuple[int, ...]],
     ) -> None:
-        """`shape_of` is given what a boundary carries, and the micro-batch's number."""
+        """Makes the communicator for one step.
+
+        Args:
+            pp_group: This rank's pipeline group.
+            config: The model's config, which is left as it is.
+            placement: Says which tensors cross each boundary.
+            microbatches: The number of micro-batches in the step.
+            shape_of: Returns a transfer's shape, given the names of its tensors and the micro-batch's number.
+        """
         config = copy.copy(config)
         config.mtp_standalone = True  # the flag that makes the base class ask for shapes
         super().__init__(pp_group, config)
-        order = (placement, pp_group.rank(), microbatches, config.microbatch_group_size_per_vp_stage)
-        forward, backward = visiting_order(*order), visiting_order(*order, backward=True)
-        self._activations = (shape_of(stage.receives, number) for stage, number in _numbered(forward) if stage.receives)
-        self._gradients = (
-            (shape_of(stage.sends, number), placement.stages[stage.index + 1].returns_gradient)
-            for stage, number in _numbered(backward)
-            if stage.sends
+        pp_rank = pp_group.rank()
+        group_size = config.microbatch_group_size_per_vp_stage
+        forward = visiting_order(placement, pp_rank, microbatches, group_size)
+        backward = visiting_order(placement, pp_rank, microbatches, group_size, backward=True)
+
+        # Each of these yields one item for each transfer, in the schedule's order.
+        self._activation_shapes = (
+            shape_of(stage.receives, microbatch) for stage, microbatch in _numbered(forward) if stage.receives
         )
-        self._returns_gradient = (stage.returns_gradient for stage in backward if stage.receives)
-        self._gradient_shape: tuple[int, ...] | None = None
+        self._gradient_shapes = (
+            shape_of(stage.sends, microbatch) for stage, microbatch in _numbered(backward) if stage.sends
+        )
+        self._receives_real_gradient = (
+            placement.stages[stage.index + 1].returns_gradient for stage in backward if stage.sends
+        )
+        self._sends_real_gradient = (stage.returns_gradient for stage in backward if stage.receives)
+
+        self._shape_from_next: tuple[int, ...] | None = None  # in the transfer that is under way
         self._sends: list[_Send] = []
 
     def wait_for_sends(self) -> None:
-        """The schedule never waits for the last activation that it sends."""
+        """Waits for every overlapped send. The schedule never waits for the last activation that it sends."""
         while self._sends:
             self._sends.pop().wait()
 
     def _communicate_shapes(self, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool) -> tuple[Any, Any]:
-        return next(self._activations) if recv_prev else None, self._gradient_shape
+        shape_from_previous = next(self._activation_shapes) if recv_prev else None
+        return shape_from_previous, self._shape_from_next
 
     def _communicate(self, *, tensor_send_next: Any, tensor_send_prev: Any, recv_next: bool, **others: Any) -> Any:
-        """The schedule waits for a gradient at every boundary. Where nothing learns from it, one zero stands in."""
-        if tensor_send_prev is not None and not next(self._returns_gradient):
+        """The schedule waits for a gradient at every boundary. Where it would train nothing, one zero stands in."""
+        if tensor_send_prev is not None and not next(self._sends_real_gradient):
             tensor_send_prev = tensor_send_prev.new_zeros(1)
-        shape, is_real = next(self._gradients) if recv_next else (None, True)
-        self._gradient_shape = shape if is_real else (1,)
+        gradient_shape = next(self._gradient_shapes) if recv_next else None
+        receives_stand_in = recv_next and not next(self._receives_real_gradient)
+        self._shape_from_next = (1,) if receives_stand_in else gradient_shape
+
         alias = None if tensor_send_next is None else tensor_send_next.detach()
-        activation, gradient, waits = super()._communicate(
+        activation, gradient, requests = super()._communicate(
             tensor_send_next=alias, tensor_send_prev=tensor_send_prev, recv_next=recv_next, **others
         )
-        if waits and alias is not None:
-            waits["send_next"] = _Send(waits["send_next"], alias)
-            self._sends.append(waits["send_next"])
-        return activation, gradient if is_real else gradient.detach().expand(shape), waits
+        if requests and alias is not None:
+            send = _Send(requests["send_next"], alias)
+            requests["send_next"] = send
+            self._sends.append(send)
+        if receives_stand_in:
+            gradient = gradient.detach().expand(gradient_shape)
+        return activation, gradient, requests

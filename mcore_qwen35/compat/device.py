@@ -19,6 +19,9 @@ from mcore_qwen35.errors import UserError
 _GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C", "fla", "causal_conv1d")
 # transformers imports torchao where it is installed, and that warns as it loads.
 _NOISY_LOGGERS = ("megatron", "torch.utils.cpp_extension", "torchao", "torch.utils._pytree")
+# The parameters of glibc's `mallopt`, from <malloc.h>.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 @cache
@@ -48,11 +51,12 @@ def start_device() -> torch.device:
         setup()
         tune_cpu()
         return torch.device("cpu")
-    local_rank, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    gpus = torch.cuda.device_count()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if local_ranks > count:
+    if local_ranks > gpus:
         raise UserError(
-            f"{local_ranks} ranks run on this node, which has {count} GPUs. Lower the parallel sizes, "
+            f"{local_ranks} ranks run on this node, which has {gpus} GPUs. Lower the parallel sizes, "
             "or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
         )
     torch.cuda.set_device(local_rank)
@@ -64,7 +68,10 @@ def start_device() -> torch.device:
 def start_meta(with_transformer_engine: bool) -> None:
     """Prepares to build without memory, on any machine. Call it before anything imports Megatron."""
     silence_upstream()
-    _hide([package for package in _GPU_ONLY_PACKAGES if package != "transformer_engine" or not with_transformer_engine])
+    hidden = list(_GPU_ONLY_PACKAGES)
+    if with_transformer_engine:
+        hidden.remove("transformer_engine")
+    _hide(hidden)
     stand_in_for_gpu(torch.device("meta"))
     if is_installed("transformer_engine"):
         from mcore_qwen35.compat.no_gpu import pretend_to_transformer_engine
@@ -73,6 +80,7 @@ def start_meta(with_transformer_engine: bool) -> None:
 
 
 def _hide(packages: Sequence[str]) -> None:
+    """Makes importing each package fail, unless it is already imported."""
     for package in packages:
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
 
@@ -88,21 +96,22 @@ def stand_in_for_gpu(device: torch.device) -> None:
 
 
 def tune_cpu() -> None:
-    # GDN's decays underflow all the time, and arithmetic on subnormal numbers is many times slower.
+    """Sets up this process's floats, scheduling and allocator to train faster on a CPU."""
+    # GDN's decays underflow all the time, and computing with subnormal numbers is many times slower.
     torch.set_flush_denormal(True)
     # gloo's socket thread spins on a lock that the thread it has just preempted holds. Batch threads never preempt.
     with contextlib.suppress(OSError, AttributeError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # glibc hands every large block back to the kernel, and the next tensor faults its pages in again.
     with contextlib.suppress(OSError, AttributeError):
-        trim_threshold, most_mapped_blocks = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(most_mapped_blocks, 0)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_MAX, 0)
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Megatron warns about each optional GPU package that is absent, as it is imported and as it builds."""
+    """Ignores warnings. Megatron warns of each absent GPU package, as it is imported and as it builds."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -131,6 +140,7 @@ def silence_upstream() -> None:
 
 
 def import_megatron() -> None:
+    """Imports Megatron without its warnings, and applies the patches that every device needs."""
     with quietly():
         for module in ("core", "core.optimizer", "core.models.backends", "core.transformer.multi_token_prediction"):
             _import_from_megatron(module)
@@ -141,7 +151,7 @@ def import_megatron() -> None:
 
 
 def keep_triton_cache_on_the_node() -> None:
-    """Triton's default is in the home folder, where the ranks of all nodes would write the same files at once."""
+    """Moves Triton's cache out of the home folder, where the ranks of all nodes would write the same files at once."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     if "TRITON_HOME" not in os.environ:

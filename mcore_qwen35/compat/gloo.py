@@ -9,10 +9,10 @@ from torch import Tensor
 
 @functools.cache
 def allow_uneven_all_gather() -> None:
-    """Expert TP gathers a different number of tokens from each rank, which NCCL allows and gloo doesn't."""
+    """Lets `all_gather` take another size from each rank, as NCCL's does. Expert TP gathers its tokens that way."""
     all_gather = dist.all_gather
 
-    def of_any_sizes(outputs: list[Tensor], tensor: Tensor, group: Any = None, **options: Any) -> Any:
+    def all_gather_of_any_sizes(outputs: list[Tensor], tensor: Tensor, group: Any = None, **options: Any) -> Any:
         if len({output.shape for output in outputs}) == 1:
             return all_gather(outputs, tensor, group, **options)
         outputs[dist.get_rank(group)].copy_(tensor)
@@ -20,4 +20,4 @@ def allow_uneven_all_gather() -> None:
             dist.broadcast(output, group=group, group_src=rank)
         return None
 
-    vars(dist).update(all_gather=of_any_sizes)
+    vars(dist).update(all_gather=all_gather_of_any_sizes)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 
 def _l2_norm(chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:
-    return torch.nn.utils.get_total_norm(tensor_lists[0], foreach=True).float().view(1), None
+    norm = torch.nn.utils.get_total_norm(tensor_lists[0], foreach=True)
+    return norm.float().view(1), None
 
 
 def _scale(chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], scale: float) -> None:
@@ -18,6 +19,9 @@ def _scale(chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]],
 
 
 def use_torch_for_gradient_norm() -> None:
-    """Megatron's own fallbacks wait for the GPU once for each parameter, and scale each gradient through a copy."""
+    """Replaces Megatron's fallbacks for the norm and the clipping, if it uses them, with torch's foreach kernels.
+
+    The fallbacks wait for the GPU once for each parameter, and scale each gradient through a copy.
+    """
     if clip_grads.l2_norm_impl is utils.local_multi_tensor_l2_norm:
         vars(clip_grads).update(l2_norm_impl=_l2_norm, multi_tensor_scale_impl=_scale)

@@ -16,21 +16,27 @@ _CLAIMED: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
 
 def pipeline_subgroup(pp_ranks: Sequence[int], name: str) -> dist.ProcessGroup | None:
     """Makes a group of these ranks of each pipeline, and returns this rank's, if it is in one. Every rank calls it."""
-    own = dist.get_process_group_ranks(parallel_state.get_pipeline_model_parallel_group())
+    pipeline = parallel_state.get_pipeline_model_parallel_group()
+    pipeline_ranks = dist.get_process_group_ranks(pipeline)
     # In any of Megatron's rank orders, all pipelines have the same stride.
-    stride, found = own[1] - own[0], None
-    timeout = _timeout_of(parallel_state.get_pipeline_model_parallel_group())
-    for first in range(dist.get_world_size()):
-        if first // stride % len(own) == 0:
-            ranks = [first + stride * pp_rank for pp_rank in pp_ranks]
-            group = parallel_state.create_group(ranks, timeout=timeout, group_desc=name)
-            found = group if dist.get_rank() in ranks else found
-    return found
+    stride = pipeline_ranks[1] - pipeline_ranks[0]
+    timeout = _timeout_of(pipeline)
+    own_group = None
+    for rank in range(dist.get_world_size()):
+        starts_a_pipeline = (rank // stride) % len(pipeline_ranks) == 0
+        if not starts_a_pipeline:
+            continue
+        members = [rank + stride * pp_rank for pp_rank in pp_ranks]
+        group = parallel_state.create_group(members, timeout=timeout, group_desc=name)
+        if dist.get_rank() in members:
+            own_group = group
+    return own_group
 
 
 def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    """torch has no public way to ask, and a new group would otherwise wait for torch's default and not the job's."""
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    """Reads a group's timeout, for which torch has no public call. A new group would get torch's, not the job's."""
+    backend = group._get_backend(group._device_types[0])
+    options = getattr(backend, "options", None)
     return getattr(options, "_timeout", None)
 
 
@@ -60,7 +66,7 @@ def replace_embedding_group(pp_ranks: Sequence[int]) -> None:
     Megatron sums the embedding's gradient over this group, which by default is the first rank and the last. With the
     MTP head between them, that leaves the head's copy out, and takes in an untied output projection.
     """
-    # The last line writes globals that are private to Megatron.
+    # The last lines write globals that are private to Megatron.
     if versions.VERSION.release[:2] != (0, 19):
         raise UserError(
             f"This pipeline_model_parallel_layout needs megatron-core 0.19.x, and this is {versions.VERSION}. "
@@ -68,5 +74,6 @@ def replace_embedding_group(pp_ranks: Sequence[int]) -> None:
         )
     if not _claim(list(pp_ranks)):
         return
-    group = parallel_state._EMBEDDING_GROUP = pipeline_subgroup(pp_ranks, "EMBEDDING_GROUP")
+    group = pipeline_subgroup(pp_ranks, "EMBEDDING_GROUP")
+    parallel_state._EMBEDDING_GROUP = group
     parallel_state._EMBEDDING_GLOBAL_RANKS = None if group is None else dist.get_process_group_ranks(group)

@@ -23,7 +23,12 @@ class _Immediate:
     def _nothing(self, *args: Any, **kwargs: Any) -> "_Immediate":
         return self
 
-    wait = wait_stream = wait_event = record = record_event = synchronize = _nothing
+    wait = _nothing
+    wait_stream = _nothing
+    wait_event = _nothing
+    record = _nothing
+    record_event = _nothing
+    synchronize = _nothing
 
 
 def _replace(owner: Any, **attributes: Any) -> None:
@@ -32,10 +37,12 @@ def _replace(owner: Any, **attributes: Any) -> None:
 
 
 def _original(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the function under our patch, so that patching again doesn't wrap it twice."""
     return getattr(function, "unpatched", function)
 
 
 def _redirected(factory: Callable[..., torch.Tensor], device: torch.device) -> Callable[..., torch.Tensor]:
+    """Returns a tensor factory that puts on `device` what is asked for on a GPU."""
     factory = _original(factory)
 
     @functools.wraps(factory)
@@ -51,6 +58,7 @@ def _redirected(factory: Callable[..., torch.Tensor], device: torch.device) -> C
 
 
 def patch_torch(device: torch.device) -> None:
+    """Makes the CUDA calls of torch that Megatron uses act on `device`, the CPU or meta."""
     # Megatron's small functions are wrapped in torch.compile, which on a CPU compiles for a minute to gain nothing.
     torch.compiler.set_stance("force_eager")
     _replace(
@@ -73,35 +81,54 @@ def patch_torch(device: torch.device) -> None:
     for name in ("zeros", "ones", "empty", "tensor", "arange", "full"):
         setattr(torch, name, _redirected(getattr(torch, name), device))
 
+    _patch_tensor_methods()
+    _patch_all_to_all()
+    allow_uneven_all_gather()
+
+
+def _patch_tensor_methods() -> None:
     tensor_type = _original(torch.Tensor.type)
-    all_to_all = _original(dist.all_to_all_single)
 
     def type_as_megatron_expects(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """The optimizers recognise dtypes by names such as torch.cuda.FloatTensor."""
         answer = tensor_type(tensor, *args, **kwargs)
-        asked_by_megatron = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.")
-        return answer.replace("torch.", "torch.cuda.") if asked_by_megatron and isinstance(answer, str) else answer
+        calling_module = sys._getframe(1).f_globals.get("__name__", "")
+        if calling_module.startswith("megatron.") and isinstance(answer, str):
+            return answer.replace("torch.", "torch.cuda.")
+        return answer
+
+    _replace(type_as_megatron_expects, unpatched=tensor_type)
+    _replace(
+        torch.Tensor,
+        type=type_as_megatron_expects,
+        cuda=lambda tensor, *args, **kwargs: tensor,
+        record_stream=lambda tensor, stream: None,
+    )
+
+
+def _patch_all_to_all() -> None:
+    all_to_all = _original(dist.all_to_all_single)
 
     def all_to_all_with_lists(
         output: torch.Tensor,
         input: torch.Tensor,
         output_split_sizes: Any = None,
         input_split_sizes: Any = None,
-        **kw: Any,
+        **kwargs: Any,
     ) -> Any:
         """The MoE dispatcher turns split sizes into arrays only when it moves them off a GPU."""
-        sizes = (size.tolist() if torch.is_tensor(size) else size for size in (output_split_sizes, input_split_sizes))
-        return all_to_all(output, input, *sizes, **kw)
+        if torch.is_tensor(output_split_sizes):
+            output_split_sizes = output_split_sizes.tolist()
+        if torch.is_tensor(input_split_sizes):
+            input_split_sizes = input_split_sizes.tolist()
+        return all_to_all(output, input, output_split_sizes, input_split_sizes, **kwargs)
 
-    _replace(type_as_megatron_expects, unpatched=tensor_type)
     _replace(all_to_all_with_lists, unpatched=all_to_all)
-    _replace(torch.Tensor, type=type_as_megatron_expects, cuda=lambda tensor, *args, **kwargs: tensor)
-    _replace(torch.Tensor, record_stream=lambda tensor, stream: None)
     _replace(dist, all_to_all_single=all_to_all_with_lists)
-    allow_uneven_all_gather()
 
 
 def patch_megatron() -> None:
+    """Replaces the parts of Megatron that need a GPU even after `patch_torch`."""
     # The RNG tracker switches between states of the device's generator, which here is the CPU's.
     _replace(
         megatron_random,
@@ -113,7 +140,7 @@ def patch_megatron() -> None:
 
 
 def pretend_to_transformer_engine() -> None:
-    """Its modules refuse to be built unless CUDA is available, though they need none to hold parameters."""
+    """Claims that CUDA is available. Transformer Engine builds no module without it, even on the meta device."""
     _replace(torch.cuda, is_available=lambda: True)
     # torch's own optimizers would believe it too, and ask the driver for a stream.
     _replace(torch.accelerator, is_available=lambda: False, current_accelerator=lambda check_available=False: None)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MASTER = "fp32_param"
-_ADAMS_MASTER, _MUONS_MOMENTUM = "master_param", "momentum_buffer"
+_ADAMS_MASTER = "master_param"
+_MUONS_MOMENTUM = "momentum_buffer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +28,16 @@ class OwnedState:
     def read(self) -> dict[str, Tensor]:
         """Returns the state in fp32, however the optimizer keeps it, so that a checkpoint has one form."""
         state = self.adam.state[self.updated]
-        names = [name for name in (*MOMENTS, _MUONS_MOMENTUM, _ADAMS_MASTER) if name in state]
-        tensors = {
-            name: self.adam.get_unscaled_state(self.updated, name) if self.scaled else state[name] for name in names
-        }
+        tensors = {}
+        for name in (*MOMENTS, _MUONS_MOMENTUM, _ADAMS_MASTER):
+            if name in state:
+                tensors[name] = self.adam.get_unscaled_state(self.updated, name) if self.scaled else state[name]
         master = tensors.pop(_ADAMS_MASTER, self.updated)
         if master.dtype == torch.int16:
             master = (_high_bits(self.updated) + master).view(torch.float32)
-        return tensors if self.parameter.dtype == torch.float32 else tensors | {MASTER: master}
+        if self.parameter.dtype != torch.float32:
+            tensors[MASTER] = master
+        return tensors
 
     def commit(self, tensors: dict[str, Tensor]) -> None:
         """Makes changes to what `read` returned take effect."""
@@ -42,11 +45,13 @@ class OwnedState:
             return
         for name in MOMENTS:
             self.adam.set_scaled_state(self.updated, name, tensors[name])
-        if (held := self.adam.state[self.updated].get(_ADAMS_MASTER)) is not None:
-            master = tensors.get(MASTER, self.updated.detach())
-            if held.dtype == torch.int16:
-                master = (master.view(torch.int32) - _high_bits(self.updated)).clamp(-(2**15), 2**15 - 1).short()
-            self.adam.set_scaled_state(self.updated, _ADAMS_MASTER, master)
+        stored_master = self.adam.state[self.updated].get(_ADAMS_MASTER)
+        if stored_master is None:
+            return
+        master = tensors.get(MASTER, self.updated.detach())
+        if stored_master.dtype == torch.int16:
+            master = _remainder(master, self.updated)
+        self.adam.set_scaled_state(self.updated, _ADAMS_MASTER, master)
 
 
 def _high_bits(weight: Tensor) -> Tensor:
@@ -54,27 +59,47 @@ def _high_bits(weight: Tensor) -> Tensor:
     return weight.detach().float().view(torch.int32)
 
 
+def _remainder(master: Tensor, weight: Tensor) -> Tensor:
+    """Returns the int16 that, added to the bf16 weight's `_high_bits`, gives the fp32 master weight."""
+    difference = master.view(torch.int32) - _high_bits(weight)
+    return difference.clamp(-(2**15), 2**15 - 1).short()
+
+
 def owned_states(optimizer: Any) -> Iterator[OwnedState]:
+    """Yields the state of each parameter that this rank updates, given Megatron's `ChainedOptimizer`."""
     for part in optimizer.chained_optimizers:
         if part.is_stub_optimizer:
             continue
         if isinstance(part, DistributedOptimizer):
             yield from _sharded_states(part)
-            continue
-        masters = _pairs(getattr(part, "fp32_from_float16_groups", []), getattr(part, "float16_groups", []))
-        for updated in part.get_parameters():
-            yield OwnedState(masters.get(updated, updated), 0, updated, part.optimizer, None, False)
+        else:
+            yield from _whole_states(part)
 
 
-def _pairs(keys: list[list[Any]], values: list[list[Any]]) -> dict[Any, Any]:
-    return {key: value for groups in zip(keys, values, strict=True) for key, value in zip(*groups, strict=True)}
+def _paired(key_groups: list[list[Any]], value_groups: list[list[Any]]) -> dict[Any, Any]:
+    """Pairs up two lists of parameter groups, tensor by tensor."""
+    pairs: dict[Any, Any] = {}
+    for keys, values in zip(key_groups, value_groups, strict=True):
+        pairs.update(zip(keys, values, strict=True))
+    return pairs
 
 
-def _sharded_states(part: Any) -> Iterator[OwnedState]:
+def _whole_states(part: Any) -> Iterator[OwnedState]:
+    # An fp32 optimizer has neither list: it updates the model's own parameters.
+    master_groups = getattr(part, "fp32_from_float16_groups", [])
+    model_groups = getattr(part, "float16_groups", [])
+    parameter_of_master = _paired(master_groups, model_groups)
+    for updated in part.get_parameters():
+        parameter = parameter_of_master.get(updated, updated)
+        yield OwnedState(parameter, start=0, updated=updated, adam=part.optimizer, instance=None, scaled=False)
+
+
+def _sharded_states(part: DistributedOptimizer) -> Iterator[OwnedState]:
     adam_holds_master = part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
-    narrow = part.shard_float16_groups if adam_holds_master else part.shard_fp32_from_float16_groups
+    float16_shards = part.shard_float16_groups if adam_holds_master else part.shard_fp32_from_float16_groups
+    shards = _paired(part.model_fp32_groups, part.shard_fp32_groups)
+    shards |= _paired(part.model_float16_groups, float16_shards)
     scaled = part.config.use_precision_aware_optimizer and hasattr(part.optimizer, "get_unscaled_state")
-    shards = _pairs(part.model_fp32_groups, part.shard_fp32_groups) | _pairs(part.model_float16_groups, narrow)
     for parameter, updated in shards.items():
         start = part._get_model_param_range_map(parameter)["param"].start
         yield OwnedState(parameter, start, updated, part.optimizer, part.distributed_optimizer_instance_id, scaled)
@@ -93,9 +118,16 @@ def allocate_state(optimizer: Any, steps_taken: int) -> None:
         group["lr"] = rate
     for part in optimizer.chained_optimizers:
         # CPU offload keeps an Adam for each device inside its own.
-        for adam in filter(None, (part.optimizer, *getattr(part.optimizer, "sub_optimizers", ()))):
-            for holder in (*adam.param_groups, *adam.state.values()):
-                if torch.is_tensor(holder.get("step")):
-                    holder["step"].fill_(steps_taken)
-                elif "step" in holder:
-                    holder["step"] = steps_taken
+        inner_adams = getattr(part.optimizer, "sub_optimizers", ())
+        for adam in (part.optimizer, *inner_adams):
+            if adam:
+                _set_step_count(adam, steps_taken)
+
+
+def _set_step_count(adam: torch.optim.Optimizer, steps: int) -> None:
+    """An Adam counts in each group or in each parameter's state, and with a tensor or with an int."""
+    for holder in (*adam.param_groups, *adam.state.values()):
+        if torch.is_tensor(holder.get("step")):
+            holder["step"].fill_(steps)
+        elif "step" in holder:
+            holder["step"] = steps

@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from typing import Any, Literal
 
-from mcore_qwen35.errors import UserError
+from mcore_qwen35.errors import SettingError
 
 Backend = Literal["transformer_engine", "torch"]
 
@@ -16,27 +16,35 @@ INSTALL_APEX = (
 
 
 def is_installed(package: str) -> bool:
+    """Returns whether a package can be imported, without importing it. One that `setup` has hidden can't."""
     if package in sys.modules:
         return sys.modules[package] is not None
     return importlib.util.find_spec(package) is not None
 
 
 def has_apex() -> bool:
+    """Returns whether apex's CUDA extension for gradient accumulation fusion is installed."""
     return is_installed("fused_weight_gradient_mlp_cuda")
 
 
 def choose_backend(asked: str, device_type: str) -> Backend:
-    """On the meta device nothing runs, so Transformer Engine needs no GPU there."""
+    """Returns the backend to build with.
+
+    Args:
+        asked: `auto`, `transformer_engine` or `torch`.
+        device_type: `cuda`, `cpu` or `meta`. On the meta device nothing runs, so Transformer Engine needs no GPU.
+    """
     usable = device_type != "cpu" and is_installed("transformer_engine")
     if asked == "transformer_engine" and not usable:
         need = "a GPU, and this process sees none" if device_type == "cpu" else "Transformer Engine, which is absent"
-        raise UserError(
-            f"model.backend: transformer_engine needs {need}. On a GPU machine, {INSTALL_GPU_EXTRA}. "
-            "Or set model.backend: torch."
+        raise SettingError(
+            "{backend_is}transformer_engine needs {need}. On a GPU machine, {install}. Or set {backend_is}torch.",
+            need=need,
+            install=INSTALL_GPU_EXTRA,
         )
     return "transformer_engine" if usable and asked != "torch" else "torch"
 
 
 def uses_flash_linear(config: Any, device_type: str) -> bool:
-    """flash-linear-attention's kernels are built for bf16, and their backward passes are not deterministic."""
+    """Returns whether GDN runs flash-linear-attention's kernels, which are for bf16 and are not deterministic."""
     return device_type == "cuda" and config.bf16 and not config.deterministic_mode and is_installed("fla")

@@ -4,9 +4,10 @@ import contextlib
 import ctypes
 import signal
 
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
+
 
 def die_with_parent() -> None:
-    """A launcher that is killed outright can't end its ranks, so on Linux the kernel does."""
+    """Has Linux kill this process when its parent dies. A launcher that is killed outright can't end its ranks."""
     with contextlib.suppress(OSError, AttributeError):
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

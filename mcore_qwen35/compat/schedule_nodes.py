@@ -6,15 +6,30 @@ from types import SimpleNamespace
 from typing import Any
 
 from megatron.core import tensor_parallel
-from megatron.core.models.common import model_chunk_schedule_plan as megatrons
+from megatron.core.models.common import model_chunk_schedule_plan as megatron_plan
 from megatron.core.pipeline_parallel import utils
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from mcore_qwen35.compat.versions import routing_with_padding
 from mcore_qwen35.errors import UserError
 
-# It is given the layer's first node, as a function of the layer's input, and the tensor from the node before.
-Opening = Callable[[Callable[[Tensor], tuple[Tensor, Tensor]], Tensor], tuple[Tensor, Tensor]]
+# A layer's first node: attention and the router, as a function of the layer's input.
+_AttendAndRoute = Callable[[Tensor], tuple[Tensor, Tensor]]
+# Runs in place of a layer's first node. It is given that node, and the tensor from the node before.
+Opening = Callable[[_AttendAndRoute, Tensor], tuple[Tensor, Tensor]]
+
+# Megatron's nodes read these fields of a chunk's state, and our layers need none of them.
+_UNUSED_STATE = (
+    "attention_mask",
+    "rotary_pos_cos",
+    "rotary_pos_sin",
+    "sequence_len_offset",
+    "input_ids",
+    "position_ids",
+    "mtp_input_mask",
+    "mtp_hidden_states",
+)
 
 
 class DelayedWeightGradients:
@@ -27,31 +42,42 @@ class DelayedWeightGradients:
         self._modules = modules
 
     def backward_dw(self) -> None:
-        module: Any
-        for module in (each for root in self._modules for each in root.modules()):
-            if replay := vars(module).get("replay_backward_dw"):  # It is in a CUDA graph.
-                replay()
-            waiting = getattr(getattr(module, "wgrad_store", None), "context", None)
-            if not waiting or waiting.empty():
-                continue
-            if not module.wgrad_accumulation_and_reduce_hooks:
-                raise UserError(
-                    "With delay_wgrad_compute, DDP would reduce gradients that are not yet computed. "
-                    "Pass delay_wgrad_compute=True to its DistributedDataParallelConfig too."
-                )
-            # DDP's hook takes away the stand-in gradient that it wants to see, and a draft head waits once a step.
-            stand_ins = {weight: weight.grad for weight in module.parameters()}
-            while not waiting.empty():
-                for weight, stand_in in stand_ins.items():
-                    weight.grad = stand_in
-                module.backward_dw()
+        for root in self._modules:
+            for module in root.modules():
+                _compute_delayed_gradients(module)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Megatron looks among these for the hooks of FSDP, which we don't use."""
         return iter(())
 
 
-class LayerPlan(megatrons.TransformerLayerSchedulePlan):
+def _compute_delayed_gradients(module: Any) -> None:
+    replay_graph = vars(module).get("replay_backward_dw")  # Only a module in a CUDA graph has it.
+    if replay_graph:
+        replay_graph()
+    store = getattr(module, "wgrad_store", None)
+    waiting = getattr(store, "context", None)
+    if not waiting or waiting.empty():
+        return
+    if not module.wgrad_accumulation_and_reduce_hooks:
+        raise UserError(
+            "With delay_wgrad_compute, DDP would reduce gradients that are not yet computed. "
+            "Pass delay_wgrad_compute=True to its DistributedDataParallelConfig too."
+        )
+    # A draft head leaves one GEMM waiting for each draft step. After each, DDP's hook wants to see the stand-in
+    # gradient, and then takes it away.
+    stand_ins = {weight: weight.grad for weight in module.parameters()}
+    while not waiting.empty():
+        for weight, stand_in in stand_ins.items():
+            weight.grad = stand_in
+        module.backward_dw()
+
+
+def _plain_opening(attend_and_route: _AttendAndRoute, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    return attend_and_route(hidden)
+
+
+class LayerPlan(megatron_plan.TransformerLayerSchedulePlan):
     """One call of a layer, as four nodes: up to the router, the dispatch, the experts, and the combine."""
 
     def __init__(
@@ -61,12 +87,22 @@ class LayerPlan(megatrons.TransformerLayerSchedulePlan):
         angles: Tensor,
         packing: Any,
         padding: Tensor | None,
-        opening: Opening = lambda attend_and_route, hidden: attend_and_route(hidden),
+        opening: Opening = _plain_opening,
         precision: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
     ) -> None:
-        unused = "attention_mask rotary_pos_cos rotary_pos_sin sequence_len_offset input_ids position_ids"
+        """Makes the nodes.
+
+        Args:
+            layer: A decoder layer with experts.
+            event: The CUDA event that orders the nodes of one micro-batch.
+            angles: The rotary embedding.
+            packing: The micro-batch's `packed_seq_params`.
+            padding: The router's `padding_mask`.
+            opening: Wraps the first node, to compute the layer's input inside it.
+            precision: Returns the FP8 or FP4 context to run each node in. By default it is the layer's own.
+        """
         state = SimpleNamespace(
-            **dict.fromkeys((*unused.split(), "mtp_input_mask", "mtp_hidden_states")),
+            **dict.fromkeys(_UNUSED_STATE),
             rotary_pos_emb=angles,
             packed_seq_params=packing,
             padding_mask=padding,
@@ -74,31 +110,38 @@ class LayerPlan(megatrons.TransformerLayerSchedulePlan):
         )
         super().__init__(layer, event, state, utils.get_comp_stream, utils.get_comm_stream, {})
         self._precision = precision or layer.get_inner_quantization_context
-        first, stock = self.pre_dispatch_computation, self.pre_dispatch_computation.submodule
+        first_node = self.pre_dispatch_computation
+        attend_and_route = first_node.submodule
 
         def open_layer(node: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
             with routing_with_padding(layer.mlp, padding):
-                return opening(lambda x: stock(node, x), hidden)
+                return opening(lambda x: attend_and_route(node, x), hidden)
 
-        first.submodule = open_layer
-        first.bwd_dw_callables = [DelayedWeightGradients(layer.self_attention, layer.mlp.shared_experts)]
+        first_node.submodule = open_layer
+        first_node.bwd_dw_callables = [DelayedWeightGradients(layer.self_attention, layer.mlp.shared_experts)]
         self.mlp.bwd_dw_callables = [DelayedWeightGradients(layer.mlp.experts)]
 
     @contextlib.contextmanager
     def get_low_precision_context(self) -> Iterator[None]:
-        """Megatron enters this around each node. Its own plan forgets the TP ranks' separate streams for dropout."""
-        apart = self.config.sequence_parallel
-        with self._precision(), tensor_parallel.get_cuda_rng_tracker().fork() if apart else contextlib.nullcontext():
+        """Megatron enters this around each node. Its own plan forgets each TP rank's own RNG stream for dropout."""
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(self._precision())
+            if self.config.sequence_parallel:
+                contexts.enter_context(tensor_parallel.get_cuda_rng_tracker().fork())
             yield
 
 
-def recompute(layers: Sequence[LayerPlan], config: Any) -> None:
+def recompute(layers: Sequence[LayerPlan], config: TransformerConfig) -> None:
     """Has a stage's layers recomputed, in the groups that `recompute_method` makes without the overlap."""
-    size = config.recompute_num_layers
-    starts, length = (range(0, len(layers), size), size) if config.recompute_method == "uniform" else (range(size), 1)
+    if config.recompute_method == "uniform":
+        group_size = config.recompute_num_layers
+        starts = range(0, len(layers), group_size)
+    else:
+        group_size = 1
+        starts = range(min(config.recompute_num_layers, len(layers)))
     for start in starts:
-        if group := list(layers[start : start + length]):
-            megatrons.RecomputeSegment(group, group[0].chunk_state, start)
+        group = list(layers[start : start + group_size])
+        megatron_plan.RecomputeSegment(group, group[0].chunk_state, start)
 
 
 def stage_node(function: Callable[..., Tensor], event: Any, name: str) -> Any:
