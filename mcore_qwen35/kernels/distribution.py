@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Distribution:
+    """The sampling settings, under the names that serving engines give them."""
+
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 keeps all tokens
     top_p: float = 1.0

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 from packaging.version import Version
@@ -19,34 +20,36 @@ _HOMES = {
 }
 
 
+def _find(name: str) -> Callable[..., Any]:
+    for module in _HOMES[name]:
+        try:
+            return getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError) as error:
+            reason = error
+    raise UserError(f"flash-linear-attention's {name} can't be imported ({reason}). Install its release 0.6.2.")
+
+
 @functools.cache
 def functions() -> dict[str, Any]:
-    """Call it at start-up, so that a release that has moved one fails then and not in the first step."""
-    found = {}
-    for name, homes in _HOMES.items():
-        for home in homes:
-            try:
-                found[name] = getattr(importlib.import_module(home), name)
-                break
-            except (ImportError, AttributeError) as error:
-                reason = error
-        else:
-            raise UserError(f"flash-linear-attention's {name} can't be imported ({reason}). Install its release 0.6.2.")
-    return found
+    """Imports the package's functions. Call it at start-up, so that a missing one fails then, and not in a step."""
+    return {name: _find(name) for name in _HOMES}
 
 
 @functools.cache
 def takes_grouped_keys() -> bool:
-    """In 0.5 the backward pass that Hopper needs takes only a key head for each value head."""
+    """Returns whether value heads may share a key head. In 0.5 the backward pass that Hopper needs forbids it."""
     return Version(importlib.import_module("fla").__version__) >= Version("0.6")
 
 
-def _bounds(documents: Documents | None) -> dict[str, Tensor]:
-    """Without the host's copy, the package would wait to read the device's, and without the chunks to send its own."""
+def _packing_arguments(documents: Documents | None) -> dict[str, Tensor]:
     if not documents:
         return {}
-    chunks = {"chunk_indices": documents.chunks} if takes_grouped_keys() else {}
-    return {"cu_seqlens": documents.bounds, "cu_seqlens_cpu": documents.host_bounds, **chunks}
+    # Without the host's copy of the bounds, the package would wait to read the device's.
+    arguments = {"cu_seqlens": documents.bounds, "cu_seqlens_cpu": documents.host_bounds}
+    if takes_grouped_keys():
+        # Without the chunks, it would wait to send its own to the device.
+        arguments["chunk_indices"] = documents.chunks
+    return arguments
 
 
 def _batch_first(x: Tensor) -> Tensor:
@@ -54,21 +57,35 @@ def _batch_first(x: Tensor) -> Tensor:
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, documents: Documents | None = None) -> Tensor:
+    """Computes `kernels.delta_rule.delta_rule`, from a zero state."""
     if not takes_grouped_keys():
-        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
-    tensors = {name: _batch_first(x) for name, x in {"q": q, "k": k, "v": v, "g": g, "beta": beta}.items()}
-    output, _ = functions()["chunk_gated_delta_rule"](**tensors, use_qk_l2norm_in_kernel=True, **_bounds(documents))
+        heads_per_key = v.shape[2] // k.shape[2]
+        q = q.repeat_interleave(heads_per_key, dim=2)
+        k = k.repeat_interleave(heads_per_key, dim=2)
+    output, _ = functions()["chunk_gated_delta_rule"](
+        q=_batch_first(q),
+        k=_batch_first(k),
+        v=_batch_first(v),
+        g=_batch_first(g),
+        beta=_batch_first(beta),
+        use_qk_l2norm_in_kernel=True,
+        **_packing_arguments(documents),
+    )
     return output.transpose(0, 1)
 
 
 def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -> Tensor:
-    output, _ = functions()["causal_conv1d"](x=_batch_first(x), weight=weight, activation="silu", **_bounds(documents))
+    """Computes `kernels.causal_conv.causal_conv`."""
+    convolve = functions()["causal_conv1d"]
+    output, _ = convolve(x=_batch_first(x), weight=weight, activation="silu", **_packing_arguments(documents))
     return output.transpose(0, 1)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Computes `kernels.norm.rms_norm` without a gate."""
     return functions()["rms_norm"](x=x, weight=weight, bias=None, eps=eps)
 
 
 def gated_rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor) -> Tensor:
+    """Computes `kernels.norm.rms_norm` with a gate."""
     return functions()["rms_norm_gated"](x=x, g=gate, weight=weight, bias=None, activation="swish", eps=eps)

@@ -9,10 +9,18 @@ from torch import Tensor
 from mcore_qwen35.kernels.documents import Documents
 
 
+def _l2_normalised(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, documents: Documents | None = None) -> Tensor:
-    q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
-    state, outputs = v.new_zeros(*k.shape[1:], v.shape[-1]), []
+    q = _l2_normalised(q)
+    k = _l2_normalised(k)
+    heads_per_key = v.shape[2] // k.shape[2]
+    q = q.repeat_interleave(heads_per_key, dim=2)
+    k = k.repeat_interleave(heads_per_key, dim=2)
+    state = v.new_zeros(*k.shape[1:], v.shape[-1])
+    outputs = []
     for t in range(len(v)):
         if documents is not None and documents.positions[t] == 0:
             state = torch.zeros_like(state)
@@ -24,11 +32,13 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, documen
 
 
 def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -> Tensor:
-    pieces = x.permute(1, 2, 0).split(list(documents.lengths) if documents else len(x), dim=-1)
-    padded = (F.pad(piece, (weight.shape[1] - 1, 0)) for piece in pieces)
-    return F.silu(torch.cat([F.conv1d(piece, weight[:, None], groups=len(weight)) for piece in padded], -1)).permute(
-        2, 0, 1
-    )
+    channels, width = weight.shape
+    lengths = list(documents.lengths) if documents else len(x)
+    outputs = []
+    for document in x.permute(1, 2, 0).split(lengths, dim=-1):
+        padded = F.pad(document, (width - 1, 0))
+        outputs.append(F.conv1d(padded, weight[:, None], groups=channels))
+    return F.silu(torch.cat(outputs, -1)).permute(2, 0, 1)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
@@ -51,17 +61,21 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, scales
 
 
 def linear_kl(hidden: Tensor, weight: Tensor, teacher: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    student, taught = (hidden @ weight.T).log_softmax(-1), (teacher @ weight.T).detach().log_softmax(-1)
-    losses = F.kl_div(student, taught, reduction="none", log_target=True).sum(-1)
+    log_q = (hidden @ weight.T).log_softmax(-1)
+    log_p = (teacher @ weight.T).detach().log_softmax(-1)
+    losses = F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
     return (losses * scales).sum(), losses
 
 
 def linear_total_variation(
     hidden: Tensor, weight: Tensor, teacher: Tensor, scales: Tensor, present: Tensor
 ) -> tuple[Tensor, Tensor]:
-    student, taught = (hidden @ weight.T).softmax(-1), (teacher @ weight.T).detach().softmax(-1)
-    accepted = 1 - (student - taught).abs().sum(-1).view_as(present) / 2
-    losses = ((1 - accepted.where(present, 1).cumprod(-1)) * present).flatten()
+    q = (hidden @ weight.T).softmax(-1)
+    p = (teacher @ weight.T).detach().softmax(-1)
+    distances = (q - p).abs().sum(-1).view_as(present) / 2
+    accepted = (1 - distances).where(present, 1)
+    rejected_by_now = 1 - accepted.cumprod(-1)
+    losses = (rejected_by_now * present).flatten()
     return (losses * scales).sum(), losses
 
 
@@ -73,7 +87,7 @@ def draft_attention(
     start = row - documents.positions if documents else torch.zeros_like(row)
     is_earlier = (start[:, None] <= row) & (row <= row[:, None])
     is_own = row == row[:, None]
-    is_seen = torch.cat([is_earlier, *[is_own] * (len(chain) - 1)], dim=1)
+    is_seen = torch.cat([is_earlier] + [is_own for _ in chain[1:]], dim=1)
     heads_for_each = query.shape[2] // chain[0][0].shape[2]
     keys = torch.cat([key for key, _ in chain]).repeat_interleave(heads_for_each, dim=2)
     values = torch.cat([value for _, value in chain]).repeat_interleave(heads_for_each, dim=2)

@@ -13,15 +13,20 @@ def tempered(logits: Tensor, temperature: float) -> Tensor:
     return ((logits - logits.amax(-1, keepdim=True)).double() / temperature).exp_()
 
 
+def _top_k(distribution: Distribution, vocabulary: int) -> int:
+    return min(distribution.top_k, vocabulary) if distribution.top_k else vocabulary
+
+
 def candidates(logits: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
-    """Returns each row's weights, and their columns if they are not all columns in order."""
+    """Returns the weights of the tokens that each row may draw, and their columns, or None for all in order."""
     columns = None
     if distribution.top_k or distribution.top_p < 1:
-        logits, columns = logits.topk(min(distribution.top_k or logits.shape[1], logits.shape[1]))
+        logits, columns = logits.topk(_top_k(distribution, logits.shape[1]))
     weights = tempered(logits, distribution.temperature)
     if distribution.top_p < 1:
-        total = weights.cumsum(-1)
-        weights[:, 1:] *= total[:, :-1] < total[:, -1:] * distribution.top_p
+        # A token stays if the likelier ones weigh less than top_p of the whole.
+        cumulative = weights.cumsum(-1)
+        weights[:, 1:] *= cumulative[:, :-1] < cumulative[:, -1:] * distribution.top_p
     if distribution.min_p:
         weights *= weights >= distribution.min_p  # The likeliest token weighs 1.
     return weights, columns
@@ -53,16 +58,19 @@ def acceptance_rates(
     is_greedy = distribution.temperature == 0
     if is_greedy:
         distribution = Distribution(top_k=1)
-    kept = min(distribution.top_k or len(weight), len(weight))
+    kept = _top_k(distribution, len(weight))
     # With no top-k, a block's rows are gathered whole, and are held several times in 8 bytes an element.
-    rows = max(1, block_tokens(weight) // (8 if distribution.top_k else 32 * group.size()))
+    divisor = 8 if distribution.top_k else 32 * group.size()
+    rows = max(1, block_tokens(weight) // divisor)
     rates = []
-    for own, wanted, tokens in zip(hidden.split(rows), teacher.split(rows), drafted.split(rows), strict=True):
-        teacher_logits, columns = without_padding(wanted @ weight.T, padding).topk(kept)
-        own_logits = without_padding(own @ weight.T, padding).float().div_(distribution.temperature)
-        own_total = _gathered(own_logits.logsumexp(-1, keepdim=True), group).logsumexp(-1, keepdim=True)
-        # From here on, a column is one of any rank's likeliest tokens under the teacher.
-        q = _gathered((own_logits.gather(1, columns) - own_total).exp_(), group)
+    blocks = zip(hidden.split(rows), teacher.split(rows), drafted.split(rows), strict=True)
+    for drafter_block, teacher_block, tokens in blocks:
+        teacher_logits, columns = without_padding(teacher_block @ weight.T, padding).topk(kept)
+        drafter_logits = without_padding(drafter_block @ weight.T, padding).float().div_(distribution.temperature)
+        log_sum = _gathered(drafter_logits.logsumexp(-1, keepdim=True), group).logsumexp(-1, keepdim=True)
+        # From here on, a column is one of any rank's likeliest tokens under the teacher. The drafter's probabilities
+        # are q, and the teacher's are p.
+        q = _gathered((drafter_logits.gather(1, columns) - log_sum).exp_(), group)
         is_drafted = _gathered(columns + group.rank() * len(weight), group) == tokens[:, None]
         p, chosen = candidates(_gathered(teacher_logits, group).float(), distribution)
         p /= p.sum(-1, keepdim=True)
@@ -76,6 +84,7 @@ def acceptance_rates(
 
 
 def _gathered(columns: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """All-gathers along the columns."""
     if group.size() == 1:
         return columns
     by_rank = [torch.empty_like(columns) for _ in range(group.size())]

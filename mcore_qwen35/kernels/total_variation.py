@@ -11,31 +11,36 @@ from mcore_qwen35.kernels.norm import upcast
 
 
 def _probabilities(logits: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    peak = (logits := upcast(logits)).amax(-1, keepdim=True)
+    """Returns the softmax over a vocabulary that is sharded in `group`. fp32 logits are overwritten with it."""
+    logits = upcast(logits)
+    peak = logits.amax(-1, keepdim=True)
     if group:
         dist.all_reduce(peak, dist.ReduceOp.MAX, group)
-    total = logits.sub_(peak).exp_().sum(-1, keepdim=True)
+    exponentials = logits.sub_(peak).exp_()
+    total = exponentials.sum(-1, keepdim=True)
     if group:
         dist.all_reduce(total, group=group)
-    return logits.div_(total)
+    return exponentials.div_(total)
 
 
 def distances_and_gradient(
-    logits: Tensor, taught: Tensor, group: dist.ProcessGroup | None, differentiates: bool
+    logits: Tensor, teacher_logits: Tensor, group: dist.ProcessGroup | None, needs_gradient: bool
 ) -> Tensor:
-    """Returns each row's distance. If it `differentiates`, each row of `logits` becomes that distance's gradient.
+    """Returns each row's distance. With `needs_gradient`, each row of `logits` becomes that distance's gradient.
 
-    Both are [tokens, vocabulary], or this rank's equal share of the columns in `group`, and both are overwritten.
+    Both are [tokens, vocabulary], or this rank's equal shard of the columns in `group`, and both are overwritten.
     """
-    own, wanted = _probabilities(logits, group), _probabilities(taught, group)
-    shortfall = wanted.sub_(own).clamp_(min=0)
+    q = _probabilities(logits, group)
+    p = _probabilities(teacher_logits, group)
+    shortfall = p.sub_(q).clamp_(min=0)
     distances = shortfall.sum(-1)
-    lacking = shortfall.sign_().mul_(own)  # the drafter's mass on the tokens that it underrates
-    sums = torch.stack([distances, lacking.sum(-1)])
+    underrated = shortfall.sign_().mul_(q)  # q where it is below p, and 0 elsewhere
+    sums = torch.stack([distances, underrated.sum(-1)])
     if group:
         dist.all_reduce(sums, group=group)
-    if differentiates:
-        logits.copy_(own.mul_(sums[1, :, None]).sub_(lacking))
+    if needs_gradient:
+        underrated_mass = sums[1, :, None]
+        logits.copy_(q.mul_(underrated_mass).sub_(underrated))
     return sums[0]
 
 
@@ -44,8 +49,12 @@ def chain_losses(distances: Tensor, scales: Tensor, present: Tensor) -> tuple[Te
 
     All are [chains, steps]. A step that isn't `present` has no loss, and counts as accepted for those after it.
     """
-    accepted, steps = 1 - distances * present, present.shape[1]
-    is_own = torch.eye(steps, dtype=torch.bool, device=present.device)
+    accepted = 1 - distances * present
+    steps = present.shape[1]
+    is_own_step = torch.eye(steps, dtype=torch.bool, device=present.device)
     # [chain, step, k] is the product up to k without the step's own factor, which may be 0 and so can't be divided out.
-    others = accepted[:, None].masked_fill(is_own, 1).cumprod(-1).triu()
-    return (1 - accepted.cumprod(-1)) * present, (others * (scales * present)[:, None]).sum(-1) * present
+    others_accepted = accepted[:, None].masked_fill(is_own_step, 1).cumprod(-1).triu()
+    losses = (1 - accepted.cumprod(-1)) * present
+    loss_weights = (scales * present)[:, None]
+    d_distances = (others_accepted * loss_weights).sum(-1) * present
+    return losses, d_distances
