@@ -14,11 +14,13 @@ from mcore_qwen35.layout.placement import EMBEDDING
 
 Tensors = dict[str, Any]
 
-# Every rank joins the broadcast of each saved tensor. One that doesn't own it shows a model without it.
+# Every rank joins the broadcast of each saved tensor. A rank that doesn't own the tensor passes this model.
 _EMPTY_MODEL = SimpleNamespace(language_model=SimpleNamespace())
 
 
 class OwnershipBridge(GPTBridge):
+    """Converts the embedding, the layers, the final norm, the MTP head and the output projection, each on its stage."""
+
     def _convert(
         self, mg_models: Sequence[Any], hf_state_dict: Tensors, hf_prefix: str, to_mcore: bool, tqdm_desc: str = ""
     ) -> Iterator[Any]:
@@ -27,7 +29,9 @@ class OwnershipBridge(GPTBridge):
         if placement is None:
             yield from super()._convert(mg_models, hf_state_dict, hf_prefix, to_mcore, tqdm_desc)
             return
-        source = self._convert_hf_state_dict(self._remove_prefix(hf_state_dict, hf_prefix), True) if to_mcore else {}
+        source: Tensors = {}
+        if to_mcore:
+            source = self._convert_hf_state_dict(self._remove_prefix(hf_state_dict, hf_prefix), True)
         for saved in self._convert_parts(placement, mg_models, source, to_mcore, tqdm_desc):
             if not to_mcore:
                 yield from self._add_prefix(self._convert_hf_state_dict(saved, False), hf_prefix).items()
@@ -35,9 +39,11 @@ class OwnershipBridge(GPTBridge):
     def _convert_parts(
         self, placement: Placement, models: Sequence[Any], source: Tensors, loading: bool, title: str
     ) -> Iterator[Tensors]:
+        """Loads or saves one part of the model at a time. In saving, it yields each part's tensors."""
         chunks = {local_stage(placement, model.vp_stage): model for model in models}
 
         def owners(owns: Callable[[StagePlan], bool], otherwise: Any = _EMPTY_MODEL) -> list[Any]:
+            """Returns this rank's chunks that own a part. In saving, a rank with none takes part with `otherwise`."""
             held = [model for stage, model in chunks.items() if owns(stage)]
             return held if held or loading else [otherwise]
 
@@ -47,13 +53,12 @@ class OwnershipBridge(GPTBridge):
         for model in owners(lambda stage: stage.embeds_input):
             yield self._convert_pre_process(model, source, "", loading)
 
-        layers = {
-            index: layer
-            for stage, model in chunks.items()
-            for index, layer in zip(stage.layers, language_model(model).decoder.layers, strict=True)
-        }
+        layers: dict[int, Any] = {}
+        for stage, model in chunks.items():
+            layers.update(zip(stage.layers, language_model(model).decoder.layers, strict=True))
         indices = layers if loading else range(self.config.num_layers)
-        for index in tqdm(indices, desc=title, dynamic_ncols=True, disable=self._disable_tqdm or not is_master()):
+        is_quiet = self._disable_tqdm or not is_master()
+        for index in tqdm(indices, desc=title, dynamic_ncols=True, disable=is_quiet):
             yield self._set_layer_state(layers.get(index), source, f"{self.hf_layers_prefix}.", index, loading)
 
         for model in owners(lambda stage: stage.has_final_norm):
@@ -61,7 +66,7 @@ class OwnershipBridge(GPTBridge):
             super()._set_final_layernorm(language_model(model), norm, loading)
             yield norm
 
-        # Some families save the output projection again under the head's name, so the loss stage must show its own.
+        # Some families save the output projection again under the head's name, so the loss stage must pass its own.
         for model in owners(lambda stage: stage.has_mtp, otherwise=models[-1]):
             if loading and not model.pre_process:
                 self._set_state_dict(language_model(model), EMBEDDING, source, self.hf_embed_key, loading)

@@ -55,8 +55,9 @@ def digest(hook: str) -> str | None:
         source = inspect.getsource(pkgutil.resolve_name(hook))
     except (ImportError, AttributeError, OSError, TypeError):
         return None
-    lines = (line.rstrip() for line in source.splitlines() if line.strip() and not line.lstrip().startswith("#"))
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
+    lines = [line.rstrip() for line in source.splitlines()]
+    code = "\n".join(line for line in lines if line and not line.lstrip().startswith("#"))
+    return hashlib.sha256(code.encode()).hexdigest()[:12]
 
 
 def _parameters(hook: str) -> tuple[str, ...] | None:
@@ -67,20 +68,26 @@ def _parameters(hook: str) -> tuple[str, ...] | None:
 
 
 def _check(package: str, tested: str, hooks: _Known) -> None:
-    found = {hook: digest(hook) if isinstance(known, str) else _parameters(hook) for hook, known in hooks.items()}
-    strange = [hook.partition(":")[2] for hook in hooks if found[hook] != hooks[hook]]
-    if strange:
+    changed = []
+    for hook, known in hooks.items():
+        found = digest(hook) if isinstance(known, str) else _parameters(hook)
+        if found != known:
+            _, _, name = hook.partition(":")
+            changed.append(name)
+    if changed:
         raise UserError(
-            f"mcore-qwen35 does not recognise this {package}: {', '.join(strange)} is missing or "
+            f"mcore-qwen35 does not recognise this {package}: {', '.join(changed)} is missing or "
             f"different from {tested}'s. Install {package}=={tested}, or a later mcore-qwen35."
         )
 
 
 def under_ms_swift() -> bool:
+    """Returns whether this process is one of ms-swift's `megatron` commands."""
     return "swift.megatron" in sys.modules
 
 
 def check_hooks() -> None:
+    """Refuses an mcore-bridge that is absent, and an mcore-bridge or ms-swift whose functions aren't those above."""
     try:
         import mcore_bridge.model  # noqa: F401
     except ImportError as error:

@@ -34,11 +34,14 @@ def _without_pipeline(config: Any) -> Iterator[None]:
 
 
 class WholeModelLoader(ModelLoader):
+    """Gives the MTP block the spec of the whole model's last layer, so that its stage needs no layer of its own."""
+
     model_cls: type
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self._placement = placement = split_placement(config)
+        placement = split_placement(config)
+        self._placement = placement
         if placement is None:
             return
         check_supported(config, placement)
@@ -49,7 +52,8 @@ class WholeModelLoader(ModelLoader):
                 "Keep the final decoder layer, m and L on one stage, as in ...tmL.",
             )
         self.model_cls = _SPLIT_MODELS[self.model_cls]
-        replace_embedding_group(placement.ranks_holding(EMBEDDING) if placement.replicas else [0])
+        embedding_ranks = placement.ranks_holding(EMBEDDING) if placement.replicas else [0]
+        replace_embedding_group(embedding_ranks)
 
     def get_mtp_block_spec(self, transformer_layer_spec: Any, vp_stage: int | None = None) -> Any:
         if self._placement is not None:
@@ -70,7 +74,10 @@ class WholeModelLoader(ModelLoader):
 
 @functools.cache
 def watch_other_models() -> None:
-    """A model that the plugin leaves alone, of any family, shares the embedding group with those that it splits."""
+    """Has every model that the plugin leaves alone, of any family, claim Megatron's own embedding group.
+
+    A process has one such group, so a model that needs other ranks in it is then refused.
+    """
     initialize = ModelLoader.__init__
 
     @functools.wraps(initialize)

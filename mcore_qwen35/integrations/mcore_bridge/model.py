@@ -33,7 +33,8 @@ class _WithRemoteHead:
     embedding = None
 
     def __init__(self, model: GPTModel, head_output: Tensor) -> None:
-        self._model, self._head_output = model, head_output
+        self._model = model
+        self._head_output = head_output
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -43,6 +44,8 @@ class _WithRemoteHead:
 
 
 class SplitGPTModel(GPTModel):
+    """A chunk that may hold the MTP head without the loss, or the loss without the head."""
+
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         placement = split_placement(config)
@@ -56,8 +59,9 @@ class SplitGPTModel(GPTModel):
         if MTP_HIDDEN not in self.plan.receives:
             return super()._preprocess(decoder_input=decoder_input, **inputs)
         received = self.get_input_tensor()
-        rows = len(received) // (1 + self.config.mtp_unroll_steps)
-        hidden, head_output = received[:rows], received[rows:]
+        seq = len(received) // (1 + self.config.mtp_unroll_steps)
+        hidden = received[:seq]
+        head_output = received[seq:]
         self.set_input_tensor(hidden)
         # Given an input, mcore-bridge leaves what was received whole. The second result comes back to `_postprocess`
         # as `decoder_input`.
