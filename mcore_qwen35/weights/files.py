@@ -1,4 +1,7 @@
-"""Locks that end with their process, and changes to folders that a crash can't leave half made."""
+"""Locks that end with their process, and writes that a crash can't leave half made.
+
+A file or folder is written under a temporary name, as a "partial", and renamed when it is whole.
+"""
 
 import contextlib
 import errno
@@ -22,9 +25,18 @@ _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def lock(file: IO[Any], shared: bool = False, wait: bool = False) -> bool:
-    """Returns whether the lock was had. It lasts until the file is closed."""
+    """Locks an open file until it is closed, and returns whether it got the lock.
+
+    Args:
+        file: The file to lock.
+        shared: Take a reader's lock, which other readers may hold too.
+        wait: Wait for the lock, rather than return False while another process has it.
+    """
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     try:
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(file, operation)
     except BlockingIOError:
         return False
     except OSError as error:
@@ -38,7 +50,7 @@ def lock(file: IO[Any], shared: bool = False, wait: bool = False) -> bool:
 
 @contextlib.contextmanager
 def sole_writer(lock_file: Path, key: str) -> Iterator[None]:
-    """Makes the folder that `key` names, and keeps out any other run that asks for the same lock in it."""
+    """Makes the lock file's folder, and refuses if another run holds the lock. `key` is the setting that named it."""
     folder = lock_file.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,6 +65,7 @@ def sole_writer(lock_file: Path, key: str) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
+    """Flushes a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -76,7 +89,13 @@ def remove(folder: Path) -> None:
 
 
 def publish(partial: Path, final: Path, make_way: Callable[[], object] = lambda: None) -> None:
-    """Gives a finished folder its name, once all that it holds is on the disk."""
+    """Gives a finished folder its name, once all that it holds is on the disk.
+
+    Args:
+        partial: The folder as it was written.
+        final: Its new path.
+        make_way: Called just before the rename, to move whatever is at `final`.
+    """
     for path in (*partial.rglob("*"), partial):
         sync(path)
     make_way()
@@ -107,7 +126,14 @@ def private_partial(final: Path) -> Iterator[Path]:
 def clear_partials(
     folder: Path, pattern: str, idle_seconds: float = _ABANDONED_AFTER_SECONDS, keep: Path | None = None
 ) -> None:
-    """Removes the private partials of the names that match `pattern`, if nothing has written to them for so long."""
+    """Removes the private partials that dead writers have left.
+
+    Args:
+        folder: Where to look.
+        pattern: A glob of the final names.
+        idle_seconds: Remove only those that nothing has written to for this long. With 0, remove all.
+        keep: One to leave alone.
+    """
     for partial in partials(folder, pattern):
         if partial == keep:
             continue
@@ -116,12 +142,13 @@ def clear_partials(
             if not idle_seconds or time.time() - written > idle_seconds:
                 # Once it has another name, a writer that still lives can't publish it with some files gone.
                 partial.rename(partial.with_suffix(".deleting"))
-    for doomed in folder.glob(f"{pattern}.{_ANY_TOKEN}.deleting"):
+    for renamed in folder.glob(f"{pattern}.{_ANY_TOKEN}.deleting"):
         with contextlib.suppress(OSError):
-            remove(doomed)
+            remove(renamed)
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Replaces a text file atomically: a reader sees all of the old text or all of the new."""
     with private_partial(path) as partial:
         partial.write_text(text, encoding="utf-8")
         partial.replace(path)

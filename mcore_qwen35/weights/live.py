@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,40 +20,55 @@ _FINISHED = "finished"
 _SILENCE_SECONDS = 0.5
 
 
+class _Kind(NamedTuple):
+    dtype: torch.dtype
+    is_trainable: bool
+
+
 class LiveWeights:
-    """Making it and each read are collectives of all ranks."""
+    """Reads any box of the model on every rank. Making one is a collective of all ranks, and so is each read."""
 
     def __init__(self, find_parameters: Callable[[], Sequence[ShardedParameter]], device: torch.device) -> None:
-        """If `find_parameters` raises a `UserError` on any rank, all ranks raise it."""
+        """`find_parameters` returns this rank's. If it raises a `UserError` on any rank, all ranks raise it."""
         self._device = device
-        self._held: dict[str, list[ShardedParameter]] = defaultdict(list)
+        self._parameters: dict[str, list[ShardedParameter]] = defaultdict(list)  # by key: this rank's first replicas
         refusal = None
         try:
-            for held in find_parameters():
-                for key in {shard.key for shard in held.shards} if held.is_first_replica else ():
-                    self._held[key].append(held)
+            for sharded in find_parameters():
+                if sharded.is_first_replica:
+                    for key in {shard.key for shard in sharded.shards}:
+                        self._parameters[key].append(sharded)
         except UserError as error:
             refusal = error
-        own = {key: (parts[0].parameter.dtype, parts[0].parameter.requires_grad) for key, parts in self._held.items()}
+        own_kinds = {}
+        for key, holders in self._parameters.items():
+            parameter = holders[0].parameter
+            own_kinds[key] = _Kind(parameter.dtype, parameter.requires_grad)
+
         by_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(by_rank, refusal or own)
+        dist.all_gather_object(by_rank, refusal or own_kinds)
         self.dtypes: dict[str, torch.dtype] = {}
         self.frozen: set[str] = set()
-        for found in by_rank:
-            if isinstance(found, UserError):
-                raise found
-            self.dtypes |= {key: dtype for key, (dtype, _) in found.items()}
-            self.frozen |= {key for key, (_, trains) in found.items() if not trains}
+        for answer in by_rank:
+            if isinstance(answer, UserError):
+                raise answer
+            for key, kind in answer.items():
+                self.dtypes[key] = kind.dtype
+                if not kind.is_trainable:
+                    self.frozen.add(key)
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         out.copy_(self._read(key, box))
 
     def _read(self, key: str, box: Box) -> Tensor:
         values = torch.zeros(box.shape, dtype=self.dtypes[key], device=self._device)
-        for held in self._held.get(key, ()):
-            for shard in held.shards:
-                if shard.key == key and (part := shard.box.intersection(box)):
-                    flat = held.values().detach().reshape(-1)[shard.start :][: shard.box.size]
+        for sharded in self._parameters.get(key, ()):
+            for shard in sharded.shards:
+                if shard.key != key:
+                    continue
+                part = shard.box.intersection(box)
+                if part:
+                    flat = sharded.values().detach().reshape(-1)[shard.start : shard.start + shard.box.size]
                     values[part.inside(box)] = flat.view(shard.box.shape)[part.inside(shard.box)]
         # Just one rank holds each element, so a sum of bytes keeps every bit, even those of -0.0.
         dist.all_reduce(values.view(torch.uint8))
@@ -98,10 +113,12 @@ class LiveWeights:
             if message == _FINISHED:
                 return
             if message != _STILL_WORKING:
-                self._read(*message)
+                key, box = message
+                self._read(key, box)
 
     @staticmethod
     def _announce(message: Any) -> Any:
-        held = [message]
-        dist.broadcast_object_list(held, src=0)
-        return held[0]
+        """Returns rank 0's message on every rank."""
+        messages = [message]
+        dist.broadcast_object_list(messages, src=0)
+        return messages[0]

@@ -18,7 +18,7 @@ def mark_stale(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
 
 
 def require_reloaded(marks: list[Tensor]) -> None:
-    """Raises before a pass that trains, if a mark is still there. Otherwise it empties the list."""
+    """Raises before a training pass if any NaN from `mark_stale` is still there. Otherwise it empties `marks`."""
     if not torch.is_grad_enabled():
         return
     if torch.cat(marks).isnan().any():

@@ -21,7 +21,7 @@ def note_progress() -> None:
 
 
 def progress_count() -> int:
-    """Only a change in it means anything."""
+    """Returns a number that rises while this process makes progress. Its value means nothing else."""
     return _count
 
 

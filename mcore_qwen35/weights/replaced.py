@@ -18,22 +18,26 @@ def current_parameters(chunk: nn.Module, built: Mapping[ShardedParameter, str]) 
     """
     by_name = dict(chunk.named_parameters())
     # A wrapper, such as torch.compile's, changes a name and keeps the parameter. A parametrisation changes its value.
-    renamed = {id(parameter) for name, parameter in by_name.items() if ".parametrizations." not in name}
+    still_used = {id(parameter) for name, parameter in by_name.items() if ".parametrizations." not in name}
     current = []
     for sharded, name in built.items():
         parameter = by_name.get(name)
-        if parameter is None and id(sharded.parameter) in renamed:
+        if parameter is None and id(sharded.parameter) in still_used:
             parameter = sharded.parameter
         if parameter is None or parameter.shape != sharded.parameter.shape:
             raise _changed(f"{name} has been removed, wrapped or resized")
         current.append(replace(sharded, parameter=parameter))
     # A module that the host has put beside ours, such as a value head, is its own business.
-    our_modules = {name.partition(".")[0] for name in built.values()}
+    our_modules = {_top_module(name) for name in built.values()}
     known = {id(sharded.parameter) for sharded in current}
     for name, parameter in by_name.items():
-        if id(parameter) not in known and name.partition(".")[0] in our_modules:
+        if id(parameter) not in known and _top_module(name) in our_modules:
             raise _changed(f"{name} has been added")
     return current
+
+
+def _top_module(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _changed(problem: str) -> UserError:

@@ -8,6 +8,7 @@ import io
 import struct
 import zipfile
 import zlib
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +18,17 @@ _PICKLE = "data.pkl"
 _STORAGE = "data/0"
 
 
+class _Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    storage_offset: int
+
+
 class ArchiveReader:
     def __init__(self) -> None:
         # A pickle holds only a dtype, a shape and strides, so a model's chunks have few different ones.
-        self._layouts: dict[bytes, tuple[torch.dtype, torch.Size, tuple[int, ...], int]] = {}
+        self._layouts: dict[bytes, _Layout] = {}
 
     def read(self, archive: io.BytesIO, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         """Returns a view of the archive's bytes. Raises if a record fails its CRC, or it holds another tensor."""
@@ -29,11 +37,12 @@ class ArchiveReader:
         if pickled not in self._layouts:
             archive.seek(0)
             loaded = torch.load(archive, map_location="cpu", weights_only=True)
-            self._layouts[pickled] = (loaded.dtype, loaded.shape, loaded.stride(), loaded.storage_offset())
-        stored_dtype, stored_shape, strides, storage_offset = self._layouts[pickled]
-        if stored_dtype != dtype or stored_shape != shape:
+            self._layouts[pickled] = _Layout(loaded.dtype, loaded.shape, loaded.stride(), loaded.storage_offset())
+        layout = self._layouts[pickled]
+        if layout.dtype != dtype or layout.shape != shape:
             raise zipfile.BadZipFile("the archive holds another tensor than the index says")
-        return torch.frombuffer(records[_STORAGE], dtype=dtype).as_strided(shape, strides, storage_offset)
+        storage = torch.frombuffer(records[_STORAGE], dtype=dtype)
+        return storage.as_strided(shape, layout.strides, layout.storage_offset)
 
 
 def _checked_records(archive: io.BytesIO) -> dict[str, memoryview]:

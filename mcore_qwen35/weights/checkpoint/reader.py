@@ -29,6 +29,7 @@ from mcore_qwen35.weights.sources.text_files import read_json_object
 INDEX = "tensors.json"
 _ADVICE = "Restore it, or move that checkpoint away to use an earlier one."
 # By key: its shape, dtype and chunks, and if it is frozen their CRCs. One that is left in the source has no chunks.
+# A chunk is [offset, shape, file name, first byte, length in bytes].
 Index = dict[str, dict[str, Any]]
 
 
@@ -37,11 +38,12 @@ def sha256_of(path: Path) -> str:
 
 
 def crc_of(values: Tensor) -> int:
-    return zlib.crc32(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+    raw = values.contiguous().view(-1).view(torch.uint8)
+    return zlib.crc32(raw.numpy().data)
 
 
 class CheckpointTensors:
-    """While one is open, the run that wrote the checkpoint doesn't delete it."""
+    """A checkpoint as a source of weights. Until it is closed, its lock stops the run from deleting the checkpoint."""
 
     def __init__(self, folder: Path, origin: Origin | None = None) -> None:
         """`origin` says where the checkpoint's source is now, if it has moved."""
@@ -54,7 +56,7 @@ class CheckpointTensors:
             if sha256_of(folder / name) != digest:
                 raise UserError(f"{folder / name} is damaged or was edited. {_ADVICE}")
         self.index = read_json_object(folder / INDEX, "the checkpoint")
-        self.has_recovered = False  # a frozen chunk that was damaged, from the run's source
+        self.has_recovered = False  # whether a damaged frozen chunk has been read from the run's source instead
         self._archives = ArchiveReader()
         self._extents = functools.lru_cache(maxsize=8)(self._find_extents)
         self._chunk = functools.lru_cache(maxsize=2)(self._read_chunk)
@@ -65,44 +67,54 @@ class CheckpointTensors:
     @functools.cached_property
     def referred(self) -> OriginTensors | None:
         """Opens the source, if the checkpoint leaves tensors there."""
-        if not (keys := [key for key, entry in self.index.items() if not entry["chunks"]]):
+        keys = [key for key, entry in self.index.items() if not entry["chunks"]]
+        if not keys:
             return None
-        config, checksums = (
-            read_json_object(self.folder / name, "the checkpoint") for name in (f"{MODEL_FILES}/config.json", CHECKSUMS)
-        )
-        return referred_tensors(self.origin, config, checksums, any(key.startswith(MTP_PREFIX) for key in keys))
+        config = self._model_config()
+        checksums = read_json_object(self.folder / CHECKSUMS, "the checkpoint")
+        reads_head = any(key.startswith(MTP_PREFIX) for key in keys)
+        return referred_tensors(self.origin, config, checksums, reads_head)
+
+    def _model_config(self) -> dict[str, Any]:
+        return read_json_object(self.folder / MODEL_FILES / "config.json", "the checkpoint")
 
     def dtype_of(self, key: str) -> torch.dtype:
         return getattr(torch, self.index[key]["dtype"])
 
     def shapes_under(self, prefix: str) -> dict[str, tuple[int, ...]]:
-        """Returns the shapes by the rest of the key."""
-        return {
-            key.removeprefix(prefix): tuple(held["shape"]) for key, held in self.index.items() if key.startswith(prefix)
-        }
+        """Returns the shapes of the tensors whose keys begin with `prefix`, by the rest of the key."""
+        keys = [key for key in self.index if key.startswith(prefix)]
+        return {key.removeprefix(prefix): tuple(self.index[key]["shape"]) for key in keys}
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         if key not in self.index:
             raise UserError(f"The checkpoint {self.folder} lacks the tensor {key}.")
         if not self.index[key]["chunks"] and self.referred:
-            for block in box.blocks():  # They are rounded as they were when the run loaded them.
-                self.referred.read_into(key, block, values := torch.empty(block.shape, dtype=self.dtype_of(key)))
+            for block in box.blocks():
+                # Going through the checkpoint's dtype rounds the values as they were when the run loaded them.
+                values = torch.empty(block.shape, dtype=self.dtype_of(key))
+                self.referred.read_into(key, block, values)
                 out[block.inside(box)] = values
             return
         starts, ends = self._extents(key)
+        overlaps_on_axis = (starts < box.end) & (ends > box.offset)
         filled = 0
-        for number in np.flatnonzero(((starts < np.add(box.offset, box.shape)) & (ends > box.offset)).all(axis=1)):
+        for number in np.flatnonzero(overlaps_on_axis.all(axis=1)):
             offset, shape, *_ = self.index[key]["chunks"][number]
             stored = Box(tuple(offset), tuple(shape))
-            if part := stored.intersection(box):
+            part = stored.intersection(box)
+            if part:
                 out[part.inside(box)] = self._chunk(key, int(number))[part.inside(stored)]
                 filled += part.size
         if filled != box.size:
             raise UserError(f"The checkpoint {self.folder} holds {key} as {self.index[key]['shape']}, without {box}.")
 
     def _find_extents(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        chunks = np.array([chunk[:2] for chunk in self.index[key]["chunks"]])
-        return chunks[:, 0], chunks.sum(axis=1)
+        """Returns where each chunk starts and ends, as two arrays of [chunk, axis]."""
+        chunks = self.index[key]["chunks"]
+        offsets = np.array([offset for offset, *_ in chunks])
+        shapes = np.array([shape for _, shape, *_ in chunks])
+        return offsets, offsets + shapes
 
     def _read_chunk(self, key: str, number: int) -> Tensor:
         _, shape, name, start, length = self.index[key]["chunks"][number]
@@ -150,7 +162,7 @@ class CheckpointTensors:
 
     @functools.cached_property
     def _origin_tensors(self) -> OriginTensors | None:
-        config = read_json_object(self.folder / MODEL_FILES / "config.json", "the checkpoint")
+        config = self._model_config()
         try:
             return OriginTensors(self.origin, config, head="mtp" in self.origin.fingerprints)
         except UserError:

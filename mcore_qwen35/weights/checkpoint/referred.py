@@ -1,7 +1,7 @@
-"""The run's first source, read again by a checkpoint's keys.
+"""Reads the run's first source again, by a checkpoint's keys.
 
-A checkpoint that leaves its frozen tensors there holds a CRC of every block of them, and each block is checked as it is
-read. The source may move, and be sharded anew.
+With `train.save_frozen: false`, a checkpoint refers to that source for its frozen tensors. It holds a CRC of every
+block of them, and each block is checked as it is read. The source may move, and be sharded anew.
 """
 
 from collections.abc import Mapping
@@ -36,8 +36,9 @@ class OriginTensors:
         self._model = HuggingFaceWeights(origin.folder, config, model, head, origin.adapter, stored)
         if self._model.adapter:
             self._model.weights = self._model.adapter.merged(left_out=origin.continued)
-        prefix = tower_prefix(self._model.weights)
-        tower = {VISION_PREFIX + name.removeprefix(prefix): held for name, held in self._model.weights.items()}
+        weights = self._model.weights
+        prefix = tower_prefix(weights)
+        tower = {VISION_PREFIX + name.removeprefix(prefix): weight for name, weight in weights.items()}
         self._tower = Renamed(tower, origin.folder)
 
     def has(self, key: str) -> bool:
@@ -55,7 +56,7 @@ def _adapter_tensors(origin: Origin) -> dict[str, StoredTensor]:
 
 
 def referable_tensors(origin: Origin) -> dict[str, StoredTensor]:
-    """Returns all that a checkpoint which refers to its source keeps checksums of."""
+    """Returns the tensors of the source and its adapter. A checkpoint that refers to them keeps their checksums."""
     assert origin.folder
     return list_tensors(origin.folder) | _adapter_tensors(origin)
 
@@ -72,6 +73,8 @@ def _changed(origin: Origin, problem: str) -> UserError:
 
 @dataclass(frozen=True)
 class _Checked(StoredTensor):
+    """A stored tensor that reads whole blocks, and compares their CRCs with the checkpoint's."""
+
     name: str
     crcs: str
     origin: Origin = field(compare=False)
@@ -79,22 +82,32 @@ class _Checked(StoredTensor):
     def read_bytes(self, start: int, count: int) -> Tensor:
         first_block = start // BLOCK_BYTES
         first_byte = first_block * BLOCK_BYTES
-        end = min(self.num_bytes, -(-(start + count) // BLOCK_BYTES) * BLOCK_BYTES)
+        end_block = (start + count + BLOCK_BYTES - 1) // BLOCK_BYTES
+        end = min(self.num_bytes, end_block * BLOCK_BYTES)
         raw = super().read_bytes(first_byte, end - first_byte)
         if not self.crcs.startswith(block_crcs(raw), CRC_DIGITS * first_block):
             raise _changed(self.origin, f"whose tensor {self.name} has changed")
-        return raw[start - first_byte :][:count]
+        skipped = start - first_byte
+        return raw[skipped : skipped + count]
 
 
 def referred_tensors(origin: Origin, config: dict[str, Any], checksums: Mapping[str, str], head: bool) -> OriginTensors:
-    """Opens the source so that it refuses any byte that has changed."""
+    """Opens the source so that it refuses any byte that has changed.
+
+    Args:
+        origin: The run's first source.
+        config: The model's config.json.
+        checksums: The CRCs that the checkpoint keeps of each of `referable_tensors`.
+        head: Whether any of the MTP head's tensors will be read.
+    """
     assert origin.folder
     if not any(origin.folder.glob("*.safetensors")) or (origin.adapter and not origin.adapter.is_dir()):
         gone = f"that or its adapter, {origin.adapter}," if origin.adapter else "it"
         raise _changed(origin, f"and {gone} is gone")
     stored = list_tensors(origin.folder)
     adapter = _adapter_tensors(origin)
-    differing = list(checksums.keys() ^ (stored | adapter).keys())
+    names = stored.keys() | adapter.keys()
+    differing = list(names.symmetric_difference(checksums))
     if not differing:
         differing = [name for name, tensor in adapter.items() if tensor_crcs(tensor) != checksums[name]]
     if differing:

@@ -27,6 +27,8 @@ _MEGATRON_METADATA = {
 
 
 class Piece(NamedTuple):
+    """One rank's box of a global tensor, with its values."""
+
     key: str
     global_shape: tuple[int, ...]
     box: Box
@@ -34,6 +36,7 @@ class Piece(NamedTuple):
 
 
 def split_into_chunks(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Cuts pieces into the chunks that are stored, so that no reader needs a whole piece in memory."""
     for piece in pieces:
         for block in piece.box.blocks():
             yield piece._replace(box=block, values=piece.values[block.inside(piece.box)])
@@ -46,7 +49,11 @@ def _list_path(folder: Path, prefix: str, rank: int) -> Path:
 def write_pieces(pieces: Iterable[Piece], folder: Path, rank: int, prefix: str = "") -> None:
     """Writes this rank's file of chunks, and lists them for `collect_index`.
 
-    Frozen tensors' files have a `prefix`. Their CRCs go in the index too, so that they outlive the file.
+    Args:
+        pieces: What this rank saves.
+        folder: The checkpoint's folder.
+        rank: This rank, which names its files.
+        prefix: Given for frozen tensors, whose files it begins. Their CRCs go in the index too, to outlive the file.
     """
     torch.serialization.set_crc32_options(True)
     folder.mkdir(parents=True, exist_ok=True)
@@ -86,8 +93,9 @@ def collect_index(folder: Path, ranks: int, prefix: str = "") -> Index:
         path = _list_path(folder, prefix, rank)
         for key, entry in json.loads(path.read_bytes()).items():
             if key in index:
-                for field in entry.keys() & {"chunks", "crcs"}:
-                    index[key][field] += entry[field]
+                index[key]["chunks"] += entry["chunks"]
+                if "crcs" in entry:
+                    index[key]["crcs"] += entry["crcs"]
             else:
                 index[key] = entry
         path.unlink()
@@ -100,7 +108,8 @@ def collect_index(folder: Path, ranks: int, prefix: str = "") -> Index:
 def _check_covered(key: str, entry: dict[str, Any]) -> None:
     """torch's own check compares every two chunks of a tensor, which takes a minute with 512 experts."""
     sizes = {tuple(offset): math.prod(shape) for offset, shape, *_ in entry["chunks"]}
-    if len(sizes) != len(entry["chunks"]) or sum(sizes.values()) != math.prod(entry["shape"]):
+    has_duplicates = len(sizes) != len(entry["chunks"])
+    if has_duplicates or sum(sizes.values()) != math.prod(entry["shape"]):
         raise ValueError(f"the ranks' pieces don't cover {key} exactly once")
 
 
@@ -134,7 +143,8 @@ def _write_torch_metadata(folder: Path, index: Index) -> None:
         chunks = []
         for number, (offset, shape, name, start, length) in enumerate(entry["chunks"]):
             chunks.append(ChunkStorageMetadata(torch.Size(offset), torch.Size(shape)))
-            results.append(WriteResult(MetadataIndex(key, offset, number), length, _StorageInfo(name, start, length)))
+            location = _StorageInfo(name, start, length)
+            results.append(WriteResult(MetadataIndex(key, offset, number), length, location))
         if chunks:
             properties = TensorProperties(dtype=getattr(torch, entry["dtype"]))
             metadata.state_dict_metadata[key] = TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks)

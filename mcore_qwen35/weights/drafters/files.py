@@ -18,7 +18,7 @@ from mcore_qwen35.weights.hf.table import whole_entries
 from mcore_qwen35.weights.hf.tensor_files import Planned, create_shard, list_tensors
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint
 
-# Of a drafter that the run began from: they speak of its code and its files, which the export doesn't have.
+# Config keys of a drafter that the run began from. They describe its code and files, which the export doesn't have.
 _LEFT_OUT = ("auto_map", "quantization_config", "torch_dtype")
 
 
@@ -34,9 +34,20 @@ def stored_drafter(drafter: StandaloneDrafter) -> Renamed:
 
 
 def export_drafter(checkpoint: Checkpoint, name: str, destination: Path, if_taken: IfTaken = "refuse") -> None:
-    manifest, prefix = checkpoint.manifest, f"{name}."
-    start, dtype = manifest.config[name]["path"], manifest.config["model"]["dtype"]
-    check_destination(destination, (checkpoint.folder, manifest.origin.folder, start and Path(start).expanduser()))
+    """Writes a checkpoint's standalone drafter as a folder of its own.
+
+    Args:
+        checkpoint: What to export from.
+        name: The drafter's name, such as "dflash".
+        destination: The export's folder.
+        if_taken: What becomes of another run's export at `destination`, or a later iteration's.
+    """
+    manifest = checkpoint.manifest
+    prefix = f"{name}."
+    started_from = manifest.config[name]["path"]
+    drafter_source = Path(started_from).expanduser() if started_from else None
+    dtype = manifest.config["model"]["dtype"]
+    check_destination(destination, (checkpoint.folder, manifest.origin.folder, drafter_source))
     with (
         contextlib.closing(CheckpointTensors(checkpoint.folder)) as tensors,
         replacing(destination, Provenance.of(checkpoint), if_taken) as folder,
@@ -44,6 +55,9 @@ def export_drafter(checkpoint: Checkpoint, name: str, destination: Path, if_take
         shapes = tensors.shapes_under(prefix)
         planned = {tensor: Planned(getattr(torch, dtype), shape) for tensor, shape in shapes.items()}
         targets = create_shard(folder / "model.safetensors", planned)
-        write_entries(whole_entries(shapes, prefix, "").values(), tensors, tensors.dtype_of, targets)
-        config = {key: value for key, value in (checkpoint.drafter_config(name) or {}).items() if key not in _LEFT_OUT}
-        (folder / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n")
+        entries = whole_entries(shapes, key_prefix=prefix, name_prefix="")
+        write_entries(entries.values(), tensors, tensors.dtype_of, targets)
+        saved_config = checkpoint.drafter_config(name) or {}
+        config = {key: value for key, value in saved_config.items() if key not in _LEFT_OUT}
+        config["dtype"] = dtype
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -41,8 +41,10 @@ def open_drafter(name: str, key: str, model: Architecture, settings: DflashSecti
 
 def saved_drafter(checkpoint: Checkpoint | None, model: Architecture) -> DFlashDrafter | None:
     """Returns the checkpoint's drafter, if it has one."""
-    config = checkpoint.drafter_config(DFlashDrafter.name) if checkpoint else None
-    if not (checkpoint and config):
+    if not checkpoint:
+        return None
+    config = checkpoint.drafter_config(DFlashDrafter.name)
+    if not config:
         return None
     return DFlashDrafter(config, DflashSection(), model, f"{checkpoint.folder}: ")
 
@@ -50,9 +52,17 @@ def saved_drafter(checkpoint: Checkpoint | None, model: Architecture) -> DFlashD
 def drafter_to_train(
     settings: DflashSection, model: Architecture, model_config: dict[str, Any], output_dir: Path | None
 ) -> DFlashDrafter:
-    """Returns a new drafter, or the one that `dflash.path` names."""
+    """Returns a new drafter, or the one that `dflash.path` names.
+
+    Args:
+        settings: The `dflash:` section.
+        model: The architecture of the model that it drafts for.
+        model_config: That model's config.json.
+        output_dir: The run's folder, whose newest checkpoint holds the drafter's config when the run resumes.
+    """
     if not settings.path:
-        return DFlashDrafter(new_config(settings, model, text_config(model_config)), settings, model, "dflash.")
+        fresh_config = new_config(settings, model, text_config(model_config))
+        return DFlashDrafter(fresh_config, settings, model, "dflash.")
     given = sorted(key for key in settings.shape_keys() if getattr(settings, key) is not None)
     if given:
         raise UserError(f"dflash.{given[0]} comes from the config of {_PATH_KEY}. Remove one of the two.")

@@ -25,7 +25,7 @@ def export(
     if_taken: IfTaken = "refuse",
     accept_rounding: bool = False,
 ) -> None:
-    """Writes the model. An interrupted export of the same is resumed.
+    """Writes the model. An interrupted export of the same checkpoint is resumed.
 
     Args:
         checkpoint: What to export.
@@ -34,16 +34,17 @@ def export(
         source: Where the run's first source is, if it has moved.
         workers: The most processes that write.
         if_taken: What becomes of another run's export at `destination`, or a later iteration's.
-        accept_rounding: Write frozen tensors as the run held them, though the source has them in a wider dtype.
+        accept_rounding: Write frozen tensors as the run held them, though the source has them in a more precise dtype.
     """
     manifest = checkpoint.manifest
     origin = manifest.origin.moved_to(source)
     check_destination(destination, (checkpoint.folder, origin.folder, origin.adapter))
     with contextlib.closing(CheckpointTensors(checkpoint.folder, origin)) as tensors:
         # A run of no steps was asked to convert, so it gets plain weights.
-        untouched = checkpoint.trunk_is_untouched and max(manifest.optimizer_steps, manifest.iteration) > 0
+        has_trained = manifest.optimizer_steps > 0 or manifest.iteration > 0
+        trunk_is_unchanged = checkpoint.trunk_is_untouched and has_trained
         tower = tensors.shapes_under(VISION_PREFIX)
-        plan = ExportPlan(checkpoint.model_config(), origin, checkpoint.has_mtp, untouched, tower)
+        plan = ExportPlan(checkpoint.model_config(), origin, checkpoint.has_mtp, trunk_is_unchanged, tower)
         exact = Unrounded.of(tensors, checkpoint, plan.trained.values(), accept_rounding)
         merged = Merged.of(exact, checkpoint, plan.model)
         identity = _identity(checkpoint, origin, plan, accept_rounding)
@@ -54,13 +55,12 @@ def export(
 
 def _identity(checkpoint: Checkpoint, origin: Origin, plan: ExportPlan, accept_rounding: bool) -> str:
     """Digests all that decides an export's bytes: our version, the checkpoint, the shards and the source's files."""
-    lines = [
-        __version__,
-        sha256_of(checkpoint.folder / MANIFEST),
-        str(accept_rounding),
-    ]  # The manifest holds a random id.
-    lines += map(repr, split_into_shards(plan.written))
-    for folder in filter(None, (origin.folder, origin.adapter)):
+    manifest_digest = sha256_of(checkpoint.folder / MANIFEST)  # The manifest holds a random id.
+    lines = [__version__, manifest_digest, str(accept_rounding)]
+    lines += [repr(shard) for shard in split_into_shards(plan.written)]
+    for folder in (origin.folder, origin.adapter):
+        if not folder:
+            continue
         for path in sorted(folder.resolve().glob("*.safetensors*")):  # and their index
             with contextlib.suppress(FileNotFoundError):  # a broken link
                 status = path.stat()

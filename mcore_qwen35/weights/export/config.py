@@ -16,7 +16,9 @@ _EXCLUSION_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclu
 def _is_written_as_text_only(source: dict[str, Any], origin: Origin, names: Collection[str]) -> bool:
     if any(name.startswith(VISION_PREFIXES) for name in names):
         return False
-    return not origin.folder or ("text_config" in source and origin.prefix == FLAT_PREFIX)
+    if not origin.folder:  # random weights
+        return True
+    return "text_config" in source and origin.prefix == FLAT_PREFIX
 
 
 def export_prefix(source: dict[str, Any], origin: Origin, names: Collection[str]) -> str:
@@ -31,19 +33,32 @@ def export_prefix(source: dict[str, Any], origin: Origin, names: Collection[str]
 def export_config(
     source: dict[str, Any], origin: Origin, names: Collection[str], keeps_quantisation: bool
 ) -> dict[str, Any]:
-    config = copy.deepcopy(_text_only(source) if _is_written_as_text_only(source, origin, names) else source)
+    """Returns the export's config.json.
+
+    Args:
+        source: The config that the model was built from.
+        origin: The run's first source.
+        names: The export's tensors.
+        keeps_quantisation: Whether the trunk is exported in the source's quantised form.
+    """
+    if _is_written_as_text_only(source, origin, names):
+        source = _text_only(source)
+    config = copy.deepcopy(source)
     config.pop(NAMED_WEIGHTS, None)
     text = text_config(config)
     # Qwen3-Next ships its head with no key for it.
     if config["model_type"] != "qwen3_next":
-        text["mtp_num_hidden_layers"] = int(any(name.startswith(MTP_PREFIX) for name in names))
+        has_head = any(name.startswith(MTP_PREFIX) for name in names)
+        text["mtp_num_hidden_layers"] = 1 if has_head else 0
     if keeps_quantisation:
         if "quantization_config" in config:
             exclude_head(config["quantization_config"], names)
         return config
     for level in (config, text):
         level.pop("quantization_config", None)
-        level |= {key: origin.dtype for key in ("dtype", "torch_dtype") if key in level}
+        for key in ("dtype", "torch_dtype"):
+            if key in level:
+                level[key] = origin.dtype
     if not origin.folder:
         config["dtype"] = origin.dtype
     return config
@@ -67,15 +82,34 @@ def _text_only(source: dict[str, Any]) -> dict[str, Any]:
 
 
 def exclude_head(quantization: dict[str, Any], names: Collection[str]) -> None:
-    """Adds the head's modules to every exclusion list. By full name, since engines read different patterns."""
-    modules = {name.removesuffix(".weight") for name in names if name.startswith(MTP_PREFIX) and "norm" not in name}
-    modules |= {module.partition(".experts.")[0] + ".experts" for module in modules if ".experts." in module}
-    method = quantization.get("quant_method")
-    usual = "exclude_modules" if method is None else "modules_to_not_convert" if method == "fp8" else "ignore"
-    for key in [key for key in _EXCLUSION_LISTS if key in quantization] or [usual]:
+    """Marks the MTP head as unquantised in a quantisation config. `names` are the export's tensors.
+
+    Its modules go in every exclusion list by their full names, since engines read patterns differently.
+    """
+    modules = set()
+    for name in names:
+        if name.startswith(MTP_PREFIX) and "norm" not in name:
+            module = name.removesuffix(".weight")
+            modules.add(module)
+            if ".experts." in module:
+                mlp, _, _ = module.partition(".experts.")
+                modules.add(f"{mlp}.experts")
+    lists = [key for key in _EXCLUSION_LISTS if key in quantization]
+    if not lists:
+        lists = [_usual_exclusion_list(quantization.get("quant_method"))]
+    for key in lists:
         listed = quantization.get(key) or []
         quantization[key] = listed + sorted(modules.difference(listed))
-    if layers := quantization.get("quantized_layers"):
+    layers = quantization.get("quantized_layers")
+    if layers:
         quantization["quantized_layers"] = {
-            name: how for name, how in layers.items() if not name.startswith(MTP_PREFIX)
+            name: method for name, method in layers.items() if not name.startswith(MTP_PREFIX)
         }
+
+
+def _usual_exclusion_list(method: str | None) -> str:
+    if method is None:  # ModelOpt's hf_quant_config.json
+        return "exclude_modules"
+    if method == "fp8":
+        return "modules_to_not_convert"
+    return "ignore"

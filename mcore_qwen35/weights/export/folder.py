@@ -7,7 +7,6 @@ export resume.
 import contextlib
 import errno
 import glob
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
@@ -30,6 +29,8 @@ IfTaken = Literal["refuse", "replace", "set_aside"]
 
 @dataclass(frozen=True)
 class Provenance:
+    """The run and the checkpoint that an export came from."""
+
     iteration: int
     run: str | None = None  # Exports of f7c981d and earlier record only the iteration.
     checkpoint: str | None = None  # its folder
@@ -51,10 +52,11 @@ def provenance_of(export: Path) -> Provenance | None:
 
 
 def is_of_same_run(export: Path, found: Provenance, wanted: Provenance) -> bool:
-    """An export that names no run is taken for that of the run in whose folder it lies."""
+    """An export whose record names no run belongs to the run whose output folder it is in."""
     if found.run or not wanted.checkpoint:
         return found.run == wanted.run
-    return export.parent.resolve() == Path(wanted.checkpoint).parent.parent.resolve()
+    output_dir = Path(wanted.checkpoint).parent.parent
+    return export.parent.resolve() == output_dir.resolve()
 
 
 def set_aside(export: Path) -> None:
@@ -62,8 +64,12 @@ def set_aside(export: Path) -> None:
     found = provenance_of(export)
     assert found
     stem = f"{export.name}.{checkpoint_name(found.iteration)}"
-    names = (export.with_name(f"{stem}.{number}" if number else stem) for number in itertools.count())
-    kept = export.rename(next(name for name in names if not name.exists()))
+    kept = export.with_name(stem)
+    number = 0
+    while kept.exists():
+        number += 1
+        kept = export.with_name(f"{stem}.{number}")
+    export.rename(kept)
     note(f"warning: {export} held another model than the run's latest, so it is now {kept}.")
 
 
@@ -85,8 +91,9 @@ def _refuse_if_taken(destination: Path, wanted: Provenance) -> None:
 
 
 def check_destination(destination: Path, sources: Iterable[Path | None]) -> None:
-    for source in filter(None, sources):
-        if source.resolve().is_relative_to(destination.resolve()):
+    """Refuses a destination that holds any of `sources`, or any file that no export wrote."""
+    for source in sources:
+        if source and source.resolve().is_relative_to(destination.resolve()):
             raise UserError(f"The export to {destination} would overwrite its source, {source}. Choose another folder.")
     if not destination.exists():
         return
@@ -94,8 +101,9 @@ def check_destination(destination: Path, sources: Iterable[Path | None]) -> None
         raise UserError(f"Can't export to {destination}: it is a file.")
     ours = []
     with contextlib.suppress(OSError, ValueError, KeyError):
-        ours = [RECORD, *json.loads((destination / RECORD).read_text())["files"]]
-    if foreign := sorted(path.name for path in destination.iterdir() if path.name not in ours):
+        ours = [RECORD, *_recorded_files(destination)]
+    foreign = sorted(path.name for path in destination.iterdir() if path.name not in ours)
+    if foreign:
         raise UserError(
             f"Can't export to {destination}: it holds {foreign[0]}, which no export wrote. "
             "Move that, or choose another folder."
@@ -146,7 +154,8 @@ def replacing(
         try:
             yield partial
             files = sorted(path.name for path in partial.iterdir() if path.name not in (JOURNAL, RECORD))
-            (partial / RECORD).write_text(json.dumps(asdict(provenance) | {"files": files}, indent=1))
+            record = asdict(provenance) | {"files": files}
+            (partial / RECORD).write_text(json.dumps(record, indent=1))
             publish(partial, destination, make_way)
         except BaseException as error:
             if not identity or not _is_worth_resuming(error):
@@ -179,9 +188,14 @@ def _is_worth_resuming(error: BaseException) -> bool:
     return not (is_disk_full or isinstance(error, UserError))
 
 
+def _recorded_files(export: Path) -> list[str]:
+    record = json.loads((export / RECORD).read_text())
+    return record["files"]
+
+
 def _is_whole(export: Path) -> bool:
     try:
-        files = json.loads((export / RECORD).read_text())["files"]
+        files = _recorded_files(export)
     except (OSError, ValueError, KeyError):
         return False
     return all((export / name).exists() for name in files)

@@ -56,7 +56,7 @@ Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
 
 def trained_entries(model: Architecture, origin: Origin, has_mtp: bool, tower: Shapes) -> dict[str, Entry]:
-    """Returns the table of all that a model holds, spelt as in its origin."""
+    """Returns the table of every tensor that a model holds, with its origin's tensor names. `tower` may be empty."""
     entries = weight_table(model, naming_of(origin), has_mtp)
     entries |= whole_entries(tower, VISION_PREFIX, exported_name(tower_prefix(origin.others)))
     if origin.head_is_stored:
@@ -75,31 +75,48 @@ class ExportPlan:
         trunk_is_the_origins: bool,
         tower: Shapes | None = None,
     ) -> None:
-        """`tower` is the vision tower's tensors, if the checkpoint holds them."""
-        model = self.model = read_architecture(config, "the checkpoint's config")
-        self.config, self.origin = config, origin
-        self.trained = trained_entries(model, origin, has_mtp, tower or {})
+        """
+        Args:
+            config: The model's config.json.
+            origin: The run's first source.
+            has_mtp: Whether the model holds an MTP head.
+            trunk_is_the_origins: Whether the trunk is unchanged from that source. A quantised one then stays so.
+            tower: The shapes of the vision tower's tensors, if the model holds them.
+        """
+        self.model = read_architecture(config, "the checkpoint's config")
+        self.config = config
+        self.origin = origin
+        self.trained = trained_entries(self.model, origin, has_mtp, tower or {})  # read from the model's own weights
         self.prefix = export_prefix(config, origin, [*hugging_face_shapes(self.trained), *origin.others])
         # A quantisation config names modules, in patterns that can't be renamed with the tensors.
         keeps_names = self.prefix == origin.prefix
         self.keeps_quantisation = origin.quantised and trunk_is_the_origins and has_mtp and keeps_names
-        self.carried: dict[str, Weight] = {}  # the origin's, which the run didn't hold
-        self.untouched: dict[str, StoredTensor] = {}  # the origin's, byte for byte
-        self.linked: list[dict[str, StoredTensor]] = []  # its files that hold only such tensors
-        held = {"mtp": has_mtp, "vision": bool(tower)}
-        wanted = [name for name in origin.others if not held[part_of(name)]]
+
+        self.carried: dict[str, Weight] = {}  # the origin's tensors that the run didn't hold, such as the tower's
+        self.untouched: dict[str, StoredTensor] = {}  # the origin's tensors that are copied byte for byte
+        self.linked: list[dict[str, StoredTensor]] = []  # the origin's files that are hard-linked, or copied whole
+        model_holds = {"mtp": has_mtp, "vision": bool(tower)}
+        wanted = [name for name in origin.others if not model_holds[part_of(name)]]
         if self.keeps_quantisation:
             self.trained = {key: entry for key, entry in self.trained.items() if key.startswith(MTP_PREFIX)}
-            self._pass_trunk_through(_origin_tensors(origin, origin.fingerprints.keys() - {"mtp"}))
+            all_but_the_head = origin.fingerprints.keys() - {"mtp"}
+            self._pass_trunk_through(_origin_tensors(origin, all_but_the_head))
         elif wanted:
-            parts = set(map(part_of, wanted))
-            weights = origin_weights(origin, _origin_tensors(origin, parts), parts, config)
+            parts = {part_of(name) for name in wanted}
+            stored = _origin_tensors(origin, parts)
+            weights = origin_weights(origin, stored, parts, config)
             self.carried = {exported_name(name): weights[name] for name in wanted}
-        shapes = hugging_face_shapes(self.trained) | {name: weight.shape for name, weight in self.carried.items()}
-        self.written = {name: Planned(tensor.dtype, tensor.shape) for name, tensor in self.untouched.items()}
+        self.written = self._plan_written()
+
+    def _plan_written(self) -> dict[str, Planned]:
+        """Returns every tensor that isn't in a linked file."""
+        written = {name: Planned(tensor.dtype, tensor.shape) for name, tensor in self.untouched.items()}
+        shapes = hugging_face_shapes(self.trained)
+        shapes |= {name: weight.shape for name, weight in self.carried.items()}
         for name, shape in shapes.items():
-            dtype = "bfloat16" if self.keeps_quantisation else origin.other_dtypes.get(name, origin.dtype)
-            self.written[name] = Planned(getattr(torch, dtype), shape)
+            dtype = "bfloat16" if self.keeps_quantisation else self.origin.other_dtypes.get(name, self.origin.dtype)
+            written[name] = Planned(getattr(torch, dtype), shape)
+        return written
 
     def final_name(self, name: str) -> str:
         """Returns the name that a planned tensor has in the export's files."""
@@ -108,6 +125,7 @@ class ExportPlan:
         return name
 
     def _pass_trunk_through(self, stored: dict[str, StoredTensor]) -> None:
+        """Links each file that needs no change, and copies the tensors out of the others, leaving the MTP head."""
         by_file: dict[Path, dict[str, StoredTensor]] = {}
         for name, tensor in stored.items():
             by_file.setdefault(tensor.path, {})[name] = tensor
@@ -152,7 +170,8 @@ def write_model(
         note(f"Resuming an interrupted export: {len(tasks) - len(remaining)} of its {len(tasks)} parts are written.")
 
     def run(task: Task) -> None:
-        journal.record(task.name, task.run(targets))
+        written_files = task.run(targets)
+        journal.record(task.name, written_files)
 
     remaining_bytes = sum(task.num_bytes for task in remaining)
     # The workers are forked before the progress bar starts its thread.
@@ -184,10 +203,12 @@ def _parts(plan: ExportPlan, weights: Source, dtype_of: Callable[[str], torch.dt
     yield from trained_blocks(plan.trained.values(), weights, dtype_of)
     for name, weight in (plan.carried | plan.untouched).items():
         for box in Box.whole(weight.shape).blocks():
-            yield CarriedBlock(name, box, weight, plan.origin.folder, box.size * plan.written[name].dtype.itemsize)
+            num_bytes = box.size * plan.written[name].dtype.itemsize
+            yield CarriedBlock(name, box, weight, plan.origin.folder, num_bytes)
     for tensors in plan.linked:
-        name = next(iter(tensors))
-        yield LinkedFile(tensors[name].path, name, sum(tensor.num_bytes for tensor in tensors.values()))
+        first_name = next(iter(tensors))
+        num_bytes = sum(tensor.num_bytes for tensor in tensors.values())
+        yield LinkedFile(tensors[first_name].path, first_name, num_bytes)
 
 
 def _write_side_files(plan: ExportPlan, source: Path | None, targets: dict[str, StoredTensor], folder: Path) -> None:

@@ -36,9 +36,11 @@ _inherited: tuple[Sequence["Task"], Callable[["Task"], None]]  # in a worker: al
 
 
 class Part(Protocol):
+    """The smallest unit of an export's writing."""
+
     @property
     def label(self) -> str:
-        """Tells it from the export's other parts."""
+        """Returns a text that no other part of the export has."""
 
     @property
     def num_bytes(self) -> int: ...
@@ -114,6 +116,8 @@ class LinkedFile:
 
 @dataclass(frozen=True)
 class Task:
+    """Parts that are written, flushed and entered in the journal together."""
+
     parts: tuple[Part, ...]
 
     @property
@@ -146,24 +150,24 @@ def trained_blocks(
 
 def split_into_tasks(parts: Iterable[Part]) -> list[Task]:
     tasks = []
-    held: list[Part] = []
-    held_bytes = 0
+    pending: list[Part] = []
+    pending_bytes = 0
     for part in parts:
-        held.append(part)
-        held_bytes += part.num_bytes
-        if held_bytes >= FLUSH_BYTES:
-            tasks.append(Task(tuple(held)))
-            held = []
-            held_bytes = 0
-    if held:
-        tasks.append(Task(tuple(held)))
+        pending.append(part)
+        pending_bytes += part.num_bytes
+        if pending_bytes >= FLUSH_BYTES:
+            tasks.append(Task(tuple(pending)))
+            pending = []
+            pending_bytes = 0
+    if pending:
+        tasks.append(Task(tuple(pending)))
     return tasks
 
 
 def write_entries(
     entries: Iterable[Entry], source: Source, dtype_of: Callable[[str], torch.dtype], targets: Targets
 ) -> None:
-    """Writes them in this process."""
+    """Copies the entries' tensors from `source` to their targets, in this process."""
     for task in split_into_tasks(trained_blocks(entries, source, dtype_of)):
         task.run(targets)
 
@@ -181,7 +185,7 @@ def running(tasks: Sequence[Task], run: Callable[[Task], None], workers: int) ->
         yield _run_here(tasks, run)
         return
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (tasks, run, os.getpid()))
+    pool = ProcessPoolExecutor(workers, context, initializer=_start_worker, initargs=(tasks, run, os.getpid()))
     try:
         # A collection in a worker would copy every page, and could free a trainer's CUDA tensors, which a fork can't.
         gc.freeze()

@@ -1,4 +1,4 @@
-"""Gives frozen tensors back the precision that they lost when a bf16 run loaded them from a wider source."""
+"""Gives frozen tensors back the precision that they lost when a bf16 run loaded them from an fp32 or fp16 source."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -41,10 +41,13 @@ class Unrounded:
         self._held = held
         self._held_dtype_of = dtype_of
         self._folder = origin.folder
-        self._keys: set[str] = set()
-        rounded = {key for key, entry in frozen.items() if dtype_of(key) == torch.bfloat16 and _is_wider(origin, entry)}
+        self._keys: set[str] = set()  # those that are read from the source
+        rounded = set()
+        for key, entry in frozen.items():
+            if dtype_of(key) == torch.bfloat16 and not _is_bf16_in(origin, entry):
+                rounded.add(key)
         self._required = rounded.intersection(required)
-        if not (rounded and origin.folder):
+        if not rounded or not origin.folder:
             return
         try:
             self._source = OriginTensors(origin, config, head="mtp" in origin.fingerprints)
@@ -52,7 +55,7 @@ class Unrounded:
             if self._required:
                 raise self._lost(min(self._required)) from None
             return
-        self._keys = set(filter(self._source.has, rounded))
+        self._keys = {key for key in rounded if self._source.has(key)}
 
     @classmethod
     def of(
@@ -63,9 +66,11 @@ class Unrounded:
         trainable = checkpoint.trainable
         has_trained = manifest.iteration > 0
         frozen = {entry.key: entry for entry in entries if not has_trained or trainable.mode_of(entry.key) != "full"}
-        required = [key for key in frozen if _is_the_sources(checkpoint, key)]
+        required = [key for key in frozen if _is_unchanged_from_source(checkpoint, key)]
         config = checkpoint.model_config()
-        return cls(tensors, tensors.dtype_of, tensors.origin, config, {} if accept_rounding else frozen, required)
+        if accept_rounding:
+            frozen = {}
+        return cls(tensors, tensors.dtype_of, tensors.origin, config, frozen, required)
 
     def dtype_of(self, key: str) -> torch.dtype:
         return torch.float32 if key in self._keys else self._held_dtype_of(key)
@@ -90,14 +95,15 @@ class Unrounded:
         )
 
 
-def _is_wider(origin: Origin, entry: Entry) -> bool:
+def _is_bf16_in(origin: Origin, entry: Entry) -> bool:
     names = hugging_face_shapes({entry.key: entry})
-    return any(origin.other_dtypes.get(name, origin.dtype) != "bfloat16" for name in names)
+    return all(origin.other_dtypes.get(name, origin.dtype) == "bfloat16" for name in names)
 
 
-def _is_the_sources(checkpoint: Checkpoint, frozen_key: str) -> bool:
+def _is_unchanged_from_source(checkpoint: Checkpoint, frozen_key: str) -> bool:
+    """Returns True only where the manifest proves it."""
     manifest = checkpoint.manifest
-    if manifest.origin.adapter:  # Merging it again may round otherwise.
+    if manifest.origin.adapter:  # Merging it again may round differently.
         return False
     if frozen_key.startswith(TRUNK_PREFIXES) and manifest.trunk_is_the_origins:
         return True

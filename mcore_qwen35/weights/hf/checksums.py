@@ -23,20 +23,24 @@ def block_crcs(raw: Tensor) -> str:
 def tensor_crcs(tensor: StoredTensor) -> str:
     crcs = []
     for start in range(0, tensor.num_bytes, BLOCK_BYTES):
-        crcs.append(block_crcs(tensor.read_bytes(start, min(BLOCK_BYTES, tensor.num_bytes - start))))
+        count = min(BLOCK_BYTES, tensor.num_bytes - start)
+        crcs.append(block_crcs(tensor.read_bytes(start, count)))
     return "".join(crcs)
 
 
 def share_of_checksums(tensors: Mapping[str, StoredTensor], rank: int = 0, ranks: int = 1) -> Checksums:
-    """Between them the ranks read the tensors once, the largest first."""
-    names = sorted(tensors, key=lambda name: (-tensors[name].num_bytes, name))[rank::ranks]
+    """Returns the checksums of this rank's share of the tensors. Between them, the ranks read each tensor once."""
+    largest_first = sorted(tensors, key=lambda name: (-tensors[name].num_bytes, name))
+    names = largest_first[rank::ranks]
     checksums = {}
     with ThreadPoolExecutor(_READERS) as readers:
-        for name, crcs in zip(names, readers.map(tensor_crcs, (tensors[name] for name in names)), strict=True):
+        results = readers.map(tensor_crcs, [tensors[name] for name in names])
+        for name, crcs in zip(names, results, strict=True):
             checksums[name] = crcs
             note_progress()  # A listener hears only of its own thread's progress.
     return checksums
 
 
 def combined(checksums: Checksums) -> str:
+    """Returns one digest of many tensors' checksums."""
     return hashlib.sha256(repr(sorted(checksums.items())).encode()).hexdigest()

@@ -24,15 +24,14 @@ HEAD = "lm_head.weight"
 NO_HEAD_ADVICE = YAML_WORDS["without_a_head"]
 
 
-def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping[str, tuple[int, ...]]) -> None:
-    """Requires just these names, in these shapes."""
-    for problem, names in (
-        ("lacks", [name for name in expected if name not in found]),
-        ("has more than its config describes:", [name for name in found if name not in expected]),
-    ):
-        if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise UserError(f"{folder} {problem} the tensor {', '.join(names[:3])}{more}.")
+def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Shapes) -> None:
+    """Raises unless `found` has exactly the expected names, in the expected shapes."""
+    missing = [name for name in expected if name not in found]
+    if missing:
+        raise UserError(f"{folder} lacks the tensor {_first_few(missing)}.")
+    unexpected = [name for name in found if name not in expected]
+    if unexpected:
+        raise UserError(f"{folder} has more than its config describes: the tensor {_first_few(unexpected)}.")
     for name, shape in expected.items():
         if found[name].shape != shape:
             raise UserError(
@@ -40,15 +39,20 @@ def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Mapping
             )
 
 
+def _first_few(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more
+
+
 def finite(values: Tensor, name: str, holder: object) -> Tensor:
-    """Returns the values of the tensor `name`, unless one is a NaN or infinite. It makes no copy of them."""
+    """Returns `values`, uncopied, or raises if one is NaN or infinite. `name` and `holder` are for the message."""
     if values.dtype in PLAIN_DTYPES and not all(extreme.isfinite() for extreme in values.aminmax()):
         raise UserError(f"The tensor {name} in {holder} holds a NaN or an infinity. Take a sound copy of the weights.")
     return values
 
 
 class HuggingFaceWeights:
-    """Opening it checks every name and shape against the architecture, from the files' headers."""
+    """Reads a Hugging Face folder by Megatron's keys."""
 
     def __init__(
         self,
@@ -59,20 +63,32 @@ class HuggingFaceWeights:
         adapter: Path | None = None,
         stored: dict[str, StoredTensor] | None = None,
     ) -> None:
-        self.folder, self._holder = folder, f"{folder}, with the adapter in {adapter}," if adapter else folder
+        """Checks every name and shape against the architecture, from the files' headers.
+
+        Args:
+            folder: Where the safetensors files are.
+            config: The model's config.json.
+            model: Its architecture.
+            mtp: Whether the MTP head will be read.
+            adapter: The folder of a PEFT adapter to merge in.
+            stored: The folder's tensors, if the caller has listed them already.
+        """
+        self.folder = folder
+        self._holder = f"{folder}, with the adapter in {adapter}," if adapter else folder  # for messages
         self.stored = stored or list_tensors(folder)
         self.weights = open_weights(self.stored, config.get("quantization_config") or {})
         self.adapter = Adapter(adapter, self.weights) if adapter else None
         self.unadapted = self.adapter.base if self.adapter else self.weights
-        self.weights = self.adapter.merged() if self.adapter else self.weights
+        if self.adapter:
+            self.weights = self.adapter.merged()
         self.naming = Naming.of_tensors(self.weights)
         self.table = weight_table(model, self.naming, mtp)
         self._check(model, mtp)
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         for block in box.blocks():
-            for part, name, theirs in self.table[key].links(block):
-                out[part.inside(box)] = finite(self.weights[name].read(theirs), name, self._holder)
+            for part, name, hf_box in self.table[key].links(block):
+                out[part.inside(box)] = finite(self.weights[name].read(hf_box), name, self._holder)
 
     def _check(self, model: Architecture, mtp: bool) -> None:
         if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):
@@ -83,42 +99,51 @@ class HuggingFaceWeights:
                 f"model ties the two. {MERGE_ADVICE}"
             )
         expected = hugging_face_shapes(self.table)
-        if model.tie_word_embeddings and HEAD in self.weights:
+        stores_tied_head = model.tie_word_embeddings and HEAD in self.weights
+        if stores_tied_head:
             expected[HEAD] = (model.vocab_size, model.hidden_size)
-        unused = VISION_PREFIXES + (() if mtp else (MTP_PREFIX,))
+        unused = VISION_PREFIXES if mtp else (*VISION_PREFIXES, MTP_PREFIX)
         used = {name: weight for name, weight in self.weights.items() if not name.startswith(unused)}
         require_tensors(self.folder, used, expected)
-        if model.tie_word_embeddings and HEAD in self.weights:
+        if stores_tied_head:
             self._check_tied(Box.whole(expected[HEAD]))
 
     def _check_tied(self, whole: Box) -> None:
-        head, embedding = self.weights[HEAD], self.weights[f"{self.naming.prefix}embed_tokens.weight"]
-        pairs = ((finite(head.read(block), HEAD, self.folder), embedding.read(block)) for block in whole.blocks())
-        if not all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs):
-            raise UserError(
-                f"The config in {self.folder} ties the embeddings, but its {HEAD} differs from them. "
-                "Set tie_word_embeddings to false there, or remove that tensor."
-            )
+        head = self.weights[HEAD]
+        embedding = self.weights[f"{self.naming.prefix}embed_tokens.weight"]
+        for block in whole.blocks():
+            head_rows = finite(head.read(block), HEAD, self.folder)
+            embedding_rows = embedding.read(block)
+            if not torch.equal(head_rows.float(), embedding_rows.float()):
+                raise UserError(
+                    f"The config in {self.folder} ties the embeddings, but its {HEAD} differs from them. "
+                    "Set tie_word_embeddings to false there, or remove that tensor."
+                )
 
 
 @dataclass(frozen=True)
 class Renamed:
+    """A source for tensors that need only another prefix, as the vision tower's and a standalone drafter's do."""
+
     weights: Mapping[str, Weight]  # by checkpoint key
     folder: Path
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        _, _, name = key.partition(".")
         for block in box.blocks():
-            out[block.inside(box)] = finite(self.weights[key].read(block), key.partition(".")[2], self.folder)
+            out[block.inside(box)] = finite(self.weights[key].read(block), name, self.folder)
 
 
 def tower_prefix(names: Collection[str]) -> str:
     """Returns the prefix of the tower's tensors among Hugging Face's `names`."""
-    used = (prefix for prefix in VISION_PREFIXES if any(name.startswith(prefix) for name in names))
-    return next(used, VISION_PREFIXES[0])
+    for prefix in VISION_PREFIXES:
+        if any(name.startswith(prefix) for name in names):
+            return prefix
+    return VISION_PREFIXES[0]
 
 
 def exported_name(name: str) -> str:
-    """transformers would not find a misplaced tower, and would serve a random one."""
+    """Gives a misplaced tower's tensor its usual name. transformers would miss it, and serve a random tower."""
     return name.replace(_MISPLACED_TOWER, VISION_PREFIXES[0])
 
 

@@ -1,10 +1,12 @@
-"""Records how a model's first weights were spelt, so that an export can follow it."""
+"""Records a model's origin (its first source's tensor names, dtypes and fingerprints), and finds that source again."""
 
 import hashlib
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.architecture.language_model import Architecture
@@ -31,19 +33,22 @@ def _naming_fields(naming: Naming) -> dict[str, Any]:
 
 
 def random_origin(config: dict[str, Any], model: Architecture, dtype: str, vision: bool = False) -> Origin:
+    """Describes random weights. They are exported with the tensor names and dtypes of a release."""
     naming = Naming.of_config(config, model.num_layers, vision)
     names = hugging_face_shapes(weight_table(model, naming, mtp=False))
-    wide = {name: "float32" for name in names if name.endswith(_FP32_IN_RELEASES) and not naming.interleaved_gdn}
-    return Origin(**_naming_fields(naming), dtype=dtype, other_dtypes=wide)
+    in_fp32 = {name: "float32" for name in names if name.endswith(_FP32_IN_RELEASES) and not naming.interleaved_gdn}
+    return Origin(**_naming_fields(naming), dtype=dtype, other_dtypes=in_fp32)
 
 
 def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin:
-    """A quantised tensor counts as bf16, which is what it is exported as."""
+    """Describes a Hugging Face folder. A quantised tensor counts as bf16, which is what it is exported as."""
     plain = {name: weight for name, weight in source.unadapted.items() if isinstance(weight, StoredTensor)}
-    dtypes = {
-        name: str(plain[name].dtype).removeprefix("torch.") if name in plain else "bfloat16" for name in source.weights
-    }
-    usual = Counter(dtypes.values()).most_common(1)[0][0]
+    dtypes = {}
+    for name in source.weights:
+        dtype = plain[name].dtype if name in plain else torch.bfloat16
+        dtypes[name] = str(dtype).removeprefix("torch.")
+    usual, _ = Counter(dtypes.values()).most_common(1)[0]
+    adapter = source.adapter.folder if source.adapter else None
     return Origin(
         folder=source.folder.resolve(),
         fingerprints=fingerprints(source.stored),
@@ -53,17 +58,31 @@ def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin
         others=[name for name in source.weights if name.startswith((*VISION_PREFIXES, MTP_PREFIX))],
         head_is_stored=model.tie_word_embeddings and HEAD in source.weights,
         quantised=len(plain) < len(source.weights),
-        adapter=source.adapter.folder.resolve() if source.adapter else None,
-        adapter_fingerprints=adapter_fingerprints(source.adapter.folder if source.adapter else None),
+        adapter=adapter.resolve() if adapter else None,
+        adapter_fingerprints=adapter_fingerprints(adapter),
     )
 
 
 def part_of(name: str) -> str:
-    return "mtp" if name.startswith(MTP_PREFIX) else "vision" if name.startswith(VISION_PREFIXES) else "trunk"
+    """Returns the part of the model that a Hugging Face tensor belongs to."""
+    if name.startswith(MTP_PREFIX):
+        return "mtp"
+    if name.startswith(VISION_PREFIXES):
+        return "vision"
+    return "trunk"
 
 
 def origin_tensors(origin: Origin, parts: set[str], taker: str, remedy: str) -> dict[str, StoredTensor]:
-    """Any model that has the same `parts` will do, as the release does for a fine-tune's vision tower."""
+    """Lists the origin's tensors again, and checks that some of its parts are unchanged.
+
+    Any model that has those parts will do, as a release does for its fine-tune's vision tower.
+
+    Args:
+        origin: The run's first source.
+        parts: Those to check, as `part_of` names them.
+        taker: What needs the tensors, as the subject of an error's message.
+        remedy: The sentence that ends that message.
+    """
     assert origin.folder
     advice = f"{taker} takes the {' and '.join(sorted(parts))} tensors from the run's first source, {origin.folder}"
     if not any(origin.folder.glob("*.safetensors")):
@@ -71,7 +90,8 @@ def origin_tensors(origin: Origin, parts: set[str], taker: str, remedy: str) -> 
     stored = list_tensors(origin.folder)
     for part in sorted(parts):
         tensors = tensors_of_part(stored, part)
-        if fingerprints(tensors).get(part) != origin.fingerprints.get(part) or not _has_bytes(origin, part, tensors):
+        has_fingerprint = fingerprints(tensors).get(part) == origin.fingerprints.get(part)
+        if not has_fingerprint or not _checksum_matches(origin, part, tensors):
             raise UserError(f"{advice}, which now holds others. {remedy}")
     return stored
 
@@ -80,9 +100,11 @@ def tensors_of_part(stored: dict[str, StoredTensor], part: str) -> dict[str, Sto
     return {name: tensor for name, tensor in stored.items() if part_of(name) == part}
 
 
-def _has_bytes(origin: Origin, part: str, tensors: dict[str, StoredTensor]) -> bool:
+def _checksum_matches(origin: Origin, part: str, tensors: dict[str, StoredTensor]) -> bool:
     """A run that f7c981d or an earlier release began has no checksums."""
-    return part not in origin.checksums or combined(share_of_checksums(tensors)) == origin.checksums[part]
+    if part not in origin.checksums:
+        return True
+    return combined(share_of_checksums(tensors)) == origin.checksums[part]
 
 
 def origin_weights(
@@ -90,16 +112,20 @@ def origin_weights(
 ) -> dict[str, Weight]:
     """Returns the weights in what `origin_tensors` gave. Those of `parts` have the origin's adapter in them."""
     weights = open_weights(stored, config.get("quantization_config") or {})
-    if not (origin.adapter and (adapted := sorted(parts & origin.adapter_fingerprints.keys()))):
+    adapted = sorted(parts & origin.adapter_fingerprints.keys())
+    if not origin.adapter or not adapted:
         return weights
     is_there = origin.adapter.is_dir() and adapter_fingerprints(origin.adapter) == origin.adapter_fingerprints
-    if not (is_there and _has_bytes(origin, ADAPTER_PART, adapter_tensors(origin.adapter))):
+    if not is_there or not _checksum_matches(origin, ADAPTER_PART, adapter_tensors(origin.adapter)):
         raise UserError(f"The {adapted[0]} tensors need the adapter that was in {origin.adapter}. Put it back.")
     return Adapter(origin.adapter, weights).merged()
 
 
 def adapter_fingerprints(folder: Path | None) -> dict[str, str]:
-    return fingerprints({plain_name(name): held for name, held in adapter_tensors(folder).items()}) if folder else {}
+    """Returns the fingerprints of the PEFT adapter in `folder`, if there is one."""
+    if not folder:
+        return {}
+    return fingerprints({plain_name(name): tensor for name, tensor in adapter_tensors(folder).items()})
 
 
 def fingerprints(stored: dict[str, StoredTensor]) -> dict[str, str]:
@@ -112,5 +138,6 @@ def fingerprints(stored: dict[str, StoredTensor]) -> dict[str, str]:
         digest = digests[part_of(name)]
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         if not _LATER_EXPERT.search(name):
-            digest.update(tensor.read_bytes(0, min(_SAMPLED_BYTES, tensor.num_bytes)).numpy().tobytes())
+            sample = tensor.read_bytes(0, min(_SAMPLED_BYTES, tensor.num_bytes))
+            digest.update(sample.numpy().tobytes())
     return {part: digest.hexdigest() for part, digest in digests.items()}

@@ -1,8 +1,10 @@
 """Weights as a release stores them, plain or quantised, read a box at a time.
 
-Each tensor's own dtype and companions decide: releases mix formats, and their exclusion lists are incomplete.
+A tensor's format is told from its own dtype and the scales beside it, since releases mix formats and their
+exclusion lists are incomplete.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,13 +19,16 @@ from mcore_qwen35.weights.hf.tensor_files import StoredTensor
 PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _METHODS = ("fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors")
 _FP4_BLOCK = 16
-_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP4_VALUES = (*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES))  # by four-bit code
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale")
 # They quantise activations and caches in serving, and say nothing of the weights.
 _SERVING_SCALES = ("input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale", "q_scale")
 
 
 class Weight(Protocol):
+    """A Hugging Face tensor that can be read in boxes. Reading dequantises it."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -31,20 +36,22 @@ class Weight(Protocol):
 
 
 def _scales_for(scales: StoredTensor, block: tuple[int, int], box: Box) -> Tensor:
-    """Returns each element's scale in a box of a matrix, from one scale a block."""
-    rows, columns = (
-        torch.arange(at, at + length) // size for at, length, size in zip(box.offset, box.shape, block, strict=True)
-    )
-    first = (int(rows[0]), int(columns[0]))
-    needed = scales.read(Box(first, (int(rows[-1]) - first[0] + 1, int(columns[-1]) - first[1] + 1))).float()
-    return needed[:, columns - first[1]][rows - first[0]]
+    """Returns each element's scale in a box of a matrix, which has one scale for each block."""
+    block_of_row = torch.arange(box.offset[0], box.end[0]) // block[0]
+    block_of_column = torch.arange(box.offset[1], box.end[1]) // block[1]
+    top = int(block_of_row[0])
+    left = int(block_of_column[0])
+    height = int(block_of_row[-1]) - top + 1
+    width = int(block_of_column[-1]) - left + 1
+    needed = scales.read(Box((top, left), (height, width))).float()
+    return needed[:, block_of_column - left][block_of_row - top]
 
 
 @dataclass(frozen=True)
 class _Fp8:
     values: StoredTensor
     scales: StoredTensor
-    block: tuple[int, int]
+    block: tuple[int, int]  # the rows and columns that share a scale
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,8 +64,8 @@ class _Fp8:
 @dataclass(frozen=True)
 class _Nvfp4:
     pairs: StoredTensor  # two values a byte, the low nibble first
-    scales: StoredTensor
-    overall: StoredTensor
+    scales: StoredTensor  # one for each block of a row
+    overall: StoredTensor  # one more scale, for the whole tensor
     divide: bool  # compressed-tensors stores the reciprocal of the overall scale
 
     @property
@@ -66,11 +73,15 @@ class _Nvfp4:
         return self.pairs.shape[0], 2 * self.pairs.shape[1]
 
     def read(self, box: Box) -> Tensor:
-        start, stop = box.offset[1], box.offset[1] + box.shape[1]
-        pairs = self.pairs.read(box.along(1, start // 2, (stop + 1) // 2 - start // 2)).int()
-        codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)[:, start % 2 :][:, : box.shape[1]]
-        values = torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)])[codes]
-        scales, overall = _scales_for(self.scales, (1, _FP4_BLOCK), box), self.overall.read().float().reshape(())
+        first_byte = box.offset[1] // 2
+        end_byte = (box.end[1] + 1) // 2
+        pairs = self.pairs.read(box.along(1, first_byte, end_byte - first_byte)).int()
+        codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
+        skipped = box.offset[1] % 2  # The box may begin in the middle of a byte.
+        codes = codes[:, skipped : skipped + box.shape[1]]
+        values = torch.tensor(_FP4_VALUES)[codes]
+        scales = _scales_for(self.scales, (1, _FP4_BLOCK), box)
+        overall = self.overall.read().float().reshape(())
         return values.mul_(scales / overall if self.divide else scales * overall)
 
 
@@ -84,7 +95,12 @@ def logical_name(name: str) -> str:
 
 
 def open_weights(stored: Mapping[str, StoredTensor], quantization: Mapping[str, Any]) -> dict[str, Weight]:
-    """Returns every tensor but the scales, by the name that it has in a plain checkpoint."""
+    """Returns every tensor but the scales, by the name that it has in a plain checkpoint.
+
+    Args:
+        stored: A folder's tensors, from `list_tensors`.
+        quantization: The `quantization_config` of its config.json, or an empty mapping.
+    """
     method = quantization.get("quant_method", "fp8")
     if method not in _METHODS:
         raise UserError(
@@ -98,9 +114,14 @@ def open_weights(stored: Mapping[str, StoredTensor], quantization: Mapping[str, 
     }
 
 
-def _block_structure(quantization: Mapping[str, Any]) -> Any:
-    weights = (group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values())
-    return next((found["block_structure"] for found in weights if found.get("block_structure")), None)
+def _block_structure(quantization: Mapping[str, Any]) -> list[int] | None:
+    """Returns the FP8 block's size from a config of compressed-tensors."""
+    groups = quantization.get("config_groups") or {}
+    for group in groups.values():
+        weights = group.get("weights") or {}
+        if weights.get("block_structure"):
+            return weights["block_structure"]
+    return None
 
 
 def _open(name: str, tensor: StoredTensor, stored: Mapping[str, StoredTensor], block: tuple[int, ...]) -> Weight:
@@ -108,26 +129,42 @@ def _open(name: str, tensor: StoredTensor, stored: Mapping[str, StoredTensor], b
     scales = {kind: stored[module + kind] for kind in _WEIGHT_SCALES if module + kind in stored}
     if tensor.dtype in PLAIN_DTYPES and not scales:
         return tensor
-    if len(tensor.shape) == 2 and len(scales) == 1 and tensor.dtype == torch.float8_e4m3fn:
-        rows, columns = tensor.shape
-        scale = scales.get("weight_scale_inv") or scales.get("weight_scale")
-        # One scale a block, a row or the tensor.
-        for size in ((block[0], block[-1]), (1, columns), (rows, columns)):
-            grid = (-(-rows // size[0]), -(-columns // size[1]))
-            if scale and scale.dtype in PLAIN_DTYPES and (*scale.shape, 1, 1)[:2] == grid and len(scale.shape) <= 2:
-                return _Fp8(tensor, StoredTensor(scale.path, scale.start, scale.dtype, grid), size)
-    if len(tensor.shape) == 2 and len(scales) == 2 and tensor.dtype == torch.uint8:
-        scale, overall = scales.get("weight_scale"), scales.get("weight_scale_2") or scales.get("weight_global_scale")
-        blocks = (tensor.shape[0], 2 * tensor.shape[1] / _FP4_BLOCK)
-        if (
-            scale
-            and overall
-            and (scale.dtype, scale.shape) == (torch.float8_e4m3fn, blocks)
-            and overall.shape in ((), (1,))
-        ):
-            return _Nvfp4(tensor, scale, overall, divide="weight_global_scale" in scales)
+    quantised = _as_fp8(tensor, scales, block) or _as_nvfp4(tensor, scales)
+    if quantised:
+        return quantised
     found = ", ".join(f"{kind} {list(scale.shape)}" for kind, scale in scales.items()) or "no scale"
     raise UserError(
         f"The tensor {name} is {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} with {found}, "
         "which is no known quantisation. FP8 (e4m3 with a scale) and NVFP4 are supported."
     )
+
+
+def _as_fp8(tensor: StoredTensor, scales: Mapping[str, StoredTensor], block: tuple[int, ...]) -> _Fp8 | None:
+    if tensor.dtype != torch.float8_e4m3fn or len(tensor.shape) != 2 or len(scales) != 1:
+        return None
+    scale = scales.get("weight_scale_inv") or scales.get("weight_scale")
+    if not scale or scale.dtype not in PLAIN_DTYPES or len(scale.shape) > 2:
+        return None
+    grid = (*scale.shape, 1, 1)[:2]  # A scalar or a vector, as a matrix.
+    rows, columns = tensor.shape
+    per_block = (block[0], block[-1])
+    per_row = (1, columns)
+    per_tensor = (rows, columns)
+    for size in (per_block, per_row, per_tensor):
+        if grid == (math.ceil(rows / size[0]), math.ceil(columns / size[1])):
+            return _Fp8(tensor, StoredTensor(scale.path, scale.start, scale.dtype, grid), size)
+    return None
+
+
+def _as_nvfp4(tensor: StoredTensor, scales: Mapping[str, StoredTensor]) -> _Nvfp4 | None:
+    if tensor.dtype != torch.uint8 or len(tensor.shape) != 2 or len(scales) != 2:
+        return None
+    scale = scales.get("weight_scale")
+    overall = scales.get("weight_scale_2") or scales.get("weight_global_scale")
+    if not scale or not overall:
+        return None
+    rows, bytes_per_row = tensor.shape
+    grid = (rows, 2 * bytes_per_row / _FP4_BLOCK)  # No shape equals it if a row ends inside a block.
+    if scale.dtype != torch.float8_e4m3fn or scale.shape != grid or overall.shape not in ((), (1,)):
+        return None
+    return _Nvfp4(tensor, scale, overall, divide="weight_global_scale" in scales)

@@ -1,6 +1,7 @@
 """The one table between Megatron's checkpoint keys and Hugging Face's tensors, read in both directions.
 
-Every difference between the two is an order of rows, so the table is runs of rows and nothing is ever computed.
+The two differ only in how rows are grouped and ordered. So each entry lists ranges of rows ("runs"), and converting
+only ever copies values.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -14,6 +15,8 @@ from mcore_qwen35.weights.hf.boxes import Box
 MTP_PREFIX = "mtp."  # in both namings
 FLAT_PREFIX = "model."  # of the language model's tensors
 WRAPPED_PREFIX = "model.language_model."  # the same, under a config that has `text_config`
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class RowRange(NamedTuple):
@@ -31,56 +34,71 @@ class Entry:
     key: str
     runs: tuple[RowRange, ...]
     row_shape: tuple[int, ...]
-    experts: int = 0
+    experts: int = 0  # how many are stacked on a first axis; 0 if there is no such axis
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.experts,) * bool(self.experts) + (sum(run.length for run in self.runs), *self.row_shape)
+        rows = sum(run.length for run in self.runs)
+        if self.experts:
+            return (self.experts, rows, *self.row_shape)
+        return (rows, *self.row_shape)
 
     def links(self, box: Box) -> Iterator[tuple[Box, str, Box]]:
         """Yields each part of `box`, with the Hugging Face tensor and the box of it that hold the same elements."""
-        axis = int(bool(self.experts))
-        slabs = [box.along(0, box.offset[0] + index, 1) for index in range(box.shape[0])] if axis else [box]
+        row_axis = 1 if self.experts else 0
+        slabs = box.slabs() if self.experts else [box]
         for slab in slabs:
-            first_row = 0
-            for name, start, length in self.runs:
-                if part := slab.intersection(slab.along(axis, first_row, length)):
-                    theirs = part.along(axis, part.offset[axis] - first_row + start, part.shape[axis])
-                    if "{}" in name:
-                        name, theirs = name.format(part.offset[0]), Box(theirs.offset[1:], theirs.shape[1:])
-                    yield part, name, theirs
-                first_row += length
+            first_row = 0  # of the run, in the Megatron tensor
+            for run in self.runs:
+                part = slab.intersection(slab.along(row_axis, first_row, run.length))
+                if part:
+                    hf_row = run.start + part.offset[row_axis] - first_row
+                    hf_box = part.along(row_axis, hf_row, part.shape[row_axis])
+                    if "{}" in run.name:  # The expert's own tensor has no axis for experts.
+                        expert = part.offset[0]
+                        yield part, run.name.format(expert), Box(hf_box.offset[1:], hf_box.shape[1:])
+                    else:
+                        yield part, run.name, hf_box
+                first_row += run.length
 
 
 @dataclass(frozen=True)
 class Naming:
-    """How one Hugging Face checkpoint spells the model."""
+    """The choices of tensor names and layout in which Hugging Face checkpoints differ."""
 
-    prefix: str
-    fused_experts: frozenset[str]  # the layers whose experts share two tensors
+    prefix: str  # of the language model's tensors
+    fused_experts: frozenset[str]  # prefixes of the layers whose experts are stacked in gate_up_proj and down_proj
     interleaved_gdn: bool  # Qwen3-Next's in_proj_qkvz and in_proj_ba
 
     @classmethod
     def of_tensors(cls, names: Collection[str]) -> "Naming":
         """Releases of one model type differ in these, so the tensors' names decide."""
-        wrapped = any(name.startswith(WRAPPED_PREFIX) for name in names)
-        fused = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+        is_wrapped = any(name.startswith(WRAPPED_PREFIX) for name in names)
+        stacked = [name for name in names if name.endswith(("mlp.experts.gate_up_proj", "mlp.experts.down_proj"))]
         return cls(
-            WRAPPED_PREFIX if wrapped else FLAT_PREFIX,
-            frozenset(name.partition("mlp.experts.")[0] for name in names if name.endswith(fused)),
-            any(".in_proj_qkvz." in name for name in names),
+            prefix=WRAPPED_PREFIX if is_wrapped else FLAT_PREFIX,
+            fused_experts=frozenset(name.partition("mlp.experts.")[0] for name in stacked),
+            interleaved_gdn=any(".in_proj_qkvz." in name for name in names),
         )
 
     @classmethod
     def of_config(cls, config: dict[str, Any], num_layers: int, vision: bool = False) -> "Naming":
-        """Returns the naming, with the experts as the first releases of the config's type have them."""
+        """Returns the naming of the first releases of the config's model type, for a model that has no weights."""
         if config["model_type"] == "qwen3_next":
-            return cls(FLAT_PREFIX, frozenset(), True)
+            return cls(FLAT_PREFIX, fused_experts=frozenset(), interleaved_gdn=True)
         prefix = WRAPPED_PREFIX if vision else FLAT_PREFIX
-        return cls(prefix, frozenset(f"{prefix}layers.{index}." for index in range(num_layers)), False)
+        layers = frozenset(f"{prefix}layers.{index}." for index in range(num_layers))
+        return cls(prefix, fused_experts=layers, interleaved_gdn=False)
 
 
 def weight_table(model: Architecture, naming: Naming, mtp: bool) -> dict[str, Entry]:
+    """Returns an entry for each of the language model's tensors, by Megatron's key, in the model's order.
+
+    Args:
+        model: The architecture.
+        naming: The Hugging Face side's names.
+        mtp: Whether to include the MTP head.
+    """
     hidden = model.hidden_size
     entries = [_same(EMBEDDING, f"{naming.prefix}embed_tokens.weight", model.vocab_size, hidden)]
     for index, kind in enumerate(model.layer_types):
@@ -102,51 +120,55 @@ def weight_table(model: Architecture, naming: Naming, mtp: bool) -> dict[str, En
 def hugging_face_shapes(table: dict[str, Entry]) -> dict[str, tuple[int, ...]]:
     """Returns every Hugging Face tensor that the table covers, in the model's order."""
     rows: dict[str, int] = {}
-    users: dict[str, Entry] = {}
+    entry_of: dict[str, Entry] = {}  # any entry that reads the tensor
     for entry in table.values():
         for name, _, length in entry.runs:
-            rows[name], users[name] = rows.get(name, 0) + length, entry
+            rows[name] = rows.get(name, 0) + length
+            entry_of[name] = entry
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, entry in users.items():
+    for name, entry in entry_of.items():
         shape = (rows[name], *entry.row_shape)
         if "{}" in name:
             shapes |= {name.format(expert): shape for expert in range(entry.experts)}
+        elif entry.experts:
+            shapes[name] = (entry.experts, *shape)
         else:
-            shapes[name] = (entry.experts, *shape) if entry.experts else shape
+            shapes[name] = shape
     return shapes
 
 
 def _same(key: str, name: str, rows: int, *row_shape: int) -> Entry:
+    """Returns the entry of a tensor that is only renamed."""
     return Entry(key, (RowRange(name, 0, rows),), row_shape)
 
 
 def _under(key_prefix: str, name_prefix: str, entries: list[Entry]) -> list[Entry]:
-    return [
-        replace(
-            entry,
-            key=key_prefix + entry.key,
-            runs=tuple(run._replace(name=name_prefix + run.name) for run in entry.runs),
-        )
-        for entry in entries
-    ]
+    """Puts one prefix before the entries' Megatron keys, and another before their Hugging Face names."""
+    prefixed = []
+    for entry in entries:
+        runs = tuple(run._replace(name=name_prefix + run.name) for run in entry.runs)
+        prefixed.append(replace(entry, key=key_prefix + entry.key, runs=runs))
+    return prefixed
 
 
 def _layer(key_prefix: str, name_prefix: str, kind: LayerType, model: Architecture, naming: Naming) -> list[Entry]:
+    """Megatron keeps a norm's weight in the linear layer that follows it, except before a mixture of experts."""
     if kind == "full_attention":
-        first, mixer = "linear_qkv", _under("self_attention.", "self_attn.", _attention(model))
+        input_norm = "self_attention.linear_qkv.layer_norm_weight"
+        mixer = _under("self_attention.", "self_attn.", _attention(model))
     else:
-        first, mixer = (
-            "in_proj",
-            _under("self_attention.", "linear_attn.", _gated_delta_net(model, naming.interleaved_gdn)),
-        )
+        input_norm = "self_attention.in_proj.layer_norm_weight"
+        mixer = _under("self_attention.", "linear_attn.", _gated_delta_net(model, naming.interleaved_gdn))
     if model.experts:
-        norm, mlp = "pre_mlp_layernorm.weight", _mixture_of_experts(model, name_prefix in naming.fused_experts)
+        mlp_norm = "pre_mlp_layernorm.weight"
+        mlp = _mixture_of_experts(model, fused=name_prefix in naming.fused_experts)
     else:
-        norm, mlp = "mlp.linear_fc1.layer_norm_weight", _swiglu(model.hidden_size, model.intermediate_size or 0)
+        mlp_norm = "mlp.linear_fc1.layer_norm_weight"
+        mlp = _swiglu(model.hidden_size, model.intermediate_size or 0)
     entries = [
-        _same(f"self_attention.{first}.layer_norm_weight", "input_layernorm.weight", model.hidden_size),
+        _same(input_norm, "input_layernorm.weight", model.hidden_size),
         *mixer,
-        _same(norm, "post_attention_layernorm.weight", model.hidden_size),
+        _same(mlp_norm, "post_attention_layernorm.weight", model.hidden_size),
         *_under("mlp.", "mlp.", mlp),
     ]
     return _under(key_prefix, name_prefix, entries)
@@ -154,12 +176,16 @@ def _layer(key_prefix: str, name_prefix: str, kind: LayerType, model: Architectu
 
 def _attention(model: Architecture) -> list[Entry]:
     """q_proj holds each head's query, then its gate. Megatron holds a KV head's queries, their gates, key and value."""
-    dim, per_kv_head = model.head_dim, model.num_attention_heads // model.num_key_value_heads
+    dim = model.head_dim
+    per_kv_head = model.num_attention_heads // model.num_key_value_heads
     runs = []
     for kv_head in range(model.num_key_value_heads):
         heads = range(kv_head * per_kv_head, (kv_head + 1) * per_kv_head)
-        runs += [RowRange("q_proj.weight", (2 * head + is_gate) * dim, dim) for is_gate in (0, 1) for head in heads]
-        runs += [RowRange(name, kv_head * dim, dim) for name in ("k_proj.weight", "v_proj.weight")]
+        queries = [RowRange("q_proj.weight", 2 * head * dim, dim) for head in heads]
+        gates = [RowRange("q_proj.weight", (2 * head + 1) * dim, dim) for head in heads]
+        key = RowRange("k_proj.weight", kv_head * dim, dim)
+        value = RowRange("v_proj.weight", kv_head * dim, dim)
+        runs += [*queries, *gates, key, value]
     return [
         Entry("linear_qkv.weight", tuple(runs), (model.hidden_size,)),
         _same("q_layernorm.weight", "q_norm.weight", dim),
@@ -170,74 +196,82 @@ def _attention(model: Architecture) -> list[Entry]:
 
 def _gated_delta_net(model: Architecture, interleaved: bool) -> list[Entry]:
     heads = model.linear_num_value_heads
-    keys, values = model.linear_num_key_heads * model.linear_key_head_dim, heads * model.linear_value_head_dim
-    qkv = {"query": keys, "key": keys, "value": values}
+    key_rows = model.linear_num_key_heads * model.linear_key_head_dim
+    value_rows = heads * model.linear_value_head_dim
+    qkv = {"query": key_rows, "key": key_rows, "value": value_rows}
     if interleaved:
-        projections = {"in_proj_qkvz": qkv | {"z": values}, "in_proj_ba": {"beta": heads, "alpha": heads}}
+        projections = {"in_proj_qkvz": qkv | {"z": value_rows}, "in_proj_ba": {"beta": heads, "alpha": heads}}
     else:
         projections = {
             "in_proj_qkv": qkv,
-            "in_proj_z": {"z": values},
+            "in_proj_z": {"z": value_rows},
             "in_proj_b": {"beta": heads},
             "in_proj_a": {"alpha": heads},
         }
     groups = model.linear_num_key_heads if interleaved else 1
+    in_proj: list[Entry] = []
+    for name, parts in projections.items():
+        in_proj += _parts("in_proj", name, parts, groups, row_shape=(model.hidden_size,))
     return [
-        *(
-            entry
-            for name, parts in projections.items()
-            for entry in _parts("in_proj", name, parts, groups, model.hidden_size)
-        ),
-        *_parts("conv1d", "conv1d", qkv, 1, 1, model.linear_conv_kernel_dim),
+        *in_proj,
+        *_parts("conv1d", "conv1d", qkv, groups=1, row_shape=(1, model.linear_conv_kernel_dim)),
         _same("A_log", "A_log", heads),
         _same("dt_bias", "dt_bias", heads),
         _same("out_norm.weight", "norm.weight", model.linear_value_head_dim),
-        _same("out_proj.weight", "out_proj.weight", model.hidden_size, values),
+        _same("out_proj.weight", "out_proj.weight", model.hidden_size, value_rows),
     ]
 
 
-def _parts(module: str, name: str, parts: dict[str, int], groups: int, *row_shape: int) -> Iterator[Entry]:
-    """Yields one Hugging Face tensor of `groups` groups of rows, each with its share of every part in turn."""
-    stride, start = sum(parts.values()) // groups, 0
+def _parts(module: str, name: str, parts: dict[str, int], groups: int, row_shape: tuple[int, ...]) -> Iterator[Entry]:
+    """Yields an entry for each part of one Hugging Face tensor, since Megatron's checkpoint has a key for each.
+
+    Args:
+        module: Megatron's module.
+        name: Hugging Face's module.
+        parts: Each part's number of rows, in order.
+        groups: How many groups the tensor's rows are interleaved in. Each has its share of every part in turn.
+        row_shape: The shape of one row.
+    """
+    rows_per_group = sum(parts.values()) // groups
+    start = 0  # of the part, within a group
     for part, rows in parts.items():
-        runs = tuple(RowRange(f"{name}.weight", group * stride + start, rows // groups) for group in range(groups))
+        length = rows // groups
+        runs = tuple(RowRange(f"{name}.weight", group * rows_per_group + start, length) for group in range(groups))
         yield Entry(f"{module}.weight.{part}", runs, row_shape)
-        start += rows // groups
+        start += length
 
 
 def _swiglu(hidden: int, width: int) -> list[Entry]:
+    gate = RowRange("gate_proj.weight", 0, width)
+    up = RowRange("up_proj.weight", 0, width)
     return [
-        Entry(
-            "linear_fc1.weight",
-            (RowRange("gate_proj.weight", 0, width), RowRange("up_proj.weight", 0, width)),
-            (hidden,),
-        ),
+        Entry("linear_fc1.weight", (gate, up), (hidden,)),
         _same("linear_fc2.weight", "down_proj.weight", hidden, width),
     ]
 
 
 def _mixture_of_experts(model: Architecture, fused: bool) -> list[Entry]:
     assert model.experts
-    hidden, count, width = model.hidden_size, model.experts.num_experts, model.experts.moe_intermediate_size
-    together = [
-        _same("linear_fc1.weight", "gate_up_proj", 2 * width, hidden),
-        _same("linear_fc2.weight", "down_proj", hidden, width),
-    ]
-    routed = together if fused else _under("", "{}.", _swiglu(hidden, width))
+    hidden = model.hidden_size
+    count = model.experts.num_experts
+    width = model.experts.moe_intermediate_size
+    if fused:
+        one_expert = [
+            _same("linear_fc1.weight", "gate_up_proj", 2 * width, hidden),
+            _same("linear_fc2.weight", "down_proj", hidden, width),
+        ]
+    else:
+        one_expert = _under("", "{}.", _swiglu(hidden, width))
+    routed = [replace(entry, experts=count) for entry in one_expert]
     return [
         _same("router.weight", "gate.weight", count, hidden),
-        *(replace(entry, experts=count) for entry in _under("experts.experts.", "experts.", routed)),
+        *_under("experts.experts.", "experts.", routed),
         *_under("shared_experts.", "shared_expert.", _swiglu(hidden, model.experts.shared_expert_intermediate_size)),
         _same("shared_experts.gate_weight", "shared_expert_gate.weight", 1, hidden),
     ]
 
 
-Shapes = Mapping[str, tuple[int, ...]]
-
-
 def whole_entries(shapes: Shapes, key_prefix: str, name_prefix: str) -> dict[str, Entry]:
-    """Returns the tensors as rows of the weight table."""
-    return {
-        key_prefix + name: Entry(key_prefix + name, (RowRange(name_prefix + name, 0, shape[0]),), shape[1:])
-        for name, shape in shapes.items()
-    }
+    """Returns entries for tensors whose Megatron keys and Hugging Face names differ only in their prefixes."""
+    entries = [_same(key_prefix + name, name_prefix + name, *shape) for name, shape in shapes.items()]
+    return {entry.key: entry for entry in entries}

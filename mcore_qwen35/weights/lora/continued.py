@@ -1,4 +1,4 @@
-"""A PEFT adapter's factors as the first values of ours, so that it goes on training."""
+"""Initialises our LoRA adapters from a PEFT adapter, so that it goes on training."""
 
 from collections.abc import Mapping
 
@@ -9,42 +9,61 @@ from mcore_qwen35.model.architecture.trainable import A, B
 from mcore_qwen35.weights.hf.adapter import Adapter, plain_name
 from mcore_qwen35.weights.hf.boxes import Box, Source
 from mcore_qwen35.weights.hf.folder import finite
-from mcore_qwen35.weights.lora.table import Adapted
+from mcore_qwen35.weights.lora.table import Adapted, rows_of_projection
 
 
 class ContinuedAdapters:
-    """A projection or a rank that the adapter lacks starts as a new one does, and so adds nothing at first."""
+    """A source of our adapters' A and B.
+
+    A projection or a rank that the PEFT adapter lacks starts as a new one does, and so adds nothing at first.
+    """
 
     def __init__(self, adapter: Adapter, adapted: Mapping[str, Adapted], scale: float, new: Source) -> None:
-        self._adapter, self._scale, self._new = adapter, scale, new
+        """
+        Args:
+            adapter: The PEFT adapter.
+            adapted: The layers that have adapters in this run.
+            scale: What this run multiplies B @ A by.
+            new: Gives the values of a new adapter.
+        """
+        self._adapter = adapter
+        self._scale = scale
+        self._new = new
         self._layers = {key: layer for layer in adapted.values() for key in layer.shapes}
-        self._last: tuple[str, Tensor] | None = None
-        self.names = {
-            name
-            for layer in adapted.values()
-            for name in map(plain_name, layer.projections)
-            if (update := adapter.updates.get(name)) and update.a.shape[0] // update.experts <= layer.rank
-        }
+        self._cached: dict[str, Tensor] = {}  # the factor that was read last, by its key
+        self.names: set[str] = set()  # of the PEFT adapter's updates that go on training
+        for layer in adapted.values():
+            for projection in layer.projections:
+                name = plain_name(projection)
+                update = adapter.updates.get(name)
+                if update and update.rank <= layer.rank:
+                    self.names.add(name)
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
-        if not self._last or self._last[0] != key:
-            self._last = key, self._whole(key)
-        out.copy_(self._last[1][box.inside(Box.whole(self._last[1].shape))])
+        if key not in self._cached:
+            self._cached = {key: self._whole_factor(key)}
+        factor = self._cached[key]
+        out.copy_(factor[box.inside(Box.whole(factor.shape))])
 
-    def _whole(self, key: str) -> Tensor:
+    def _whole_factor(self, key: str) -> Tensor:
         layer = self._layers[key]
-        whole = torch.empty(layer.shapes[key])
-        self._new.read_into(key, Box.whole(layer.shapes[key]), whole)
-        by_expert = whole.view(-1, *whole.shape[-2:])
+        factor = torch.empty(layer.shapes[key])
+        self._new.read_into(key, Box.whole(layer.shapes[key]), factor)
+        by_expert = factor.view(-1, *factor.shape[-2:])  # A dense layer counts as one expert.
         for index, projection in enumerate(layer.projections):
-            if plain_name(projection) not in self.names:
+            name = plain_name(projection)
+            if name not in self.names:
                 continue
-            update = self._adapter.updates[plain_name(projection)]
-            a, b = (finite(factor, projection, self._adapter.folder) for factor in self._adapter.factors_of(update))
+            update = self._adapter.updates[name]
+            a, b = self._adapter.factors_of(update)
+            finite(a, projection, self._adapter.folder)
+            finite(b, projection, self._adapter.folder)
             if key.endswith(A):
-                by_expert[:, index * layer.rank :][:, : a.shape[1]] = a
-            for entry in (entry for entry in layer.entries if key == entry.key + B):
-                for run, rows in zip(entry.runs, by_expert.split([run.length for run in entry.runs], 1), strict=True):
-                    if run.name == projection:
-                        rows[..., : b.shape[2]] = b[:, run.start :][:, : run.length] * (update.scale / self._scale)
-        return whole
+                first_row = index * layer.rank
+                by_expert[:, first_row : first_row + update.rank] = a
+                continue
+            entry = next(entry for entry in layer.entries if key == entry.key + B)
+            rescale = update.scale / self._scale
+            for run, rows in rows_of_projection(entry, by_expert, projection):
+                rows[..., : update.rank] = b[:, run.start : run.start + run.length] * rescale
+        return factor

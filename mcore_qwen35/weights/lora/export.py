@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mcore_qwen35.console import note
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.model.architecture.language_model import read_architecture, text_config
+from mcore_qwen35.model.architecture.language_model import Architecture, read_architecture, text_config
 from mcore_qwen35.model.architecture.rope import rope_of
 from mcore_qwen35.model.architecture.trainable import A, B
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
@@ -22,13 +22,14 @@ from mcore_qwen35.weights.hf.folder import finite
 from mcore_qwen35.weights.hf.origin import naming_of
 from mcore_qwen35.weights.hf.table import MTP_PREFIX, hugging_face_shapes, weight_table
 from mcore_qwen35.weights.hf.tensor_files import Planned, create_shard, write_box
-from mcore_qwen35.weights.lora.table import Adapted, Merged
+from mcore_qwen35.weights.lora.table import Adapted, Merged, rows_of_projection
 from mcore_qwen35.weights.sources.adapters import ADAPTER_CONFIG, ADAPTER_HEAD, ADAPTER_ROPE, ADAPTER_WEIGHTS
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint
 from mcore_qwen35.weights.sources.models import copy_adapters_files
 
 
 def why_no_adapter(checkpoint: Checkpoint) -> str | None:
+    """Returns the reason that a checkpoint can't be exported as a PEFT adapter, or None if it can."""
     if checkpoint.trainable.language_model != "lora":
         return "its language model was not trained with LoRA"
     if not checkpoint.manifest.trunk_is_the_origins:
@@ -45,70 +46,92 @@ def export_adapter(
     if_taken: IfTaken = "refuse",
     accept_rounding: bool = False,
 ) -> None:
-    """transformers' model has no MTP head for PEFT to adapt, so the head goes beside the adapter, whole."""
-    if reason := why_no_adapter(checkpoint):
+    """Writes the adapter. transformers' model has no MTP head for PEFT to adapt, so the whole head goes beside it.
+
+    Args:
+        checkpoint: What to export.
+        destination: The export's folder.
+        source: Where the run's first source is, if it has moved.
+        if_taken: What becomes of another run's export at `destination`, or a later iteration's.
+        accept_rounding: Write the head's frozen tensors as the run held them, though the source's are more precise.
+    """
+    reason = why_no_adapter(checkpoint)
+    if reason:
         raise UserError(f"{checkpoint.folder} can't be a PEFT adapter: {reason}. Export it without --adapter.")
-    manifest, model = checkpoint.manifest, read_architecture(checkpoint.model_config(), str(checkpoint.folder))
-    check_destination(destination, (checkpoint.folder, manifest.origin.folder, manifest.origin.adapter))
-    dtype = getattr(torch, manifest.config["model"]["dtype"])
+    origin = checkpoint.manifest.origin
+    config = checkpoint.model_config()
+    model = read_architecture(config, str(checkpoint.folder))
+    check_destination(destination, (checkpoint.folder, origin.folder, origin.adapter))
     with (
-        contextlib.closing(CheckpointTensors(checkpoint.folder, manifest.origin.moved_to(source))) as tensors,
+        contextlib.closing(CheckpointTensors(checkpoint.folder, origin.moved_to(source))) as tensors,
         replacing(destination, Provenance.of(checkpoint), if_taken) as folder,
     ):
         merged = Merged.of(tensors, checkpoint, model)
-        layers = list(
-            {layer.layer: layer for key, layer in merged.adapted.items() if not key.startswith(MTP_PREFIX)}.values()
-        )
-        # Twice over the layers, for the shapes and then the values, so that only one layer's are ever held.
-        planned = {
-            name: Planned(dtype, tuple(factor.shape)) for layer in layers for name, factor in _factors(layer, merged)
-        }
-        targets = create_shard(folder / ADAPTER_WEIGHTS, planned)
-        for name, factor in (named for layer in layers for named in _factors(layer, merged)):
-            write_box(targets[name], Box.whole(factor.shape), finite(factor, name, checkpoint.folder))
+        by_name = {layer.layer: layer for key, layer in merged.adapted.items() if not key.startswith(MTP_PREFIX)}
+        layers = list(by_name.values())
+        _write_factors(checkpoint, layers, merged, folder / ADAPTER_WEIGHTS)
         (folder / ADAPTER_CONFIG).write_text(json.dumps(_peft_config(checkpoint, layers), indent=2) + "\n")
         copy_adapters_files(checkpoint.model_folder, folder)
         if model.yarn:
-            (folder / ADAPTER_ROPE).write_text(json.dumps(rope_of(text_config(checkpoint.model_config())), indent=2))
+            (folder / ADAPTER_ROPE).write_text(json.dumps(rope_of(text_config(config)), indent=2))
             note(f"The adapter was trained with YaRN. Give its base the rotary settings in {ADAPTER_ROPE} to serve it.")
-        if checkpoint.has_mtp:  # even a frozen one may have been trained by the run that this one branched from
-            table = weight_table(model, naming_of(manifest.origin), mtp=True)
-            head = {key: entry for key, entry in table.items() if key.startswith(MTP_PREFIX)}
-            exact = Unrounded.of(tensors, checkpoint, head.values(), accept_rounding)
-            shapes = {
-                name: Planned(exact.dtype_of(key), shape)
-                for key, entry in head.items()
-                for name, shape in hugging_face_shapes({key: entry}).items()
-            }
-            targets = create_shard(folder / ADAPTER_HEAD, shapes)
-            write_entries(head.values(), Merged.of(exact, checkpoint, model), exact.dtype_of, targets)
+        if checkpoint.has_mtp:  # Even a frozen head may have been trained by the run that this one branched from.
+            _write_head(checkpoint, tensors, model, accept_rounding, folder / ADAPTER_HEAD)
 
 
-def _factors(layer: Adapted, merged: Merged) -> Iterator[tuple[str, Tensor]]:
+def _write_factors(checkpoint: Checkpoint, layers: list[Adapted], merged: Merged, path: Path) -> None:
+    """Goes over the layers twice, for the shapes and then the values, so that only one layer's are ever in memory."""
+    dtype = getattr(torch, checkpoint.manifest.config["model"]["dtype"])
+    planned = {}
+    for layer in layers:
+        for name, factor in _peft_factors(layer, merged):
+            planned[name] = Planned(dtype, tuple(factor.shape))
+    targets = create_shard(path, planned)
+    for layer in layers:
+        for name, factor in _peft_factors(layer, merged):
+            write_box(targets[name], Box.whole(factor.shape), finite(factor, name, checkpoint.folder))
+
+
+def _write_head(
+    checkpoint: Checkpoint, tensors: CheckpointTensors, model: Architecture, accept_rounding: bool, path: Path
+) -> None:
+    table = weight_table(model, naming_of(checkpoint.manifest.origin), mtp=True)
+    head = [entry for key, entry in table.items() if key.startswith(MTP_PREFIX)]
+    exact = Unrounded.of(tensors, checkpoint, head, accept_rounding)
+    planned = {}
+    for entry in head:
+        for name, shape in hugging_face_shapes({entry.key: entry}).items():
+            planned[name] = Planned(exact.dtype_of(entry.key), shape)
+    targets = create_shard(path, planned)
+    write_entries(head, Merged.of(exact, checkpoint, model), exact.dtype_of, targets)
+
+
+def _peft_factors(layer: Adapted, merged: Merged) -> Iterator[tuple[str, Tensor]]:
+    """Yields the A and B of each of the layer's projections, with PEFT's names and shapes."""
     stored = {key: merged.read(key, Box.whole(shape)) for key, shape in layer.shapes.items()}
     for index, projection in enumerate(layer.projections):
         a = stored[layer.layer + A].narrow(-2, index * layer.rank, layer.rank)
-        runs = [
-            (run.start, rows)
-            for entry in layer.entries
-            for run, rows in zip(
-                entry.runs, stored[entry.key + B].split([run.length for run in entry.runs], dim=-2), strict=True
-            )
-            if run.name == projection
-        ]
-        b = torch.cat([rows for _, rows in sorted(runs, key=lambda run: run[0])], dim=-2)
-        module, _, leaf = projection.rpartition(".")
-        if layer.entries[0].experts:
+        rows_by_start = {}  # by their first row in the Hugging Face tensor
+        for entry in layer.entries:
+            for run, rows in rows_of_projection(entry, stored[entry.key + B], projection):
+                rows_by_start[run.start] = rows
+        b = torch.cat([rows_by_start[start] for start in sorted(rows_by_start)], dim=-2)
+        module, _, parameter = projection.rpartition(".")
+        if layer.is_experts:
             # PEFT wraps the experts once for each parameter, gate_up_proj innermost, and flattens the expert axis.
-            module += ".base_layer" * (leaf == "gate_up_proj")
-            a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+            if parameter == "gate_up_proj":
+                module += ".base_layer"
+            a = a.flatten(0, 1)
+            b = b.permute(1, 2, 0).flatten(1)
         yield f"base_model.model.{module}.lora_A.weight", a
         yield f"base_model.model.{module}.lora_B.weight", b
 
 
 def _peft_config(checkpoint: Checkpoint, layers: list[Adapted]) -> dict[str, object]:
-    """Targets are whole names, so that PEFT fails on a model class that spells them otherwise, and drops nothing."""
+    """Targets are whole names, so that PEFT fails on a model class with other names, rather than skip them."""
     names = [name for layer in layers for name in layer.projections]
+    modules = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
+    expert_parameters = [name for name in names if not name.endswith(".weight")]
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -116,9 +139,9 @@ def _peft_config(checkpoint: Checkpoint, layers: list[Adapted]) -> dict[str, obj
         "r": checkpoint.lora.rank,
         "lora_alpha": checkpoint.lora.alpha,
         # PEFT refuses dropout on the experts' parameters.
-        "lora_dropout": checkpoint.lora.dropout * all(name.endswith(".weight") for name in names),
+        "lora_dropout": 0.0 if expert_parameters else checkpoint.lora.dropout,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": [name.removesuffix(".weight") for name in names if name.endswith(".weight")],
-        "target_parameters": [name for name in names if not name.endswith(".weight")] or None,
+        "target_modules": modules,
+        "target_parameters": expert_parameters or None,
     }
