@@ -48,20 +48,23 @@ def _report(folder: Path | None) -> None:
 
 
 def main() -> NoReturn:
-    options = (parser := _parser()).parse_args()
+    parser = _parser()
+    options = parser.parse_args()
     if options.counts:
         try:
             options.counts.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             parser.error(f"--counts: can't make the folder {options.counts}: {error.strerror}.")
     words = [options.command, *options.arguments]
-    launch.ENTRY_POINT[:] = ["mcore_qwen35.rehearsal", *sys.argv[1 : -len(words)]]
+    own_options = sys.argv[1 : -len(words)]
+    launch.ENTRY_POINT[:] = ["mcore_qwen35.rehearsal", *own_options]  # The ranks that it starts come through here too.
     for name in options.without:
         sys.modules[_OPTIONAL_PACKAGES[name]] = None  # type: ignore[assignment]
     from mcore_qwen35.planner.virtual_gpu.virtual_gpu import plug_in
 
     plug_in()
-    if (status := run_command(words)) == 0:
+    status = run_command(words)
+    if status == 0:
         _report(options.counts)
     exit_with(status)
 

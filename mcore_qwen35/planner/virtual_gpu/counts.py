@@ -11,6 +11,7 @@ from types import FrameType
 import torch
 from torch import Tensor
 
+# Work that these packages launch is charged to the line that called into them.
 _PASSED_OVER = (
     "torch",
     "triton",
@@ -21,13 +22,16 @@ _PASSED_OVER = (
     "mcore_qwen35.planner.rehearsal",
     "mcore_qwen35.rehearsal",
 )
-_FILES: dict[str, str | None] = {}
+_FILES: dict[str, str | None] = {}  # what `_file_to_charge` returned, by path
 
 
 def _file_to_charge(module: str, path: str) -> str | None:
-    if f"{module}.".startswith(tuple(f"{name}." for name in _PASSED_OVER)):
+    """Returns a module's path from its top package down, or None if the module is passed over."""
+    if any(module == name or module.startswith(f"{name}.") for name in _PASSED_OVER):
         return None
-    depth = module.count(".") + 1 + path.endswith("__init__.py")
+    depth = module.count(".") + 1
+    if path.endswith("__init__.py"):
+        depth += 1
     return "/".join(Path(path).parts[-depth:])
 
 
@@ -38,11 +42,16 @@ def source_line() -> str:
     """
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if frame.f_code.co_name == "_engine_run_backward" and (node := torch._C._current_autograd_node()):
-            return type(node).__name__
-        if (path := frame.f_code.co_filename) not in _FILES:
+        code = frame.f_code
+        if code.co_name == "_engine_run_backward":
+            node = torch._C._current_autograd_node()
+            if node:
+                return type(node).__name__
+        path = code.co_filename
+        if path not in _FILES:
             _FILES[path] = _file_to_charge(frame.f_globals.get("__name__", ""), path)
-        if file := _FILES[path]:
+        file = _FILES[path]
+        if file:
             return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "unknown"
@@ -50,7 +59,8 @@ def source_line() -> str:
 
 def _bytes_of(tensor: Tensor) -> int:
     """A broadcast tensor is read once."""
-    if 0 not in (strides := tensor.stride()):
+    strides = tensor.stride()
+    if 0 not in strides:
         return tensor.nbytes
     return tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, strides, strict=True) if stride)
 
@@ -67,12 +77,14 @@ class Counts:
     bytes_sent: Counter[str] = field(default_factory=Counter)  # by process group
 
     def launch(self, kernel: str, tensors: Iterable[Tensor], flops: int = 0) -> None:
+        """Counts one launch of `kernel`, which reads or writes `tensors`, at the running source line."""
         line = source_line()
         if flops:
             self.flops[line] += flops
         self.kernels[kernel] += 1
         self.launches[line] += 1
-        self.bytes_moved[line] += sum({id(tensor): _bytes_of(tensor) for tensor in tensors}.values())
+        bytes_by_tensor = {id(tensor): _bytes_of(tensor) for tensor in tensors}
+        self.bytes_moved[line] += sum(bytes_by_tensor.values())
 
     def host_wait(self) -> None:
         self.host_waits[source_line()] += 1
@@ -84,7 +96,7 @@ class Counts:
 
 @dataclass(slots=True, eq=False)
 class Block:
-    """The life of one storage. Its times count the allocations before."""
+    """The life of one storage. `born` and `freed` are times: the number of allocations that had been made by then."""
 
     size: int
     line: str
@@ -99,10 +111,11 @@ class Memory:
     allocated: int = 0
     peak: int = 0
     history: list[Block] | None = None  # If it is a list, every allocation is added to it.
-    peak_time: int = 0
+    peak_time: int = 0  # the length of `history` at the peak
 
 
-COUNTS, MEMORY = Counts(), Memory()
+COUNTS = Counts()
+MEMORY = Memory()
 
 
 class Allocation:
@@ -111,13 +124,17 @@ class Allocation:
     __slots__ = ("__weakref__", "_memory", "_size", "block")
 
     def __init__(self, size: int) -> None:
-        self._size, self._memory, self.block = size, MEMORY, None
-        if (history := MEMORY.history) is not None:
+        self._size = size
+        self._memory = MEMORY  # `__del__` may run at exit, when the module's globals are gone.
+        self.block: Block | None = None
+        history = MEMORY.history
+        if history is not None:
             self.block = Block(size, source_line(), len(history))
             history.append(self.block)
         MEMORY.allocated += size
         if MEMORY.allocated > MEMORY.peak:
-            MEMORY.peak, MEMORY.peak_time = MEMORY.allocated, len(history or ())
+            MEMORY.peak = MEMORY.allocated
+            MEMORY.peak_time = len(history or ())
 
     def __del__(self) -> None:
         self._memory.allocated -= self._size

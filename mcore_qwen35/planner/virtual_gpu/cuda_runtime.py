@@ -28,7 +28,8 @@ class Card:
     shared_memory_per_block_optin: int = 227 * 2**10
 
 
-H100, B200 = Card(), Card("virtual B200", 10, 0, 180 * 10**9, 148)
+H100 = Card()
+B200 = Card("virtual B200", major=10, minor=0, total_memory=180 * 10**9, multi_processor_count=148)
 
 
 class Event:
@@ -82,14 +83,14 @@ def _set_device(device: int | str | torch.device) -> None:
 
 
 def with_device_generator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The device has a random stream of its own, as Megatron's tracker and recomputation assume."""
-    on_host = torch.get_rng_state()
+    """Calls `func` with the device's own random stream, which Megatron's RNG tracker and recomputation assume."""
+    host_state = torch.get_rng_state()
     torch.set_rng_state(GENERATOR.get_state())
     try:
         return func(*args, **kwargs)
     finally:
         GENERATOR.set_state(torch.get_rng_state())
-        torch.set_rng_state(on_host)
+        torch.set_rng_state(host_state)
 
 
 def _reset_peak(device: Any = None) -> None:
@@ -97,7 +98,9 @@ def _reset_peak(device: Any = None) -> None:
 
 
 def replace_cuda_runtime(card: Card) -> None:
-    count, stream = max(_GPUS_OF_A_NODE, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))), Stream()
+    """From now on `torch.cuda` reports a node of these cards, each with a single stream."""
+    count = max(_GPUS_OF_A_NODE, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    stream = Stream()
     runtime = {
         "is_available": lambda: True,
         "device_count": lambda: count,

@@ -18,6 +18,8 @@ _storage_of = Tensor.untyped_storage  # An FP8 tensor overrides it, to make up a
 
 
 class Launch(NamedTuple):
+    """One call that a CUDA graph has captured, and the tensors that a replay writes its results to."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -29,7 +31,7 @@ class Device:
     has_values: bool = True  # Without them, its floats are hollow.
     # If it is set, it is asked for the result of each `topk`, and returns None to leave that as it is.
     forced_routing: Callable[..., tuple[Tensor, Tensor] | None] | None = None
-    capture: list[Launch] | None = None  # of the graph that is being captured
+    capture: list[Launch] | None = None  # the launches of the graph that is being captured
 
 
 DEVICE = Device()
@@ -48,6 +50,7 @@ def is_on_device(tensor: Tensor) -> bool:
 
 
 def put_on_device(tensors: Iterable[Tensor]) -> None:
+    """Marks the tensors' storages as device memory, and counts those that were not marked before."""
     for tensor in tensors:
         storage = _storage_of(tensor)
         if "allocation" not in vars(storage) and not tensor.is_meta:
@@ -69,33 +72,46 @@ def _as_captured(value: Any) -> Any:
     """A graph keeps the addresses of the device's tensors, and the values of the host's."""
     if isinstance(value, Tensor):
         return value.data if is_on_device(value) else value.detach().clone()
-    return type(value)(map(_as_captured, value)) if type(value) in (list, tuple) else value
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_captured, value))
+    return value
 
 
 def capture(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
     """Adds a launch that has just run to the graph that is being captured, if there is one."""
     if DEVICE.capture is not None:
         with inside_the_device():
-            named = {name: _as_captured(value) for name, value in kwargs.items()}
-            DEVICE.capture.append(Launch(function, _as_captured(args), named, _as_captured(tensors_in([result]))))
+            captured_kwargs = {name: _as_captured(value) for name, value in kwargs.items()}
+            captured_args = _as_captured(args)
+            outputs = _as_captured(tensors_in([result]))
+            DEVICE.capture.append(Launch(function, captured_args, captured_kwargs, outputs))
 
 
 def as_kernel(name: str, function: Callable[..., Any], unpack: Callable[..., list[Tensor]] = tensors_in) -> Any:
-    """Returns `function` as one launch: every tensor that it takes must be on the device, and its results are."""
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    """Returns `function` as one launch: every tensor that it takes must be on the device, and its results are.
+
+    Args:
+        name: The kernel's name in the counts, which also selects its formula for FLOPs.
+        function: Computes the kernel's results with CPU tensors.
+        unpack: Returns the plain tensors among a sequence of arguments or results.
+    """
+    parameter_names = function.__code__.co_varnames[: function.__code__.co_argcount]
 
     @functools.wraps(function)
     def launch(*args: Any, **kwargs: Any) -> Any:
         with inside_the_device(), torch.no_grad():
-            given = unpack((*args, *kwargs.values()))
+            inputs = unpack((*args, *kwargs.values()))
             # An empty tensor has no memory to read, and upstream passes such ones for absent arguments.
-            if any(tensor.numel() and not is_on_device(tensor) for tensor in given):
+            if any(tensor.numel() and not is_on_device(tensor) for tensor in inputs):
                 raise VirtualGpuError(f"The kernel {name} was given a tensor on the host, at {source_line()}.")
             result = function(*args, **kwargs)
-            put_on_device(made := unpack((result,)))
+            outputs = unpack((result,))
+            put_on_device(outputs)
             # cuBLAS is lent tens of megabytes as scratch space, which says nothing of what it reads.
-            scratch = set(map(id, tensors_in([dict(zip(names, args, strict=False)).get("workspace")])))
-            COUNTS.launch(name, [tensor for tensor in given + made if id(tensor) not in scratch], flops_of(name, args))
+            workspace = dict(zip(parameter_names, args, strict=False)).get("workspace")
+            workspace_ids = set(map(id, tensors_in([workspace])))
+            touched = [tensor for tensor in inputs + outputs if id(tensor) not in workspace_ids]
+            COUNTS.launch(name, touched, flops_of(name, args))
         capture(function, args, kwargs, result)
         return result
 
@@ -107,8 +123,11 @@ def count_resized_storages() -> None:
     resize = torch.UntypedStorage.resize_
 
     def resize_and_count(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-        if vars(storage).pop("allocation", None) is not None:
+        if "allocation" in vars(storage):
+            del vars(storage)["allocation"]  # first, so that the peak never holds both sizes
             vars(storage)["allocation"] = Allocation(size)
-        return resize(storage, size) if storage.resizable() else storage  # A hollow one is mapped, and stays so.
+        if not storage.resizable():  # A hollow one is mapped, and stays so.
+            return storage
+        return resize(storage, size)
 
     torch.UntypedStorage.resize_ = resize_and_count  # type: ignore[method-assign,assignment]

@@ -39,13 +39,15 @@ _WAITING = {
     "unique_dim",
     "unique_consecutive",
 }
-_LOOKING_UP = {"embedding", "index_select", "index", "gather"}
-_PUTTING_IN = {"index_add_", "index_put_", "index_copy_"}
+_GATHERS = {"embedding", "index_select", "index", "gather"}
+_SCATTERS = {"index_add_", "index_put_", "index_copy_"}
 _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.mm.out)
 _ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
 class _Operator(NamedTuple):
+    """What is worked out once about each of torch's operators."""
+
     name: str
     is_view: bool
     launches: bool
@@ -53,7 +55,7 @@ class _Operator(NamedTuple):
     takes_host_scalars: bool
     is_random: bool
     is_composite: bool
-    python_body: Callable[..., Any] | None
+    python_body: Callable[..., Any] | None  # of a `torch.library.custom_op`
 
 
 @functools.cache
@@ -77,7 +79,7 @@ class DeviceDispatch(TorchDispatchMode):
     def __init__(self, seen_by_python: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         super().__init__()
         self._seen_by_python = seen_by_python
-        # The Python call in progress: the place that it names, if any, and its arguments.
+        # The Python call in progress: whether it asks for the device (None if it names no place), and its arguments.
         self.call: tuple[bool | None, tuple[Any, ...]] | None = None
 
     @classmethod
@@ -85,7 +87,8 @@ class DeviceDispatch(TorchDispatchMode):
         return False  # Nothing is compiled here, and the guard against it costs time in every operator.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, kwargs = _describe(func), kwargs or {}
+        operator = _describe(func)
+        kwargs = kwargs or {}
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A subclass, such as an FP8 tensor, turns it into operators on plain tensors.
         if operator.python_body:
@@ -101,86 +104,99 @@ class DeviceDispatch(TorchDispatchMode):
                 nccl.check_collective(operator.name, args)
                 if not DEVICE.has_values:
                     return lone_rank.answer(func, args)
-                capture(functools.partial(_to_its_end, func), args, kwargs, None)
+                capture(functools.partial(_run_and_wait, func), args, kwargs, None)
                 return func(*nccl.for_gloo(operator.name, args), **kwargs)
             return self._run(func, operator, args, kwargs)
 
     def _run(self, func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        places = list(map(is_on_device, operands))
-        reads_device = any(places)
-        writes_device = self._place_of_result(operator, places)
+        on_device = list(map(is_on_device, operands))
+        reads_device = any(on_device)
+        writes_device = self._result_is_on_device(operator, on_device)
         if not (reads_device or writes_device):
-            return func(*args, **kwargs) if DEVICE.has_values else run_hollow(func, args, kwargs, operands, False)
-        if reads_device and not all(places):
+            if DEVICE.has_values:
+                return func(*args, **kwargs)
+            return run_hollow(func, args, kwargs, operands, on_device=False)
+        if reads_device and not all(on_device):
             _check_mixed(func, operator, args, kwargs, operands)
         if kwargs.get("generator") is not None:
             raise VirtualGpuError(f"{func} on the device was given a host generator, at {source_line()}.")
-        if operator.may_wait and _makes_host_wait(operator, args, kwargs, places, writes_device):
+        if operator.may_wait and _makes_host_wait(operator, args, kwargs, on_device, writes_device):
             COUNTS.host_wait()
         result = _compute(func, operator, args, kwargs, operands)
-        made = [result] if isinstance(result, Tensor) else tensors_in((result,))
+        outputs = [result] if isinstance(result, Tensor) else tensors_in((result,))
         if writes_device:
-            put_on_device(made)
-            if (
-                DEVICE.has_values
-                and operator.name in _ALLOCATING
-                and result.is_floating_point()
-                and result.itemsize > 1
-            ):
+            put_on_device(outputs)
+            is_uninitialized = DEVICE.has_values and operator.name in _ALLOCATING
+            if is_uninitialized and result.is_floating_point() and result.itemsize > 1:
                 result.fill_(torch.nan)  # A GPU's allocator hands out whatever the memory last held.
         if operator.launches:
-            COUNTS.launch(operator.name, _touched(operator.name, operands, made), flops_of(operator.name, args))
+            COUNTS.launch(operator.name, _touched(operator.name, operands, outputs), flops_of(operator.name, args))
             capture(GPU_ONLY.get(func, func), args, kwargs, result)
         return result
 
-    def _place_of_result(self, operator: _Operator, places: list[bool]) -> bool:
-        """Returns whether the result belongs on the device."""
+    def _result_is_on_device(self, operator: _Operator, on_device: list[bool]) -> bool:
+        """`on_device` says of each operand whether it is on the device."""
         if operator.name == "copy_":
-            return places[0]
-        if self.call and self.call[0] is not None:
-            return self.call[0]
-        if places:
-            return any(places)
+            return on_device[0]
+        asks_for_device, python_args = self.call or (None, ())
+        if asks_for_device is not None:
+            return asks_for_device
+        if on_device:
+            return any(on_device)
         # C++ asks for a new tensor on the CPU wherever it means the device of the operands that it was called with.
         if self.call:
-            return any(map(is_on_device, tensors_in(self.call[1])))
-        return bool(torch._C._current_graph_task_id() != -1)
+            return any(map(is_on_device, tensors_in(python_args)))
+        is_in_backward_pass: bool = torch._C._current_graph_task_id() != -1
+        return is_in_backward_pass
 
 
-def _to_its_end(collective: Any, *args: Any, **kwargs: Any) -> None:
+def _run_and_wait(collective: Any, *args: Any, **kwargs: Any) -> None:
     result = collective(*args, **kwargs)
-    torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    work = result[-1] if isinstance(result, tuple) else result
+    torch.distributed.Work.unbox(work).wait()
 
 
-def _touched(name: str, operands: list[Tensor], made: list[Tensor]) -> list[Tensor]:
-    """Of a table that it indexes, an operator touches only as much as it reads out or puts in."""
-    if name in _LOOKING_UP:
-        return [made[0].detach(), *operands[1:], *made]
-    return [*operands[1:], operands[-1].detach()] if name in _PUTTING_IN else operands + made
+def _touched(name: str, operands: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+    """Returns tensors with as many bytes as the operator reads and writes.
+
+    A gather or a scatter touches only as much of its table as it copies, so an alias of the copied rows stands for it.
+    """
+    if name in _GATHERS:
+        return [outputs[0].detach(), *operands[1:], *outputs]
+    if name in _SCATTERS:
+        return [*operands[1:], operands[-1].detach()]
+    return operands + outputs
 
 
 def _compute(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
-    if operator.name == "topk" and DEVICE.forced_routing and (forced := DEVICE.forced_routing(*args)):
-        return forced
+    if operator.name == "topk" and DEVICE.forced_routing:
+        forced = DEVICE.forced_routing(*args)
+        if forced:
+            return forced
     if not DEVICE.has_values:
         if func not in GPU_ONLY:
-            return run_hollow(func, args, kwargs, operands, True)
+            return run_hollow(func, args, kwargs, operands, on_device=True)
         with inside_the_device():
             return GPU_ONLY[func](*args, **kwargs)
     if func in _GEMMS and args[0].dtype == args[1].dtype == torch.bfloat16:
         return _bf16_gemm(*args, **kwargs)
     kernel = GPU_ONLY.get(func, func)
-    return with_device_generator(kernel, args, kwargs) if operator.is_random else kernel(*args, **kwargs)
+    if operator.is_random:
+        return with_device_generator(kernel, args, kwargs)
+    return kernel(*args, **kwargs)
 
 
 def _bf16_gemm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """A GPU sums in fp32 and rounds once. So does torch's CPU kernel, but on most CPUs a hundred times more slowly."""
-    product = left.float() @ right.float()
-    return product.bfloat16() if out is None else out.resize_(product.shape).copy_(product)
+    result = left.float() @ right.float()
+    if out is None:
+        return result.bfloat16()
+    return out.resize_(result.shape).copy_(result)
 
 
 def _check_mixed(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> None:
+    """Raises unless a GPU would take this mix of operands on the device and on the host."""
     if operator.name in ("copy_", "_foreach_copy_"):
         return
     if operator.name in _INDEXING:
@@ -196,12 +212,14 @@ def _check_mixed(func: Any, operator: _Operator, args: Any, kwargs: dict[str, An
 
 
 def _makes_host_wait(
-    operator: _Operator, args: Any, kwargs: dict[str, Any], places: list[bool], to_device: bool
+    operator: _Operator, args: Any, kwargs: dict[str, Any], on_device: list[bool], to_device: bool
 ) -> bool:
     if operator.name == "_to_copy":
-        return places[0] != to_device and not kwargs.get("non_blocking")
+        return on_device[0] != to_device and not kwargs.get("non_blocking")
     if operator.name == "copy_":
-        return len(places) == 2 and places[0] != places[1] and not any(args[2:])
+        crosses_the_bus = len(on_device) == 2 and on_device[0] != on_device[1]
+        non_blocking = any(args[2:])
+        return crosses_the_bus and not non_blocking
     if operator.name in _INDEXING:
         indices = tensors_in(args[1])
         is_masked_fill = operator.name != "index" and len(indices) == 1 and args[2].dim() == 0

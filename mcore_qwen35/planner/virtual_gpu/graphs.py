@@ -22,7 +22,8 @@ class CUDAGraph:
         COUNTS.launch("graph", [])
         with inside_the_device(), torch.no_grad():
             for function, args, kwargs, outputs in self.launches:
-                for output, value in zip(outputs, tensors_in([function(*args, **kwargs)]), strict=True):
+                values = tensors_in([function(*args, **kwargs)])
+                for output, value in zip(outputs, values, strict=True):
                     if output.data_ptr() != value.data_ptr():
                         output.copy_(value)
 
@@ -33,13 +34,15 @@ class CUDAGraph:
 @contextlib.contextmanager
 def graph(cuda_graph: CUDAGraph, pool: Any = None) -> Iterator[None]:
     """Unlike a GPU, it also runs what it captures."""
-    waits, DEVICE.capture = COUNTS.host_waits.copy(), cuda_graph.launches
+    waits_before = COUNTS.host_waits.copy()
+    DEVICE.capture = cuda_graph.launches
     try:
         yield
     finally:
         DEVICE.capture = None
-    if lines := COUNTS.host_waits - waits:
-        raise VirtualGpuError(f"The host can't wait for the GPU while a graph is captured, at {', '.join(lines)}.")
+    new_waits = COUNTS.host_waits - waits_before
+    if new_waits:
+        raise VirtualGpuError(f"The host can't wait for the GPU while a graph is captured, at {', '.join(new_waits)}.")
 
 
 def replace_graphs() -> None:

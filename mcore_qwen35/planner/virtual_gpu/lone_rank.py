@@ -1,4 +1,4 @@
-"""Stands in for all other ranks of a job, and records what this one exchanges with them.
+"""Stands in for all other ranks of a job, and records this one's sends, receives and collectives.
 
 Every other rank is taken to hold the same integers as this one, which is so where all route their tokens alike.
 """
@@ -25,25 +25,34 @@ _pending: list[Transfer] = []  # the sends and receives of the call in progress
 
 def answer(func: Any, args: Any) -> Any:
     """Returns what one of c10d's operators would."""
-    name, group, tensors = func.overloadpacket.__name__, group_in(args), tensors_in(args)
+    name = func.overloadpacket.__name__
+    group = group_in(args)
+    tensors = tensors_in(args)
+    is_point_to_point = name in ("send", "recv_")
     ranks = tuple(dist.get_process_group_ranks(group))
-    peers = (ranks[args[2]],) if name in ("send", "recv_") else ranks
+    peers = (ranks[args[2]],) if is_point_to_point else ranks
     shape = f"{list(tensors[0].shape)} {str(tensors[0].dtype).removeprefix('torch.')}"
     transfer = Transfer(name.strip("_"), (group.group_desc, ranks), peers, shape, source_line())
-    if name in ("send", "recv_"):
+    if is_point_to_point:
         _pending.append(transfer)
     else:
-        EVENTS.extend((post := Post(next(_NUMBERS), (transfer,), is_batch=True), Wait(post.number)))
+        post = Post(next(_NUMBERS), (transfer,), is_batch=True)
+        EVENTS.append(post)
+        EVENTS.append(Wait(post.number))
     if "allgather" in name and not tensors[-1].is_floating_point():
-        for output in tensors[:-1]:
-            output.view(-1, tensors[-1].numel()).copy_(tensors[-1].flatten())
+        *outputs, own = tensors
+        for output in outputs:
+            output.view(-1, own.numel()).copy_(own.flatten())
     work = FakeWork().boxed()
     return (args[0], work) if len(func._schema.returns) == 2 else work
 
 
 class _Work:
+    """Posts the pending sends and receives, and records when they are waited for."""
+
     def __init__(self, is_batch: bool) -> None:
-        EVENTS.append(post := Post(next(_NUMBERS), tuple(_pending), is_batch))
+        post = Post(next(_NUMBERS), tuple(_pending), is_batch)
+        EVENTS.append(post)
         _pending.clear()
         self._number = post.number
 
@@ -68,8 +77,9 @@ def _irecv(tensor: Tensor, src: int, group: dist.ProcessGroup | None = None) -> 
 
 
 def _batch_isend_irecv(operations: list[dist.P2POp]) -> list[_Work]:
-    for each in operations:
-        _post("send" if each.op is _isend else "recv", each.tensor, each.peer, each.group)
+    for operation in operations:
+        operator = "send" if operation.op is _isend else "recv"
+        _post(operator, operation.tensor, operation.peer, operation.group)
     return [_Work(is_batch=True)]
 
 

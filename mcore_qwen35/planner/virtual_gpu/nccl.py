@@ -27,86 +27,111 @@ def _is_nccl(group: dist.ProcessGroup | None) -> bool:
 
 
 def group_in(args: Any) -> dist.ProcessGroup:
-    return dist.ProcessGroup.unbox(next(value for value in args if isinstance(value, torch.ScriptObject)))
+    """Returns the process group among the arguments of one of c10d's operators."""
+    boxed = next(value for value in args if isinstance(value, torch.ScriptObject))
+    return dist.ProcessGroup.unbox(boxed)
 
 
 def _bytes_sent(name: str, args: Any, group: dist.ProcessGroup) -> int:
     """Returns what this rank sends, where a collective is a ring."""
-    first, ranks = sum(tensor.nbytes for tensor in tensors_in(args[:1])), group.size()
+    ranks = group.size()
     if name == "alltoall_base_":
-        kept = args[4][group.rank()] / max(1, len(args[1])) if args[4] else 1 / ranks
-        return round(args[1].nbytes * (1 - kept))
-    shares = {
-        "allreduce": 2 * (ranks - 1) / ranks,
-        "allgather": (ranks - 1) / ranks,
-        "reduce_scatter": ranks - 1,
-        "recv": 0,
-    }
-    return round(first * next((share for kind, share in shares.items() if kind in name), ranks > 1))
+        sent = args[1]
+        input_splits = args[4]
+        share_kept = input_splits[group.rank()] / max(1, len(sent)) if input_splits else 1 / ranks
+        return round(sent.nbytes * (1 - share_kept))
+    # Each is a multiple of the first argument, which is the output where that differs from the input.
+    if "allreduce" in name:
+        multiple = 2 * (ranks - 1) / ranks
+    elif "allgather" in name:
+        multiple = (ranks - 1) / ranks
+    elif "reduce_scatter" in name:
+        multiple = ranks - 1
+    elif "recv" in name or ranks == 1:
+        multiple = 0
+    else:
+        multiple = 1
+    first_argument_bytes = sum(tensor.nbytes for tensor in tensors_in(args[:1]))
+    return round(first_argument_bytes * multiple)
 
 
 def check_collective(name: str, args: Any) -> None:
     """Checks and counts one of c10d's operators."""
-    tensors, group = tensors_in(args), group_in(args)
+    tensors = tensors_in(args)
+    group = group_in(args)
     on_device = [is_on_device(tensor) for tensor in tensors]
     if not _is_nccl(group):
         if any(on_device) and name in ("send", "recv_"):
             raise VirtualGpuError(f"gloo can't send or receive a GPU tensor, at {source_line()}.")
-    elif name == "barrier":
+        return
+    if name == "barrier":
         COUNTS.host_wait()
-    elif not all(on_device):
+        return
+    if not all(on_device):
         raise VirtualGpuError(f"An NCCL group was given a tensor on the host, in {name} at {source_line()}.")
-    elif not all(tensor.is_contiguous() for tensor in tensors_in(args[1:] if name == "allgather_" else args)):
+    must_be_contiguous = tensors_in(args[1:]) if name == "allgather_" else tensors
+    if not all(tensor.is_contiguous() for tensor in must_be_contiguous):
         raise VirtualGpuError(f"NCCL needs contiguous tensors, in {name} at {source_line()}.")
-    else:
-        COUNTS.launch(f"nccl {name}", tensors)
-        if size := _bytes_sent(name, args, group):
-            COUNTS.bytes_sent[group.group_desc] += size
+    COUNTS.launch(f"nccl {name}", tensors)
+    size = _bytes_sent(name, args, group)
+    if size:
+        COUNTS.bytes_sent[group.group_desc] += size
 
 
 def for_gloo(name: str, args: Any) -> Any:
     """NCCL gathers tensors of several dtypes in one call, and gloo would convert them all to one."""
     if name != "allgather_into_tensor_coalesced_":
         return args
-    return *([tensor.view(torch.uint8) for tensor in tensors] for tensors in args[:2]), *args[2:]
+    outputs, inputs, *others = args
+    output_bytes = [tensor.view(torch.uint8) for tensor in outputs]
+    input_bytes = [tensor.view(torch.uint8) for tensor in inputs]
+    return output_bytes, input_bytes, *others
 
 
 class _Send:
     """NCCL may read a tensor at any time until its send is waited for, so until then it must stay as it is."""
 
     def __init__(self, work: Any, tensor: Tensor, sent: Tensor) -> None:
-        self._work, self._tensor, self._sent = work, tensor, sent
-        self._memory, self._line = weakref.ref(allocation_of(tensor)), source_line()
+        """`sent` is the copy of `tensor` that gloo sends."""
+        self._work = work
+        self._tensor = tensor
+        self._sent = sent
+        self._allocation = weakref.ref(allocation_of(tensor))
+        self._line = source_line()
 
     def wait(self) -> bool:
         if self._work is not None:
-            if self._memory() is None:
+            if self._allocation() is None:
                 raise VirtualGpuError(f"A tensor was freed while it was being sent from {self._line}.")
             with inside_the_device():
-                if not self._tensor.detach().flatten().view(torch.uint8).equal(self._sent.flatten().view(torch.uint8)):
+                bytes_now = self._tensor.detach().flatten().view(torch.uint8)
+                bytes_sent = self._sent.flatten().view(torch.uint8)
+                if not bytes_now.equal(bytes_sent):
                     raise VirtualGpuError(f"A tensor was overwritten while it was being sent from {self._line}.")
-            work, self._work = self._work, None
+            work = self._work
+            self._work = None
             work.wait()
         return True
 
 
 def make_groups_of(stand_in: str) -> None:
-    """From now on this backend is behind each NCCL group. The fake one is behind gloo's groups too."""
-    make_group, object_device = distributed_c10d._new_process_group_helper, distributed_c10d._get_object_coll_device
+    """From now on the backend `stand_in` runs each new NCCL group. The "fake" backend runs gloo's groups too."""
+    make_group = distributed_c10d._new_process_group_helper
+    object_device = distributed_c10d._get_object_coll_device
 
     def make_stand_in(size: int, rank: int, ranks: Any, backend: str, store: Any, name: Any, **options: Any) -> Any:
         _NCCL_GROUPS.discard(name)
         if backend != "nccl":
-            return make_group(
-                size, rank, ranks, dist.Backend(stand_in) if stand_in == "fake" else backend, store, name, **options
-            )
+            if stand_in == "fake":
+                backend = dist.Backend(stand_in)
+            return make_group(size, rank, ranks, backend, store, name, **options)
         options |= {"backend_options": None, "device_id": None}
-        group, prefixed = make_group(size, rank, ranks, dist.Backend(stand_in), store, name, **options)
+        group, prefix_store = make_group(size, rank, ranks, dist.Backend(stand_in), store, name, **options)
         if isinstance(group, dist.ProcessGroup):
             _NCCL_GROUPS.add(name)
             # `get_backend` reads this, and so does `new_group` for its default.
-            distributed_c10d._world.pg_map[group] = (backend, prefixed)
-        return group, prefixed
+            distributed_c10d._world.pg_map[group] = (backend, prefix_store)
+        return group, prefix_store
 
     vars(distributed_c10d).update(
         _new_process_group_helper=make_stand_in,
@@ -117,7 +142,8 @@ def make_groups_of(stand_in: str) -> None:
 
 def replace_nccl() -> None:
     make_groups_of("gloo")
-    isend, wait = dist.isend, dist.Work.wait
+    isend = dist.isend
+    wait = dist.Work.wait
 
     def checked_isend(tensor: Tensor, dst: int | None = None, group: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not (_is_nccl(group) and is_on_device(tensor)):
@@ -125,7 +151,8 @@ def replace_nccl() -> None:
         with inside_the_device():
             sent = tensor.detach().clone()
         vars(sent.untyped_storage())["allocation"] = Allocation(0)  # NCCL makes no such copy.
-        return _Send(isend(sent, dst, group, *args, **kwargs), tensor, sent)
+        work = isend(sent, dst, group, *args, **kwargs)
+        return _Send(work, tensor, sent)
 
     def uncounted_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
         """gloo finishes some collectives with copies of its own."""

@@ -43,10 +43,8 @@ class PythonView(TorchFunctionMode):
         self.dispatch = DeviceDispatch(self.restored)
         self._special: dict[Any, Callable[..., Any]] = {
             Tensor.to: self._to,
-            Tensor.cuda: lambda tensor, device=None, non_blocking=False, **others: self._move(
-                tensor, "cuda" if device is None else device, None, non_blocking, **others
-            ),
-            Tensor.cpu: lambda tensor, **others: self._move(tensor, _CPU, **others),
+            Tensor.cuda: self._cuda,
+            Tensor.cpu: self._cpu,
             Tensor.type_as: self._to,
             Tensor.type: self._type,
             Tensor.numpy: _refusing_the_device(Tensor.numpy),
@@ -64,9 +62,11 @@ class PythonView(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (answer := _ANSWERS.get(func)) and is_on_device(args[0]):
+        answer = _ANSWERS.get(func)
+        if answer and is_on_device(args[0]):
             return answer()
-        if special := self._special.get(func):
+        special = self._special.get(func)
+        if special:
             return special(*args, **kwargs)
         default = torch.utils._device.CURRENT_DEVICE  # `with torch.device(...)` keeps its own mode below ours.
         if not (kwargs or default or func in _FROM_DATA):
@@ -83,7 +83,9 @@ class PythonView(TorchFunctionMode):
         return self._call(func, to_device, args, kwargs)
 
     def _call(self, func: Any, to_device: bool | None, args: Any, kwargs: dict[str, Any]) -> Any:
-        outer, self.dispatch.call = self.dispatch.call, (to_device, args)
+        """Calls `func`, and meanwhile tells the dispatch mode where its results are wanted."""
+        outer = self.dispatch.call
+        self.dispatch.call = (to_device, args)
         try:
             return func(*args, **kwargs)
         finally:
@@ -96,14 +98,27 @@ class PythonView(TorchFunctionMode):
         made = self._call(func, None, args, kwargs)
         if to_device is None or to_device == is_on_device(made):
             return made
+        device = "cuda" if to_device else _CPU
         if made is args[0]:
-            return self._move(made, "cuda" if to_device else _CPU)
-        return self._move(made.detach(), "cuda" if to_device else _CPU).requires_grad_(made.requires_grad)
+            return self._move(made, device)
+        return self._move(made.detach(), device).requires_grad_(made.requires_grad)
+
+    def _cuda(self, tensor: Tensor, device: Any = None, non_blocking: bool = False, **others: Any) -> Tensor:
+        if device is None:
+            device = "cuda"
+        return self._move(tensor, device, None, non_blocking, **others)
+
+    def _cpu(self, tensor: Tensor, **others: Any) -> Tensor:
+        return self._move(tensor, _CPU, **others)
 
     def _to(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args and isinstance(other := args[0], Tensor):
-            args = ("cuda" if is_on_device(other) else other.device, other.dtype, *args[1:])
-        if (args and isinstance(args[0], torch.dtype)) or not (args or "device" in kwargs):
+        """Brings each of the signatures of `Tensor.to` into the one that begins with a device."""
+        if args and isinstance(args[0], Tensor):
+            other = args[0]
+            device = "cuda" if is_on_device(other) else other.device
+            args = (device, other.dtype, *args[1:])
+        names_a_device = not isinstance(args[0], torch.dtype) if args else "device" in kwargs
+        if not names_a_device:
             args = (None, *args)
         return self._move(tensor, *args, **kwargs)
 
@@ -118,13 +133,16 @@ class PythonView(TorchFunctionMode):
     ) -> Tensor:
         to_device = _names_the_gpu(device)
         if to_device is not None:
-            device, copy = _CPU, copy or to_device != is_on_device(tensor)
+            device = _CPU
+            copy = copy or to_device != is_on_device(tensor)
         options = {"device": device, "dtype": dtype, "non_blocking": non_blocking, "copy": copy, **others}
         return self._call(Tensor.to, to_device, (tensor,), options)
 
     def _type(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         answer = self._call(Tensor.type, None, (tensor, *args), kwargs)
-        return answer.replace("torch.", "torch.cuda.") if isinstance(answer, str) and is_on_device(tensor) else answer
+        if isinstance(answer, str) and is_on_device(tensor):
+            return answer.replace("torch.", "torch.cuda.")
+        return answer
 
 
 def _refusing_the_device(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,7 +162,9 @@ def _tolist(tensor: Tensor) -> Any:
 
 def _device(*args: Any, **kwargs: Any) -> torch.device:
     """A bare index means the accelerator, which torch's C++ would look for."""
-    return torch.device("cuda", *args) if args and isinstance(args[0], int) else torch.device(*args, **kwargs)
+    if args and isinstance(args[0], int):
+        return torch.device("cuda", *args)
+    return torch.device(*args, **kwargs)
 
 
 def _parse_to(*args: Any, **kwargs: Any) -> Any:
@@ -157,10 +177,19 @@ def _parse_to(*args: Any, **kwargs: Any) -> Any:
     return torch._C._nn._parse_to(*args, **kwargs)
 
 
+def _recomputation_metadata(x: Tensor) -> dict[str, Any]:
+    """Returns what `torch.utils.checkpoint` compares between a saved tensor and its recomputed one.
+
+    torch's own function reads `device`. For the saved tensor it does so inside an operator, where no mode says `cuda`.
+    """
+    return {"shape": x.shape, "dtype": x.dtype, "is_on_device": is_on_device(x)}
+
+
 def show_the_device_to_python() -> None:
     """Switches both modes on for the rest of this thread's life, and in every thread that starts later."""
     view = PythonView()
-    run_backward, make_wrapper = torch.autograd._engine_run_backward, Tensor._make_wrapper_subclass
+    run_backward = torch.autograd._engine_run_backward
+    make_wrapper = Tensor._make_wrapper_subclass
     run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def backward_in_view(*args: Any, **kwargs: Any) -> Any:
@@ -178,15 +207,11 @@ def show_the_device_to_python() -> None:
 
     def run_in_view(thread: threading.Thread) -> None:
         """Modes belong to a thread, and a save or an image's reading runs on another."""
-        with (own := PythonView()), own.dispatch:
+        thread_view = PythonView()
+        with thread_view, thread_view.dispatch:
             run_thread(thread)
 
-    # A checkpoint compares its two passes' tensors, and reads the first's inside an operator, where no mode answers.
-    torch.utils.checkpoint._allowed_determinism_checks_to_fns["default"] = lambda x: {
-        "shape": x.shape,
-        "dtype": x.dtype,
-        "is_on_device": is_on_device(x),
-    }
+    torch.utils.checkpoint._allowed_determinism_checks_to_fns["default"] = _recomputation_metadata
     threading.Thread._bootstrap_inner = run_in_view  # type: ignore[attr-defined]
     vars(torch.autograd).update(_engine_run_backward=backward_in_view)
     Tensor._make_wrapper_subclass = staticmethod(wrapper_subclass)  # type: ignore[method-assign,assignment]

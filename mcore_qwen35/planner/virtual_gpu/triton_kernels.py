@@ -13,8 +13,12 @@ from mcore_qwen35.planner.virtual_gpu.cuda_runtime import Card, current_device
 from mcore_qwen35.planner.virtual_gpu.device_tensors import DEVICE, as_kernel
 
 
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    """The body of a Triton kernel on the hollow GPU, where its outputs need no values."""
+
+
 def _replace_driver(card: Card) -> None:
-    """Libraries choose their kernels by what the driver reports, and only its first configuration of each is tried."""
+    """Libraries choose their kernels by what the driver reports. The autotuner tries only a kernel's first config."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import autotuner, driver
 
@@ -43,7 +47,12 @@ def compile_kernels(card: Card, compiled: Callable[[Any], None]) -> None:
 
     _replace_driver(card)
     run = JITFunction.run
-    JITFunction.run = lambda kernel, *args, warmup, **kwargs: compiled(run(kernel, *args, warmup=True, **kwargs))
+
+    def compile_only(kernel: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
+        compiled_kernel = run(kernel, *args, warmup=True, **kwargs)
+        return compiled(compiled_kernel)
+
+    JITFunction.run = compile_only
 
 
 def interpret_kernels(card: Card) -> None:
@@ -53,21 +62,24 @@ def interpret_kernels(card: Card) -> None:
     from triton.runtime import interpreter
 
     _replace_driver(card)
-    run, rewrite = interpreter.InterpretedFunction.run, interpreter.InterpretedFunction.rewrite
+    run = interpreter.InterpretedFunction.run
+    rewrite = interpreter.InterpretedFunction.rewrite
 
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        body = run if DEVICE.has_values else do_nothing
+        counted = as_kernel(kernel.__name__, body)
         with np.errstate(all="ignore"):  # Kernels compute in lanes that they then mask.
-            return as_kernel(kernel.__name__, run if DEVICE.has_values else lambda *_, **__: None)(
-                kernel, *args, **kwargs
-            )
+            return counted(kernel, *args, **kwargs)
 
     def with_loop_indices(kernel: Any) -> Any:
         kernel.fn.__globals__["range"] = _range
         return rewrite(kernel)
 
-    interpreter.InterpretedFunction.run, interpreter.InterpretedFunction.rewrite = launch, with_loop_indices
-    # It multiplies in fp32 whichever precision a kernel names, and lists fewer of them than the compiler takes.
-    builder, precisions = interpreter.interpreter_builder, CUDAOptions.allowed_dot_input_precisions
+    interpreter.InterpretedFunction.run = launch
+    interpreter.InterpretedFunction.rewrite = with_loop_indices
+    # The interpreter's `dot` is in fp32 whichever precision a kernel names, but it accepts fewer than the compiler.
+    builder = interpreter.interpreter_builder
+    precisions = CUDAOptions.allowed_dot_input_precisions
     builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
     _compute_in_bfloat16(interpreter)
     _index_with_one_element(interpreter)
@@ -96,37 +108,43 @@ def _range(*bounds: Any) -> list[_LoopIndex]:
 
 
 def _compute_in_bfloat16(interpreter: Any) -> None:
-    """The interpreter keeps bf16 as 16-bit integers, does integer arithmetic on them, and truncates when it casts."""
+    """The interpreter keeps bf16 as 16-bit integers, computes with them as integers, and truncates when it casts."""
     import triton.language as tl
 
-    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    builder = interpreter.InterpreterBuilder
+    handle = interpreter.TensorHandle
 
     def is_bfloat16(value: Any) -> bool:
         return isinstance(value, handle) and value.dtype.scalar == tl.bfloat16
 
     def upcast(value: Any) -> Any:
-        return (
-            handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_bfloat16(value) else value
-        )
+        if not is_bfloat16(value):
+            return value
+        bits = value.data.astype(np.uint32) << 16
+        return handle(bits.view(np.float32), tl.float32)
 
     def rounded(value: Any) -> Any:
-        narrow = torch.tensor(np.ascontiguousarray(value.data), dtype=torch.float32).bfloat16()
-        return handle(narrow.view(torch.uint16).numpy().reshape(value.data.shape), tl.bfloat16)
+        in_bfloat16 = torch.tensor(np.ascontiguousarray(value.data), dtype=torch.float32).bfloat16()
+        bits = in_bfloat16.view(torch.uint16).numpy()
+        return handle(bits.reshape(value.data.shape), tl.bfloat16)
 
     def in_float32(method: Callable[..., Any], keeps_type: bool) -> Callable[..., Any]:
         def compute(self: Any, *operands: Any) -> Any:
             result = method(self, *map(upcast, operands))
-            is_narrow = keeps_type and any(map(is_bfloat16, operands)) and result.data.dtype != bool
-            return rounded(result) if is_narrow else result
+            returns_bfloat16 = keeps_type and any(map(is_bfloat16, operands)) and result.data.dtype != bool
+            return rounded(result) if returns_bfloat16 else result
 
         return compute
 
     cast = builder.cast_impl
 
     def rounding_cast(self: Any, value: Any, dtype: Any) -> Any:
-        return rounded(upcast(value)) if dtype.scalar == tl.bfloat16 else cast(self, upcast(value), dtype)
+        if dtype.scalar == tl.bfloat16:
+            return rounded(upcast(value))
+        return cast(self, upcast(value), dtype)
 
-    builder.cast_impl, builder.create_dot = rounding_cast, in_float32(builder.create_dot, keeps_type=False)
+    builder.cast_impl = rounding_cast
+    builder.create_dot = in_float32(builder.create_dot, keeps_type=False)
     builder.get_bf16 = lambda self, number: rounded(self.get_fp32(number))
     for name in ("binary_op", "unary_op", "create_fma"):
         setattr(builder, name, in_float32(getattr(builder, name), keeps_type=True))

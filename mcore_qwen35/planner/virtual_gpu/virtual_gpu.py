@@ -16,12 +16,19 @@ from mcore_qwen35.planner.virtual_gpu.triton_kernels import interpret_kernels
 
 
 def plug_in(has_values: bool = True) -> None:
-    """Call it once, before anything imports Megatron, Triton or Transformer Engine. It can't be undone."""
+    """Makes this process see the virtual GPU, which can't be undone.
+
+    Call it once, before anything imports Megatron, Triton or Transformer Engine.
+
+    Args:
+        has_values: If False, floats are hollow: they have shapes and no values. The process then runs alone, and the
+            job's other ranks are faked.
+    """
     DEVICE.has_values = has_values
     tune_cpu()
     sys.modules.setdefault("fused_weight_gradient_mlp_cuda", apex)
     provide_deep_ep()
-    # These are compiled throughout and have no stand-ins, and their users would prefer them to what has.
+    # These compiled packages have no stand-ins. Where installed, they would be chosen over the kernels that have one.
     for package in ("flash_attn", "flash_attn_3", "causal_conv1d", "tilelang", "apex", "amp_C"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     if is_installed("triton"):
@@ -30,7 +37,10 @@ def plug_in(has_values: bool = True) -> None:
     replace_graphs()
     count_resized_storages()
     replace_compiler()
-    replace_nccl() if has_values else replace_network()
+    if has_values:
+        replace_nccl()
+    else:
+        replace_network()
     show_the_device_to_python()
     if is_installed("transformer_engine"):
         with quietly():
@@ -40,6 +50,6 @@ def plug_in(has_values: bool = True) -> None:
 
 
 def provide_deep_ep() -> None:
-    """Call it before anything imports Megatron."""
+    """Makes `import deep_ep` find the stand-in, unless it is imported or hidden already. Call it before Megatron's."""
     for name in ("deep_ep", "deep_ep.utils"):
         sys.modules[name] = sys.modules.get("deep_ep", deep_ep)

@@ -11,12 +11,18 @@ def _accumulate(input: Tensor, d_output: Tensor, d_weight: Tensor, dtype: torch.
     require_contiguous(input, d_output, d_weight)
     require(input.dtype == d_output.dtype and d_weight.dtype == dtype, "apex's weight gradient got another dtype")
     require(d_weight.shape == (d_output.shape[-1], input.shape[-1]), "apex's weight gradient got another shape")
-    d_weight.copy_(d_weight.float().addmm(d_output.flatten(0, -2).float().T, input.flatten(0, -2).float()))
+    d_output_rows = d_output.flatten(0, -2).float()
+    input_rows = input.flatten(0, -2).float()
+    d_weight.copy_(d_weight.float().addmm(d_output_rows.T, input_rows))
 
 
-wgrad_gemm_accum_fp32 = as_kernel(
-    "wgrad_gemm_accum_fp32", lambda input, d_output, d_weight: _accumulate(input, d_output, d_weight, torch.float32)
-)
-wgrad_gemm_accum_fp16 = as_kernel(
-    "wgrad_gemm_accum_fp16", lambda input, d_output, d_weight: _accumulate(input, d_output, d_weight, input.dtype)
-)
+def _accumulate_in_fp32(input: Tensor, d_output: Tensor, d_weight: Tensor) -> None:
+    _accumulate(input, d_output, d_weight, torch.float32)
+
+
+def _accumulate_in_16_bits(input: Tensor, d_output: Tensor, d_weight: Tensor) -> None:
+    _accumulate(input, d_output, d_weight, input.dtype)
+
+
+wgrad_gemm_accum_fp32 = as_kernel("wgrad_gemm_accum_fp32", _accumulate_in_fp32)
+wgrad_gemm_accum_fp16 = as_kernel("wgrad_gemm_accum_fp16", _accumulate_in_16_bits)

@@ -40,5 +40,6 @@ def require_contiguous(*tensors: Tensor) -> None:
 def refuse(**arguments: Any) -> None:
     """Raises if any of these arguments asks for something, since the stand-in would not carry it out."""
     for name, value in arguments.items():
-        if value.numel() if isinstance(value, Tensor) else value:
+        is_used = value.numel() > 0 if isinstance(value, Tensor) else bool(value)
+        if is_used:
             raise NoStandInError(f"The virtual GPU has no stand-in for the argument `{name}`, at {source_line()}.")

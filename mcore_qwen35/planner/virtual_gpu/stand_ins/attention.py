@@ -15,12 +15,14 @@ _MASKED = -10000.0
 
 
 def get_fused_attn_backend(fused_attn_params: Any) -> tuple[Any, str]:
-    """Of cuDNN's rules it holds those on dtypes and head sizes, which are the ones that a run's config can break."""
-    asked, backends = fused_attn_params, tex.NVTE_Fused_Attn_Backend
-    refuse(fp8_attention="Float8" in asked.qkv_dtype.name)
-    if asked.qkv_dtype.name not in ("kBFloat16", "kFloat16"):
+    """Applies only cuDNN's rules on dtypes and head sizes, since those are the ones that a run's config can break."""
+    backends = tex.NVTE_Fused_Attn_Backend
+    dtype_name = fused_attn_params.qkv_dtype.name
+    refuse(fp8_attention="Float8" in dtype_name)
+    if dtype_name not in ("kBFloat16", "kFloat16"):
         return backends.NVTE_No_Backend, "only 16-bit and 8-bit floats are supported"
-    if any(size % 8 or size > 256 for size in (asked.head_dim_qk, asked.head_dim_v)):
+    head_dims = (fused_attn_params.head_dim_qk, fused_attn_params.head_dim_v)
+    if any(size % 8 or size > 256 for size in head_dims):
         return backends.NVTE_No_Backend, "head sizes must be multiples of 8, and at most 256"
     return backends.NVTE_F16_arbitrary_seqlen, ""
 
@@ -35,11 +37,12 @@ def _check_options(layout: Any, formats: tuple[Any, ...], bias: Any, softmax: An
     )
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Any, bounds: Tensor, longest: int) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Any, cu_seqlens: Tensor, max_seqlen: int) -> Tensor:
     """Takes [seq, batch, heads, dim], or packed [tokens, heads, dim]. Tokens past the last document give zeros."""
-    refuse(attn_mask_type=mask.name != ("NVTE_PADDING_CAUSAL_MASK" if q.dim() == 3 else "NVTE_CAUSAL_MASK"))
-    require(bounds.dtype == torch.int32, "Fused attention reads cu_seqlens as int32")
-    require(bounds.diff().max() <= longest, "A sequence is longer than max_seqlen")
+    causal_mask = "NVTE_PADDING_CAUSAL_MASK" if q.dim() == 3 else "NVTE_CAUSAL_MASK"
+    refuse(attn_mask_type=mask.name != causal_mask)
+    require(cu_seqlens.dtype == torch.int32, "Fused attention reads cu_seqlens as int32")
+    require(cu_seqlens.diff().max() <= max_seqlen, "A sequence is longer than max_seqlen")
 
     def causal(*qkv: Tensor) -> Tensor:
         query, key, value = (x.float().permute(1, 2, 0, 3) for x in qkv)
@@ -48,15 +51,20 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Any, bounds: Te
 
     if q.dim() == 4:
         return causal(q, k, v).to(q.dtype).contiguous()
-    require(bounds[0] == 0 and bounds[-1] <= len(q), "cu_seqlens reaches outside the tokens")
-    documents = [causal(*(x[start:end, None] for x in (q, k, v)))[:, 0] for start, end in pairwise(bounds.tolist())]
-    return F.pad(torch.cat(documents), (0, 0, 0, 0, 0, len(q) - int(bounds[-1]))).to(q.dtype)
+    require(cu_seqlens[0] == 0 and cu_seqlens[-1] <= len(q), "cu_seqlens reaches outside the tokens")
+    documents = []
+    for start, end in pairwise(cu_seqlens.tolist()):
+        batch_of_one = causal(q[start:end, None], k[start:end, None], v[start:end, None])
+        documents.append(batch_of_one[:, 0])
+    padding = len(q) - int(cu_seqlens[-1])
+    return F.pad(torch.cat(documents), (0, 0, 0, 0, 0, padding)).to(q.dtype)
 
 
-def _check_tensors(qkv: tuple[Tensor, ...], bounds: Tensor, *other_bounds: Tensor | None) -> None:
+def _check_tensors(qkv: tuple[Tensor, ...], cu_seqlens: Tensor, *other_cu_seqlens: Tensor | None) -> None:
     require_contiguous(*qkv)
-    require({x.dtype for x in qkv} in ({torch.bfloat16}, {torch.float16}), "Fused attention takes one 16-bit dtype")
-    refuse(cu_seqlens_kv_or_padded=any(other is not None and not other.equal(bounds) for other in other_bounds))
+    dtypes = {x.dtype for x in qkv}
+    require(dtypes in ({torch.bfloat16}, {torch.float16}), "Fused attention takes one 16-bit dtype")
+    refuse(cu_seqlens_kv_or_padded=any(other is not None and not other.equal(cu_seqlens) for other in other_cu_seqlens))
 
 
 def fused_attn_fwd(
@@ -100,7 +108,9 @@ def fused_attn_fwd(
     refuse(s_quantizer=s_quantizer, o_quantizer=o_quantizer, SoftmaxOffset=SoftmaxOffset)
     refuse(return_max_logit=return_max_logit)  # `cuda_graph` only rules out some old releases of cuDNN.
     output = _attend(Q, K, V, attn_scale, attn_mask_type, cu_seqlens_q, min(max_seqlen_q, max_seqlen_kv))
-    return [output, torch.full((*Q.shape[:-1], 1), torch.nan), torch.zeros(2, dtype=torch.int64)]
+    softmax_stats = torch.full((*Q.shape[:-1], 1), torch.nan)
+    rng_state = torch.zeros(2, dtype=torch.int64)
+    return [output, softmax_stats, rng_state]
 
 
 def fused_attn_bwd(
@@ -143,11 +153,11 @@ def fused_attn_bwd(
     refuse(s_quantizer=s_quantizer, dp_quantizer=dp_quantizer, dqkv_quantizer=dqkv_quantizer)
     with torch.enable_grad():
         q, k, v = (x.detach().requires_grad_() for x in (Q, K, V))
-        again = _attend(q, k, v, attn_scale, attn_mask_type, cu_seqlens_q, min(max_seqlen_q, max_seqlen_kv))
-        gradients = torch.autograd.grad(again, (q, k, v), dO.view_as(again))
+        recomputed = _attend(q, k, v, attn_scale, attn_mask_type, cu_seqlens_q, min(max_seqlen_q, max_seqlen_kv))
+        gradients = torch.autograd.grad(recomputed, (q, k, v), dO.view_as(recomputed))
     # The real kernel reads the saved output, so whoever has changed it since gets wrong gradients.
     if DEVICE.has_values:
-        torch.testing.assert_close(output.view_as(again), again, equal_nan=True)
+        torch.testing.assert_close(output.view_as(recomputed), recomputed, equal_nan=True)
     return [*(gradient.contiguous() for gradient in gradients), None, None]
 
 
@@ -171,9 +181,11 @@ def scaled_masked_softmax_forward(input: Tensor, mask: Tensor, scale_factor: flo
     """A row that is masked throughout gives zeros."""
     require(input.itemsize == 2 and input.shape[-1] % 8 == 0, "The fused softmax takes 16-bit rows of multiples of 8")
     scores = (input.float() * scale_factor).masked_fill(mask.bool(), _MASKED)
-    return (scores.softmax(-1) * (scores.amax(-1, keepdim=True) != _MASKED)).to(input.dtype)
+    sees_any_key = scores.amax(-1, keepdim=True) != _MASKED
+    return (scores.softmax(-1) * sees_any_key).to(input.dtype)
 
 
 def scaled_masked_softmax_backward(output_grad: Tensor, softmax_results: Tensor, scale_factor: float) -> Tensor:
     weighted = output_grad.float() * softmax_results.float()
-    return (scale_factor * (weighted - softmax_results * weighted.sum(-1, keepdim=True))).to(output_grad.dtype)
+    d_scores = weighted - softmax_results * weighted.sum(-1, keepdim=True)
+    return (scale_factor * d_scores).to(output_grad.dtype)

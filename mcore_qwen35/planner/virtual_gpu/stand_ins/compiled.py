@@ -16,7 +16,10 @@ _POINTWISE = ("megatron.core.fusions.fused_bias_", "megatron.core.transformer.at
 
 
 def _replaced(value: Any, tensors: dict[int, Tensor]) -> Any:
-    return tuple(_replaced(part, tensors) for part in value) if type(value) is tuple else tensors.get(id(value), value)
+    """Returns `value` with each tensor in it replaced by the one that `tensors` has under its id."""
+    if type(value) is tuple:
+        return tuple(_replaced(part, tensors) for part in value)
+    return tensors.get(id(value), value)
 
 
 class _Compiled(torch.autograd.Function):
@@ -24,38 +27,45 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Tensor], arguments: tuple[Any, ...], *inputs: Tensor) -> Tensor:
-        needs_values, places, wanted = [], list(map(id, inputs)), [x.requires_grad for x in inputs]
+        input_ids = list(map(id, inputs))
+        needs_grad = [x.requires_grad for x in inputs]
+        backward_needs_values = False
 
-        def note(saved: Tensor) -> Tensor:
-            needs_values.append(True)
+        def on_save(saved: Tensor) -> Tensor:
+            nonlocal backward_needs_values
+            backward_needs_values = True
             return saved.detach()
 
         def compute(*inputs: Tensor) -> Tensor:
             # The eager graph lives on copies, which are not the device's memory.
-            ctx.copies = [x.detach().clone().requires_grad_(wants) for x, wants in zip(inputs, wanted, strict=True)]
-            given = _replaced(arguments, dict(zip(places, ctx.copies, strict=True)))
-            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            ctx.copies = [x.detach().clone().requires_grad_(needs) for x, needs in zip(inputs, needs_grad, strict=True)]
+            given = _replaced(arguments, dict(zip(input_ids, ctx.copies, strict=True)))
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(on_save, lambda x: x):
                 ctx.output = with_device_generator(function, given, {})
             return ctx.output.detach().clone()
 
         output = as_kernel(function.__name__, compute)(*inputs)
         ctx.name = f"{function.__name__} backward"
-        ctx.save_for_backward(*inputs if needs_values else ())
+        saved_inputs = inputs if backward_needs_values else ()
+        ctx.save_for_backward(*saved_inputs)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         def differentiate(grad: Tensor) -> list[Tensor | None]:
-            output, copies = (vars(ctx).pop(name) for name in ("output", "copies"))
+            output = vars(ctx).pop("output")
+            copies = vars(ctx).pop("copies")
             found = iter(torch.autograd.grad(output, [x for x in copies if x.requires_grad], grad))
             return [next(found) if x.requires_grad else None for x in copies]
 
         saved = ctx.saved_tensors
         with inside_the_device():
-            put_on_device(made := tensors_in(gradients := differentiate(grad)))
+            gradients = differentiate(grad)
+            outputs = tensors_in(gradients)
+            put_on_device(outputs)
         capture(differentiate, (grad,), {}, gradients)
         if saved:  # A sum only hands its gradient on.
-            COUNTS.launch(ctx.name, [grad, *saved, *made])
+            COUNTS.launch(ctx.name, [grad, *saved, *outputs])
         return None, None, *gradients
 
 
@@ -68,14 +78,17 @@ def replace_compiler() -> None:
         if not getattr(function, "__module__", "").startswith(_POINTWISE):
             return original(function, **options)
 
+        def run_eagerly(*arguments: Any) -> Any:
+            return with_device_generator(function, arguments, {})
+
         @functools.wraps(function)
         def run(*arguments: Any) -> Any:
-            inputs = list({id(x): x for x in tensors_in(arguments)}.values())
+            inputs = list({id(x): x for x in tensors_in(arguments)}.values())  # each once
             if torch._C._is_torch_function_all_disabled():
                 return function(*arguments)  # One compiled function calls another.
             if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
                 return _Compiled.apply(function, arguments, *inputs)
-            return as_kernel(function.__name__, lambda *given: with_device_generator(function, given, {}))(*arguments)
+            return as_kernel(function.__name__, run_eagerly)(*arguments)
 
         return run
 

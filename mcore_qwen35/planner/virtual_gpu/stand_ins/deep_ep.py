@@ -41,9 +41,9 @@ class Config:
 
 class _Routes(NamedTuple):
     num_tokens: int
-    tokens: Tensor  # that are sent, by destination
-    sent: list[int]
-    received: list[int]
+    tokens: Tensor  # the indices of the tokens that are sent, in the order of their destinations
+    sent: list[int]  # how many go to each rank
+    received: list[int]  # how many come from each rank
 
 
 @contextlib.contextmanager
@@ -55,26 +55,28 @@ def _on_indices() -> Iterator[None]:
 
 def _launch(
     name: str,
-    given: list[Tensor],
-    made: list[Tensor],
+    inputs: list[Tensor],
+    outputs: list[Tensor],
     previous_event: EventOverlap | None = None,
     async_finish: bool = False,
     allocate_on_comm_stream: bool = False,
 ) -> EventOverlap:
-    require(all(map(is_on_device, given)), f"DeepEP's {name} was given a tensor on the host")
-    require_contiguous(*given)
+    require(all(map(is_on_device, inputs)), f"DeepEP's {name} was given a tensor on the host")
+    require_contiguous(*inputs)
     require(
         not allocate_on_comm_stream or (async_finish and previous_event and previous_event.event),
         "DeepEP allocates on its own stream only with async_finish and a previous event",
     )
-    put_on_device(made)
-    COUNTS.launch(f"deep_ep {name}", given + made)
+    put_on_device(outputs)
+    COUNTS.launch(f"deep_ep {name}", inputs + outputs)
     return EventOverlap(EventHandle() if async_finish else None)
 
 
 class Buffer:
     def __init__(self, group: dist.ProcessGroup, num_nvl_bytes: int = 0, num_rdma_bytes: int = 0) -> None:
-        self.group, self.num_nvl_bytes, self.num_rdma_bytes = group, num_nvl_bytes, num_rdma_bytes
+        self.group = group
+        self.num_nvl_bytes = num_nvl_bytes
+        self.num_rdma_bytes = num_rdma_bytes
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
@@ -93,7 +95,8 @@ class Buffer:
         with _on_indices():
             owners = topk_idx.div(num_experts // ranks, rounding_mode="floor")
             in_rank = (owners[:, :, None] == torch.arange(ranks)).any(1)
-            per_rank, per_expert = in_rank.sum(0).int(), topk_idx[topk_idx >= 0].bincount(minlength=num_experts).int()
+            per_rank = in_rank.sum(0).int()
+            per_expert = topk_idx[topk_idx >= 0].bincount(minlength=num_experts).int()
         event = _launch("layout", [topk_idx], [per_rank, per_expert, in_rank], **streams)
         return per_rank, None, per_expert, in_rank, event
 
@@ -112,21 +115,26 @@ class Buffer:
         """With the `handle` of an earlier call, rows take the same routes and the host doesn't wait."""
         if handle:
             rows = self._send(x, handle)
-            return rows, None, None, None, None, _launch("dispatch", [x], [rows], **streams)
+            event = _launch("dispatch", [x], [rows], **streams)
+            return rows, None, None, None, None, event
         assert is_token_in_rank is not None and num_tokens_per_expert is not None
         assert topk_idx is not None and topk_weights is not None
         require(topk_weights.dtype == torch.float32, "DeepEP takes fp32 probabilities")
-        ranks, own = self.group.size(), self.group.rank()
-        local = len(num_tokens_per_expert) // ranks
+        ranks = self.group.size()
+        local_experts = len(num_tokens_per_expert) // ranks
+        first_local_expert = self.group.rank() * local_experts
         COUNTS.host_wait()
         with _on_indices():
             sent = is_token_in_rank.sum(0)
-            received = self._exchange(sent, [1] * ranks, [1] * ranks)
-            routes = _Routes(len(x), is_token_in_rank.T.nonzero()[:, 1], sent.tolist(), received.tolist())
-            experts = self._exchange(topk_idx[routes.tokens], routes.sent, routes.received) - own * local
-            experts[(experts < 0) | (experts >= local)] = -1
-            counts = experts[experts >= 0].bincount(minlength=local).tolist()
-        rows, weights = self._send(x, routes), self._send(topk_weights, routes)
+            one_each = [1] * ranks
+            received = self._all_to_all(sent, one_each, one_each)
+            tokens_by_destination = is_token_in_rank.T.nonzero()[:, 1]
+            routes = _Routes(len(x), tokens_by_destination, sent.tolist(), received.tolist())
+            experts = self._all_to_all(topk_idx[routes.tokens], routes.sent, routes.received) - first_local_expert
+            experts[(experts < 0) | (experts >= local_experts)] = -1
+            counts = experts[experts >= 0].bincount(minlength=local_experts).tolist()
+        rows = self._send(x, routes)
+        weights = self._send(topk_weights, routes)
         with inside_the_device():
             weights.masked_fill_(experts < 0, 0)
         event = _launch("dispatch", [x, topk_idx, topk_weights], [rows, experts, weights], **streams)
@@ -136,9 +144,11 @@ class Buffer:
         self, x: Tensor, handle: _Routes, topk_weights: Tensor | None = None, **streams: Any
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         require(x.dtype == torch.bfloat16, "DeepEP combines only bf16")
-        given = [x] if topk_weights is None else [x, topk_weights]
-        sums = [self._sum_at_origin(each, handle) for each in given]
-        return sums[0], None if topk_weights is None else sums[1], _launch("combine", given, sums, **streams)
+        inputs = [x] if topk_weights is None else [x, topk_weights]
+        sums = [self._sum_at_origin(each, handle) for each in inputs]
+        event = _launch("combine", inputs, sums, **streams)
+        combined_weights = None if topk_weights is None else sums[1]
+        return sums[0], combined_weights, event
 
     def _send(self, rows: Tensor, routes: _Routes) -> Tensor:
         require(len(rows) == routes.num_tokens, "DeepEP's routes are for another number of tokens")
@@ -146,7 +156,7 @@ class Buffer:
         with inside_the_device():
             if not DEVICE.has_values:
                 return rows.new_empty(sum(routes.received), rows.shape[1])
-            return self._exchange(rows[routes.tokens], routes.sent, routes.received)
+            return self._all_to_all(rows[routes.tokens], routes.sent, routes.received)
 
     def _sum_at_origin(self, rows: Tensor, routes: _Routes) -> Tensor:
         require(len(rows) == sum(routes.received), "DeepEP combines as many rows as it dispatched")
@@ -154,16 +164,19 @@ class Buffer:
         with inside_the_device():
             if not DEVICE.has_values:
                 return rows.new_empty(routes.num_tokens, rows.shape[1])
-            returned = self._exchange(rows, routes.received, routes.sent).float()
-            return torch.zeros(routes.num_tokens, rows.shape[1]).index_add_(0, routes.tokens, returned).to(rows.dtype)
+            returned = self._all_to_all(rows, routes.received, routes.sent).float()
+            sums = torch.zeros(routes.num_tokens, rows.shape[1])
+            sums.index_add_(0, routes.tokens, returned)
+            return sums.to(rows.dtype)
 
     def _count(self, rows: Tensor, splits: list[int]) -> None:
         leaving = sum(splits) - splits[self.group.rank()]
         COUNTS.bytes_sent[self.group.group_desc] += leaving * rows.shape[1] * rows.itemsize
 
-    def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         if not DEVICE.has_values:  # Every other rank is taken to hold the same integers.
-            return torch.cat([rows.split(sent)[self.group.rank()]] * len(sent))
+            for_this_rank = rows.split(sent)[self.group.rank()]
+            return torch.cat([for_this_rank] * len(sent))
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         self.group.alltoall_base(arrived, rows.detach().contiguous(), received, sent).wait()
         return arrived

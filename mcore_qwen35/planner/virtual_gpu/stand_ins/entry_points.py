@@ -38,11 +38,12 @@ _QUERIES: dict[str, Callable[..., Any]] = {
     "get_stream_priority_range": lambda device_id=-1: (0, -5),
 }
 _COMPILED = {name: value for name, value in vars(tex).items() if inspect.isbuiltin(value) and name not in _KEPT}
-ORIGINALS = _COMPILED | {
+_TRITON = {
     name: value
     for name, value in inspect.getmembers(triton_permutation, inspect.isfunction)
     if value.__module__ == triton_permutation.__name__
 }
+ORIGINALS = _COMPILED | _TRITON
 STAND_INS = {
     name: value
     for module in (attention, fp8, gemm, multi_tensor, permutation, pointwise, router)
@@ -110,8 +111,9 @@ def replace_entry_points() -> None:
     replacements = {id(original): _replacement(name) for name, original in ORIGINALS.items()}
     for name, module in list(sys.modules.items()):
         if name.startswith("transformer_engine") and module:
-            held = vars(module)
-            held.update({key: replacements[id(value)] for key, value in held.items() if id(value) in replacements})
+            for key, value in list(vars(module).items()):
+                if id(value) in replacements:
+                    vars(module)[key] = replacements[id(value)]
     vars(tex).update(CommOverlapHelper=CommOverlapHelper, CommOverlap=CommOverlap, CommOverlapP2P=CommOverlap)
     # It makes tensors from bare addresses, so that the graphs' pool may reuse their memory. There is no such pool here.
     vars(sys.modules["transformer_engine.pytorch.graph"]).update(make_weak_ref=lambda tensors: tensors)

@@ -1,5 +1,6 @@
 """FP8 with one scale for each tensor, under current and delayed scaling. Values are really rounded to 8 bits."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,7 +33,8 @@ def stored_values(tensor: Any, rowwise: bool) -> Tensor:
     """Returns an FP8 tensor's values in fp32, from its data or from its transpose. Hopper needs the right one."""
     if rowwise:
         require(tensor._data is not None, "An FP8 tensor lacks its row-wise data")
-        require_contiguous(bits := tensor._data)
+        require_contiguous(tensor._data)
+        bits = tensor._data
     else:
         require(tensor._transpose is not None and not tensor._transpose_invalid, "An FP8 tensor lacks its transpose")
         require_contiguous(tensor._transpose)
@@ -70,7 +72,8 @@ def _refit(output: Any, quantizer: Any, shape: tuple[int, ...]) -> None:
         elif getattr(output, name) is None:
             setattr(output, name, torch.empty(needed_shape, dtype=torch.uint8))
             put_on_device([getattr(output, name)])
-    output._transpose_invalid, output._fp8_dtype = not quantizer.columnwise_usage, quantizer.dtype
+    output._transpose_invalid = not quantizer.columnwise_usage
+    output._fp8_dtype = quantizer.dtype
 
 
 def _scale(values: Tensor, quantizer: Any) -> Tensor:
@@ -106,7 +109,8 @@ def multi_tensor_compute_scale_and_scale_inv(
     epsilon: float,
 ) -> None:
     for amax, scale, inverse in zip(*tensor_lists, strict=True):
-        inverse.copy_(1 / scale.copy_(_scale_for(amax, max_fp8, force_pow_2_scales, epsilon)))
+        scale.copy_(_scale_for(amax, max_fp8, force_pow_2_scales, epsilon))
+        inverse.copy_(1 / scale)
 
 
 def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | None = None) -> Any:
@@ -115,7 +119,8 @@ def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | 
     else:
         _refit(output, quantizer, tuple(tensor.shape))
     if tensor.numel() and not (noop is not None and noop.item() == 1):
-        dtype, scale = torch_dtype(quantizer.dtype), _scale(tensor.float(), quantizer)
+        dtype = torch_dtype(quantizer.dtype)
+        scale = _scale(tensor.float(), quantizer)
         limit = torch.finfo(dtype).max  # The GPU's cast saturates, and torch's doesn't.
         bits = (tensor.float() * scale).clamp(-limit, limit).to(dtype).view(torch.uint8)
         output._scale_inv.copy_(1 / scale)
@@ -164,14 +169,18 @@ def fused_amax_and_scale_update_after_reduction(
     for latest, history, scale in zip(reduced, amax_histories, scales, strict=True):
         latest = latest.where(latest != 0, history[0])
         rolled = torch.cat([history[1:], latest[None]])
-        amax = rolled.amax(0).where(latest != 0, 0.0) if amax_compute_algo == "max" else latest
+        has_new_amax = latest != 0
+        amax = rolled.amax(0).where(has_new_amax, 0.0) if amax_compute_algo == "max" else latest
         rolled[0] = 0
-        history.copy_(rolled.where(latest != 0, history))
-        wanted = torch.finfo(torch_dtype(fp8_dtype)).max * 2.0**-margin / amax
-        scale.copy_(wanted.clamp(max=_LARGEST).where(amax.isfinite() & (amax > 0), scale))
+        history.copy_(rolled.where(has_new_amax, history))
+        new_scale = torch.finfo(torch_dtype(fp8_dtype)).max * 2.0**-margin / amax
+        is_usable = amax.isfinite() & (amax > 0)
+        scale.copy_(new_scale.clamp(max=_LARGEST).where(is_usable, scale))
 
 
-def _runs(input: Tensor, output: Tensor, input_rows: list[int], output_rows: list[int]) -> Any:
+def _blocks_of_rows(
+    input: Tensor, output: Tensor, input_rows: list[int], output_rows: list[int]
+) -> Iterator[tuple[Tensor, Tensor]]:
     require(input.dim() == output.dim() == 2, "Padding takes matrices")
     require_contiguous(input, output)
     return zip(input.split(list(input_rows)), output.split(list(output_rows)), strict=True)
@@ -180,13 +189,14 @@ def _runs(input: Tensor, output: Tensor, input_rows: list[int], output_rows: lis
 def fused_multi_row_padding(
     input: Tensor, output: Tensor, input_row_list: list[int], padded_input_row_list: list[int]
 ) -> None:
-    for rows, padded in _runs(input, output, input_row_list, padded_input_row_list):
+    for rows, padded in _blocks_of_rows(input, output, input_row_list, padded_input_row_list):
         if len(rows):
-            padded[: len(rows)], padded[len(rows) :] = rows, 0
+            padded[: len(rows)] = rows
+            padded[len(rows) :] = 0
 
 
 def fused_multi_row_unpadding(
     input: Tensor, output: Tensor, input_row_list: list[int], unpadded_input_row_list: list[int]
 ) -> None:
-    for padded, rows in _runs(input, output, input_row_list, unpadded_input_row_list):
+    for padded, rows in _blocks_of_rows(input, output, input_row_list, unpadded_input_row_list):
         rows.copy_(padded[: len(rows)])

@@ -1,4 +1,4 @@
-"""cuBLAS's products. It is column-major, so in torch's terms D = op(B) op(A), where A is usually the weight."""
+"""cuBLAS's GEMMs. They are column-major, so in torch's terms D = op(B) op(A), where A is usually the weight."""
 
 import math
 from typing import Any
@@ -20,16 +20,24 @@ def _operand(tensor: Any, sums_over_columns: bool) -> Tensor:
     return values
 
 
-def _product(a: Any, transa: bool, b: Any, transb: bool) -> Tensor:
+def _gemm(a: Any, transa: bool, b: Any, transb: bool) -> Tensor:
+    """Returns op(B) op(A) in fp32."""
     require(is_fp8(a) == is_fp8(b) and (is_fp8(a) or a.dtype == b.dtype), "A product's operands differ in dtype")
-    right, left = _operand(a, transa).flatten(0, -2), _operand(b, not transb)
-    return (left.flatten(0, -2).T if transb else left) @ (right.T if transa else right)
+    right = _operand(a, transa).flatten(0, -2)
+    left = _operand(b, not transb)
+    if transb:
+        left = left.flatten(0, -2).T
+    if transa:
+        right = right.T
+    return left @ right
 
 
-def _store(output: Tensor, product: Tensor, beta: float) -> Tensor:
+def _store(output: Tensor, result: Tensor, beta: float) -> Tensor:
     require_contiguous(output)
-    require(output.shape == product.shape, f"A product of {list(product.shape)} is stored in {list(output.shape)}")
-    return output.copy_(product + beta * output.float() if beta else product)
+    require(output.shape == result.shape, f"A product of {list(result.shape)} is stored in {list(output.shape)}")
+    if beta:
+        result = result + beta * output.float()
+    return output.copy_(result)
 
 
 def generic_gemm(
@@ -61,19 +69,21 @@ def generic_gemm(
     require(accumulate or not beta, "A product has a beta but doesn't accumulate")
 
     def multiply() -> Any:
-        product = alpha * _product(A, transA, B, transB)
+        result = alpha * _gemm(A, transA, B, transB)
         if D is None:
             require(not accumulate, "A product accumulates into memory that was never written")
-            output = product.to(A.dtype if output_dtype is None else torch_dtype(output_dtype))
+            dtype = A.dtype if output_dtype is None else torch_dtype(output_dtype)
+            output = result.to(dtype)
             return output if quantizer is None else quantize(output, quantizer)
         require(output_dtype is None or torch_dtype(output_dtype) == D.dtype, "A product's output has another dtype")
-        return _store(D, product, beta)
+        return _store(D, result, beta)
 
     if comm_overlap is None:
         return [multiply(), None, None, extra_output]
     gathers = comm_type.name == "AG"
     refuse(extra_output=extra_output if gathers or bulk_overlap else None)
-    return [comm_overlap.around(multiply, gathers, bulk_overlap, extra_output), None, None, extra_output]
+    output = comm_overlap.around(multiply, gathers, bulk_overlap, extra_output)
+    return [output, None, None, extra_output]
 
 
 def te_general_grouped_gemm(
@@ -97,10 +107,11 @@ def te_general_grouped_gemm(
 ) -> list[Tensor]:
     """The operands' own shapes divide the output. The real one never reads `m_splits` either."""
     refuse(bias=any(map(torch.numel, bias)), pre_gelu_out=any(map(torch.numel, pre_gelu_out)), D=D is None)
-    products = [_product(a, transa, b, transb) for a, b in zip(A, B, strict=True)]
+    results = [_gemm(a, transa, b, transb) for a, b in zip(A, B, strict=True)]
     if single_output:
         require(D[0].dtype == torch_dtype(D_type), "A grouped product's output has another dtype")
-        D = list(D[0].view(-1, products[0].shape[-1]).split([len(product) for product in products]))
-    for output, product in zip(D, products, strict=True):
-        _store(output, product, float(accumulate))
+        rows = D[0].view(-1, results[0].shape[-1])
+        D = list(rows.split([len(result) for result in results]))
+    for output, result in zip(D, results, strict=True):
+        _store(output, result, float(accumulate))
     return bias

@@ -29,7 +29,9 @@ def multi_tensor_l2norm(
 ) -> tuple[Tensor, Tensor]:
     squares = torch.stack([tensor.float().square().sum() for (tensor,) in _rows(tensor_lists)])
     noop_flag.masked_fill_(~squares.isfinite().all(), 1)
-    return squares.sum().sqrt().view(1), squares.sqrt() if per_tensor else torch.empty(0)
+    total_norm = squares.sum().sqrt().view(1)
+    each_norm = squares.sqrt() if per_tensor else torch.empty(0)
+    return total_norm, each_norm
 
 
 def multi_tensor_scale(
@@ -58,17 +60,27 @@ def multi_tensor_adam(
 ) -> None:
     """The lists are gradients, weights, both moments and, optionally, fp32 master weights. Mode 1 is AdamW."""
     require(len(tensor_lists) in (4, 5), "Adam takes four or five lists")
-    first, second = (1 - beta**step if bias_correction else 1.0 for beta in (beta1, beta2))
+    is_adamw = bool(mode)
+    mean_correction = 1 - beta1**step if bias_correction else 1.0
+    variance_correction = 1 - beta2**step if bias_correction else 1.0
     for gradient, weight, mean, variance, *master in _in_pieces(_rows(tensor_lists)):
         require(mean.dtype == variance.dtype != torch.float16, "Adam's moments must both be fp32 or both bf16")
         require(all(held.dtype == torch.float32 for held in master), "Adam's master weights must be fp32")
         exact = master[0] if master else weight.float()
-        g = gradient.float() if mode else gradient.float() + weight_decay * exact
-        m, v = beta1 * mean.float() + (1 - beta1) * g, beta2 * variance.float() + (1 - beta2) * g * g
-        update = m / first / ((v / second).sqrt() + epsilon)
-        exact = exact - lr * (update + weight_decay * exact if mode else update)
-        for stored, value in zip((mean, variance, weight, *master), (m, v, exact, exact), strict=False):
-            stored.copy_(value)
+        grad = gradient.float()
+        if not is_adamw:
+            grad = grad + weight_decay * exact
+        new_mean = beta1 * mean.float() + (1 - beta1) * grad
+        new_variance = beta2 * variance.float() + (1 - beta2) * grad * grad
+        update = new_mean / mean_correction / ((new_variance / variance_correction).sqrt() + epsilon)
+        if is_adamw:
+            update = update + weight_decay * exact
+        exact = exact - lr * update
+        mean.copy_(new_mean)
+        variance.copy_(new_variance)
+        weight.copy_(exact)
+        if master:
+            master[0].copy_(exact)
 
 
 def multi_tensor_adam_param_remainder(
@@ -88,6 +100,7 @@ def multi_tensor_adam_param_remainder(
     for gradient, weight, mean, variance, remainder in _rows(tensor_lists):
         require((weight.dtype, remainder.dtype) == (torch.bfloat16, torch.int16), "Remainders go with bf16 weights")
         high = weight.view(torch.int16)
+        # The bf16 weight was rounded up wherever the remainder's top bit is set.
         halves = torch.stack([remainder, high - (remainder < 0).short()], dim=-1)
         lists = [[gradient], [halves.view(torch.float32)], [mean], [variance]]
         multi_tensor_adam(

@@ -15,6 +15,11 @@ def _quantized(values: Tensor, quantizer: Any) -> Any:
     return values if quantizer is None else quantize(values, quantizer)
 
 
+def _norm_scale(weight: Tensor, zero_centered_gamma: bool) -> Tensor:
+    offset = 1 if zero_centered_gamma else 0
+    return weight.float() + offset
+
+
 def rmsnorm_fwd(
     input: Tensor,
     weight: Tensor,
@@ -29,7 +34,7 @@ def rmsnorm_fwd(
     require_contiguous(input, weight)
     require(weight.shape == input.shape[-1:] and weight.dtype == input.dtype, "RMSNorm's weight doesn't fit its input")
     rsigma = (input.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    output = input.float() * rsigma * (weight.float() + zero_centered_gamma)
+    output = input.float() * rsigma * _norm_scale(weight, zero_centered_gamma)
     return [_quantized(output.to(torch_dtype(otype)), quantizer), None, rsigma.flatten()]
 
 
@@ -37,13 +42,18 @@ def rmsnorm_bwd(
     dz: Tensor, x: Tensor, rsigma: Tensor, gamma: Tensor, sm_margin: int, zero_centered_gamma: bool
 ) -> list[Tensor]:
     require(dz.shape == x.shape, "RMSNorm's gradient has another shape than its input")
-    rows, rsigma = dz.float().flatten(0, -2), rsigma.reshape(-1, 1)
-    normed, d_normed = x.float().flatten(0, -2) * rsigma, rows * (gamma.float() + zero_centered_gamma)
+    d_output = dz.float().flatten(0, -2)
+    rsigma = rsigma.reshape(-1, 1)
+    normed = x.float().flatten(0, -2) * rsigma
+    d_normed = d_output * _norm_scale(gamma, zero_centered_gamma)
     dx = (d_normed - normed * (d_normed * normed).mean(-1, keepdim=True)) * rsigma
-    return [dx.to(x.dtype).view(x.shape), (rows * normed).sum(0).to(gamma.dtype)]
+    d_gamma = (d_output * normed).sum(0)
+    return [dx.to(x.dtype).view(x.shape), d_gamma.to(gamma.dtype)]
 
 
 def _rope(transposed: bool) -> Callable[..., Tensor]:
+    """The backward pass applies the transpose of the forward pass's rotation."""
+
     def rotate(
         input: Tensor,
         freqs: Tensor,
@@ -66,15 +76,23 @@ def _rope(transposed: bool) -> Callable[..., Tensor]:
             axis = {"NVTE_SBHD": 0, "NVTE_BSHD": 1}[qkv_format.name]
             require(input.dim() == 4 and input.shape[axis] <= len(freqs), "Fused RoPE has too few angles")
             angles = freqs[: input.shape[axis]].transpose(0, axis)
-        x, rest = input[..., : freqs.shape[-1]].float(), input[..., freqs.shape[-1] :]
-        first, second = (x * angles.sin() if transposed else x).chunk(2, dim=-1)
-        turned = torch.cat([second, -first], -1) if transposed else torch.cat([-second, first], -1) * angles.sin()
-        return torch.cat([(x * angles.cos() + turned).to(input.dtype), rest], dim=-1).contiguous()
+        rotary_dim = freqs.shape[-1]
+        x = input[..., :rotary_dim].float()
+        unrotated = input[..., rotary_dim:]
+        if transposed:
+            first, second = (x * angles.sin()).chunk(2, dim=-1)
+            sine_term = torch.cat([second, -first], -1)
+        else:
+            first, second = x.chunk(2, dim=-1)
+            sine_term = torch.cat([-second, first], -1) * angles.sin()
+        rotated = (x * angles.cos() + sine_term).to(input.dtype)
+        return torch.cat([rotated, unrotated], dim=-1).contiguous()
 
     return rotate
 
 
-fused_rope_forward, fused_rope_backward = _rope(transposed=False), _rope(transposed=True)
+fused_rope_forward = _rope(transposed=False)
+fused_rope_backward = _rope(transposed=True)
 
 
 def swiglu(input: Tensor, quantizer: Any) -> Any:
@@ -86,4 +104,6 @@ def swiglu(input: Tensor, quantizer: Any) -> Any:
 def dswiglu(grad: Tensor, fwd_input: Tensor, quantizer: Any) -> Any:
     gate, up = fwd_input.float().chunk(2, dim=-1)
     d_gate = torch.ops.aten.silu_backward(grad.float() * up, gate)
-    return _quantized(torch.cat([d_gate, grad.float() * F.silu(gate)], dim=-1).to(fwd_input.dtype), quantizer)
+    d_up = grad.float() * F.silu(gate)
+    d_input = torch.cat([d_gate, d_up], dim=-1).to(fwd_input.dtype)
+    return _quantized(d_input, quantizer)

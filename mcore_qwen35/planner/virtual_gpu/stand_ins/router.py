@@ -7,10 +7,12 @@ from mcore_qwen35.planner.virtual_gpu.device_tensors import DEVICE
 from mcore_qwen35.planner.virtual_gpu.stand_ins.arguments import refuse, require, require_contiguous
 
 
-def _best(scores: Tensor, topk: int) -> Tensor:
+def _topk_indices(scores: Tensor, topk: int) -> Tensor:
     require_contiguous(scores)
     require(0 < topk <= scores.shape[-1], "topk must be between 1 and the number of experts")
-    return ((DEVICE.forced_routing and DEVICE.forced_routing(scores, topk)) or scores.topk(topk))[1]
+    forced = DEVICE.forced_routing(scores, topk) if DEVICE.forced_routing else None
+    _, indices = forced or scores.topk(topk)
+    return indices
 
 
 def _as_mask(indices: Tensor, scores: Tensor) -> Tensor:
@@ -18,7 +20,7 @@ def _as_mask(indices: Tensor, scores: Tensor) -> Tensor:
         return torch.zeros(scores.shape, dtype=torch.bool).scatter_(-1, indices.long(), True)
 
 
-def _through_softmax(probabilities: Tensor, grad: Tensor) -> Tensor:
+def _softmax_backward(probabilities: Tensor, grad: Tensor) -> Tensor:
     return probabilities * (grad - (grad * probabilities).sum(-1, keepdim=True))
 
 
@@ -36,13 +38,15 @@ def fused_topk_with_score_function_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     refuse(use_pre_softmax=use_pre_softmax, num_groups=num_groups, group_topk=group_topk, expert_bias=expert_bias)
     refuse(score_function=score_function != "softmax", routing_map_format=routing_map_format)
-    routing_map = _as_mask(indices := _best(logits, topk), logits)
+    indices = _topk_indices(logits, topk)
+    routing_map = _as_mask(indices, logits)
     shares = logits.float().masked_fill(~routing_map, -torch.inf).softmax(-1)
     if topk_indices is not None:
         require(topk_indices.shape == indices.shape and topk_indices.is_contiguous(), "topk_indices is [tokens, topk]")
         with torch._C._DisableTorchDispatch():
             routing_map = topk_indices.copy_(indices)
-    return (shares * (scaling_factor or 1.0)).to(logits.dtype), routing_map, shares
+    probs = shares * (scaling_factor or 1.0)
+    return probs.to(logits.dtype), routing_map, shares
 
 
 def fused_topk_with_score_function_bwd(
@@ -58,9 +62,10 @@ def fused_topk_with_score_function_bwd(
     routing_map_format: int = 0,
 ) -> None:
     require_contiguous(grad_probs, grad_logits)
-    routing_map = _as_mask(routing_map, grad_probs) if use_dense_indices else routing_map
+    if use_dense_indices:
+        routing_map = _as_mask(routing_map, grad_probs)
     grad = grad_probs.float().masked_fill(~routing_map, 0) * (scaling_factor or 1.0)
-    grad_logits.copy_(_through_softmax(intermediate_output, grad))
+    grad_logits.copy_(_softmax_backward(intermediate_output, grad))
 
 
 def fused_score_for_moe_aux_loss_fwd(
@@ -68,14 +73,15 @@ def fused_score_for_moe_aux_loss_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     refuse(score_function=score_function != "softmax", routing_map_format=routing_map_format)
     scores = logits.float().softmax(-1)
-    return scores, _as_mask(_best(scores, topk), scores), scores.clone()
+    routing_map = _as_mask(_topk_indices(scores, topk), scores)
+    return scores, routing_map, scores.clone()
 
 
 def fused_score_for_moe_aux_loss_bwd(
     intermediate_output: Tensor, grad_scores: Tensor, grad_logits: Tensor, topk: int, score_function: str
 ) -> None:
     require_contiguous(grad_scores, grad_logits)
-    grad_logits.copy_(_through_softmax(intermediate_output, grad_scores))
+    grad_logits.copy_(_softmax_backward(intermediate_output, grad_scores))
 
 
 def fused_moe_aux_loss_fwd_graph_safe(
@@ -92,7 +98,9 @@ def fused_moe_aux_loss_fwd_graph_safe(
     require(total_num_tokens.numel() == 1, "total_num_tokens must be one number")
     require_contiguous(probs, tokens_per_expert)
     factor = num_experts * coeff / topk / total_num_tokens.float().reshape(()).square()
-    return ((probs.float().sum(0) * tokens_per_expert).sum() * factor).to(probs.dtype), factor.repeat(2)
+    probs_per_expert = probs.float().sum(0)
+    loss = (probs_per_expert * tokens_per_expert).sum() * factor
+    return loss.to(probs.dtype), factor.repeat(2)
 
 
 def fused_moe_aux_loss_fwd(
@@ -106,11 +114,13 @@ def fused_moe_aux_loss_fwd(
     coeff: float,
 ) -> tuple[Tensor, Tensor]:
     require(total_num_tokens > 0, "total_num_tokens must be greater than 0")
-    sizes = torch.tensor(total_num_tokens), num_experts, num_rows, num_cols
-    return fused_moe_aux_loss_fwd_graph_safe(probs, tokens_per_expert, *sizes, topk, coeff)
+    return fused_moe_aux_loss_fwd_graph_safe(
+        probs, tokens_per_expert, torch.tensor(total_num_tokens), num_experts, num_rows, num_cols, topk, coeff
+    )
 
 
 def fused_moe_aux_loss_bwd(
     Const_buf: Tensor, tokens_per_expert: Tensor, num_rows: int, num_cols: int, grad_aux_loss: Tensor
 ) -> Tensor:
-    return (Const_buf[0] * tokens_per_expert * grad_aux_loss).to(grad_aux_loss.dtype).repeat(num_rows, 1)
+    grad_of_a_row = Const_buf[0] * tokens_per_expert * grad_aux_loss
+    return grad_of_a_row.to(grad_aux_loss.dtype).repeat(num_rows, 1)

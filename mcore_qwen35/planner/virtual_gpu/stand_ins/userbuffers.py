@@ -1,4 +1,4 @@
-"""Userbuffers, in which TP's collectives run beside a product. A buffer is one piece of memory for all layers."""
+"""Userbuffers, in which TP's collectives run beside a GEMM. A buffer is one piece of memory for all layers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +26,8 @@ class CommOverlap:
     ) -> None:
         refuse(use_cublasmp=tuning.get("use_cublasmp"), atomic_gemm=tuning.get("atomic_gemm"))
         require(dtype in (torch.bfloat16, torch.uint8), "Userbuffers sums only bf16")
-        self._group, self._buffer = helper.group, torch.empty(*shape, dtype=dtype, device="cuda")
+        self._group = helper.group
+        self._buffer = torch.empty(*shape, dtype=dtype, device="cuda")
 
     def is_fp8_ubuf(self) -> bool:
         return self._buffer.dtype == torch.uint8
@@ -34,9 +35,13 @@ class CommOverlap:
     def with_cublasmp(self) -> bool:
         return False
 
+    def _local_chunk_of(self, whole: Tensor) -> Tensor:
+        return whole.chunk(self._group.size())[self._group.rank()]
+
     def _part(self, local_chunk: bool) -> Tensor:
+        part = self._local_chunk_of(self._buffer) if local_chunk else self._buffer
         # `data` has a version counter of its own, as a tensor that is made from a pointer has.
-        return (self._buffer.chunk(self._group.size())[self._group.rank()] if local_chunk else self._buffer).data
+        return part.data
 
     def get_buffer(self, local_chunk: bool = False, shape: Sequence[int] | None = None) -> Tensor:
         part = self._part(local_chunk)
@@ -56,18 +61,27 @@ class CommOverlap:
         return parts
 
     def _all_gather(self) -> None:
-        self._buffer.copy_(torch.cat(self._gathered(self._part(local_chunk=True))))
+        chunks = self._gathered(self._part(local_chunk=True))
+        self._buffer.copy_(torch.cat(chunks))
 
     def _reduce_scatter(self) -> Tensor:
-        own = [part.chunk(self._group.size())[self._group.rank()] for part in self._gathered(self._buffer)]
+        own = [self._local_chunk_of(buffer) for buffer in self._gathered(self._buffer)]
         return torch.stack(own).float().sum(0)
 
-    def around(self, product: Callable[[], Any], gathers: bool, is_bulk: bool, scattered: Tensor | None) -> Any:
-        """A bulk collective runs on the buffer, beside a product that has nothing to do with it."""
+    def around(self, gemm: Callable[[], Any], gathers: bool, is_bulk: bool, scattered: Tensor | None) -> Any:
+        """Runs a GEMM and the collective that overlaps it, and returns the GEMM's output.
+
+        Args:
+            gemm: Runs the GEMM.
+            gathers: Whether the collective is an all-gather. If not, it is a reduce-scatter.
+            is_bulk: Whether the collective runs on the buffer, independently of the GEMM. If not, an all-gather
+                provides the GEMM's input, and a reduce-scatter takes its output.
+            scattered: Receives the result of a reduce-scatter that is not bulk.
+        """
         with inside_the_device():
             if gathers and not is_bulk:
                 self._all_gather()
-            output = product()
+            output = gemm()
             if gathers and is_bulk:
                 self._all_gather()
             elif is_bulk:
