@@ -1,8 +1,8 @@
-"""Counts the acceptance meter apart, since what it does in a long step can't be extrapolated from short ones."""
+"""Counts the acceptance meter separately, since its work in a long step can't be extrapolated from short ones."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,15 +22,24 @@ def _uncounted() -> Iterator[None]:
     vars(COUNTS).update(before)
 
 
-class UncountedMeter(AcceptanceMeter):
-    """It stands in the short steps, where it takes its memory and notes what it is given."""
+class _Call(NamedTuple):
+    """What `count_meter` needs of the arguments of `AcceptanceMeter.add`."""
 
-    given: ClassVar[tuple[OutputLayer, Tensor, torch.Size, torch.dtype] | None] = None
+    head: OutputLayer
+    weight: Tensor
+    teacher_shape: torch.Size
+    teacher_dtype: torch.dtype
+
+
+class UncountedMeter(AcceptanceMeter):
+    """The meter of the short steps. Its memory is counted and its launches are not."""
+
+    last_call: ClassVar[_Call | None] = None
 
     def add(
         self, head: OutputLayer, weight: Tensor, drafts: Sequence[DraftStep], rows: Sequence[Tensor], teacher: Tensor
     ) -> None:
-        UncountedMeter.given = head, weight.detach(), teacher.shape, teacher.dtype
+        UncountedMeter.last_call = _Call(head, weight.detach(), teacher.shape, teacher.dtype)
         with _uncounted():
             super().add(head, weight, drafts, rows, teacher)
 
@@ -41,9 +50,10 @@ class UncountedMeter(AcceptanceMeter):
 
 def count_meter(pipeline: Pipeline, samples: Sequences) -> None:
     """Runs the meter alone over the job's second global batch, if this rank has the drafter's loss."""
-    if not UncountedMeter.given:
+    if UncountedMeter.last_call is None:
         return
-    (head, weight, shape, dtype), run = UncountedMeter.given, pipeline.run
+    head, weight, shape, dtype = UncountedMeter.last_call
+    run = pipeline.run
     with _uncounted():
         microbatches = pipeline.inputs(samples, run.sizes.global_batch, repeat=True)
         stride = training_stride(run.sizes.global_batch * run.config.data.seq_length)

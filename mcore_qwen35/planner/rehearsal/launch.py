@@ -1,4 +1,4 @@
-"""Rehearses a job's ranks in a process apart, since the virtual GPU can't be taken out of one again."""
+"""Rehearses a job's ranks in a separate process, since the virtual GPU can't be unplugged from a process."""
 
 import os
 import pickle
@@ -14,24 +14,46 @@ from mcore_qwen35.planner.virtual_gpu.transfers import find_fault
 
 
 def rehearse(request: Request) -> list[RankRecord]:
-    """Returns each rank's record, once their transfers are known to match."""
-    run, ranks = request.run, request.pipeline_ranks
-    passes = len(ranks) * sum(request.steps) * run.placement.layout.vp_size
+    """Returns the record of each of the requested pipeline ranks, once their transfers are known to match."""
+    outcomes = _run_worker(request)
+    records = []
+    for rank in request.pipeline_ranks:
+        if rank not in outcomes:
+            raise RunError(f"The rehearsal of pipeline rank {rank} ended early. This machine may be short of memory.")
+        outcome = outcomes[rank]
+        if not isinstance(outcome, RankRecord):
+            raise outcome
+        records.append(outcome)
+    _check_transfers(records, request.run.sizes.world // request.run.sizes.pp)
+    return records
+
+
+def _run_worker(request: Request) -> dict[int, RankRecord | RunError]:
+    """Returns what the worker left for each pipeline rank that it finished."""
+    forward_passes = len(request.pipeline_ranks) * sum(request.steps) * request.run.placement.layout.vp_size
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "RANK": "1", "LOCAL_RANK": "0"}
-    with tempfile.TemporaryDirectory() as name, progress_bar("Rehearsing", passes) as advance:
-        (folder := Path(name)).joinpath("request").write_bytes(pickle.dumps(request))
-        words = [sys.executable, "-m", "mcore_qwen35.planner.rehearsal.worker", name]
-        with subprocess.Popen(words, stdout=subprocess.PIPE, env=environment) as worker:
-            while worker.stdout and worker.stdout.read(1):
+    outcomes = {}
+    with tempfile.TemporaryDirectory() as name, progress_bar("Rehearsing", forward_passes) as advance:
+        folder = Path(name)
+        (folder / "request").write_bytes(pickle.dumps(request))
+        command = [sys.executable, "-m", "mcore_qwen35.planner.rehearsal.worker", name]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as worker:
+            while worker.stdout and worker.stdout.read(1):  # It writes a byte after each forward pass.
                 advance(1)
-        outcomes = {rank: pickle.loads(path.read_bytes()) for rank in ranks if (path := folder / str(rank)).exists()}
-    for rank in ranks:
-        if not isinstance(outcome := outcomes.get(rank), RankRecord):
-            raise outcome or RunError(
-                f"The rehearsal of pipeline rank {rank} ended early. This machine may be short of memory."
-            )
-    each = run.sizes.world // run.sizes.pp
-    events = {rank * each: outcomes[rank].events for rank in ranks}
-    if fault := find_fault(events, {rank * each: f"pipeline rank {rank}" for rank in ranks}):
+        for rank in request.pipeline_ranks:
+            path = folder / str(rank)
+            if path.exists():
+                outcomes[rank] = pickle.loads(path.read_bytes())
+    return outcomes
+
+
+def _check_transfers(records: list[RankRecord], processes_per_pipeline_rank: int) -> None:
+    events = {}
+    names = {}
+    for record in records:
+        global_rank = record.pipeline_rank * processes_per_pipeline_rank
+        events[global_rank] = record.events
+        names[global_rank] = f"pipeline rank {record.pipeline_rank}"
+    fault = find_fault(events, names)
+    if fault:
         raise RunError(f"The ranks' transfers don't match. {fault}")
-    return [outcomes[rank] for rank in ranks]

@@ -1,13 +1,12 @@
-"""Runs the real trainer as one process of a pipeline rank, and keeps account of it."""
+"""Runs the real trainer as one process of a pipeline rank, and records its counts and its memory."""
 
 import bisect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,102 +30,179 @@ from mcore_qwen35.trainer.step import Trainer
 from mcore_qwen35.weights.checkpoint.writer import split_into_chunks
 
 _NO_WEIGHTS = SimpleNamespace(read_into=lambda key, box, out: None)
-Tallies = dict[str, Counter[str]]
+Tallies = dict[str, Counter[str]]  # a copy of the fields of `Counts`
 
 
 def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], object]) -> RankRecord:
-    """Call it once in a process, on the hollow GPU. `advance` is called after each chunk's forward pass in a step."""
-    run, history = request.run, list[Block]()
-    rank, MEMORY.history = pipeline_rank * run.sizes.world // run.sizes.pp, history
+    """Builds the model, warms up, takes the request's steps and prepares a save.
+
+    Call it once in a process, on the hollow GPU.
+
+    Args:
+        request: The job.
+        pipeline_rank: This process acts as the first process of this pipeline rank.
+        advance: Is called after each chunk's forward pass in a step.
+    """
+    run = request.run
+    # A time, here, is a length of `history`.
+    history: list[Block] = []
+    MEMORY.history = history
+    phases = {0: "building the model"}  # by the time at which each began
+    forward_ends: list[int] = []
+
+    def on_forward_end() -> None:
+        forward_ends.append(len(history))
+        advance()
+
+    rank = pipeline_rank * run.sizes.world // run.sizes.pp
     dist.init_process_group("nccl", store=dist.HashStore(), rank=rank, world_size=run.sizes.world)
-    if experts := run.architecture.experts:
+    experts = run.architecture.experts
+    if experts:
         force_routing(experts.num_experts, run.sizes.ep, request.imbalance)
-    settings, samples = megatron_settings(run, "cuda"), FullSequences(run, request.rows)
+    settings = megatron_settings(run, "cuda")
+    samples = FullSequences(run, request.rows)
     settings.transformer.cuda_graph_warmup_steps = sys.maxsize  # Its steps differ in length, and so stay eager.
     attention_kernel_of(run, settings.transformer, torch.device("cuda"))
     trainer = Trainer(run, settings, _NO_WEIGHTS)
     trainer.pipeline.meter_type = UncountedMeter
     _set_microbatches(trainer, run, 1)
-    phases, forward_ends = {0: "building the model", len(history): "the warm-up"}, []
+
+    phases[len(history)] = "the warm-up"
     warm_up(trainer, samples)
 
-    def timer(name: str, **_: object) -> SimpleNamespace:
-        """Each of Megatron's schedules stops this timer when a forward pass ends."""
-
-        def stop(**_: object) -> None:
-            if name == "forward-compute":
-                forward_ends.append(len(history))
-                advance()
-
-        return SimpleNamespace(start=lambda **_: None, stop=stop)
-
-    settings.transformer.timers = timer
+    settings.transformer.timers = _timers_that_call(on_forward_end)
     tallies = []
     for microbatches in request.steps:
         phases[len(history)] = "a step"
         _set_microbatches(trainer, run, microbatches)
         if settings.transformer.fine_grained_activation_offloading:  # Its first step differs from the others.
             trainer.step(samples)
-        COUNTS.clear()
-        lone_rank.EVENTS.clear()
-        with collections_paused():
-            trainer.step(samples)
-        tallies.append({name: counter.copy() for name, counter in vars(COUNTS).items()})
-    events, counts = list(lone_rank.EVENTS), extrapolated(tallies, request.steps, run.sizes.microbatches)
+        tallies.append(_counted_step(trainer, samples))
+    events = list(lone_rank.EVENTS)
+    counts = extrapolated(tallies, request.steps, run.sizes.microbatches)
     _set_microbatches(trainer, run, run.sizes.microbatches)
-    COUNTS.clear()
-    count_meter(trainer.pipeline, samples)
-    for name, total in vars(COUNTS).items():
-        total.update(counts[name])
-        counts[name] = dict(total.most_common())
+    counts = _with_acceptance_meter(counts, trainer, samples)
+
     phases[len(history)] = "a save"
-    pieces = chain(pieces_to_save(trainer), weight_pieces(trainer, frozen=True) if run.config.train.save_frozen else ())
-    chunks = list(split_into_chunks(pieces_on_host(pieces, copy=run.config.train.async_save)))
-    began = max(start for start in phases if start < MEMORY.peak_time)
+    pieces = pieces_to_save(trainer)
+    frozen_pieces = weight_pieces(trainer, frozen=True) if run.config.train.save_frozen else ()
+    host_pieces = pieces_on_host(chain(pieces, frozen_pieces), copy=run.config.train.async_save)
+    chunks = list(split_into_chunks(host_pieces))
+
+    peak_phase_start = max(start for start in phases if start < MEMORY.peak_time)
     return RankRecord(
-        pipeline_rank,
-        settings.backend,
-        _holders(trainer, history, began, forward_ends),
-        phases[began],
-        counts,
-        len(chunks),
-        sum(chunk.values.nbytes for chunk in chunks),
-        events,
+        pipeline_rank=pipeline_rank,
+        backend=settings.backend,
+        holders=_holders(trainer, history, peak_phase_start, forward_ends),
+        peak_in=phases[peak_phase_start],
+        counts=counts,
+        save_chunks=len(chunks),
+        save_bytes=sum(chunk.values.nbytes for chunk in chunks),
+        events=events,
     )
+
+
+def _timers_that_call(on_forward_end: Callable[[], None]) -> Callable[..., SimpleNamespace]:
+    """Returns a stand-in for Megatron's `Timers`. Each schedule stops `forward-compute` when a forward pass ends."""
+
+    def timer(name: str, **_: object) -> SimpleNamespace:
+        def stop(**_: object) -> None:
+            if name == "forward-compute":
+                on_forward_end()
+
+        return SimpleNamespace(start=lambda **_: None, stop=stop)
+
+    return timer
 
 
 def _set_microbatches(trainer: Trainer, run: Run, count: int) -> None:
     sizes = replace(run.sizes, global_batch=count * run.sizes.micro_batch * run.sizes.dp, rampup=None)
-    trainer.run = trainer.pipeline.run = replace(run, sizes=sizes)
+    resized = replace(run, sizes=sizes)
+    trainer.run = resized
+    trainer.pipeline.run = resized
+
+
+def _counted_step(trainer: Trainer, samples: FullSequences) -> Tallies:
+    """Takes a step and returns its counts. Its transfers are left in `lone_rank.EVENTS`."""
+    COUNTS.clear()
+    lone_rank.EVENTS.clear()
+    with collections_paused():
+        trainer.step(samples)
+    return {name: counter.copy() for name, counter in vars(COUNTS).items()}
 
 
 def extrapolated(tallies: list[Tallies], steps: list[int], microbatches: int) -> dict[str, dict[str, int]]:
-    """Returns the counts of a step of `microbatches`, from those of the shorter steps that ran."""
+    """Returns the counts of a long step, from those of the last two of the shorter steps that ran.
+
+    Args:
+        tallies: The counts of each step that ran.
+        steps: The number of micro-batches in each of those steps.
+        microbatches: The number of micro-batches in the long step.
+    """
     before, last = tallies[-2:]
-    repeats = (microbatches - steps[-1]) // max(1, steps[-1] - steps[-2])
-    return {
-        name: {key: count + repeats * (count - before[name][key]) for key, count in counter.most_common()}
-        for name, counter in last.items()
-    }
+    period = max(1, steps[-1] - steps[-2])
+    repeats = (microbatches - steps[-1]) // period
+    counts: dict[str, dict[str, int]] = {}
+    for name, counter in last.items():
+        counts[name] = {}
+        for key, count in counter.most_common():
+            added_by_a_period = count - before[name][key]
+            counts[name][key] = count + repeats * added_by_a_period
+    return counts
 
 
-def _blocks_of(values: Iterable[Any]) -> list[Block | None]:
-    return [held.block for tensor in tensors_in(values) if (held := allocation_of(tensor))]
+def _with_acceptance_meter(
+    counts: dict[str, dict[str, int]], trainer: Trainer, samples: FullSequences
+) -> dict[str, dict[str, int]]:
+    """Adds the counts of the acceptance meter, which the steps left out."""
+    COUNTS.clear()
+    count_meter(trainer.pipeline, samples)
+    totals = {}
+    for name, counter in vars(COUNTS).items():
+        counter.update(counts[name])
+        totals[name] = dict(counter.most_common())
+    return totals
 
 
-def _holders(trainer: Trainer, history: list[Block], began: int, forward_ends: list[int]) -> list[Holder]:
-    """Activations are what a step allocates and still holds at the end of a forward pass."""
+def _kinds_of_state(trainer: Trainer) -> dict[Block | None, str]:
+    """Says of each block of the model's state whether it holds weights, gradients or the optimizer's state."""
     parameters = [held.parameter for held in trainer.parameters]
-    states = [[state.updated, *state.adam.state[state.updated].values()] for state in owned_states(trainer.optimizer)]
-    kinds = (
-        dict.fromkeys(_blocks_of(states), "optimizer")
-        | dict.fromkeys(_blocks_of(getattr(each, "main_grad", None) for each in parameters), "gradients")
-        | dict.fromkeys(_blocks_of(parameters), "weights")
-    )
+    gradients = [getattr(parameter, "main_grad", None) for parameter in parameters]
+    optimizer_state = []
+    for state in owned_states(trainer.optimizer):
+        optimizer_state.append(state.updated)
+        optimizer_state.extend(state.adam.state[state.updated].values())
+    kinds = {}
+    # Where a block is of two kinds, such as fp32 weights that the optimizer updates in place, the later one wins.
+    for kind, values in (("optimizer", optimizer_state), ("gradients", gradients), ("weights", parameters)):
+        for tensor in tensors_in(values):
+            allocation = allocation_of(tensor)
+            if allocation:
+                kinds[allocation.block] = kind
+    return kinds
+
+
+def _outlives_a_forward_pass(block: Block, forward_ends: list[int]) -> bool:
+    next_end = bisect.bisect_right(forward_ends, block.born)
+    return next_end < len(forward_ends) and forward_ends[next_end] < block.freed
+
+
+def _holders(trainer: Trainer, history: list[Block], peak_phase_start: int, forward_ends: list[int]) -> list[Holder]:
+    """Returns what holds the memory at the peak, the largest first.
+
+    Activations are what a step allocates and still holds at the end of a forward pass.
+    """
+    kinds_of_state = _kinds_of_state(trainer)
+    is_model_built = peak_phase_start > 0
     sizes = Counter[tuple[str, str]]()
     for block in history[: MEMORY.peak_time]:
-        if block.freed >= MEMORY.peak_time and block.size:
-            ends = forward_ends[bisect.bisect_right(forward_ends, block.born) :][:1]
-            is_activation = block.born >= began > 0 and any(end < block.freed for end in ends)
-            sizes[kinds.get(block, "activations" if is_activation else "temporary"), block.line] += block.size
+        if block.freed < MEMORY.peak_time or not block.size:
+            continue
+        if block in kinds_of_state:
+            kind = kinds_of_state[block]
+        elif is_model_built and block.born >= peak_phase_start and _outlives_a_forward_pass(block, forward_ends):
+            kind = "activations"
+        else:
+            kind = "temporary"
+        sizes[kind, block.line] += block.size
     return [Holder(kind, line, size) for (kind, line), size in sizes.most_common()]

@@ -14,16 +14,27 @@ KINDS = ("weights", "gradients", "optimizer", "activations", "temporary")
 
 @dataclass(frozen=True)
 class Request:
+    """A job to rehearse.
+
+    Args:
+        run: The job.
+        pipeline_ranks: Which of its pipeline ranks to run. One process stands for each.
+        rows: What the made-up sequences hold.
+        imbalance: The tokens of the busiest expert rank, as a multiple of the mean.
+    """
+
     run: Run
     pipeline_ranks: tuple[int, ...]
     rows: Rows
     imbalance: float = 1.0
 
     def __post_init__(self) -> None:
-        run, experts = self.run, self.run.architecture.experts
-        if absent := [rank for rank in self.pipeline_ranks if not 0 <= rank < run.sizes.pp]:
-            raise UserError(f"--pipeline-ranks: there is no rank {absent[0]}; they are 0 to {run.sizes.pp - 1}.")
-        most = min(run.sizes.ep, experts.num_experts / experts.num_experts_per_tok) if experts else 1
+        sizes = self.run.sizes
+        experts = self.run.architecture.experts
+        for rank in self.pipeline_ranks:
+            if not 0 <= rank < sizes.pp:
+                raise UserError(f"--pipeline-ranks: there is no rank {rank}; they are 0 to {sizes.pp - 1}.")
+        most = min(sizes.ep, experts.num_experts / experts.num_experts_per_tok) if experts else 1
         if most == 1 and self.imbalance != 1:
             raise UserError("--imbalance loads one of the ranks that share out the experts, and this job has none.")
         if not 1 <= self.imbalance <= most:
@@ -39,21 +50,30 @@ class Request:
         The first step makes the optimizer's state. The last reaches the peak, and if it is shorter than the config's,
         the one before it tells what each further micro-batch adds.
         """
-        run, wanted = self.run, self.run.sizes.microbatches
-        if run.placement.layout.vp_size == 1:
-            first, middle, period = 1, run.sizes.pp + (run.sizes.pp == 1), 1
+        pp = self.run.sizes.pp
+        wanted = self.run.sizes.microbatches
+        if self.run.placement.layout.vp_size == 1:
+            period = 1
+            first = 1
+            middle = max(pp, 2)
         else:
-            period = run.config.megatron.get("microbatch_group_size_per_vp_stage") or choose_group_size(
-                wanted, run.sizes.pp
-            )
-            first, middle = period, 2 * period + wanted % period
-        return [first, middle, middle + period] if 2 * middle + period < wanted else [min(first, wanted), wanted]
+            # The interleaved schedule repeats with each group of micro-batches.
+            given_group_size = self.run.config.megatron.get("microbatch_group_size_per_vp_stage")
+            period = given_group_size or choose_group_size(wanted, pp)
+            first = period
+            middle = 2 * period + wanted % period
+        last = middle + period
+        if middle + last < wanted:
+            return [first, middle, last]
+        return [min(first, wanted), wanted]
 
 
 @dataclass(frozen=True)
 class Holder:
-    kind: str
-    line: str  # that allocated it
+    """The memory of one kind that one source line allocated, and that is still held at the peak."""
+
+    kind: str  # one of `KINDS`
+    line: str
     bytes: int
 
 
@@ -64,7 +84,7 @@ class RankRecord:
     pipeline_rank: int
     backend: str
     holders: list[Holder]  # of the memory at the peak, the largest first
-    peak_in: str
+    peak_in: str  # the phase of the run, such as "a step"
     counts: dict[str, dict[str, int]]  # the fields of `Counts`
     save_chunks: int
     save_bytes: int

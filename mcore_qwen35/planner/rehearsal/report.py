@@ -15,7 +15,7 @@ _LISTED = 10
 
 
 def with_records(report: dict[str, Any], run: Run, records: Sequence[RankRecord], limit: float) -> dict[str, Any]:
-    """Returns `check`'s report, with the counts of each rank that was rehearsed."""
+    """Returns `check`'s report, with the counts of each rank that was rehearsed. `limit` is a GPU's, in bytes."""
     ranks = list(report["ranks"])
     for record in records:
         ranks[record.pipeline_rank] |= {
@@ -35,44 +35,60 @@ def with_records(report: dict[str, Any], run: Run, records: Sequence[RankRecord]
 
 
 def _bytes(size: float) -> str:
-    return "-" * (size < 0) + in_units(abs(size))
+    sign = "-" if size < 0 else ""
+    return sign + in_units(abs(size))
 
 
 def as_text(run: Run, records: Sequence[RankRecord]) -> Iterator[str | Table]:
+    """Yields the lines and tables that `check --rehearse` prints."""
     yield "\nCounted on the virtual GPU, which is no GPU. Peak memory of one process of each pipeline rank:"
-    rows = [
-        (
-            each.pipeline_rank,
-            *map(_bytes, (each.peak_bytes, *each.peak_by_kind.values(), each.planned_bytes)),
-            each.peak_in,
-        )
-        for each in records
-    ]
-    yield Table(("PP rank", "Peak", *map(str.capitalize, KINDS), "Plan's", "Reached in"), rows)
-    if any(each.modelled_bytes for each in records):
+    yield _memory_table(records)
+    if any(record.modelled_bytes for record in records):
         yield f"These include the {MODELLED}."
+
     yield f"\nOne step of {run.sizes.microbatches} micro-batches, and a save:"
-    rows = [
-        (
-            each.pipeline_rank,
-            f"{each.total('flops') / 1e12:,.1f}",
-            _bytes(each.total("bytes_moved")),
-            *(f"{count:,}" for count in (each.total("launches"), each.total("host_waits"))),
-            f"{_bytes(each.save_bytes)} in {each.save_chunks:,} chunks",
-        )
-        for each in records
-    ]
-    yield Table(("PP rank", "TFLOP", "Moved", "Launches", "Host waits", "Holds for a save"), rows)
-    if groups := sorted({group for each in records for group in each.counts["bytes_sent"]}):
+    yield _work_table(records)
+
+    groups = sorted({group for record in records for group in record.counts["bytes_sent"]})
+    if groups:
         yield "\nSent in that step, by process group:"
-        rows = [
-            (each.pipeline_rank, *(_bytes(each.counts["bytes_sent"].get(group, 0)) for group in groups))
-            for each in records
-        ]
-        yield Table(("PP rank", *(name.lower().removesuffix("_group").replace("_", " ") for name in groups)), rows)
-    fullest = max(records, key=lambda each: each.peak_bytes)
+        yield _traffic_table(records, groups)
+
+    fullest = max(records, key=lambda record: record.peak_bytes)
     yield f"\nThe largest holders at the peak of rank {fullest.pipeline_rank}, the fullest:"
     rows = [(_bytes(holder.bytes), holder.kind, holder.line) for holder in fullest.holders[:_LISTED]]
     yield Table(("Size", "Kind", "Allocated at"), rows)
     if len(records) > 1:
         yield "\nAmong these ranks every send has its receive, of the same shape, in an order that can't deadlock."
+
+
+def _memory_table(records: Sequence[RankRecord]) -> Table:
+    rows = []
+    for record in records:
+        sizes = (record.peak_bytes, *record.peak_by_kind.values(), record.planned_bytes)
+        rows.append((record.pipeline_rank, *map(_bytes, sizes), record.peak_in))
+    return Table(("PP rank", "Peak", *map(str.capitalize, KINDS), "Plan's", "Reached in"), rows)
+
+
+def _work_table(records: Sequence[RankRecord]) -> Table:
+    rows = [
+        (
+            record.pipeline_rank,
+            f"{record.total('flops') / 1e12:,.1f}",
+            _bytes(record.total("bytes_moved")),
+            f"{record.total('launches'):,}",
+            f"{record.total('host_waits'):,}",
+            f"{_bytes(record.save_bytes)} in {record.save_chunks:,} chunks",
+        )
+        for record in records
+    ]
+    return Table(("PP rank", "TFLOP", "Moved", "Launches", "Host waits", "Holds for a save"), rows)
+
+
+def _traffic_table(records: Sequence[RankRecord], groups: list[str]) -> Table:
+    titles = [group.lower().removesuffix("_group").replace("_", " ") for group in groups]
+    rows = []
+    for record in records:
+        sent = [_bytes(record.counts["bytes_sent"].get(group, 0)) for group in groups]
+        rows.append((record.pipeline_rank, *sent))
+    return Table(("PP rank", *titles), rows)

@@ -18,26 +18,37 @@ from mcore_qwen35.trainer.data.token_rows import IGNORE
 class _BlankImage:
     start: int
     grid: tuple[int, int]
-    patch_shape: tuple[int, int]  # of a token
+    patches_per_token: int
+    values_per_patch: int
 
     def patches(self) -> np.ndarray:
-        return np.zeros((math.prod(self.grid) * self.patch_shape[0], self.patch_shape[1]), dtype=np.float32)
+        count = math.prod(self.grid) * self.patches_per_token
+        return np.zeros((count, self.values_per_patch), dtype=np.float32)
+
+
+def _labels(length: int, supervised_share: float) -> np.ndarray:
+    is_prompt = np.arange(length) < (1 - supervised_share) * length
+    return np.where(is_prompt, IGNORE, 0)
 
 
 class FullSequences:
-    """Each is full. Its documents end in their supervised share, and with a vision tower it begins with an image."""
+    """An endless dataset that repeats one sequence without padding.
+
+    The end of each of its documents is supervised. If the model has a vision tower, the sequence begins with an image.
+    """
 
     def __init__(self, run: Run, rows: Rows) -> None:
         seq = run.config.data.seq_length
         length = min(rows.document_length or seq, seq)
         self.lengths = [min(length, seq - start) for start in range(0, seq, length)]
-        self.labels = np.concatenate(
-            [np.where(np.arange(n) < (1 - rows.supervised) * n, IGNORE, 0) for n in self.lengths]
-        )
+        self.labels = np.concatenate([_labels(each, rows.supervised) for each in self.lengths])
         self.images: list[Any] = []
-        if vision := run.vision:
-            patch_shape = vision.spatial_merge_size**2, 3 * vision.temporal_patch_size * vision.patch_size**2
-            self.images = [_BlankImage(0, (largest_image(run, length),) * 2, patch_shape)]
+        vision = run.vision
+        if vision:
+            side = largest_image(run, length)
+            patches_per_token = vision.spatial_merge_size**2
+            values_per_patch = 3 * vision.temporal_patch_size * vision.patch_size**2
+            self.images = [_BlankImage(0, (side, side), patches_per_token, values_per_patch)]
 
     def __len__(self) -> int:
         return 2**62

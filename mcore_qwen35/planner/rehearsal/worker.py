@@ -12,6 +12,7 @@ import pickle
 import sys
 import traceback
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -27,6 +28,7 @@ _MOST_AT_ONCE = 4
 
 
 def start_hollow_gpu(run: Run) -> None:
+    """Plugs in the virtual GPU without values, and sets it up as `run` would find a real one."""
     if run.config.model.backend == "torch":
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]
     set_cuda_environment(run.config)
@@ -42,6 +44,7 @@ def start_hollow_gpu(run: Run) -> None:
 
 def main(folder: Path) -> None:
     request: Request = pickle.loads((folder / "request").read_bytes())
+    # Standard output is kept for the progress bytes. Whatever is printed goes to standard error.
     progress = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     start_hollow_gpu(request.run)
@@ -58,17 +61,27 @@ def main(folder: Path) -> None:
         except Exception:
             outcome = RunError(f"Pipeline rank {rank} failed in the rehearsal:\n{traceback.format_exc()}")
         (folder / str(rank)).write_bytes(pickle.dumps(outcome))
-        os._exit(isinstance(outcome, RunError))
+        os._exit(1 if isinstance(outcome, RunError) else 0)
 
+    _fork_for_each(request.pipeline_ranks, rehearse)
+
+
+def _fork_for_each(ranks: Sequence[int], rehearse: Callable[[int], None]) -> None:
+    """Runs a few ranks at a time, and starts no more once one has failed."""
+    most_at_once = min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))
     running: dict[object, multiprocessing.process.BaseProcess] = {}
-    waiting = list(request.pipeline_ranks)
+    waiting = list(ranks)
     while waiting or running:
-        while waiting and len(running) < min(_MOST_AT_ONCE, len(os.sched_getaffinity(0))):
-            (process := multiprocessing.get_context("fork").Process(target=rehearse, args=(waiting.pop(0),))).start()
+        while waiting and len(running) < most_at_once:
+            rank = waiting.pop(0)
+            process = multiprocessing.get_context("fork").Process(target=rehearse, args=(rank,))
+            process.start()
             running[process.sentinel] = process
         for sentinel in multiprocessing.connection.wait([process.sentinel for process in running.values()]):
-            (ended := running.pop(sentinel)).join()
-            waiting = [] if ended.exitcode else waiting
+            ended = running.pop(sentinel)
+            ended.join()
+            if ended.exitcode:
+                waiting.clear()
 
 
 if __name__ == "__main__":
