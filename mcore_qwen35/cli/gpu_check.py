@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> int:
     machine = find_machine(arguments.cpu, arguments.virtual, arguments.share)
     silence_upstream()
     keep_transformers_off_the_gpu_kernels()
-    jobs = 1 if arguments.model else arguments.jobs or default_jobs(machine)
+    jobs = 1 if arguments.model else (arguments.jobs or default_jobs(machine))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the scratch folder is removed
     with tempfile.TemporaryDirectory(prefix="mcore-qwen35-", ignore_cleanup_errors=True) as scratch:
         launcher = Launcher(machine.place, Path(scratch), arguments.timeout, jobs)

@@ -65,11 +65,15 @@ def list_cases(machine: Machine, launcher: Launcher) -> list[Case]:
     default = machine.default_backend
     other: Backend = "torch" if default == "transformer_engine" else "transformer_engine"
     main_job, *other_arrangements = maker.arrangements(default, _BF16)
+    other_kernels = []
+    for name in KERNELS:
+        if name != "delta rule":
+            other_kernels += maker.kernels(name)
     return [
         *maker.kernels("delta rule"),
         main_job,
         *maker.fast_settings(),
-        *(case for name in KERNELS if name != "delta rule" for case in maker.kernels(name)),
+        *other_kernels,
         *other_arrangements,
         *maker.arrangements("transformer_engine", _FP8),
         *maker.arrangements(default, _FP32),
@@ -94,11 +98,8 @@ class _CaseMaker:
             cases.append(Case(f"kernels: {name}, unpacked", partial(run, packed=False)))
         if name in ("attention", "grouped GEMM"):
             skip_reason = self._machine.why_no_transformer_engine()
-            cases.append(
-                Case(
-                    f"kernels: {name}, Transformer Engine's", partial(run, uses_te=True), skip_reason, is_optional=True
-                )
-            )
+            run_with_te = partial(run, uses_te=True)
+            cases.append(Case(f"kernels: {name}, Transformer Engine's", run_with_te, skip_reason, is_optional=True))
         return cases
 
     def arrangements(self, backend: Backend, precision: str) -> list[Case]:
@@ -123,15 +124,17 @@ class _CaseMaker:
         flex = _megatron(moe_token_dispatcher_type="flex")
         # With two micro-batches on each rank, one's forward pass runs beside the other's backward pass.
         two_ranks = merged(self._samples.packed, _parallel(2, ep=2), {"train": {"global_batch_size": 4}})
-        no_deep_ep = "DeepEP is not installed" if machine.place == "gpu" else "DeepEP needs a GPU for each rank"
+        one_rank_with_graphs = merged(self._samples.unpacked, _parallel(1), _GRAPHS)
+        if machine.has_deep_ep:
+            no_deep_ep = None
+        elif machine.place == "gpu":
+            no_deep_ep = "DeepEP is not installed"
+        else:
+            no_deep_ep = "DeepEP needs a GPU for each rank"
         return [
-            self._fast_setting(
-                "CUDA graphs", "transformer_engine", merged(self._samples.unpacked, _parallel(1), _GRAPHS)
-            ),
+            self._fast_setting("CUDA graphs", "transformer_engine", one_rank_with_graphs),
             self._fast_setting("the experts' overlap, EP2", backend, merged(two_ranks, overlap)),
-            self._fast_setting(
-                "DeepEP, EP2", backend, merged(two_ranks, flex), None if machine.has_deep_ep else no_deep_ep
-            ),
+            self._fast_setting("DeepEP, EP2", backend, merged(two_ranks, flex), no_deep_ep),
         ]
 
     def _fast_setting(self, name: str, backend: Backend, settings: Config, skip_reason: str | None = None) -> Case:

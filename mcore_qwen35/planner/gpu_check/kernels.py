@@ -1,4 +1,4 @@
-"""The cases that hold one kernel against its reference, at the 35B's sizes.
+"""The cases that compare one kernel with its reference, at the 35B's sizes.
 
 A small model misses the faults that need long sequences, a whole vocabulary or experts without tokens.
 """
@@ -54,7 +54,8 @@ def run_task(name: str, uses_te: bool, packed: bool, is_full_size: bool) -> dict
         # transformers calls the delta rule so, and the speed case then finds its kernels compiled.
         config = config | {"linear_num_key_heads": config["linear_num_value_heads"]}
     errors = []
-    for dtype in [torch.bfloat16] if on_gpu else [torch.bfloat16, torch.float32]:
+    dtypes = [torch.bfloat16] if on_gpu else [torch.bfloat16, torch.float32]
+    for dtype in dtypes:
         setup = KernelSetup(
             read_architecture(config, "the 35B"),
             torch.device("cuda" if on_gpu else "cpu"),

@@ -38,9 +38,8 @@ class Launcher:
         self._running: set[subprocess.Popen[bytes]] = set()
         self._is_stopped = False
         # Cases that share a GPU disturb each other's tuning, whose choices Triton stores. No job may inherit those.
-        self._triton_cache = str(
-            Path(os.environ.get("TRITON_CACHE_DIR") or tempfile.gettempdir()) / f"gpu-check-{os.getuid()}"
-        )
+        cache_root = Path(os.environ.get("TRITON_CACHE_DIR") or tempfile.gettempdir())
+        self._triton_cache = str(cache_root / f"gpu-check-{os.getuid()}")
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -54,7 +53,15 @@ class Launcher:
     def task(
         self, module: str, arguments: dict[str, Any], ranks: int = 1, on_cpu: bool = False, timeouts: int = 1
     ) -> Any:
-        """Returns what `run_task(**arguments)` of a module of this package does. It may take `timeouts` timeouts."""
+        """Calls a module's `run_task` on workers, and returns rank 0's result.
+
+        Args:
+            module: Its name inside this package, such as `own_model.ours`.
+            arguments: The keyword arguments of `run_task`. They and the result travel as JSON.
+            ranks: How many ranks call it.
+            on_cpu: Run on the CPU, wherever the other cases run.
+            timeouts: The time that it may take, as a multiple of the launcher's timeout.
+        """
         folder = self.new_folder()
         arguments_file = folder / "arguments.json"
         result_file = folder / "result.json"
@@ -116,5 +123,6 @@ class Launcher:
         else:
             environment["TRITON_CACHE_DIR"] = self._triton_cache
         if self._jobs > 1:
-            environment["OMP_NUM_THREADS"] = str(max(1, min(_MOST_THREADS, len(os.sched_getaffinity(0)) // self._jobs)))
+            cores_per_job = len(os.sched_getaffinity(0)) // self._jobs
+            environment["OMP_NUM_THREADS"] = str(max(1, min(_MOST_THREADS, cores_per_job)))
         return environment

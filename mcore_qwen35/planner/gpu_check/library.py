@@ -23,16 +23,21 @@ _LIMIT = 1e-3  # A step is the difference of two weights, which fp32 has rounded
 def check_library(ranks: int, samples: Samples, launcher: Launcher) -> Findings:
     """Compares how each weight moves with how it does on one CPU rank."""
     before = samples.weights()
-    steps = []
-    for pp, on_cpu in ((ranks, False), (1, True)):
+
+    def step_taken(pp: int, on_cpu: bool) -> dict[str, Tensor]:
         out = launcher.new_folder() / "hf"
         arguments = {"model": samples.text_run()["model"]["path"], "rows": samples.rows[:2], "pp": pp, "out": str(out)}
         launcher.task("library", arguments, ranks=pp, on_cpu=on_cpu)
-        after = {name: weight for path in out.glob("*.safetensors") for name, weight in load_file(path).items()}
-        steps.append({name: after[name] - weight for name, weight in before.items()})
-    errors = {name: relative_error(steps[0][name], steps[1][name]) for name in before}
+        after = {}
+        for path in out.glob("*.safetensors"):
+            after.update(load_file(path))
+        return {name: after[name] - weight for name, weight in before.items()}
+
+    found = step_taken(ranks, on_cpu=False)
+    expected = step_taken(1, on_cpu=True)
+    errors = {name: relative_error(found[name], expected[name]) for name in before}
     worst = max(errors, key=errors.__getitem__)
-    has_moved = all(step.any() for step in steps[1].values())
+    has_moved = all(step.any() for step in expected.values())
     summary = f"the step of {worst} differs most, by {errors[worst]:.1e} (limit {_LIMIT:.1e})"
     if not has_moved:
         summary = "some weights didn't move"
@@ -51,7 +56,9 @@ def run_task(model: str, rows: list[Row], pp: int, out: str) -> None:
     from mcore_qwen35.trainer.groups import join_world
 
     join_world(device, timeout_minutes=10)
-    parallel_state.initialize_model_parallel(1, pp, 2 if pp > 1 else None)
+    parallel_state.initialize_model_parallel(
+        pipeline_model_parallel_size=pp, virtual_pipeline_model_parallel_size=2 if pp > 1 else None
+    )
     tensor_parallel.model_parallel_cuda_manual_seed(1234)
     bridge = Bridge.from_pretrained(
         model,

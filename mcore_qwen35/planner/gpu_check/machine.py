@@ -78,9 +78,9 @@ def default_jobs(machine: Machine) -> int:
     """A case on a GPU spends most of its time importing and compiling, so several can share the GPU."""
     if not machine.gpu_bytes or _takes_one_process():
         return 1
-    return max(
-        1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) // _CORES_FOR_A_JOB, machine.gpu_bytes // _GPU_BYTES_FOR_A_JOB)
-    )
+    most_for_the_cores = len(os.sched_getaffinity(0)) // _CORES_FOR_A_JOB
+    most_for_the_memory = machine.gpu_bytes // _GPU_BYTES_FOR_A_JOB
+    return max(1, min(_MOST_JOBS, most_for_the_cores, most_for_the_memory))
 
 
 def _takes_one_process() -> bool:

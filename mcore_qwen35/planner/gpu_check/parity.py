@@ -1,4 +1,4 @@
-"""Three steps of the real `train` command, with a save and a resume, held against transformers and torch's AdamW.
+"""Three steps of the real `train` command, with a save and a resume, compared with transformers and torch's AdamW.
 
 With Adam's beta1 at 0, the first moment in a checkpoint is the last step's gradient. So what is compared has been
 through the optimizer and the checkpoint. Nothing is saved before the second step, since a save gathers the weights and
@@ -88,6 +88,7 @@ def _first_moments(output_dir: Path) -> Tensors:
 
 
 def named_as_transformers(ours: Steps, model: Architecture, theirs: Steps) -> Steps:
+    """Returns `ours` with its gradients converted to the Hugging Face names and shapes that `theirs` has."""
     table = weight_table(model, Naming.of_tensors(theirs.gradients[1]), mtp=True)
     renamed = {}
     for step, gradients in ours.gradients.items():
@@ -96,7 +97,8 @@ def named_as_transformers(ours: Steps, model: Architecture, theirs: Steps) -> St
         for key, entry in table.items():
             whole = Box.whole(entry.shape)
             for part, name, place in entry.links(whole):
-                renamed[step][name][place.inside(Box.whole(shapes[name]))] = gradients[key][part.inside(whole)]
+                target = renamed[step][name]
+                target[place.inside(Box.whole(shapes[name]))] = gradients[key][part.inside(whole)]
     return Steps(ours.losses, renamed)
 
 
@@ -104,7 +106,8 @@ def transformers_steps(reference: WholeModel, rows: Sequence[Row], run_dtype: st
     """Takes the steps of a run in `run_dtype`, but in the reference's own dtype, with fp32 master weights."""
     weights = dict(reference.named_parameters())
     masters = {name: weight.detach().float().clone() for name, weight in weights.items()}
-    adam = torch.optim.AdamW(masters.values(), LEARNING_RATES[run_dtype], (0.0, _BETA2), ADAM_EPS, weight_decay=0)
+    lr = LEARNING_RATES[run_dtype]
+    adam = torch.optim.AdamW(masters.values(), lr=lr, betas=(0.0, _BETA2), eps=ADAM_EPS, weight_decay=0)
     losses = []
     gradients = {}
     for step in range(1, STEPS + 1):
@@ -119,7 +122,15 @@ def transformers_steps(reference: WholeModel, rows: Sequence[Row], run_dtype: st
 
 
 def compare(ours: Steps, exact: Steps, loss_limit: float, gradient_limit: float | Steps) -> Findings:
-    """Limits are on relative errors. As `gradient_limit`, transformers' bf16 steps give each tensor its own."""
+    """Says whether our losses and gradients are close enough to the reference's.
+
+    Args:
+        ours: Our run.
+        exact: The reference's run, with the same tensor names.
+        loss_limit: The largest relative error that a loss may have.
+        gradient_limit: The same for a gradient. Or transformers' own run in bf16, whose errors then give each tensor a
+            limit of its own.
+    """
     loss_errors = [abs(found / wanted - 1) for found, wanted in zip(ours.losses, exact.losses, strict=True)]
     loss_error = max(math.inf if math.isnan(error) else error for error in loss_errors)
     entries: list[dict[str, Any]] = []
@@ -144,7 +155,7 @@ def compare(ours: Steps, exact: Steps, loss_limit: float, gradient_limit: float 
 
 
 def _with_small_tensors_pooled(tensors: Tensors) -> Tensors:
-    """The ratio of two rounding errors means little over a few elements. The fp32 cases hold those one by one."""
+    """The ratio of two rounding errors means little over a few elements. The fp32 cases check those one by one."""
     small = sorted(name for name, tensor in tensors.items() if tensor.numel() <= _SMALL_TENSOR)
     pooled = {name: tensor for name, tensor in tensors.items() if name not in small}
     pooled["the smallest tensors together"] = torch.cat([tensors[name].float().flatten() for name in small])

@@ -76,7 +76,7 @@ class _LinearsInFloat32(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear:
-            return func(*args, **kwargs or {})
+            return func(*args, **(kwargs or {}))
         x, weight = args[:2]  # The model has no bias.
         return F.linear(x.float(), weight.float()).to(x.dtype)
 

@@ -54,9 +54,8 @@ class Report:
             self._entries[name] = {"status": status, **details}
             self._write()
             if status in ("passed", "failed"):
-                say(
-                    f"{'ok' if status == 'passed' else 'FAILED':8}{name} [{details['seconds']} s]: {details['summary']}"
-                )
+                label = "ok" if status == "passed" else "FAILED"
+                say(f"{label:8}{name} [{details['seconds']} s]: {details['summary']}")
 
     def close(self) -> None:
         """A case that is cut short after this stays `running`, and doesn't count as failed."""
@@ -72,7 +71,9 @@ class Report:
         if self.names_with("failed"):
             return False
         is_done = not (self.names_with("waiting") or self.names_with("running"))
-        return True if is_done and self.names_with("passed") else None
+        if is_done and self.names_with("passed"):
+            return True
+        return None
 
     def show_summary(self) -> None:
         skipped_for = defaultdict(list)

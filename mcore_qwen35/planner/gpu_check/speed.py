@@ -34,7 +34,9 @@ _DEVIATION = 0.02  # of the random weights
 
 
 def check_speed(machine: Machine, launcher: Launcher) -> Findings:
-    config, seq, dtype = (_ON_A_GPU, 4096, "bfloat16") if machine.is_real_gpu else (SMALL_MODEL, 128, "float32")
+    config = _ON_A_GPU if machine.is_real_gpu else SMALL_MODEL
+    seq = 4096 if machine.is_real_gpu else 128
+    dtype = "bfloat16" if machine.is_real_gpu else "float32"
     folder = launcher.new_folder()
     rows = random_rows([seq] * _BATCH, config["vocab_size"])
     run = {
@@ -63,7 +65,8 @@ def check_speed(machine: Machine, launcher: Launcher) -> Findings:
 
 def run_task(side: str, run: dict[str, Any], model_config: dict[str, Any], rows: list[Row]) -> dict[str, float]:
     """On a worker: returns a side's median step and its memory, which on a CPU is what it holds at the end."""
-    step = _our_step(run) if side == "ours" else _their_step(model_config, rows, getattr(torch, run["model"]["dtype"]))
+    dtype = getattr(torch, run["model"]["dtype"])
+    step = _our_step(run) if side == "ours" else _their_step(model_config, rows, dtype)
     on_gpu = torch.cuda.is_available()
     seconds = []
     for _ in range(_UNTIMED_STEPS + _TIMED_STEPS):
@@ -111,7 +114,8 @@ def _their_step(config: dict[str, Any], rows: list[Row], dtype: torch.dtype) -> 
         adam.zero_grad()
         for row in rows:
             lm_loss, mtp_loss = model.losses([row])
-            ((lm_loss + MTP_FACTOR * mtp_loss) / len(rows)).backward()
+            loss = (lm_loss + MTP_FACTOR * mtp_loss) / len(rows)
+            loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adam.step()
 

@@ -43,7 +43,7 @@ _ROOM_FOR_ACTIVATIONS = 1.2
 
 @dataclass(frozen=True)
 class _Limits:
-    """They are on relative errors. Rounding sends some tokens to another expert, so not all tokens are held."""
+    """Limits on relative errors. Rounding sends some tokens to another expert, so only a share must meet them."""
 
     share_of_tokens: float  # that must be within `layer`
     layer: float
@@ -77,7 +77,8 @@ def list_model_cases(name: str, machine: Machine, launcher: Launcher) -> list[Ca
             f"and {in_units(free_bytes)} are free."
         )
     cases = []
-    for dtype in ["float32"] if machine.place == "cpu" else ["float32", "bfloat16"]:
+    dtypes = ["float32"] if machine.place == "cpu" else ["float32", "bfloat16"]
+    for dtype in dtypes:
         needed = fp32_bytes if dtype == "float32" else fp32_bytes / 2
         skip_reason = None
         if machine.gpu_bytes and needed > machine.gpu_bytes:
@@ -175,19 +176,24 @@ def _run_transformers(
         # With a head, our last decoder stage holds the final norm. Without one, the loss's stage does.
         with_final_norm = model.has_head and index == layers - 1
         layer = parts.layer(index, with_final_norm)
-        name = f"layer {index} ({parts.config.layer_types[index]}{', with the final norm' if with_final_norm else ''})"
+        suffix = ", with the final norm" if with_final_norm else ""
+        name = f"layer {index} ({parts.config.layer_types[index]}{suffix})"
         errors[name] = error(ours(index + 1), run_layers(layer, ours(index)))
         hidden = run_layers(layer, hidden)
         del layer
         advance(1)
     if not model.has_head:
-        return errors, [_loss(parts.final_norm()(hidden), parts.output_weight(), model.tokens[:, 1:])]
+        normed = parts.final_norm()(hidden)
+        lm_loss = _loss(normed, parts.output_weight(), model.tokens[:, 1:])
+        return errors, [lm_loss]
     head = parts.head()
     errors["the MTP head"] = error(ours(layers + 1)[:, :-1], run_head(head, ours(layers), embeddings))
     drafted = run_head(head, hidden, embeddings)
     del head
     weight = parts.output_weight()
-    return errors, [_loss(hidden, weight, model.tokens[:, 1:]), _loss(drafted, weight, model.tokens[:, 2:])]
+    lm_loss = _loss(hidden, weight, model.tokens[:, 1:])
+    mtp_loss = _loss(drafted, weight, model.tokens[:, 2:])
+    return errors, [lm_loss, mtp_loss]
 
 
 def _loss(states: Tensor, weight: Tensor, targets: Tensor) -> float:
