@@ -34,11 +34,13 @@ def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
     for warning in job.warnings():
         note(warning)
-    train, valid = open_corpora(job, workers=arguments.workers or len(os.sched_getaffinity(0)))
+    workers = arguments.workers or len(os.sched_getaffinity(0))
+    train, valid = open_corpora(job, workers=workers)
     data = arrange(job, train, valid)
-    for source in data.train.sources if isinstance(data.train, Blend) else [data.train]:
+    sources = data.train.sources if isinstance(data.train, Blend) else [data.train]
+    for source in sources:
         if isinstance(source, GPTSamples):
-            source.epoch(0)
+            source.epoch(0)  # This builds and caches Megatron's indices.
     for line in data.summary:
         say(line)
     if arguments.show:
@@ -51,7 +53,7 @@ def run(arguments: Namespace) -> int:
 def _show(job: Run, train: "Corpora", valid: "Corpora", count: int) -> None:
     from mcore_qwen35.trainer.data.preview import CLOSE, OPEN, decoder, marked_samples
 
-    decode = decoder(job)
+    decode = decoder(job.tokenizer_folder())
     for corpus in (*train.values(), *valid.values()):
         for number, text in enumerate(marked_samples(corpus, count, job.config.data.seq_length, decode), start=1):
             say(f"\n--- {corpus.location}, sample {number}; {OPEN}supervised{CLOSE}\n{text}")
@@ -62,11 +64,11 @@ def _write(job: Run, train: "Corpora", valid: "Corpora", prefix: str, overwrite:
 
     if prefix.endswith("/"):
         raise UserError(f"--output-prefix is the start of the files' names, such as {prefix}corpus.")
-    planned = [
-        (corpus, stem + (f"_{name.replace('/', '_')}" if len(corpora) > 1 else ""))
-        for stem, corpora in ((prefix, train), (f"{prefix}_valid", valid))
-        for name, corpus in corpora.items()
-    ]
+    planned = []
+    for stem, corpora in ((prefix, train), (f"{prefix}_valid", valid)):
+        for name, corpus in corpora.items():
+            suffix = "_" + name.replace("/", "_") if len(corpora) > 1 else ""
+            planned.append((corpus, stem + suffix))
     names = [name for _, name in planned]
     for corpus, name in planned:
         check_writable(corpus, name)

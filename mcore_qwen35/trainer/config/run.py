@@ -119,6 +119,11 @@ class Run:
         return self.config.output.dir or Path("runs/default")
 
     @property
+    def cache_root(self) -> Path:
+        """Returns the folder that holds the tokenised data."""
+        return self.config.data.cache_dir or self.output_dir / "cache"
+
+    @property
     def lr_decay_iters(self) -> int:
         optimizer = self.config.optimizer
         return optimizer.lr_decay_iters or max(self.train_iters, optimizer.lr_warmup_iters + 1)

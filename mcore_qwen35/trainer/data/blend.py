@@ -14,46 +14,57 @@ class Blend:
 
     def __init__(self, sources: Sequence[Samples | GPTSamples], weights: Sequence[float]) -> None:
         self.sources = sources
-        exact = [Fraction(str(weight)) for weight in weights]
-        self.shares = [weight / sum(exact) for weight in exact]
-        # A source whose sequences hold more padding needs more of them for the same share of tokens.
+        exact_weights = [Fraction(str(weight)) for weight in weights]
+        self.shares = [weight / sum(exact_weights) for weight in exact_weights]  # of the tokens
+        # A rate is a source's sequences for each token of the blend. Sequences with more padding need a higher one.
         rates = [share * len(source) / source.size for share, source in zip(self.shares, sources, strict=True)]
-        self._length = round(sum(rates) * sum(source.size for source in sources))
-        self._takes, rest = [], sum(rates)
+        total_tokens = sum(source.size for source in sources)
+        self._length = round(sum(rates) * total_tokens)
+        # Each source takes a fraction of the positions that the sources before it leave.
+        self._fractions = []
+        remaining = sum(rates)
         for rate in rates:
-            self._takes.append((rate / rest).limit_denominator(2**48).as_integer_ratio())
-            rest -= rate
+            fraction = (rate / remaining).limit_denominator(2**48)
+            self._fractions.append(fraction)
+            remaining -= rate
 
     def __len__(self) -> int:
         """An epoch has as many tokens as all the sources together."""
         return self._length
 
     def batch(self, positions: Iterable[int], repeat: bool = True) -> Batch:
-        first = self.sources[0]
-        rows = [
-            self._row(position) if repeat or position < len(self) else first.batch([len(first)], repeat=False)
-            for position in positions
-        ]
-        tokens, labels = np.concatenate([row.tokens for row in rows]), np.concatenate([row.labels for row in rows])
+        rows = [self._row(position, repeat) for position in positions]
+        tokens = np.concatenate([row.tokens for row in rows])
+        labels = np.concatenate([row.labels for row in rows])
+        lengths = [row.lengths[0] for row in rows]
+        images = [row.images[0] for row in rows]
         weights = None
         if any(row.weights is not None for row in rows):
             ones = np.ones_like(rows[0].labels, np.float32)
             weights = np.concatenate([ones if row.weights is None else row.weights for row in rows])
-        return Batch(tokens, labels, [row.lengths[0] for row in rows], [row.images[0] for row in rows], weights)
+        return Batch(tokens, labels, lengths, images, weights)
 
     def rows_at(self, position: int) -> list[tuple[str, int]]:
         source, place = self._locate(position)
         return source.rows_at(place)
 
-    def _row(self, position: int) -> Batch:
+    def _row(self, position: int, repeat: bool) -> Batch:
+        if not repeat and position >= len(self):
+            first = self.sources[0]
+            return first.batch([len(first)], repeat=False)  # all padding
         source, place = self._locate(position)
         return source.batch([place])
 
     def _locate(self, position: int) -> tuple[Samples | GPTSamples, int]:
-        """Each source takes its fraction of the positions that those before it leave, and the last takes the rest."""
-        for source, (taken, of) in zip(self.sources[:-1], self._takes, strict=False):
-            before, after = ((2 * count * taken + of) // (2 * of) for count in (position, position + 1))
-            if after > before:
-                return source, before
-            position -= before
+        """Returns the source that has this position of the blend, and the position in that source."""
+        for source, fraction in zip(self.sources[:-1], self._fractions, strict=False):
+            taken_before = _rounded_share(position, fraction)
+            if _rounded_share(position + 1, fraction) > taken_before:
+                return source, taken_before
+            position -= taken_before
         return self.sources[-1], position
+
+
+def _rounded_share(count: int, fraction: Fraction) -> int:
+    """Returns `count * fraction`, with a half rounded up."""
+    return (2 * count * fraction.numerator + fraction.denominator) // (2 * fraction.denominator)

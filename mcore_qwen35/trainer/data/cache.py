@@ -7,7 +7,6 @@ from pathlib import Path
 
 from mcore_qwen35.console import note
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.data.checksums import seal, why_damaged
 from mcore_qwen35.trainer.runtime.privacy import keep_as_private
 from mcore_qwen35.weights.files import clear_partials, lock, private_partial, publish
@@ -18,11 +17,8 @@ _NAME_LENGTH = 20
 
 
 def digest_of(*values: object) -> str:
+    """Hashes the values' `repr`. Caches and checkpoints store the result, so types and order are part of the format."""
     return hashlib.sha256(repr(values).encode()).hexdigest()
-
-
-def cache_root(run: Run) -> Path:
-    return run.config.data.cache_dir or run.output_dir / "cache"
 
 
 def folder_for(root: Path, identity: object) -> Path:
@@ -36,9 +32,16 @@ def cached(
     sources: Sequence[Path],
     find_damage: Callable[[Path], str | None] = why_damaged,
 ) -> Path:
-    """Returns the folder for `identity`, which `build` fills if it is absent or damaged. It is as private as `sources`.
+    """Returns the cache folder for `identity`, and builds it first if it is absent or damaged.
 
     Any number of processes may build at once. Each has its own folder, and all use the first that is finished.
+
+    Args:
+        root: Holds the caches.
+        identity: Everything that the contents depend on. The folder is named for its digest.
+        build: Fills an empty folder.
+        sources: The files that it is built from. The cache is kept as private as they are.
+        find_damage: Says what is wrong with an existing folder, if anything.
     """
     folder = folder_for(root, identity)
     try:
@@ -46,13 +49,8 @@ def cached(
         if not _is_whole(folder, find_damage):
             root.mkdir(parents=True, exist_ok=True)
             with _taking_turns(folder.with_suffix(".lock")):
-                if _is_published(folder) and (damage := find_damage(folder)):
-                    note(
-                        f"warning: the data cache {folder} is damaged ({damage}), so it is built again.",
-                        on_any_rank=True,
-                    )
-                    with private_partial(folder) as doomed, contextlib.suppress(FileNotFoundError):
-                        folder.rename(doomed)
+                if _is_published(folder):
+                    _remove_if_damaged(folder, find_damage)
                 if not _is_published(folder):
                     _build_and_publish(folder, build, sources)
         with contextlib.suppress(OSError):  # An earlier release may have made it, or another user.
@@ -61,6 +59,16 @@ def cached(
     except OSError as error:
         raise UserError(f"Can't write the data cache in {root}: {error.strerror or error}.") from None
     return folder
+
+
+def _remove_if_damaged(folder: Path, find_damage: Callable[[Path], str | None]) -> None:
+    damage = find_damage(folder)
+    if not damage:
+        return
+    note(f"warning: the data cache {folder} is damaged ({damage}), so it is built again.", on_any_rank=True)
+    # The rename removes the folder in one step. Its files are deleted as the block ends.
+    with private_partial(folder) as doomed, contextlib.suppress(FileNotFoundError):
+        folder.rename(doomed)
 
 
 def _is_whole(folder: Path, find_damage: Callable[[Path], str | None]) -> bool:
@@ -72,7 +80,7 @@ def _is_whole(folder: Path, find_damage: Callable[[Path], str | None]) -> bool:
 
 @contextlib.contextmanager
 def _taking_turns(lock_file: Path) -> Iterator[None]:
-    """The lock only saves duplicate work, so it may be local to a node, or not be had at all."""
+    """The lock only saves duplicate work, so it does no harm if it is local to a node or can't be taken."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, UserError):
             lock(held.enter_context(lock_file.open("a")), wait=True)

@@ -10,7 +10,8 @@ import numpy as np
 
 from mcore_qwen35.errors import RunError
 
-SIZES, _DAMAGED = "sizes.json", "damaged"
+SIZES = "sizes.json"
+_DAMAGED = "damaged"  # a file that marks the cache to be built again
 _BLOCK = 2**14  # A document is read by itself, so a larger block would be mostly waste.
 # These grow with the tokens, and are checked as they are read. All others are read whole at the start in any case.
 _READ_IN_PART = ("tokens.bin", "labels.bin", "weights.bin", "images.bin", "rows.bin", ".npy")
@@ -22,17 +23,20 @@ def _crc_file(path: Path) -> Path:
 
 def _checksums(path: Path) -> bytes:
     with path.open("rb") as file:
-        return np.fromiter(map(zlib.crc32, iter(lambda: file.read(_BLOCK), b"")), np.uint32).tobytes()
+        blocks = iter(lambda: file.read(_BLOCK), b"")
+        return np.fromiter(map(zlib.crc32, blocks), np.uint32).tobytes()
 
 
 def seal(folder: Path) -> None:
+    """Writes the checksums of each file in a finished cache, and then the sizes of all."""
     for path in list(folder.iterdir()):
         _crc_file(path).write_bytes(_checksums(path))
-    (folder / SIZES).write_text(json.dumps({path.name: path.stat().st_size for path in folder.iterdir()}))
+    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+    (folder / SIZES).write_text(json.dumps(sizes))
 
 
 def why_damaged(folder: Path) -> str | None:
-    """A cache that an earlier release made has no checksums, and passes."""
+    """Says what is wrong with a cache, if anything. One that an earlier release made has no checksums, and passes."""
     if (folder / _DAMAGED).exists():
         return "a run found a block that fails its checksum"
     if not ((folder / SIZES).exists() or any(folder.glob("*.crc"))):
@@ -44,17 +48,22 @@ def why_damaged(folder: Path) -> str | None:
     for name, size in sizes:
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             return f"{name} is missing or not its {size:,} bytes"
-    for path in (folder / name for name, _ in sizes if not name.endswith((*_READ_IN_PART, ".crc"))):
+    for name, _ in sizes:
+        if name.endswith((*_READ_IN_PART, ".crc")):
+            continue
+        path = folder / name
         if _checksums(path) != _crc_file(path).read_bytes():
             return f"{path.name} fails its checksum"
     return None
 
 
 class Checker:
-    """It is for a whole array that is mapped from a cache's file."""
+    """Verifies parts of an array that is mapped from a cache's file. It must be given the whole array."""
 
     def __init__(self, values: "np.memmap[Any, Any]") -> None:
-        self._path, self._first, self._row = Path(str(values.filename)), values.offset, values.strides[0]
+        self._path = Path(str(values.filename))
+        self._header_bytes = values.offset
+        self._row_bytes = values.strides[0]
         self._bytes = np.memmap(self._path, mode="r").view(np.ndarray)
         has_checksums = _crc_file(self._path).exists()
         self._expected = np.memmap(_crc_file(self._path), np.uint32, "r").view(np.ndarray) if has_checksums else None
@@ -63,10 +72,12 @@ class Checker:
         """Checks the blocks that hold these rows."""
         if self._expected is None:
             return
-        first, end = (self._first + int(row) * self._row for row in (start, stop))
-        for block in range(first // _BLOCK, -(-end // _BLOCK)):
-            if zlib.crc32(self._bytes[block * _BLOCK :][:_BLOCK].data) != self._expected[block]:
-                raise self._damaged(block * _BLOCK)
+        first_byte = self._header_bytes + int(start) * self._row_bytes
+        end_byte = self._header_bytes + int(stop) * self._row_bytes
+        for offset in range(first_byte - first_byte % _BLOCK, end_byte, _BLOCK):
+            block = self._bytes[offset : offset + _BLOCK]
+            if zlib.crc32(block.data) != self._expected[offset // _BLOCK]:
+                raise self._damaged(offset)
 
     def _damaged(self, start: int) -> RunError:
         way_out = f"Delete {self._path.parent}, and the next start builds it again"

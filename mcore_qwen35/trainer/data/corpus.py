@@ -3,17 +3,16 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.architecture.vision import image_token_id
-from mcore_qwen35.trainer.config.run import Run
-from mcore_qwen35.trainer.data.cache import cache_root, cached, folder_for
+from mcore_qwen35.trainer.data.cache import cached, folder_for
 from mcore_qwen35.trainer.data.chat.conversations import Conversation
 from mcore_qwen35.trainer.data.chat.tokenizer import chat_template, tokenizer_digest
 from mcore_qwen35.trainer.data.checksums import SIZES, Checker, why_damaged
@@ -24,7 +23,8 @@ from mcore_qwen35.trainer.data.images.table import PLACES, RECORDS, ImageTable, 
 from mcore_qwen35.trainer.data.provenance import ROWS, Provenance, write_row
 from mcore_qwen35.trainer.data.readers.locations import Location
 from mcore_qwen35.trainer.data.readers.notes import Notes
-from mcore_qwen35.trainer.data.rows import Row, Text, is_plain_text, kind_of, read_rows
+from mcore_qwen35.trainer.data.rows import Text, is_plain_text, kind_of, read_rows
+from mcore_qwen35.trainer.data.settings import DataSettings
 from mcore_qwen35.trainer.data.token_rows import IGNORE, Tokens
 from mcore_qwen35.trainer.data.truncation import Overflow
 from mcore_qwen35.trainer.data.workers import map_batches
@@ -39,6 +39,8 @@ _UNCHECKED = "its cache, {}, is from a release that wrote no checksums"
 
 @dataclass(frozen=True)
 class Corpus:
+    """The tokens of one source, with its documents end to end."""
+
     location: Location
     tokens: np.ndarray
     labels: np.ndarray  # unshifted
@@ -47,13 +49,13 @@ class Corpus:
     notes: list[str]
     digest: str  # of the tokens, labels, bounds and images
     provenance: Provenance
-    first_document: int = 0  # the number in its source of the first, where this is a part of one
+    first_document: int = 0  # after `data.split`: the index of its first document in the whole source
     images: ImageTable | None = None
-    weights: np.ndarray | None = None  # of each label's loss, if any row has them; 0 stands for none
+    weights: np.ndarray | None = None  # of each label's loss, if any row has them; 0 in rows that have none
     checkers: tuple[Checker, ...] = ()
 
     def check(self, start: int, end: int) -> None:
-        """Call it before these tokens, their labels or their weights are used."""
+        """Verifies the checksums of these tokens, labels and weights. Call it before they are used."""
         for check in self.checkers:
             check(start, end)
 
@@ -61,58 +63,93 @@ class Corpus:
     def size(self) -> int:
         return int(self.bounds[-1] - self.bounds[0])
 
+    @property
+    def num_documents(self) -> int:
+        return len(self.bounds) - 1
+
     def describe(self) -> str:
-        sizes = f"{self.location.source.path}: {self.size:,} tokens in {len(self.bounds) - 1:,} documents"
+        sizes = f"{self.location.source.path}: {self.size:,} tokens in {self.num_documents:,} documents"
         return "; ".join([sizes, *self.notes])
 
 
-def open_corpus(run: Run, location: Location, earlier_readings: Sequence[int] = (), workers: int = 1) -> Corpus:
+def open_corpus(
+    location: Location, settings: DataSettings, earlier_readings: Sequence[int] = (), workers: int = 1
+) -> Corpus:
     """Opens the source's cache, and builds it if there is none.
 
     Args:
-        run: Gives the tokenizer and the settings.
         location: The source.
-        earlier_readings: A cache from the first of these that has one serves. Only a resumed run wants that.
+        settings: The tokenizer, and all else that decides the tokens.
+        earlier_readings: Earlier values of `_READING`, in order of preference. If one has a cache, that is used. Only
+            a resumed run wants that.
         workers: How many processes tokenise.
     """
-    root = cache_root(run)
-    # The cache's name tells the kind of row, so a source that is cached is never opened.
-    kinds = [Conversation] if location.kind == "dataset" else [Text, Tokens, Conversation]
-    options = {kind: _options(run, kind) for kind in kinds}
-    current = {kind: _identity(run, location, kind, options[kind], _READING) for kind in kinds}
-    earlier = [_identity(run, location, kind, options[kind], reading) for reading in earlier_readings for kind in kinds]
-    identity = next((held for held in (*earlier, *current.values()) if folder_for(root, held).exists()), None)
-    identity = identity or current[_kind_of_rows(run, location)]
-    is_earlier = identity not in current.values()
-    folder = cached(root, identity, lambda folder: _build(folder, run, location, workers), location.files, _why_damaged)
+    identity, is_earlier = _choose_identity(location, settings, earlier_readings)
+
+    def build(folder: Path) -> None:
+        _build(folder, location, settings, workers)
+
+    folder = cached(settings.cache_root, identity, build, location.files, _why_damaged)
     info = json.loads((folder / "info.json").read_text())
-    tokens, bounds = _mapped(folder / "tokens.bin", np.int32), _mapped(folder / "bounds.bin", np.int64)
+    tokens = _mapped(folder / "tokens.bin", np.int32)
+    bounds = _mapped(folder / "bounds.bin", np.int64)
     labels = None if info["is_text"] else _mapped(folder / "labels.bin", np.int32)
     weights = _mapped(folder / "weights.bin", np.float32) if info.get("is_weighted") else None
     rows = _mapped(folder / ROWS, np.int64).reshape(-1, 2) if "files" in info else None
+    images = ImageTable(folder, Processor(settings, f"{location} has images")) if info.get("images") else None
+    notes = list(info["notes"])
+    if is_earlier:
+        notes.append(_EARLIER)
+    if not (folder / SIZES).exists():
+        notes.append(_UNCHECKED.format(folder))
     return Corpus(
-        location,
-        tokens,
-        tokens if labels is None else labels,
-        bounds,
-        info["is_text"],
-        info["notes"] + [_EARLIER] * is_earlier + [_UNCHECKED.format(folder)] * (not (folder / SIZES).exists()),
-        info["digest"],
-        Provenance(location.source.path, bounds, info.get("files", []), rows),
-        images=ImageTable(folder, Processor(run, f"{location} has images")) if info.get("images") else None,
+        location=location,
+        tokens=tokens,
+        labels=tokens if labels is None else labels,
+        bounds=bounds,
+        is_text=info["is_text"],
+        notes=notes,
+        digest=info["digest"],
+        provenance=Provenance(location.source.path, bounds, info.get("files", []), rows),
+        images=images,
         weights=weights,
         checkers=tuple(Checker(values) for values in (tokens, labels, weights) if values is not None),
     )
 
 
-def _identity(run: Run, location: Location, kind: type, options: list[Any], reading: int) -> tuple[Any, ...]:
+def _choose_identity(
+    location: Location, settings: DataSettings, earlier_readings: Sequence[int]
+) -> tuple[tuple[Any, ...], bool]:
+    """Returns the identity of the cache to open or build, and whether it is an earlier reading's.
+
+    It looks for a cache of each kind of row in turn, so a source that is cached is never opened.
+    """
+    kinds = [Conversation] if location.kind == "dataset" else [Text, Tokens, Conversation]
+    options = {kind: _options(settings, kind) for kind in kinds}
+    current = {kind: _identity(location, settings, kind, options[kind], _READING) for kind in kinds}
+    earlier = [
+        _identity(location, settings, kind, options[kind], reading) for reading in earlier_readings for kind in kinds
+    ]
+    for identity in (*earlier, *current.values()):
+        if folder_for(settings.cache_root, identity).exists():
+            return identity, identity not in current.values()
+    if location.kind == "dataset":
+        # It may be remote, so it is not opened to see. Conversations are the kind that depends on the most settings.
+        return current[Conversation], False
+    first_row = next(read_rows(location, Notes(), settings.data))
+    return current[kind_of(first_row)], False
+
+
+def _identity(
+    location: Location, settings: DataSettings, kind: type, options: list[Any], reading: int
+) -> tuple[Any, ...]:
     """Returns what a cache is named for. Earlier releases' caches are found by it, so it is part of the format."""
-    identity = (location.identity(), run.architecture.vocab_size, options)
-    is_table = any({".csv", ".tsv"} & set(map(str.lower, path.suffixes)) for path in location.files)
+    identity = (location.identity(), settings.vocab_size, options)
+    is_table = any(suffix.lower() in (".csv", ".tsv") for path in location.files for suffix in path.suffixes)
     is_unchanged_text = is_plain_text(location) or (reading == 2 and kind is Text and not is_table)
     if reading == 1 or is_unchanged_text:
         return identity
-    return (*identity, reading, run.config.data.drop_null_arguments)
+    return (*identity, reading, settings.data.drop_null_arguments)
 
 
 def _mapped(path: Path, dtype: type) -> "np.memmap[Any, Any]":
@@ -120,40 +157,40 @@ def _mapped(path: Path, dtype: type) -> "np.memmap[Any, Any]":
 
 
 def _why_damaged(folder: Path) -> str | None:
-    """Where a cache has no checksums, its files can still be held against each other."""
+    """Also compares the files' lengths, which works for a cache that has no checksums."""
     try:
-        if damage := why_damaged(folder):
+        damage = why_damaged(folder)
+        if damage:
             return damage
         is_text = json.loads((folder / "info.json").read_bytes())["is_text"]
         size = _mapped(folder / "bounds.bin", np.int64)[-1]
-        names = ("tokens.bin", "labels.bin")[: 1 if is_text else 2]
-        return next((f"{name} is cut short" for name in names if len(_mapped(folder / name, np.int32)) != size), None)
+        names = ["tokens.bin"] if is_text else ["tokens.bin", "labels.bin"]
+        for name in names:
+            if len(_mapped(folder / name, np.int32)) != size:
+                return f"{name} is cut short"
     except (FileNotFoundError, ValueError, KeyError):
         return "one of its files is missing or cut short"
+    return None
 
 
-def _kind_of_rows(run: Run, location: Location) -> type:
-    """A dataset is not opened to see, since it may be remote. It is taken for the kind that most settings bear on."""
-    return Conversation if location.kind == "dataset" else kind_of(next(_rows(run, location, Notes())))
-
-
-def _options(run: Run, kind: type) -> list[Any]:
-    """Returns the settings that such rows' tokens depend on."""
-    data = run.config.data
+def _options(settings: DataSettings, kind: type) -> list[Any]:
+    """Returns the settings that the tokens of this kind of row depend on. Their order is part of the format."""
+    data = settings.data
     if kind is Text:
-        return [tokenizer_digest(run.tokenizer_folder())]
+        return [tokenizer_digest(settings.tokenizer_folder)]
     options: list[Any] = [data.seq_length, data.too_long, data.images is False, data.image_dir, data.image_max_pixels]
-    if (placeholder := image_token_id(run.source.config)) is not None:
+    placeholder = image_token_id(settings.model_config)
+    if placeholder is not None:
         options += [
             placeholder,
-            run.source.config["vision_config"],
-            processor_files(run.source.folder, run.tokenizer_folder()),
+            settings.model_config["vision_config"],
+            processor_files(settings.model_folder, settings.tokenizer_folder),
         ]
     if kind is Tokens:
         return options
-    template = data.chat_template and chat_template(data.chat_template, None)
+    template = chat_template(data.chat_template, None) if data.chat_template else None
     return [
-        tokenizer_digest(run.tokenizer_folder()),
+        tokenizer_digest(settings.tokenizer_folder),
         *options,
         template,
         data.supervised_turns,
@@ -161,43 +198,64 @@ def _options(run: Run, kind: type) -> list[Any]:
     ]
 
 
-def _rows(run: Run, location: Location, notes: Notes) -> Iterator[Row]:
-    return read_rows(location, notes, run.config.data)
-
-
-def _build(folder: Path, run: Run, location: Location, workers: int) -> None:
+def _build(folder: Path, location: Location, settings: DataSettings, workers: int) -> None:
+    """Reads and tokenises the source, and writes its cache into `folder`."""
     # The reader runs ahead by a number of batches that depends on the workers, so its notes are kept apart.
-    notes, encoding_notes = Notes(), Notes()
+    notes = Notes()
+    encoding_notes = Notes()
     overflow = Overflow()
-    rest = _rows(run, location, notes)
-    first = next(rest)
+    rows = read_rows(location, notes, settings.data)
+    first = next(rows)
     is_text = isinstance(first, Text)
 
     def pieces() -> Iterator[Piece]:
-        for encoded in map_batches(Encoder(run, location, kind_of(first)), chain([first], rest), workers):
+        encoder = Encoder(settings, location, kind_of(first))
+        for encoded in map_batches(encoder, chain([first], rows), workers):
             encoding_notes.extend(encoded.notes)
             overflow.extend(encoded.overflow)
             yield from encoded.pieces
 
-    files: dict[str, int] = {}
-    digest, supervised, images, weighted = _write(folder, pieces(), is_text, encoding_notes, files)
+    written = _write(folder, pieces(), is_text, encoding_notes)
     notes.extend(encoding_notes)
-    if run.config.data.too_long == "auto":
-        overflow.refuse_if_large(location, run.config.data.seq_length)
-    if not supervised:
+    if settings.data.too_long == "auto":
+        overflow.refuse_if_large(location, settings.data.seq_length)
+    if not written.supervised_tokens:
         raise UserError("; ".join([f"{location} has no supervised token to learn from", *notes.lines()]) + ".")
-    lines = ([] if is_text else [f"{supervised:,} supervised tokens"]) + [counted(images, "image")] * bool(images)
-    lines += [f"{counted(weighted, 'sample')} with loss weights"] * bool(weighted)
-    info = {"is_text": is_text, "notes": lines + notes.lines(), "digest": digest, "images": images}
-    info |= {"is_weighted": bool(weighted), "files": list(files)}
+
+    counts = []
+    if not is_text:
+        counts.append(f"{written.supervised_tokens:,} supervised tokens")
+    if written.images:
+        counts.append(counted(written.images, "image"))
+    if written.weighted_rows:
+        counts.append(f"{counted(written.weighted_rows, 'sample')} with loss weights")
+    info = {
+        "is_text": is_text,
+        "notes": counts + notes.lines(),
+        "digest": written.digest,
+        "images": written.images,
+        "is_weighted": written.weighted_rows > 0,
+        "files": list(written.files),
+    }
     (folder / "info.json").write_text(json.dumps(info))
 
 
-def _write(
-    folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes, files: dict[str, int]
-) -> tuple[str, int, int, int]:
-    """Returns the digest, and the numbers of supervised tokens, of images and of rows with weights."""
-    digest, start, end, supervised, images, weighted = hashlib.sha256(), 0, 0, 0, 0, 0
+@dataclass
+class _Written:
+    digest: str = ""
+    supervised_tokens: int = 0
+    images: int = 0
+    weighted_rows: int = 0
+    files: dict[str, int] = field(default_factory=dict)  # see `write_row`
+
+
+def _write(folder: Path, pieces: Iterator[Piece], is_text: bool, notes: Notes) -> _Written:
+    """Writes the cache's arrays. The digest guards a resume, so the order of its updates is part of the format."""
+    written = _Written()
+    digest = hashlib.sha256()
+    weight_bytes = np.dtype(np.float32).itemsize
+    document_start = 0
+    end = 0  # of the tokens so far
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "labels.bin").open("wb") as labels,
@@ -208,7 +266,7 @@ def _write(
         (folder / RECORDS).open("wb") as records,
     ):
 
-        def put(file: Any, values: Any, dtype: type) -> None:
+        def put(file: BinaryIO, values: np.ndarray | int, dtype: type) -> None:
             raw = np.asarray(values, dtype=dtype).tobytes()
             file.write(raw)
             digest.update(raw)
@@ -220,18 +278,21 @@ def _write(
                 put(labels, row.labels, np.int32)
             if row.weights is not None:
                 # All other rows are holes in the file, and read as 0.
-                weights.seek(end * np.dtype(np.float32).itemsize)
+                weights.seek(end * weight_bytes)
                 put(weights, row.weights, np.float32)
-                weighted += 1
+                written.weighted_rows += 1
             for image in row.images:
                 write_image(places, records, image, end)
                 digest.update(f"{image.digest} {image.grid}".encode())
-                images += 1
-            end, supervised = end + len(row.ids), supervised + int((row.labels[1:] != IGNORE).sum())
-            if ends_document and end == start:
+                written.images += 1
+            end += len(row.ids)
+            written.supervised_tokens += int((row.labels[1:] != IGNORE).sum())
+            if ends_document and end == document_start:
                 notes.add("empty rows skipped", row.where)
             elif ends_document:
-                put(bounds, start := end, np.int64)
-                write_row(rows, row.where, files)
-        weights.truncate(end * np.dtype(np.float32).itemsize if weighted else 0)
-    return digest.hexdigest(), supervised, images, weighted
+                put(bounds, end, np.int64)
+                write_row(rows, row.where, written.files)
+                document_start = end
+        weights.truncate(end * weight_bytes if written.weighted_rows else 0)
+    written.digest = digest.hexdigest()
+    return written

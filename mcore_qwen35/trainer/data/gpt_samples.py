@@ -19,12 +19,16 @@ _INDICES = ("document", "sample", "shuffle")
 
 
 class GPTSamples:
-    """A GPTDataset an epoch: one for the whole run would shuffle by the number of iterations."""
+    """Builds a GPTDataset for each epoch. The order of one for the whole run would depend on the run's length."""
 
-    def __init__(self, corpus: Corpus, seq_length: int, seed: int, cache: Path) -> None:
-        self.corpus, self.seq_length, self.seed, self.cache = corpus, seq_length, seed, cache
+    def __init__(self, corpus: Corpus, seq_length: int, seed: int, cache_root: Path) -> None:
+        self.corpus = corpus
+        self.seq_length = seq_length
+        self.seed = seed
+        self.cache_root = cache_root
         self.size = len(self) * seq_length
-        self._held: tuple[int, Any] | None = None
+        self._epoch: int | None = None
+        self._dataset: Any = None  # that epoch's GPTDataset
         self._files: Any = None  # opened once, so that later epochs read these files even if their names are reused
 
     def __len__(self) -> int:
@@ -42,19 +46,23 @@ class GPTSamples:
                 continue
             dataset = self.epoch(epoch)
             lengths.append([length for _, length in _documents(dataset, index)])
-            tokens[row] = labels[row] = dataset[index]["tokens"].numpy()
+            tokens[row] = dataset[index]["tokens"].numpy()
+            labels[row] = tokens[row]
         return Batch(tokens, labels, lengths, [[] for _ in lengths])
 
     def rows_at(self, position: int) -> list[tuple[str, int]]:
-        (epoch, index), provenance = divmod(position, len(self)), self.corpus.provenance
+        epoch, index = divmod(position, len(self))
+        provenance = self.corpus.provenance
         documents = _documents(self.epoch(epoch), index)
         return [(provenance.name(provenance.bounds[document], length), length) for document, length in documents]
 
     def epoch(self, number: int) -> Any:
-        if self._held is None or self._held[0] != number:
-            later = int(np.random.RandomState([self.seed, number]).randint(2**31))
-            self._held = number, self._build(later if number else self.seed)
-        return self._held[1]
+        """Returns this epoch's GPTDataset. The first has the run's own seed, and so Megatron-LM's order."""
+        if number != self._epoch:
+            seed = self.seed if number == 0 else int(np.random.RandomState([self.seed, number]).randint(2**31))
+            self._dataset = self._build(seed)
+            self._epoch = number
+        return self._dataset
 
     def _build(self, seed: int) -> Any:
         from mcore_qwen35.compat.device import start_device
@@ -64,12 +72,14 @@ class GPTSamples:
         from megatron.core.datasets.indexed_dataset import IndexedDataset
         from megatron.core.datasets.utils import Split
 
-        corpus, cache, identity = self.corpus, self.cache, (self.corpus.digest, self.seq_length, seed)
+        corpus = self.corpus
+        cache_root = self.cache_root
+        identity = (corpus.digest, self.seq_length, seed)
 
         class SharedIndices(GPTDataset):
             """Megatron's cache is written by rank 0 alone, behind a barrier. Here any rank may come first."""
 
-            checkers: Any = dict.fromkeys(_INDICES, lambda start, stop: None)
+            checkers: dict[str, Checker] | None = None  # by index, where those are cached
 
             def _build_document_sample_shuffle_indices(self) -> Any:
                 build = super()._build_document_sample_shuffle_indices
@@ -80,7 +90,7 @@ class GPTSamples:
                     for name, index in zip(_INDICES, build(), strict=True):
                         np.save(folder / f"{name}.npy", index)
 
-                folder = cached(cache, identity, save, corpus.location.files)
+                folder = cached(cache_root, identity, save, corpus.location.files)
                 indices = tuple(np.load(folder / f"{name}.npy", mmap_mode="r") for name in _INDICES)
                 self.checkers = dict(zip(_INDICES, map(Checker, indices), strict=True))
                 return indices
@@ -97,7 +107,7 @@ class GPTSamples:
             add_extra_token_to_sequence=False,  # labels are unshifted here
         )
         prefix = str(corpus.location.files[0].with_suffix(""))
-        documents = corpus.first_document + np.arange(len(corpus.bounds) - 1, dtype=np.int32)
+        documents = corpus.first_document + np.arange(corpus.num_documents, dtype=np.int32)
         if self._files is None:
             self._files = IndexedDataset(prefix)
         return SharedIndices(self._files, prefix, documents, None, Split.train, config)
@@ -110,13 +120,15 @@ def _documents(dataset: Any, index: int) -> list[tuple[int, int]]:
     """
 
     def read(name: str, start: int, stop: int) -> Any:
-        dataset.checkers[name](start, stop)
+        if dataset.checkers:
+            dataset.checkers[name](start, stop)
         return getattr(dataset, f"{name}_index")[start:stop].tolist()
 
     (sample,) = read("shuffle", index, index + 1)
-    (first, skipped), (last, taken) = read("sample", sample, sample + 2)
+    # A row of the sample index is a place in the document index, and an offset into that document.
+    (first, start_offset), (last, end_offset) = read("sample", sample, sample + 2)
     documents = read("document", first, last + 1)
     lengths = dataset.dataset.sequence_lengths[documents].tolist()
-    lengths[-1] = taken
-    lengths[0] -= skipped
+    lengths[-1] = end_offset
+    lengths[0] -= start_offset
     return [(document, length) for document, length in zip(documents, lengths, strict=True) if length]

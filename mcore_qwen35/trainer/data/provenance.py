@@ -11,9 +11,18 @@ _NUMBERED = re.compile(r"(.* )([0-9]+)", re.DOTALL)
 
 
 def write_row(file: BinaryIO, where: str, files: dict[str, int]) -> None:
-    """`files` gathers the beginnings, such as `a.jsonl, line `."""
-    beginning, number = found.groups() if (found := _NUMBERED.fullmatch(where)) else (where, -1)
-    file.write(np.array([files.setdefault(beginning, len(files)), int(number)], np.int64).tobytes())
+    """Appends a document's entry to `ROWS`.
+
+    Args:
+        file: `ROWS`, open for writing.
+        where: The row's place, such as `a.jsonl, line 7`.
+        files: Numbers each distinct beginning of a place, such as `a.jsonl, line `. A new one is added to it.
+    """
+    numbered = _NUMBERED.fullmatch(where)
+    beginning = numbered[1] if numbered else where
+    row_number = int(numbered[2]) if numbered else -1
+    file_number = files.setdefault(beginning, len(files))
+    file.write(np.array([file_number, row_number], np.int64).tobytes())
 
 
 @dataclass(frozen=True)
@@ -37,5 +46,7 @@ class Provenance:
         if self.rows is None:
             return f"{self.source}, document {document + 1}"
         file, number = self.rows[document].tolist()
-        first = start - int(self.bounds[document])
-        return self.files[file] + (str(number) if number >= 0 else f", tokens {first:,} to {first + length:,}")
+        if number >= 0:
+            return f"{self.files[file]}{number}"
+        first = start - int(self.bounds[document])  # A text file has no rows.
+        return f"{self.files[file]}, tokens {first:,} to {first + length:,}"

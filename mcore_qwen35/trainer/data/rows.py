@@ -54,15 +54,19 @@ class RawRow:
 
 
 Row = Text | RawRow
-_Pictured = TypeVar("_Pictured", bound=Tokens | Conversation)
+_WithImages = TypeVar("_WithImages", bound=Tokens | Conversation)
 _KINDS = {Text: "text", Tokens: "token rows", Conversation: "conversations"}
 
 
 def kind_of(row: Row) -> type:
-    return Text if isinstance(row, Text) else Tokens if "input_ids" in row.parts else Conversation
+    """Returns `Text`, `Tokens` or `Conversation`."""
+    if isinstance(row, Text):
+        return Text
+    return Tokens if "input_ids" in row.parts else Conversation
 
 
 def read_rows(location: Location, notes: Notes, data: DataSection) -> Iterator[Row]:
+    """Yields the source's rows, which must all be of one kind. A very long text is yielded in blocks."""
     source = location.source
     kind = None
     columns: set[str] = set()
@@ -82,7 +86,8 @@ def read_rows(location: Location, notes: Notes, data: DataSection) -> Iterator[R
                     f"{row.where}: this file holds {_KINDS[kind_of(row)]}, and those before it {_KINDS[kind]}. "
                     "Make them two sources."
                 )
-            if isinstance(row, Text) and row is not item and len(row.text) > 4 * _TEXT_BLOCK_CHARACTERS:
+            is_block = isinstance(item, Text)  # of a plain text file
+            if isinstance(row, Text) and not is_block and len(row.text) > 4 * _TEXT_BLOCK_CHARACTERS:
                 yield from _text_blocks(_pieces_of(row.text), row.where)
             else:
                 yield row
@@ -95,8 +100,8 @@ def read_rows(location: Location, notes: Notes, data: DataSection) -> Iterator[R
             raise UserError(f"{location}: no row has the column {column}, which columns.{name} names.")
 
 
-def beside(row: _Pictured, location: Location, part: int) -> _Pictured:
-    """Makes its images' relative paths begin where this one of `read_parts` is."""
+def beside(row: _WithImages, location: Location, part: int) -> _WithImages:
+    """Makes the row's image paths relative to its file, which is number `part` of those that `read_parts` yields."""
     if not row.files:
         return row
     if location.kind != "dataset":
@@ -127,7 +132,8 @@ def is_plain_text(location: Location) -> bool:
 def _read_file(
     path: Path, location: Location, is_header: Callable[[list[str]], bool], notes: Notes, keeps_null_arguments: bool
 ) -> Iterator[Record | Text]:
-    key, source = location.key, location.source
+    key = location.key
+    source = location.source
     suffix = _suffix(path)
     if suffix not in _TEXT_SUFFIXES + _ROW_SUFFIXES:
         raise UserError(
@@ -160,18 +166,31 @@ def _pieces_of(text: str) -> Iterator[str]:
 
 
 def _text_blocks(pieces: Iterable[str], where: str) -> Iterator[Text]:
-    """Blocks end where a line ends and a word begins, which Qwen's tokenizers never join."""
-    pending, is_first = "", True
+    """Regroups one document's pieces into blocks that can be tokenised apart."""
+    pending = ""
+    is_first = True
     for more in pieces:
         pending += more
         if len(pending) >= _TEXT_BLOCK_CHARACTERS:
-            cut = pending.rfind("\n", 0, -1)
-            while cut >= 0 and pending[cut + 1].isspace():
-                cut = pending.rfind("\n", 0, cut)
-            cut = cut + 1 or max(pending.rfind(" "), 0) or len(pending) - 1
+            cut = _block_end(pending)
             yield Text(where, pending[:cut], ends_document=False, begins_document=is_first)
-            pending, is_first = pending[cut:], False
+            pending = pending[cut:]
+            is_first = False
     yield Text(where, pending, begins_document=is_first)
+
+
+def _block_end(text: str) -> int:
+    """Returns the last place where a line ends and a word begins, which Qwen's tokenizers never merge across.
+
+    Failing that, it is before the last space, or else before the last character.
+    """
+    newline = text.rfind("\n", 0, -1)
+    while newline >= 0 and text[newline + 1].isspace():
+        newline = text.rfind("\n", 0, newline)
+    if newline >= 0:
+        return newline + 1
+    space = text.rfind(" ")
+    return space if space > 0 else len(text) - 1
 
 
 def _row(table: Table, record: Record, file_number: int) -> Row:

@@ -11,7 +11,7 @@ _SEED = 0  # It is not train.seed, so that runs can be compared.
 
 
 class ValidationSample:
-    """At most `size` sequences: one at random from each equal run of the source, which may be sorted."""
+    """A stratified sample of at most `size` sequences: one from each equal part of the source, which may be sorted."""
 
     def __init__(self, whole: Samples | GPTSamples, size: int) -> None:
         self.whole = whole
@@ -24,7 +24,7 @@ class ValidationSample:
 
     @property
     def stands_for(self) -> float:
-        """Returns the source's sequences for each of the sample's."""
+        """Returns how many of the source's sequences each one of the sample stands for."""
         return len(self.whole) / len(self)
 
     def batch(self, positions: Iterable[int], repeat: bool = True) -> Batch:

@@ -33,23 +33,35 @@ class ImageFile:
 
     def located(self, image_dir: Path | None) -> "ImageFile":
         """Returns the file with an absolute path, or with the bytes of a data: URL."""
-        if isinstance(written := self.source, bytes):
+        if isinstance(self.source, bytes):
             return self
-        if (written := written.strip()).startswith("data:"):
+        written = self.source.strip()
+        if written.startswith("data:"):
             try:
-                return ImageFile(self.where, DataHandler().data_open(Request(written)).read())
+                content = DataHandler().data_open(Request(written)).read()
             except ValueError:
                 raise UserError(f"{self.where}: an image's data: URL is not valid base64.") from None
+            return ImageFile(self.where, content)
         if written.startswith("file://"):
             written = unquote(re.sub("^file://(localhost(?=/))?", "", written))
         elif _URL.match(written):
             raise self.fault("is a URL, and nothing is fetched. Download it, and give its path.")
-        folders = [image_dir] if image_dir else [*filter(None, [self.beside]), Path()]
+        path = self._find(written, self._folders(image_dir))
+        return ImageFile(self.where, str(path.absolute()))
+
+    def _folders(self, image_dir: Path | None) -> list[Path]:
+        """Returns where a relative path may begin."""
+        if image_dir:
+            return [image_dir]
+        return [self.beside, Path()] if self.beside else [Path()]
+
+    def _find(self, written: str, folders: list[Path]) -> Path:
         try:
-            for name in (written, written.replace("\\", "/")):
+            for name in (written, written.replace("\\", "/")):  # It may be a Windows path.
+                named = Path(name).expanduser() if name.startswith("~/") else Path(name)
                 for folder in folders:
-                    if (path := folder / (Path(name).expanduser() if name.startswith("~/") else name)).is_file():
-                        return ImageFile(self.where, str(path.absolute()))
+                    if (folder / named).is_file():
+                        return folder / named
         except OSError as error:
             raise self.fault(f"can't be read: {error.strerror}.") from None
         if Path(written).is_absolute():
@@ -73,10 +85,7 @@ class ImageFile:
             raise self.fault(f"can't be read: {error.strerror}.") from None
 
     def decoded(self, content: bytes) -> Any:
-        """Returns an upright RGB image of Pillow's, with anything transparent over white.
-
-        Of several frames, the first.
-        """
+        """Returns the first frame as an upright RGB Pillow image, with anything transparent laid over white."""
         from PIL import Image, ImageOps
 
         Image.init()
@@ -92,9 +101,8 @@ class ImageFile:
             upright = self._in_8_bits(ImageOps.exif_transpose(image), image.format)
             if not upright.has_transparency_data:
                 return upright.convert("RGB")
-            return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
-                "RGB"
-            )
+            white = Image.new("RGBA", upright.size, "white")
+            return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
         except Image.DecompressionBombError:
             raise self.fault(f"has more {too_large}") from None
         except Image.UnidentifiedImageError:
@@ -111,7 +119,8 @@ class ImageFile:
         if not image.mode.startswith(("I", "F")):
             return image
         values = np.asarray(image)
-        if image.mode == "F" or (image.mode, kind) == ("I", "TIFF") or values.min() < 0 or values.max() >= 2**16:
+        is_32_bit = image.mode == "F" or (image.mode == "I" and kind == "TIFF")
+        if is_32_bit or values.min() < 0 or values.max() >= 2**16:
             raise self.fault("holds floats or 32-bit integers, which have no agreed white. Save it in 8 or 16 bits.")
         values = np.where(values == image.info.get("transparency"), 2**16 - 1, values)
         return Image.fromarray((values / 257).round().astype(np.uint8))

@@ -27,8 +27,10 @@ def image_source(value: Any, where: str) -> str | bytes | None:
 
 
 def listed_sources(value: Any, where: str) -> list[str | bytes]:
+    """Returns the images of a column or field that holds one or a list."""
     value = structured(value)
-    sources = [image_source(held, where) for held in (value if isinstance(value, list) else [value])]
+    entries = value if isinstance(value, list) else [value]
+    sources = [image_source(entry, where) for entry in entries]
     return [source for source in sources if source]
 
 
@@ -41,7 +43,11 @@ def counted(number: int, noun: str) -> str:
 
 
 def with_image_parts(message: dict[str, Any]) -> dict[str, Any]:
-    """Returns the message for a template that writes the placeholders itself, and may number them."""
-    first, *rest = ({"type": "text", "text": text} for text in message["content"].split(PLACEHOLDER))
-    parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
-    return message | {"content": parts} if rest else message
+    """Turns the message's placeholders into image parts, for a template that writes them itself and may number them."""
+    first, *rest = message["content"].split(PLACEHOLDER)
+    if not rest:
+        return message
+    parts = [{"type": "text", "text": first}]
+    for text in rest:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    return message | {"content": parts}

@@ -15,10 +15,15 @@ RECORDS = "images.bin"  # a line of JSON, and then the file itself if the row he
 
 
 def write_image(places: BinaryIO, records: BinaryIO, image: Image, row_start: int) -> None:
-    first, source = records.tell(), image.file.source
-    path, held = (None, source) if isinstance(source, bytes) else (source, b"")
-    records.write(json.dumps([image.file.where, path, image.digest]).encode() + b"\n" + held)
-    places.write(np.array([row_start + image.start, *image.grid, first, records.tell()], dtype=np.int64).tobytes())
+    """Appends an image to `PLACES` and `RECORDS`. `row_start` is its row's first token in the corpus."""
+    source = image.file.source
+    path = source if isinstance(source, str) else None
+    content = source if isinstance(source, bytes) else b""
+    header = json.dumps([image.file.where, path, image.digest]).encode()
+    record_start = records.tell()
+    records.write(header + b"\n" + content)
+    place = [row_start + image.start, *image.grid, record_start, records.tell()]
+    places.write(np.array(place, dtype=np.int64).tobytes())
 
 
 class ImageTable:
@@ -30,12 +35,13 @@ class ImageTable:
         self._check = Checker(self._records)
 
     def between(self, start: int, end: int, moved_to: int) -> list[Image]:
-        """Returns the images of these tokens, which begin at `moved_to` in a sequence."""
+        """Returns the images in the corpus's tokens `start:end`, which begin at `moved_to` in a sequence."""
+        first, stop = self._starts.searchsorted([start, end])
         images = []
-        for at, height, width, first, last in self._places[slice(*self._starts.searchsorted([start, end]))].tolist():
-            self._check(first, last)
-            line, _, held = self._records[first:last].tobytes().partition(b"\n")
-            where, path, digest = json.loads(line)
-            file = ImageFile(where, path or held)
-            images.append(Image(file, at - start + moved_to, (height, width), digest, self.processor))
+        for image_start, height, width, record_start, record_end in self._places[first:stop].tolist():
+            self._check(record_start, record_end)
+            header, _, content = self._records[record_start:record_end].tobytes().partition(b"\n")
+            where, path, digest = json.loads(header)
+            file = ImageFile(where, path or content)
+            images.append(Image(file, image_start - start + moved_to, (height, width), digest, self.processor))
         return images

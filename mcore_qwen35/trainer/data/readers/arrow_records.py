@@ -34,7 +34,8 @@ def dataset_records(location: Location, keeps_null_arguments: bool) -> Iterator[
     except ImportError:
         raise UserError(f"{location} is a Hugging Face dataset, which needs this project's `datasets` extra.") from None
 
-    loaded = _split_from_hub(location) if location.source.path.startswith(HUB) else _load_split(location)
+    is_remote = location.source.path.startswith(HUB)
+    loaded = _split_from_hub(location) if is_remote else _load_split(location)
     _leave_undecoded(loaded.info.features, (datasets.Image, datasets.Audio, datasets.Video))
     yield from _numbered(location.source.path, iter(loaded.with_format(None)), keeps_null_arguments)
 
@@ -45,7 +46,8 @@ def _split_from_hub(location: Location) -> Any:
 
     def download(commit: str | None) -> tuple[Path, list[Path]]:
         files = [Path(entry["filename"]) for entry in _load_split(location, commit).cache_files]
-        return files[0].parent if files else Path(), files
+        folder = files[0].parent if files else Path()
+        return folder, files
 
     _, files = download_once(location.source.path, f"{location.source.subset}/{location.split}", download)
     if not files:  # HF_DATASETS_IN_MEMORY_MAX_SIZE makes the library name none
@@ -56,7 +58,8 @@ def _split_from_hub(location: Location) -> Any:
 def _load_split(location: Location, commit: str | None = None) -> Any:
     import datasets
 
-    source, folder = location.source, Path(location.source.path)
+    source = location.source
+    folder = Path(source.path)
     name, _, revision = source.path.removeprefix(HUB).removeprefix("datasets/").partition("@")
     is_saved = (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
     if is_saved and source.subset:
@@ -71,7 +74,8 @@ def _load_split(location: Location, commit: str | None = None) -> Any:
     except Exception as error:  # the library raises its HTTP client's and Arrow's errors as well as its own
         raise UserError(f"{location} does not load as a Hugging Face dataset: {_first_line(error)}") from None
     if isinstance(loaded, dict):
-        if location.split not in (splits := [str(split) for split in loaded]):
+        splits = [str(split) for split in loaded]
+        if location.split not in splits:
             raise UserError(f"{location} has no split {location.split}. Set its `split` to one of {', '.join(splits)}.")
         loaded = loaded[location.split]
     elif source.split:
@@ -98,4 +102,5 @@ def _numbered(name: str, rows: Iterator[dict[str, Any]], keeps_null_arguments: b
 
 
 def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -17,18 +17,20 @@ _HEADER_WITHIN_LINES = 20
 
 
 def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool], notes: Notes) -> Iterator[Record]:
+    """Yields the rows below the header, which is the first line whose cells `is_header` accepts."""
     rest = lines(file, path)
     top = list(islice(rest, _HEADER_WITHIN_LINES))
-    if not any(line.strip() for line in top):
+    if not _has_text(top):
         return
     above, delimiter = _find_header(top, is_header, path)
-    if any(line.strip() for line in top[:above]):
+    if _has_text(top[:above]):
         notes.add("files with a title above the header, which is not read", f"{path}, line {above + 1}")
     csv.field_size_limit(streams.MAX_ROW_CHARACTERS)
     reader = csv.reader(
         chain(top[above:], rest), delimiter=delimiter, strict=True, skipinitialspace=_is_spaced(top[above], delimiter)
     )
     header: list[str] = []
+    width = 0
     while True:
         where = f"{path}, line {above + reader.line_num + 1}"
         try:
@@ -41,20 +43,32 @@ def csv_records(file: TextIO, path: Path, is_header: Callable[[list[str]], bool]
             return
         if not header:
             header = cells
-            named = max(index + 1 for index, name in enumerate(header) if name.strip() or not index)
-            names = [name.strip().lower() for name in header if name.strip()]
-            if twice := [name for name in names if names.count(name) > 1]:
-                raise UserError(f"{where}: two columns are named {twice[0]}. Rename one.")
-        elif any(cell.strip() for cell in cells) and cells != header:
-            if len(cells) < named or any(cell.strip() for cell in cells[named:]):
-                raise UserError(
-                    f"{where}: the row has {len(cells)} cells and the header names {named}. "
-                    f"A cell that holds {delimiter!r} or a line break needs quotes."
-                )
-            # Many files of tab-separated values are written with no quoting at all.
-            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                notes.add("rows with tabs and line breaks in a cell, as when a stray quote joins rows", where)
-            yield where, dict(zip(header[:named], cells, strict=False))
+            width = _checked_width(header, where)
+            continue
+        if not _has_text(cells) or cells == header:
+            continue
+        if len(cells) < width or _has_text(cells[width:]):
+            raise UserError(
+                f"{where}: the row has {len(cells)} cells and the header names {width}. "
+                f"A cell that holds {delimiter!r} or a line break needs quotes."
+            )
+        # Many files of tab-separated values are written with no quoting at all.
+        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            notes.add("rows with tabs and line breaks in a cell, as when a stray quote joins rows", where)
+        yield where, dict(zip(header[:width], cells, strict=False))
+
+
+def _has_text(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
+
+
+def _checked_width(header: list[str], where: str) -> int:
+    """Returns the number of columns up to the last that has a name. It is at least 1."""
+    names = [name.strip().lower() for name in header if name.strip()]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"{where}: two columns are named {name}. Rename one.")
+    return max((number for number, name in enumerate(header, start=1) if name.strip()), default=1)
 
 
 def _is_spaced(header: str, delimiter: str) -> bool:
@@ -63,35 +77,46 @@ def _is_spaced(header: str, delimiter: str) -> bool:
 
 
 def _find_header(top: list[str], is_header: Callable[[list[str]], bool], path: Path) -> tuple[int, str]:
-    """Returns the lines above the header, such as a title or Excel's `sep=;`, and the delimiter."""
-    splits: list[tuple[int, str, list[str]]] = []
+    """Returns the number of lines above the header, such as a title or Excel's `sep=;`, and the delimiter."""
     widths: list[int] = []  # of the lines since the last blank one
-    doubtful = None
+    doubtful_line = None  # It could be the header, or a row of a table whose header is unknown.
     for index, line in enumerate(top):
         if not line.strip(_DELIMITERS + " \n"):
             widths = []
-        if line.strip():
-            found = {}
-            for delimiter in _DELIMITERS:
-                with contextlib.suppress(csv.Error):
-                    found[delimiter] = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            delimiter = max(found, key=lambda delimiter: len(found[delimiter]), default=",")
-            cells = found.get(delimiter, [])
-            if is_header(cells):
-                if not _continues_a_table(cells, widths):
-                    return index, delimiter
-                doubtful = doubtful or index + 1
-            # A spreadsheet pads a title with empty cells.
-            widths += [len(cells)] * (sum(bool(cell.strip()) for cell in cells) >= min(2, len(cells)))
-            splits.append((index, delimiter, cells))
-    if doubtful:
+        if not line.strip():
+            continue
+        delimiter, cells = _widest_split(line)
+        if is_header(cells):
+            if not _continues_a_table(cells, widths):
+                return index, delimiter
+            doubtful_line = doubtful_line or index + 1
+        # A spreadsheet pads a title with empty cells, so a line with only one filled cell is no row of a table.
+        filled = [cell for cell in cells if cell.strip()]
+        if len(filled) >= min(2, len(cells)):
+            widths.append(len(cells))
+
+    first = next(index for index, line in enumerate(top) if line.strip())
+    delimiter, cells = _widest_split(top[first])
+    if doubtful_line:
         raise UserError(
-            f"{path}: the first line is no header that is known; this has {', '.join(splits[0][2])[:200]}. Name the "
-            f"columns under the source's `columns`. Or if line {doubtful} is the header, put a blank line above it."
+            f"{path}: the first line is no header that is known; this has {', '.join(cells)[:200]}. Name the columns "
+            f"under the source's `columns`. Or if line {doubtful_line} is the header, put a blank line above it."
         )
-    return splits[0][:2]
+    return first, delimiter
+
+
+def _widest_split(line: str) -> tuple[str, list[str]]:
+    """Returns the delimiter that gives the most cells, and those cells."""
+    splits = {}
+    for delimiter in _DELIMITERS:
+        with contextlib.suppress(csv.Error):
+            splits[delimiter] = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    widest = max(splits, key=lambda delimiter: len(splits[delimiter]), default=",")
+    return widest, splits.get(widest, [])
 
 
 def _continues_a_table(cells: list[str], widths_above: list[int]) -> bool:
-    """A title may hold a comma. Two lines as wide as this one are a table, and so is one above a number."""
-    return widths_above.count(len(cells)) + any(cell.strip().isdigit() for cell in cells) > 1
+    """A title may hold a comma, so it takes two equally wide lines above. One is enough if this line has a number."""
+    has_number = any(cell.strip().isdigit() for cell in cells)
+    needed = 1 if has_number else 2
+    return widths_above.count(len(cells)) >= needed

@@ -11,6 +11,8 @@ from mcore_qwen35.trainer.config.data_section import Source
 HUB = "hf://"
 _DATASET_MARKS = ("state.json", "dataset_dict.json", "README.md")
 
+SourceKind = Literal["files", "indexed", "dataset"]
+
 
 class AbsentError(UserError):
     """This machine has nothing at the path."""
@@ -20,19 +22,18 @@ class AbsentError(UserError):
 class Location:
     key: str  # data.train or data.valid
     source: Source
-    kind: Literal["files", "indexed", "dataset"]
+    kind: SourceKind
     files: list[Path]  # of an indexed source, the .bin and the .idx
 
     def __str__(self) -> str:
         return f"{self.key}: {self.source.path}"
 
     def identity(self) -> list[Any]:
-        """Returns a value that changes when a file, or the way in which it is read, does."""
-        stamps = [
-            (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for path in self.files
-            for stat in [path.stat()]
-        ]
+        """Returns a value that changes when a file, or the way in which it is read, does. Caches are named for it."""
+        stamps = []
+        for path in self.files:
+            stat = path.stat()
+            stamps.append((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         reading = self.source.model_dump(exclude={"path", "weight", "name"})
         if not self.source.ignore_columns:  # Caches that earlier releases made are named without the key.
             del reading["ignore_columns"]
@@ -45,7 +46,9 @@ class Location:
 
 
 def locate(key: str, source: Source) -> Location:
-    location = Location(key, source, *_find(key, source.path))
+    """Finds the source's files. `key` is the config key that lists it, for messages."""
+    kind, files = _find(key, source.path)
+    location = Location(key, source, kind, files)
     if location.kind != "dataset" and (source.subset or source.split):
         raise UserError(
             f"{location} is no Hugging Face dataset, so it has no `subset` or `split`. "
@@ -57,27 +60,40 @@ def locate(key: str, source: Source) -> Location:
     return location
 
 
-def _find(key: str, name: str) -> tuple[Literal["files", "indexed", "dataset"], list[Path]]:
+def indexed_files(prefix: str) -> list[Path]:
+    """Returns the .bin and the .idx of a Megatron dataset."""
+    return [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
+
+
+def _find(key: str, name: str) -> tuple[SourceKind, list[Path]]:
     if name.startswith(HUB):
         return "dataset", []
     path = Path(name)
-    prefix = name[:-4] if path.suffix in (".bin", ".idx") else name
-    pair = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
-    if (prefix != name or not path.is_file()) and any(file.is_file() for file in pair):
-        if absent := [file for file in pair if not file.is_file()]:
-            raise AbsentError(f"{key}: {absent[0]} does not exist")
+    has_indexed_suffix = path.suffix in (".bin", ".idx")
+    pair = indexed_files(name[: -len(".bin")] if has_indexed_suffix else name)
+    if (has_indexed_suffix or not path.is_file()) and any(file.is_file() for file in pair):
+        for file in pair:
+            if not file.is_file():
+                raise AbsentError(f"{key}: {file} does not exist")
         return "indexed", pair
     if path.is_dir():
         if not any((path / mark).is_file() for mark in _DATASET_MARKS):
             raise UserError(f"{key}: {path} is a folder. Name its files with a pattern, such as {path / '*.jsonl'}.")
-        return "dataset", sorted(
-            file
-            for file in path.rglob("*")
-            if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        )
+        return "dataset", _visible_files(path)
     if path.exists():
         return "files", [path]
     matches = [Path(match) for match in sorted(glob.glob(name, recursive=True))]  # noqa: PTH207
-    if files := [match for match in matches if match.is_file()]:
+    files = [match for match in matches if match.is_file()]
+    if files:
         return "files", files
-    raise AbsentError(f"{key}: {name} {'matches no file' if glob.escape(name) != name else 'does not exist'}")
+    is_pattern = glob.escape(name) != name
+    raise AbsentError(f"{key}: {name} {'matches no file' if is_pattern else 'does not exist'}")
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    files = []
+    for path in folder.rglob("*"):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.is_file() and not is_hidden:
+            files.append(path)
+    return sorted(files)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 UNREAD = "rows with {} in a message, which is not read"
+_UNREAD_ENDING = UNREAD.partition("{}")[2]
 _MOST_KINDS = 30
 
 
@@ -20,10 +21,9 @@ class Notes:
     def extend(self, later: "Notes") -> None:
         """Rows may have any number of unread fields, so only the first few are counted by name."""
         for what, count in later.counts.items():
-            is_one_more = what not in self.counts and len(self.counts) >= _MOST_KINDS
-            name = (
-                UNREAD.format("yet other fields") if is_one_more and what.endswith(UNREAD.partition("{}")[2]) else what
-            )
+            is_past_limit = what not in self.counts and len(self.counts) >= _MOST_KINDS
+            is_unread_field = what.endswith(_UNREAD_ENDING)
+            name = UNREAD.format("yet other fields") if is_past_limit and is_unread_field else what
             self.counts[name] += count
             self.first.setdefault(name, later.first[what])
 

@@ -16,7 +16,8 @@ Record = tuple[str, dict[str, Any]]  # where a row is, and its columns
 
 
 def _open(path: Path, errors: str) -> TextIO:
-    return decoded(gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb"), errors)
+    is_compressed = path.suffix.lower() == ".gz"
+    return decoded(gzip.open(path) if is_compressed else path.open("rb"), errors)
 
 
 @contextlib.contextmanager
@@ -35,10 +36,10 @@ def _first_undecodable_line(path: Path) -> int:
     line = 1
     with contextlib.suppress(OSError, EOFError, zlib.error), _open(path, "replace") as file:
         while block := file.read(2**16):
-            ends = [at for mark in "\ufffd\0" if (at := block.find(mark)) >= 0]
-            line += block.count("\n", 0, min(ends, default=len(block)))
-            if ends:
-                break
+            bad_places = [block.index(mark) for mark in "\ufffd\0" if mark in block]
+            if bad_places:
+                return line + block.count("\n", 0, min(bad_places))
+            line += block.count("\n")
     return line
 
 
@@ -52,7 +53,9 @@ def check_size(characters: int, where: str) -> None:
 
 
 def lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+    """Yields the file's lines, and refuses one that is too long before it has all been read."""
+    bounded_lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
+    for number, line in enumerate(bounded_lines, start=1):
         check_size(len(line), f"{path}, line {number}")
         if "\0" in line:
             raise holds_nul(f"{path}, line {number}")
@@ -61,6 +64,7 @@ def lines(file: TextIO, path: Path) -> Iterator[str]:
 
 
 def checked_text(text: Any, where: str, what: str) -> str:
+    """Returns `text`, once it is known to be a valid string of an allowed size. `what` names it in an error."""
     if not isinstance(text, str):
         raise UserError(f"{where}: {what} must be a string; it is {repr(text)[:40]}.")
     check_size(len(text), where)
