@@ -1,6 +1,7 @@
 """Predicts from a training or validation pass how often decoding would accept each of the drafter's tokens."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,16 +20,36 @@ SUMS = ("chains", "acceptance", "greedy_draft_acceptance", "agreement")
 
 def training_stride(tokens: int) -> int:
     """Returns an odd stride for a global batch of so many tokens. It is the same in any layout."""
-    return max(TRAINING_STRIDE, tokens // _MOST_CHAINS | 1)
+    stride = tokens // _MOST_CHAINS
+    if stride % 2 == 0:
+        stride += 1
+    return max(TRAINING_STRIDE, stride)
+
+
+class _Rows(NamedTuple):
+    """The measured rows of one draft step in one micro-batch."""
+
+    drafter: Tensor  # [n, hidden]
+    teacher: Tensor  # [n, hidden]: the model's states that predict the same tokens
+    origins: Tensor  # [n], as in `DraftStep`
 
 
 class AcceptanceMeter:
-    """With a `stride`, it keeps its rows until `settle`, so that a step reads the output projection only once more."""
+    """Adds up `SUMS` for each draft step, in `sums`.
+
+    Args:
+        steps: The drafter's steps.
+        device: Where the sums are kept.
+        distribution: The temperature and cut-offs that decoding would sample with.
+        stride: It measures one chain in so many. Above 1 it keeps the rows until `settle`, so that a training step
+            reads the output projection only once more.
+    """
 
     def __init__(self, steps: int, device: torch.device, distribution: Distribution, stride: int = 1) -> None:
+        self.sums = torch.zeros(len(SUMS), steps, dtype=torch.float64, device=device)
         self._distribution = distribution
-        self.sums, self._stride = torch.zeros(len(SUMS), steps, dtype=torch.float64, device=device), stride
-        self._kept: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in range(steps)]
+        self._stride = stride
+        self._kept: list[list[_Rows]] = [[] for _ in range(steps)]
         self._projection: tuple[OutputLayer, Tensor] | None = None
 
     @torch.no_grad()
@@ -36,11 +57,11 @@ class AcceptanceMeter:
         self, head: OutputLayer, weight: Tensor, drafts: Sequence[DraftStep], rows: Sequence[Tensor], teacher: Tensor
     ) -> None:
         """`rows` are each step's states for its targets, and `teacher` is the model's, for the whole sequence."""
-        self._projection = head, weight.detach()
+        self._projection = (head, weight.detach())
         for kept, step, states in zip(self._kept, drafts, rows, strict=True):
             chosen = (step.origins % self._stride == 0).nonzero()[:, 0]
-            at = chosen.to(states.device, non_blocking=True)
-            kept.append((states[at], teacher[step.teacher_rows[at]], step.origins[chosen]))
+            on_device = chosen.to(states.device, non_blocking=True)
+            kept.append(_Rows(states[on_device], teacher[step.teacher_rows[on_device]], step.origins[chosen]))
         if self._stride == 1:
             self.settle()
 
@@ -49,17 +70,27 @@ class AcceptanceMeter:
         """Adds the kept rows to the sums. Call it before the weights change."""
         if not self._projection:
             return
-        (head, weight), by_step = self._projection, self._kept
-        self._projection, self._kept = None, [[] for _ in by_step]
-        chains = chain_table([torch.cat([origins for *_, origins in kept]) for kept in by_step])
+        head, weight = self._projection
+        by_step = self._kept
+        self._projection = None
+        self._kept = [[] for _ in by_step]
+
+        origins_by_step = []
+        for kept in by_step:
+            origins_by_step.append(torch.cat([rows.origins for rows in kept]))
+        chains = chain_table(origins_by_step)
         if not len(chains):
             return
-        own, teacher = (torch.cat([parts[side] for kept in by_step for parts in kept]) for side in (0, 1))
-        chains, drafted = chains.to(own.device, non_blocking=True), head.likeliest(own, weight)
+        drafter = torch.cat([rows.drafter for kept in by_step for rows in kept])
+        teacher = torch.cat([rows.teacher for kept in by_step for rows in kept])
+        chains = chains.to(drafter.device, non_blocking=True)
+        drafted = head.likeliest(drafter, weight)
+
         # Decoding reaches a step only through those before it, so a chain counts up to its first gap.
         reached = (chains >= 0).cumprod(1)
-        rates = head.acceptance(own, weight, teacher, drafted, self._distribution)
+        rates = head.acceptance(drafter, weight, teacher, drafted, self._distribution)
         self.sums[0] += reached.sum(0)
         self.sums[1:3] += (rates[:, chains].cumprod(-1) * reached).sum(1)
         if self._stride == 1:
-            self.sums[3] += ((drafted == head.likeliest(teacher, weight))[chains] & (chains >= 0)).sum(0)
+            agrees = drafted == head.likeliest(teacher, weight)
+            self.sums[3] += (agrees[chains] & (chains >= 0)).sum(0)

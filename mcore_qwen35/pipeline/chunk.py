@@ -1,16 +1,30 @@
-"""A model chunk: the part of the model that one stage of the layout holds."""
+"""A model chunk: the part of the model that one stage of the layout holds.
+
+`ModelChunk` reads in the order of a forward pass:
+
+1. `preprocess` embeds the tokens, or unpacks what the stage before sent.
+2. `run_layers` runs the stage's decoder layers.
+3. `run_drafter` runs the MTP head, or the drafter in its place, if this stage holds it.
+4. `_finish` computes the losses (`objective.py`), or packs the tensor for the next stage (`relay.py`).
+
+A stage skips whatever it doesn't hold, so one with only the MTP head is no special case. The steps pass nothing on but
+named tensors, which lets a schedule run them as nodes of its own (`schedule_plan.py`).
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.enums import ModelType
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 
@@ -31,27 +45,43 @@ from mcore_qwen35.model.specs import ModelSpec
 from mcore_qwen35.model.vision.inputs import put_images
 from mcore_qwen35.model.vision.tower import build_tower
 from mcore_qwen35.pipeline import relay
-from mcore_qwen35.pipeline.gpt_arguments import GptArguments, require_causal
-from mcore_qwen35.pipeline.gpt_forward import as_gpt
+from mcore_qwen35.pipeline.gpt_arguments import GptArguments
+from mcore_qwen35.pipeline.gpt_forward import prepare_gpt_forward
 from mcore_qwen35.pipeline.objective import LossAccumulator, Objective
 from mcore_qwen35.pipeline.replicas import weight_for_stock_sum
 from mcore_qwen35.weights.masters import require_reloaded
 from mcore_qwen35.weights.shards import ShardedParameter
 
-
-class _Decoder(TransformerBlock):
-    def has_final_layernorm_in_this_stage(self) -> bool:
-        return self.submodules.layer_norm is not None
+if TYPE_CHECKING:
+    from mcore_qwen35.model.drafters.dflash.module import DFlash
+    from mcore_qwen35.pipeline.schedule_plan import SchedulePlan
 
 
 class ModelChunk(MegatronModule):
     """A chunk for Megatron's schedules, with the forward and the parameter names of its `GPTModel`.
 
-    A forward pass is `preprocess`, `run_layers`, `run_drafter`, and then the losses or the relay. These steps pass
-    nothing on but named tensors, so a schedule can run them as nodes of its own.
+    `Bridge.get_model` builds the chunks of a rank.
+
+    Args:
+        config: Megatron's config for the whole model.
+        architecture: The whole model's shape.
+        placement: Which stage holds what, for all stages.
+        plan: What this stage holds, receives and sends.
+        spec: The whole model's layer specs, of which this stage builds its slice.
+        groups: This rank's process groups.
+        drafter: What the layout's `m` holds. Every stage is given it, and only the stage with `m` builds its module.
+        vision: The vision tower's shape, in a run with images.
     """
 
     model_type = ModelType.encoder_or_decoder
+
+    # Every chunk has a `decoder`, though it may have no layer. Each of these exists only on the stages that hold it.
+    vision: nn.Module  # if plan.has_vision
+    embedding: LanguageModelEmbedding  # if plan.has_embedding: the original, or a copy for the drafter or tied logits
+    mtp: MultiTokenPredictionBlock  # if plan.has_mtp
+    dflash: "DFlash"  # if plan.has_drafter, and the drafter is DFlash
+    output_layer: OutputLayer  # if plan.projects
+    objective: Objective  # if plan.projects
 
     def __init__(
         self,
@@ -60,58 +90,66 @@ class ModelChunk(MegatronModule):
         placement: Placement,
         plan: StagePlan,
         spec: ModelSpec,
-        groups: Any,
+        groups: ProcessGroupCollection,
         drafter: Drafter | None = None,
         vision: Vision | None = None,
     ) -> None:
         super().__init__(config)
-        self.architecture, self.placement, self.plan, self.spec = architecture, placement, plan, spec
-        self.drafter, self.copies = drafter, placement.copies_on(plan)
-        self.pg_collection, self.tp_group, self.vp_stage = groups, groups.tp, plan.vp_stage
-        self.pre_process, self.post_process = plan.embeds_input, plan.has_loss
+        self.architecture = architecture
+        self.placement = placement
+        self.plan = plan
+        self.spec = spec
+        self.drafter = drafter
+
+        # Megatron reads these, as it does of a `GPTModel`.
+        self.pg_collection = groups
+        self.tp_group = groups.tp
+        self.vp_stage = plan.vp_stage
+        self.pre_process = plan.embeds_input
+        self.post_process = plan.has_loss
         self.share_embeddings_and_output_weights = placement.tied_embeddings
+
+        # For each parameter that other stages hold too: the original's name, and this copy's number. See `replicas.py`.
+        self.copies = placement.copies_on(plan)
         self.replica_groups: Mapping[str, dist.ProcessGroup] = {}
         self.copies_are_checked = False
+
+        # The bridge keeps these, to load and export the weights.
         self.sharded_parameters: list[ShardedParameter] = []
         self.parameter_names: dict[ShardedParameter, str] = {}  # as they were built, before a host changed any
         self.stale_masters: list[Tensor] = []  # the optimizer's copies of weights that were loaded after it was made
+
+        self.received: Tensor | None = None  # from the stage before, until `preprocess` takes it
         # The loss sums and token counts behind `Bridge.take_mtp_losses`. The LM loss's entry comes first, and stays 0.
         self.draft_totals: Tensor | None = None
-        self.received: Tensor | None = None
+
         if plan.has_vision and vision:
             self.vision = build_tower(vision, config)
         if plan.has_embedding:
             self.embedding = build_embedding(config, architecture.padded_vocab_size(groups.tp.size()), groups.tp)
         self.decoder = _Decoder(config, spec.decoder_block(plan), pg_collection=groups, vp_stage=plan.vp_stage)
         if plan.has_drafter and drafter:
-            self.add_module(drafter.name, module := drafter.build(self))
+            drafter_module = drafter.build(self)
+            self.add_module(drafter.name, drafter_module)
             if plan.standalone_drafter:
-                adopt(module, config)
+                adopt(drafter_module, config)
         if plan.projects:
             self.output_layer = OutputLayer(config, architecture, groups.tp, plan.has_output_weight)
             self.objective = Objective(self.output_layer, groups.cp, drafter, placement.frozen_trunk)
         mark_parameters(self, config, self.copies)
-        self.adapters = nn.ModuleList()
+        self.adapters = nn.ModuleList()  # LoRA's, once they are attached
 
-    def forward(self, *arguments: Any, **named: Any) -> Tensor:
-        """Returns the tensor for the next stage. The last stage returns [batch, seq] losses, or without labels logits.
+    def set_input_tensor(self, received: Tensor | list[Tensor | None] | None) -> None:
+        """Takes what the stage before sent. Megatron's schedule calls it before each `forward`."""
+        if isinstance(received, list):
+            (received,) = received
+        if received is not None and not self.plan.returns_gradient:
+            # The schedule sends back whatever is here, and the stage before waits for something.
+            received.grad = received.new_zeros(()).expand_as(received)
+            received = received.detach()
+        self.received = received
 
-        It takes `GPTModel`'s arguments, which `_read_arguments` lists. Given a `microbatch` from
-        `Bridge.make_microbatch` and an `accumulator` instead, the last stage returns the scalar objective. That saves
-        one of the four products with the output projection, and all waits for the device.
-        """
-        if self.config.delay_wgrad_compute and torch.is_grad_enabled():
-            raise UserError("With delay_wgrad_compute, only build_schedule_plan computes the weights' gradients.")
-        inputs, finish = self._read_arguments(*arguments, **named)
-        return finish(self.hidden_states(inputs))
-
-    def build_schedule_plan(self, *arguments: Any, **named: Any) -> Any:
-        """Returns that forward pass as the nodes that Megatron runs under `overlap_moe_expert_parallel_comm`."""
-        from mcore_qwen35.pipeline.schedule_plan import SchedulePlan
-
-        return SchedulePlan(self, *self._read_arguments(*arguments, **named))
-
-    def _read_arguments(
+    def forward(
         self,
         input_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
@@ -124,7 +162,52 @@ class ModelChunk(MegatronModule):
         runtime_gather_output: bool | None = None,
         microbatch: MicroBatch | None = None,
         accumulator: LossAccumulator | None = None,
-        **others: Any,
+        **unsupported: Any,
+    ) -> Tensor:
+        """Runs one micro-batch through this stage.
+
+        Give it either `GPTModel`'s arguments, or `microbatch` and `accumulator`. The second form saves one of the four
+        GEMMs with the output projection, and every wait for the device.
+
+        Args:
+            input_ids: This CP rank's [batch, seq] tokens. The first stage needs them, and so does the MTP head's.
+            position_ids: Only checked: they must rise by 1 inside each document.
+            attention_mask: Hugging Face's [batch, seq] or Megatron's [batch, 1, query, key]. It may mark padding on the
+                right, and must otherwise be causal. It is not read beside `packed_seq_params`.
+            labels: The [batch, seq] token that each position predicts, or a negative number for none.
+            loss_mask: The [batch, seq] weight of each label in the MTP loss. The caller masks the LM loss itself.
+            packed_seq_params: The documents of a packed row, in the `thd` format. Pass the same on every stage.
+            padding_mask: [batch, seq], true for padding.
+            runtime_gather_output: Whether logits cover the whole vocabulary, or only this TP rank's share of it.
+            microbatch: From `Bridge.make_microbatch`, in place of all the arguments above.
+            accumulator: Gives each loss's scale, and collects the sums. It goes with `microbatch`.
+            unsupported: Hosts pass `GPTModel`'s other arguments too. Each must be None.
+
+        Returns:
+            On any stage but the last, the tensor for the next stage. The last stage returns the scalar objective if it
+            was given `microbatch`, the [batch, seq] LM losses if it was given `labels`, and otherwise the logits.
+        """
+        if self.config.delay_wgrad_compute and torch.is_grad_enabled():
+            raise UserError("With delay_wgrad_compute, only build_schedule_plan computes the weights' gradients.")
+        arguments = GptArguments(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            attention_mask=attention_mask,
+            labels=labels,
+            loss_mask=loss_mask,
+            packed_seq_params=packed_seq_params,
+            padding_mask=padding_mask,
+            runtime_gather_output=bool(runtime_gather_output),
+        )
+        inputs, finish = self._read_arguments(arguments, microbatch, accumulator, unsupported)
+        return finish(self.hidden_states(inputs))
+
+    def _read_arguments(
+        self,
+        arguments: GptArguments,
+        microbatch: MicroBatch | None,
+        accumulator: LossAccumulator | None,
+        unsupported: Mapping[str, Any],
     ) -> tuple[MicroBatch, Callable[[dict[str, Tensor]], Tensor]]:
         """Returns the micro-batch, and the function that makes the stage's output from its named tensors."""
         if self.stale_masters:
@@ -133,34 +216,26 @@ class ModelChunk(MegatronModule):
             return microbatch, partial(self._finish, microbatch, accumulator)
         if microbatch or accumulator:
             raise UserError("A chunk's forward takes microbatch and accumulator together.")
-        if given := [name for name, value in others.items() if value is not None]:
-            raise UserError(f"A chunk's forward takes no {given[0]}.")
-        if packed_seq_params is None:
-            require_causal(attention_mask)
-        arguments = GptArguments(
-            input_ids, position_ids, attention_mask, labels, loss_mask, padding_mask, packed_seq_params
-        )
-        return as_gpt(self, arguments, bool(runtime_gather_output))
+        for name, value in unsupported.items():
+            if value is not None:
+                raise UserError(f"A chunk's forward takes no {name}.")
+        return prepare_gpt_forward(self, arguments)
 
-    def _finish(self, inputs: MicroBatch, accumulator: LossAccumulator, states: dict[str, Tensor]) -> Tensor:
-        drafted = self.drafts_with_loss_here(states)
-        if self.plan.has_loss:
-            return self.objective.on_last_stage(states[HIDDEN], drafted, self.output_weight, inputs, accumulator)
-        sent = relay.pack(self.plan.sends, states)
-        if not drafted:
-            return sent
-        return self.objective.attach_draft_losses(
-            sent, states[HIDDEN], drafted, self.output_weight, inputs, accumulator
-        )
+    def hidden_states(self, inputs: MicroBatch) -> dict[str, Tensor]:
+        """Runs all of the stage but its losses, and returns its named tensors."""
+        states = self.preprocess(inputs)
+        states = self.run_layers(states, inputs)
+        return self.run_drafter(states, inputs)
 
     def preprocess(self, inputs: MicroBatch) -> dict[str, Tensor]:
         """Returns the named tensors that the stage received, or on the first stage the embeddings."""
-        received, self.received = self.received, None
+        received = self.received
+        self.received = None
         if self.config.fine_grained_activation_offloading:
             begin_chunk(self.config, self.plan.pp_rank, self.vp_stage)
         if not self.plan.embeds_input:
             return relay.unpack(self.plan.receives, received, inputs.image_length)
-        with self._trunk_mode():
+        with self._trunk_grad_mode():
             states = {HIDDEN: self.embedding(inputs.tokens, None)}
             if inputs.images:
                 states = put_images(self.vision, states[HIDDEN], inputs)
@@ -170,11 +245,16 @@ class ModelChunk(MegatronModule):
         return states
 
     def run_layers(self, states: dict[str, Tensor], inputs: MicroBatch) -> dict[str, Tensor]:
-        """Returns `states` after the stage's decoder layers, with those of their outputs that the drafter reads."""
+        """Returns `states` after the stage's decoder layers, with the layer outputs that the drafter reads added."""
         if not (self.plan.layers or self.plan.has_final_norm):
             return states
-        layers, angles = self.decoder.layers, rotary_angles(self.architecture, inputs.positions)
-        with self._trunk_mode(), relay.tapping(layers, self.plan, states), passing_padding_mask(layers, inputs.padding):
+        layers = self.decoder.layers
+        angles = rotary_angles(self.architecture, inputs.positions)
+        with (
+            self._trunk_grad_mode(),
+            relay.tapping(layers, self.plan, states),
+            passing_padding_mask(layers, inputs.padding),
+        ):
             states[HIDDEN] = self.decoder(
                 states[HIDDEN],
                 attention_mask=None,
@@ -184,40 +264,88 @@ class ModelChunk(MegatronModule):
             )
         return states
 
-    def run_drafter(self, states: dict[str, Tensor], inputs: MicroBatch) -> dict[str, Tensor]:
-        """Returns `states` with the drafter's outputs, if this stage holds it and the micro-batch has its steps."""
-        drafts = self.plan.has_drafter and inputs.drafts
-        drafted = self.drafter.draft(self, states, inputs) if self.drafter and drafts else ()
-        return states | dict(zip(mtp_hiddens(len(drafted)), drafted, strict=True))
-
-    def hidden_states(self, inputs: MicroBatch) -> dict[str, Tensor]:
-        return self.run_drafter(self.run_layers(self.preprocess(inputs), inputs), inputs)
-
-    def _trunk_mode(self) -> AbstractContextManager[Any]:
+    def _trunk_grad_mode(self) -> AbstractContextManager[Any]:
         return torch.no_grad() if self.placement.frozen_trunk else nullcontext()
 
-    def drafts_with_loss_here(self, states: Mapping[str, Tensor]) -> list[Tensor]:
-        steps = self.drafter.num_steps if self.drafter and self.plan.has_draft_loss else 0
-        return [states[name] for name in mtp_hiddens(steps) if name in states]
+    def run_drafter(self, states: dict[str, Tensor], inputs: MicroBatch) -> dict[str, Tensor]:
+        """Returns `states` with the drafter's outputs, if this stage holds it and the micro-batch has its steps."""
+        if not (self.drafter and self.plan.has_drafter and inputs.drafts):
+            return dict(states)
+        drafted = self.drafter.draft(self, states, inputs)
+        names = mtp_hiddens(len(drafted))
+        return states | dict(zip(names, drafted, strict=True))
 
-    @property
-    def device(self) -> torch.device:
-        return torch.device(torch.cuda.current_device())
+    def _finish(self, inputs: MicroBatch, accumulator: LossAccumulator, states: dict[str, Tensor]) -> Tensor:
+        """Returns the objective on the last stage, and on any other the tensor to send."""
+        drafted = self.drafts_with_loss_here(states)
+        if self.plan.has_loss:
+            return self.objective.on_last_stage(states[HIDDEN], drafted, self.output_weight, inputs, accumulator)
+        sent = relay.pack(self.plan.sends, states)
+        if not drafted:
+            return sent
+        # Megatron's schedule takes a loss only from the last stage, so this stage's joins the backward pass of `sent`.
+        return self.objective.attach_draft_losses(
+            sent, states[HIDDEN], drafted, self.output_weight, inputs, accumulator
+        )
+
+    def drafts_with_loss_here(self, states: Mapping[str, Tensor]) -> list[Tensor]:
+        """Returns the drafter's outputs if this stage computes their losses, and otherwise none."""
+        if not (self.drafter and self.plan.has_draft_loss):
+            return []
+        return [states[name] for name in mtp_hiddens(self.drafter.num_steps) if name in states]
 
     @property
     def output_weight(self) -> Tensor:
+        """Returns the output projection's matrix. With tied embeddings, that is this stage's copy of the embedding."""
         if self.plan.has_output_weight:
             return self.output_layer(None)
         if not torch.is_grad_enabled():  # The MTP head is then skipped, and nothing else here may call the embedding.
             wait_for_own_parameters(self.embedding.word_embeddings)
         return self.output_layer(self.get_parameter(EMBEDDING))
 
-    def set_input_tensor(self, received: Tensor | list[Tensor | None] | None) -> None:
-        (self.received,) = received if isinstance(received, list) else [received]
-        if self.received is not None and not self.plan.returns_gradient:
-            # The schedule sends back whatever is here, and the stage before waits for something.
-            self.received.grad = self.received.new_zeros(()).expand_as(self.received)
-            self.received = self.received.detach()
+    @property
+    def device(self) -> torch.device:
+        return torch.device(torch.cuda.current_device())
+
+    # The rest is what Megatron calls on a `GPTModel`.
+
+    def build_schedule_plan(
+        self,
+        input_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        loss_mask: Tensor | None = None,
+        packed_seq_params: PackedSeqParams | None = None,
+        *,
+        padding_mask: Tensor | None = None,
+        runtime_gather_output: bool | None = None,
+        microbatch: MicroBatch | None = None,
+        accumulator: LossAccumulator | None = None,
+        **unsupported: Any,
+    ) -> "SchedulePlan":
+        """Returns the forward pass as the nodes that Megatron runs under `overlap_moe_expert_parallel_comm`.
+
+        Args:
+            input_ids, position_ids, attention_mask, labels, loss_mask, packed_seq_params, padding_mask,
+                runtime_gather_output: `GPTModel`'s arguments, as in `forward`.
+            microbatch, accumulator: In place of those, as in `forward`.
+            unsupported: `GPTModel`'s other arguments. Each must be None.
+        """
+        from mcore_qwen35.pipeline.schedule_plan import SchedulePlan
+
+        arguments = GptArguments(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            attention_mask=attention_mask,
+            labels=labels,
+            loss_mask=loss_mask,
+            packed_seq_params=packed_seq_params,
+            padding_mask=padding_mask,
+            runtime_gather_output=bool(runtime_gather_output),
+        )
+        inputs, finish = self._read_arguments(arguments, microbatch, accumulator, unsupported)
+        return SchedulePlan(self, inputs, finish)
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
         return weight_for_stock_sum(self)
@@ -232,7 +360,15 @@ class ModelChunk(MegatronModule):
             raise UserError("Megatron's sharded state dict can't describe LoRA adapters. Use `sharded_parameters`.")
         metadata = {"dp_cp_group": self.pg_collection.dp_cp, **(metadata or {})}
         state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
-        for name, (key, number) in self.copies.items():
+        for name, (original, copy_number) in self.copies.items():
             shard = state[prefix + name]
-            shard.key, shard.replica_id = prefix + key, (number, *shard.replica_id[1:])
+            shard.key = prefix + original
+            shard.replica_id = (copy_number, *shard.replica_id[1:])
         return state
+
+
+class _Decoder(TransformerBlock):
+    """Megatron's block, but its spec alone decides whether it has the final norm."""
+
+    def has_final_layernorm_in_this_stage(self) -> bool:
+        return self.submodules.layer_norm is not None

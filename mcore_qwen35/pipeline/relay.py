@@ -1,6 +1,6 @@
 """Packs the named tensors that cross a boundary into the one tensor that Megatron's pipeline sends.
 
-They are laid end to end along the sequence. Each is as long as a hidden state, but for the image embeddings, whose
+They are laid end to end along the sequence. Each is as long as a hidden state, except the image embeddings, whose
 length every stage works out from the micro-batch.
 """
 
@@ -17,7 +17,10 @@ from mcore_qwen35.layout.placement import IMAGE_EMBEDDINGS, layer_output
 
 
 def pack(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Tensor:
-    """Megatron frees what a stage sends, so that must be no view, and not the tensor that the stage received."""
+    """Returns the named tensors as one.
+
+    Megatron frees what a stage sends, so the result is never a view, nor the tensor that the stage received.
+    """
     first = tensors[names[0]]
     if len(names) > 1 or first.is_leaf:
         return torch.cat([tensors[name] for name in names])
@@ -25,18 +28,24 @@ def pack(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Tensor:
 
 
 def unpack(names: tuple[str, ...], packed: Tensor | None, image_length: int = 0) -> dict[str, Tensor]:
+    """Undoes `pack`. `image_length` is the length of the image embeddings, if they are among `names`."""
     if packed is None:
         return {}
     if len(names) == 1:
         return {names[0]: packed}
-    has_images = IMAGE_EMBEDDINGS in names
-    seq = (len(packed) - has_images * image_length) // (len(names) - has_images)
-    return dict(zip(names, packed.split(_lengths(names, seq, image_length)), strict=True))
+    if IMAGE_EMBEDDINGS in names:
+        length_of_others = len(packed) - image_length
+        seq = length_of_others // (len(names) - 1)
+    else:
+        seq = len(packed) // len(names)
+    parts = packed.split(_lengths(names, seq, image_length))
+    return dict(zip(names, parts, strict=True))
 
 
 def packed_shape(
     names: tuple[str, ...], hidden_shape: tuple[int, int, int], image_length: int = 0
 ) -> tuple[int, int, int]:
+    """Returns the shape of what `pack` makes of `names`, given the [seq, batch, hidden] of one hidden state."""
     seq, batch, hidden = hidden_shape
     return sum(_lengths(names, seq, image_length)), batch, hidden
 

@@ -1,8 +1,10 @@
 """Keeps the copies of a replicated tensor equal, by giving each the sum of all their gradients."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,23 +16,43 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement
 from mcore_qwen35.layout.placement import EMBEDDING, OUTPUT
 
+if TYPE_CHECKING:
+    from mcore_qwen35.pipeline.chunk import ModelChunk
+
 # While it is set, our own sum follows, and chunks show Megatron no embedding to sum.
 _OUR_SUM_FOLLOWS = ContextVar("our_sum_follows", default=False)
 
 
 def replica_groups(placement: Placement) -> dict[str, dist.ProcessGroup]:
     """Returns a group for each tensor that this rank shares with other pipeline ranks. Every rank calls it."""
-    holders = {key: ranks for key in placement.replicas if len(ranks := placement.ranks_holding(key)) > 1}
-    return {key: group for key, ranks in holders.items() if (group := pipeline_subgroup(ranks, key)) is not None}
+    groups = {}
+    for key in placement.replicas:
+        ranks = placement.ranks_holding(key)
+        if len(ranks) <= 1:
+            continue
+        group = pipeline_subgroup(ranks, key)
+        if group is not None:
+            groups[key] = group
+    return groups
 
 
-def unwrapped(chunks: Iterable[Any]) -> list[Any]:
+def unwrapped(chunks: Iterable[Any]) -> list[ModelChunk]:
     """Returns the chunks without DDP, or whatever else holds them as its `module`."""
-    return [unwrapped([chunk.module])[0] if hasattr(chunk, "module") else chunk for chunk in chunks]
+    bare = []
+    for chunk in chunks:
+        while hasattr(chunk, "module"):
+            chunk = chunk.module
+        bare.append(chunk)
+    return bare
 
 
 def finalize_model_grads(model: Sequence[Any], *args: Any, **kwargs: Any) -> None:
-    """Runs Megatron's function of this name, and then sums the gradients of all copies of each replicated tensor."""
+    """Runs Megatron's function of this name, and then sums the gradients of all copies of each replicated tensor.
+
+    Args:
+        model: This rank's chunks, each inside Megatron's DDP.
+        args, kwargs: Passed on to Megatron's function.
+    """
     token = _OUR_SUM_FOLLOWS.set(True)
     try:
         distributed.finalize_model_grads(model, *args, **kwargs)
@@ -39,14 +61,15 @@ def finalize_model_grads(model: Sequence[Any], *args: Any, **kwargs: Any) -> Non
     sum_replica_gradients(unwrapped(model))
 
 
-def sum_replica_gradients(chunks: Sequence[Any]) -> None:
-    """A rank can hold several copies, in different chunks, where Megatron would sum only one."""
+def sum_replica_gradients(chunks: Sequence[ModelChunk]) -> None:
+    """Gives each copy the sum over this rank's chunks and the other ranks. Megatron would sum only one copy a rank."""
     if not chunks[0].copies_are_checked:
         _require_copies_to_train_alike(chunks)
     gradients: dict[str, list[Tensor]] = {}
     for chunk in chunks:
         for name, (key, _) in chunk.copies.items():
-            if (parameter := chunk.get_parameter(name)).requires_grad:
+            parameter = chunk.get_parameter(name)
+            if parameter.requires_grad:
                 gradients.setdefault(key, []).append(parameter.main_grad)
     for key, (total, *others) in sorted(gradients.items()):
         for gradient in others:
@@ -57,14 +80,16 @@ def sum_replica_gradients(chunks: Sequence[Any]) -> None:
             gradient.copy_(total)
 
 
-def _require_copies_to_train_alike(chunks: Sequence[Any]) -> None:
+def _require_copies_to_train_alike(chunks: Sequence[ModelChunk]) -> None:
     """A host may freeze the embedding on the first stage alone. The other copies would wait for it, or drift."""
     trains: dict[str, set[bool]] = {}
     for chunk in chunks:
         for name, (key, _) in chunk.copies.items():
             trains.setdefault(key, set()).add(chunk.get_parameter(name).requires_grad)
     for key, found in sorted(trains.items()):
-        seen = torch.tensor([False in found, True in found], dtype=torch.int32, device=chunks[0].device)
+        some_are_frozen = False in found
+        some_train = True in found
+        seen = torch.tensor([some_are_frozen, some_train], dtype=torch.int32, device=chunks[0].device)
         if key in chunks[0].replica_groups:
             dist.all_reduce(seen, group=chunks[0].replica_groups[key])
         if seen.all():
@@ -72,25 +97,30 @@ def _require_copies_to_train_alike(chunks: Sequence[Any]) -> None:
     chunks[0].copies_are_checked = True
 
 
-def weight_for_stock_sum(chunk: Any) -> Tensor | None:
+def weight_for_stock_sum(chunk: ModelChunk) -> Tensor | None:
     """Returns the parameter that Megatron's own `finalize_model_grads` is to sum over its embedding group, if any."""
     if _OUR_SUM_FOLLOWS.get():
         return None
     _require_right_stock_sum(chunk)
-    return next(map(chunk.get_parameter, chunk.copies), None)
+    names = list(chunk.copies)
+    return chunk.get_parameter(names[0]) if names else None
 
 
-def check_finalize_function(chunk: Any) -> None:
+def check_finalize_function(chunk: ModelChunk) -> None:
     """Refuses at the first forward pass what `weight_for_stock_sum` would refuse at the end of the step."""
     function = chunk.config.finalize_model_grads_func
-    if getattr(function, "func", function) is distributed.finalize_model_grads:
+    function = getattr(function, "func", function)  # It may be inside a `partial`.
+    if function is distributed.finalize_model_grads:
         _require_right_stock_sum(chunk)
 
 
-def _require_right_stock_sum(chunk: Any) -> None:
+def _require_right_stock_sum(chunk: ModelChunk) -> None:
     """Megatron sums one parameter of each rank in its embedding group. Only that group's members know who they are."""
-    placement, groups = chunk.placement, chunk.pg_collection
-    if not placement.replicas or any(not chunk.get_parameter(name).requires_grad for name in chunk.copies):
+    placement = chunk.placement
+    groups = chunk.pg_collection
+    if not placement.replicas:
+        return
+    if any(not chunk.get_parameter(name).requires_grad for name in chunk.copies):
         return
     pipeline = dist.get_process_group_ranks(groups.pp)
     holders = [pipeline[copy.stage.pp_rank] for copy in placement.replicas[EMBEDDING]]

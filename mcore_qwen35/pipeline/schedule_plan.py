@@ -1,14 +1,16 @@
 """One micro-batch on one stage, cut into nodes for `overlap_moe_expert_parallel_comm`.
 
 Megatron pairs a forward pass with another micro-batch's backward pass, and runs the experts' all-to-all of each beside
-the other's arithmetic. A layer's nodes, and their order within a pair, are Megatron's. Its plan for a whole chunk knows
+the other's compute. A layer's nodes, and their order within a pair, are Megatron's. Its plan for a whole chunk knows
 neither the relay nor a head that runs several times, so that is ours.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.pipeline_parallel import utils
@@ -20,11 +22,16 @@ from mcore_qwen35.model.drafters.protocol import DraftLayer
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.model.rope import rotary_angles
 
+if TYPE_CHECKING:
+    from mcore_qwen35.pipeline.chunk import ModelChunk
+
 States = dict[str, Tensor]
 Hook = Callable[..., Any] | None
 
 
 class _CarryGradients(torch.autograd.Function):
+    """Returns `passed_on`. Its backward pass gives each of `values` the gradient that its leaf has collected."""
+
     @staticmethod
     def forward(ctx: Any, passed_on: Tensor, leaves: list[Tensor], *values: Tensor) -> Tensor:
         ctx.leaves = leaves
@@ -32,7 +39,8 @@ class _CarryGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        leaves, ctx.leaves = ctx.leaves, None
+        leaves = ctx.leaves
+        ctx.leaves = None
         return grad, None, *(leaf.grad for leaf in leaves)
 
 
@@ -43,83 +51,111 @@ def share(passed_on: Tensor, values: Sequence[Tensor]) -> tuple[Tensor, list[Ten
     the stand-ins enter this node's graph when its backward pass reaches `passed_on`.
     """
     leaves = [value.detach().requires_grad_(value.requires_grad) for value in values]
-    needed = any(value.requires_grad for value in values)
-    return _CarryGradients.apply(passed_on, leaves, *values) if needed else passed_on, leaves
+    if any(value.requires_grad for value in values):
+        passed_on = _CarryGradients.apply(passed_on, leaves, *values)
+    return passed_on, leaves
 
 
 class _Stage:
-    """The nodes' work. It refers to none of them, so no cycle keeps a micro-batch's tensors until a collection."""
+    """What the nodes around the layers compute.
 
-    def __init__(self, chunk: Any, inputs: MicroBatch, finish: Callable[[States], Tensor]) -> None:
-        self.chunk, self.inputs, self.finish = chunk, inputs, finish
+    It refers to no node, so no reference cycle keeps a micro-batch's tensors until the garbage collector runs.
+    """
+
+    def __init__(self, chunk: ModelChunk, inputs: MicroBatch, finish: Callable[[States], Tensor]) -> None:
+        self.chunk = chunk
+        self.inputs = inputs
+        self.finish = finish
         self.states: States = {}
         self.keys_and_values: list[tuple[Tensor, Tensor]] = []  # of the draft steps so far
-        self.cuts_trunk = not chunk.placement.frozen_trunk
+        # A frozen trunk has no backward pass to overlap, so it runs inside one node.
+        self.trunk_has_nodes = not chunk.placement.frozen_trunk
         # A recomputed head stays in one node, under its own checkpoint.
-        cuts_head = chunk.plan.has_drafter and chunk.config.recompute_granularity != "full"
-        self.steps: Sequence[DraftLayer] = chunk.drafter.layers(chunk, inputs) if cuts_head else ()
-        has_norm = self.cuts_trunk and chunk.plan.has_final_norm
+        self.steps: Sequence[DraftLayer] = ()
+        if chunk.drafter and chunk.plan.has_drafter and chunk.config.recompute_granularity != "full":
+            self.steps = chunk.drafter.layers(chunk, inputs)
         # The output of the trunk, and then of each draft step, has a norm and a name.
-        self.norms = [chunk.decoder.final_layernorm if has_norm else None, *(step.norm for step in self.steps)]
+        trunk_norm = chunk.decoder.final_layernorm if self.trunk_has_nodes and chunk.plan.has_final_norm else None
+        self.norms = [trunk_norm, *(step.norm for step in self.steps)]
         self.names = [HIDDEN, *mtp_hiddens(len(self.steps))]
 
-    def _received(self) -> States:
-        states = self.chunk.preprocess(self.inputs)
-        return states if self.cuts_trunk else self.chunk.run_layers(states, self.inputs)
-
     def begin(self) -> Tensor:
-        states = self._received()
-        hidden, others = share(states.pop(HIDDEN), list(states.values()))
+        """The first node. It returns the first layer's input, and keeps the other named tensors for later nodes."""
+        states = self._preprocess()
+        hidden = states.pop(HIDDEN)
+        hidden, others = share(hidden, list(states.values()))
         self.states = dict(zip(states, others, strict=True))
         return hidden
+
+    def open_step(self, number: int, attend_and_route: Callable[..., Any], before: Tensor) -> tuple[Tensor, Tensor]:
+        """A draft step's first node. `before` is the output of the trunk or of the step before, without its norm."""
+        step = self.steps[number]
+        chain = self.keys_and_values
+        hidden = self._normed(before, number)
+        hidden, (stand_in,) = share(hidden, [hidden])
+        self.states[self.names[number]] = stand_in
+        with step.layer.self_attention.drafting(chain):
+            tokens, probabilities = attend_and_route(step.join(hidden, self.states))
+        if number + 1 < len(self.steps):
+            # The later steps attend to this one's keys and values.
+            probabilities, (key, value) = share(probabilities, chain[-1])
+            chain[-1] = (key, value)
+        return tokens, probabilities
+
+    def end(self, before: Tensor | None = None) -> Tensor:
+        """The last node. It returns what the chunk's `forward` would."""
+        if before is None:  # A stage with no layer to overlap is this one node.
+            self.states = self._preprocess()
+            before = self.states[HIDDEN]
+        last = self._normed(before, len(self.steps))
+        states = self.states | {self.names[-1]: last}
+        self.states = {}
+        self.keys_and_values = []
+        if not self.steps:
+            states = self.chunk.run_drafter(states, self.inputs)
+        output = self.finish(states)
+        # Megatron starts a backward pass from every loss, though nothing on a frozen stage may learn from it.
+        return output.requires_grad_() if self.chunk.plan.has_loss else output
+
+    def _preprocess(self) -> States:
+        states = self.chunk.preprocess(self.inputs)
+        return states if self.trunk_has_nodes else self.chunk.run_layers(states, self.inputs)
 
     def _normed(self, output: Tensor, number: int) -> Tensor:
         norm = self.norms[number]
         return output if norm is None else norm(output)
 
-    def open_step(self, number: int, attend_and_route: Callable[..., Any], before: Tensor) -> tuple[Tensor, Tensor]:
-        step, hidden, chain = self.steps[number], self._normed(before, number), self.keys_and_values
-        hidden, (self.states[self.names[number]],) = share(hidden, [hidden])
-        with step.layer.self_attention.drafting(chain):
-            tokens, probabilities = attend_and_route(step.join(hidden, self.states))
-        if number + 1 < len(self.steps):
-            probabilities, (key, value) = share(probabilities, chain[-1])
-            chain[-1] = key, value
-        return tokens, probabilities
-
-    def end(self, before: Tensor | None = None) -> Tensor:
-        if before is None:  # A stage with no layer to overlap is this one node.
-            self.states = self._received()
-            before = self.states[HIDDEN]
-        last = self._normed(before, len(self.steps))
-        states, self.states, self.keys_and_values = self.states | {self.names[-1]: last}, {}, []
-        output = self.finish(states if self.steps else self.chunk.run_drafter(states, self.inputs))
-        # Megatron starts a backward pass from every loss, though nothing on a frozen stage may learn from it.
-        return output.requires_grad_() if self.chunk.plan.has_loss else output
-
 
 class SchedulePlan(utils.AbstractSchedulePlan):
-    def __init__(self, chunk: Any, inputs: MicroBatch, finish: Callable[[States], Tensor]) -> None:
+    def __init__(self, chunk: ModelChunk, inputs: MicroBatch, finish: Callable[[States], Tensor]) -> None:
         """`finish` turns the stage's named tensors into what its forward pass returns."""
-        self.chunk, self.vp_stage, self.event = chunk, chunk.vp_stage, torch.cuda.Event()
-        self._received, self._learns, stage = chunk.received, False, _Stage(chunk, inputs, finish)
+        self.chunk = chunk
+        self.vp_stage = chunk.vp_stage
+        self.event = torch.cuda.Event()
+        self._received = chunk.received
+        self._needs_backward = False
+        stage = _Stage(chunk, inputs, finish)
+
         self._layers: list[LayerPlan] = []
-        if stage.cuts_trunk and chunk.plan.layers:
-            where = rotary_angles(chunk.architecture, inputs.positions), inputs.packing, inputs.padding
-            self._layers += [LayerPlan(layer, self.event, *where) for layer in chunk.decoder.layers]
+        if stage.trunk_has_nodes and chunk.plan.layers:
+            angles = rotary_angles(chunk.architecture, inputs.positions)
+            for layer in chunk.decoder.layers:
+                self._layers.append(LayerPlan(layer, self.event, angles, inputs.packing, inputs.padding))
         if chunk.config.recompute_granularity == "full":
             recompute(self._layers, chunk.config)
         for number, step in enumerate(stage.steps):
-            where = step.angles, inputs.packing, inputs.drafts[number].padding
+            padding = inputs.drafts[number].padding
             opening = partial(stage.open_step, number)
-            self._layers.append(LayerPlan(step.layer, self.event, *where, opening, step.precision))
+            self._layers.append(
+                LayerPlan(step.layer, self.event, step.angles, inputs.packing, padding, opening, step.precision)
+            )
         self._first = stage_node(stage.begin, self.event, "preprocess") if self._layers else None
         self._last = stage_node(stage.end, self.event, "postprocess")
 
     @staticmethod
     def run(
-        f_schedule_plan: "SchedulePlan | None",
-        b_schedule_plan: "SchedulePlan | None",
+        f_schedule_plan: SchedulePlan | None,
+        b_schedule_plan: SchedulePlan | None,
         b_grad: Tensor | None = None,
         pre_forward: Hook = None,
         pre_backward: Hook = None,
@@ -127,7 +163,9 @@ class SchedulePlan(utils.AbstractSchedulePlan):
         post_backward: Hook = None,
     ) -> Tensor | None:
         """Runs one plan forward and the other backward, and returns the first's output. The hooks are transfers."""
-        forward, backward, output = f_schedule_plan, b_schedule_plan, None
+        forward = f_schedule_plan
+        backward = b_schedule_plan
+        output = None
         # Megatron times a pair as a forward pass, and leaves out a backward pass that runs alone.
         timers = backward.chunk.config.timers if backward and not forward else None
         if timers:
@@ -136,13 +174,16 @@ class SchedulePlan(utils.AbstractSchedulePlan):
             output = forward._start_forward(pre_forward)
         if backward:
             b_grad = backward._start_backward(b_grad, pre_backward)
+
+        forward_layers = forward._layers if forward else []
         backward_layers = backward._layers[::-1] if backward else []
-        for ahead, behind in zip_longest(forward._layers if forward else (), backward_layers):
+        for forward_layer, backward_layer in zip_longest(forward_layers, backward_layers):
             # The last layer's delayed gradients wait until the stage has sent its own.
-            is_last = behind is not None and behind is backward_layers[-1]
-            output, b_grad = LayerPlan.run(ahead, behind, output, b_grad, is_last)
-            if behind:
-                behind.release_state()
+            is_last = backward_layer is not None and backward_layer is backward_layers[-1]
+            output, b_grad = LayerPlan.run(forward_layer, backward_layer, output, b_grad, is_last)
+            if backward_layer:
+                backward_layer.release_state()
+
         # What is sent goes first. The loss and the embedding's gradient send nothing, and so they run beside transfers.
         if forward and not forward.chunk.plan.has_loss:
             output = forward._finish_forward(output)
@@ -162,8 +203,11 @@ class SchedulePlan(utils.AbstractSchedulePlan):
                 DelayedWeightGradients(backward.chunk).backward_dw()
         if forward and forward.chunk.plan.has_loss:
             output = forward._finish_forward(output)
-        for plan in filter(None, (forward, backward)):
-            plan.event.wait(torch.cuda.current_stream())
+
+        if forward:
+            forward.event.wait(torch.cuda.current_stream())
+        if backward:
+            backward.event.wait(torch.cuda.current_stream())
         if timers:
             timers("backward-compute").stop()
         return output
@@ -176,22 +220,26 @@ class SchedulePlan(utils.AbstractSchedulePlan):
 
     def _finish_forward(self, hidden: Tensor | None) -> Tensor:
         output = self._last.forward(() if hidden is None else hidden)
-        self._learns = output.requires_grad
+        self._needs_backward = output.requires_grad
         return output
 
     def _start_backward(self, grad: Tensor | None, wait_for_gradient: Hook) -> Tensor | None:
         if wait_for_gradient:
             wait_for_gradient(self.vp_stage)
         self.event.record(torch.cuda.current_stream())
-        return self._last.backward(grad) if self._learns else None
+        return self._last.backward(grad) if self._needs_backward else None
 
     def _finish_backward(self, grad: Tensor | None) -> None:
         if self._first and grad is not None:
             self._first.backward(grad)
-        self._first, self._layers = None, []
+        self._first = None
+        self._layers = []
 
     def _gradient_to_send(self) -> Tensor | None:
-        received, self._received = self._received, None
-        if received is None or self.chunk.plan.returns_gradient:
-            return None if received is None else received.grad
+        received = self._received
+        self._received = None
+        if received is None:
+            return None
+        if self.chunk.plan.returns_gradient:
+            return received.grad
         return received.new_zeros(()).expand_as(received)
