@@ -22,13 +22,14 @@ from mcore_qwen35.model.microbatch import Packing
 
 
 def core_attention_config(config: TransformerConfig) -> TransformerConfig:
-    """Returns the config of a rank that has the whole sequence, and a CP-th of the heads."""
-    tp, cp = config.tensor_model_parallel_size, config.context_parallel_size
-    seen = copy.copy(config)
-    seen.context_parallel_size = 1
-    seen.num_attention_heads = config.num_attention_heads // cp
-    seen.num_query_groups = tp * max(1, config.num_query_groups // (tp * cp))
-    return seen
+    """Returns the config for core attention, which after CP's all-to-all has the whole sequence of fewer heads."""
+    tp = config.tensor_model_parallel_size
+    cp = config.context_parallel_size
+    core = copy.copy(config)
+    core.context_parallel_size = 1
+    core.num_attention_heads = config.num_attention_heads // cp
+    core.num_query_groups = tp * max(1, config.num_query_groups // (tp * cp))
+    return core
 
 
 def uses_te_attention(config: TransformerConfig) -> bool:
@@ -37,6 +38,8 @@ def uses_te_attention(config: TransformerConfig) -> bool:
 
 
 class GatedAttention(SelfAttention):
+    """The full-attention mixer. `rotary_amplitude` is YaRN's factor on the rotated channels."""
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -68,21 +71,23 @@ class GatedAttention(SelfAttention):
         packed_seq_params: Packing | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        cp_group, chain = self.pg_collection.cp, self._draft_steps
+        cp_group = self.pg_collection.cp
+        chain = self._draft_steps
         query, gate, key, value = self.project(hidden, rotary_pos_emb)
         if cp_group.size() > 1:
-            query, key, value = self._trade_tokens_for_heads(query, key, value)
+            query, key, value = self._to_whole_sequence(query, key, value)
         if chain is not None:
             chain.append((key, value))
         if chain and len(chain) > 1:
             documents = packed_seq_params.documents if packed_seq_params else None
-            output = draft_attention(query, chain, documents, self.config.attention_dropout * self.training)
+            dropout = self.config.attention_dropout if self.training else 0.0
+            output = draft_attention(query, chain, documents, dropout)
         else:
             output = offloaded(self.config, "core_attn", self._attend, query, key, value, packed_seq_params)
         return self.project_back(to_all_heads(output.reshape(*query.shape[:2], -1), cp_group), gate)
 
     def project(self, hidden: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Returns what `_project` does, with the queries and keys normed and rotated."""
+        """Returns the queries, gates, keys and values, with the queries and keys normed and rotated."""
         query, gate, key, value = self._project(hidden)
         query = apply_rotary_pos_emb(self.q_layernorm(query), angles, self.config, cp_group=self.pg_collection.cp)
         key = apply_rotary_pos_emb(self.k_layernorm(key), angles, self.config, cp_group=self.pg_collection.cp)
@@ -93,10 +98,15 @@ class GatedAttention(SelfAttention):
         return query, gate, key, value
 
     def project_back(self, attended: Tensor, gate: Tensor) -> tuple[Tensor, None]:
+        """Applies the gate and the output projection."""
         return offloaded(self.config, "attn_proj", self.linear_proj, gate_output(self, attended, gate))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None) -> Tensor:
-        query, key, value = (x.squeeze(1) if packing else x for x in (query, key, value.contiguous()))
+        value = value.contiguous()
+        if packing:  # The `thd` format has no batch axis.
+            query = query.squeeze(1)
+            key = key.squeeze(1)
+            value = value.squeeze(1)
         attend = core_attention_of(self)
         return attend(query, key, value, None, attn_mask_type=self.attn_mask_type, packed_seq_params=packing)
 
@@ -106,23 +116,32 @@ class GatedAttention(SelfAttention):
         The projection's rows hold, for each KV head: its queries, their gates, its key, its value. Where TP is above
         the KV heads, several ranks share one, and Megatron before 0.17 gives each of them all of its gates.
         """
-        config, tp = self.config, self.pg_collection.tp
+        config = self.config
+        tp_group = self.pg_collection.tp
         per_kv_head = config.num_attention_heads // config.num_query_groups
-        sharing = max(1, tp.size() // config.num_query_groups)
-        mixed = offloaded(config, "qkv_linear", self.linear_qkv, hidden)[0]
-        if sharing > 1:
-            mixed = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(mixed, group=tp)
-            mixed = mixed.chunk(config.num_query_groups, dim=-1)[tp.rank() // sharing]
-        by_kv_head = mixed.unflatten(-1, (-1, 2 * per_kv_head + 2, config.kv_channels))
-        query, gate, key, value = (x.flatten(2, 3) for x in by_kv_head.split([per_kv_head, per_kv_head, 1, 1], dim=3))
-        if sharing > 1:
-            query, gate = (x.chunk(sharing, dim=2)[tp.rank() % sharing] for x in (query, gate))
+        ranks_per_kv_head = max(1, tp_group.size() // config.num_query_groups)
+        qkv = offloaded(config, "qkv_linear", self.linear_qkv, hidden)[0]
+        if ranks_per_kv_head > 1:
+            qkv = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(qkv, group=tp_group)
+            qkv = qkv.chunk(config.num_query_groups, dim=-1)[tp_group.rank() // ranks_per_kv_head]
+        by_kv_head = qkv.unflatten(-1, (-1, 2 * per_kv_head + 2, config.kv_channels))
+        parts = by_kv_head.split([per_kv_head, per_kv_head, 1, 1], dim=3)
+        query, gate, key, value = (part.flatten(2, 3) for part in parts)
+        if ranks_per_kv_head > 1:
+            own = tp_group.rank() % ranks_per_kv_head
+            query = query.chunk(ranks_per_kv_head, dim=2)[own]
+            gate = gate.chunk(ranks_per_kv_head, dim=2)[own]
         return query, gate, key, value
 
-    def _trade_tokens_for_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    def _to_whole_sequence(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        """CP's all-to-all: turns [seq / CP, batch, heads, dim] into [seq, batch, heads / CP, dim]."""
         cp_group = self.pg_collection.cp
-        if key.shape[2] < cp_group.size():
-            key, value = (x.repeat_interleave(cp_group.size() // x.shape[2], dim=2) for x in (key, value))
-        mixed = to_whole_sequence([x.flatten(2) for x in (query, key, value)], cp_group)
-        heads = [x.shape[2] // cp_group.size() for x in (query, key, value)]
-        return tuple(x.contiguous() for x in mixed.unflatten(-1, (-1, self.config.kv_channels)).split(heads, dim=2))
+        cp = cp_group.size()
+        kv_heads = key.shape[2]
+        if kv_heads < cp:  # Each rank needs a KV head.
+            key = key.repeat_interleave(cp // kv_heads, dim=2)
+            value = value.repeat_interleave(cp // kv_heads, dim=2)
+        whole = to_whole_sequence([part.flatten(2) for part in (query, key, value)], cp_group)
+        heads = [part.shape[2] // cp for part in (query, key, value)]
+        parts = whole.unflatten(-1, (-1, self.config.kv_channels)).split(heads, dim=2)
+        return tuple(part.contiguous() for part in parts)

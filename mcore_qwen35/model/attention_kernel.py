@@ -6,7 +6,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
-from mcore_qwen35.errors import UserError
+from mcore_qwen35.errors import SettingError
 from mcore_qwen35.kernels.attention import has_flash_kernel
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.model.attention import core_attention_config, uses_te_attention
@@ -17,11 +17,14 @@ _UNFUSED = "unfused kernel, whose memory grows with the square of the sequence l
 
 
 def allow_attention_kernels(config: TransformerConfig) -> None:
-    """No fused kernel takes fp32, so asking for that dtype is asking for the unfused one."""
-    if (asked := config.attention_backend.name) in _SWITCHES:
-        os.environ.update({switch: str(int(name == asked)) for name, switch in _SWITCHES.items()})
+    """Sets the environment variables by which Transformer Engine chooses among its attention kernels."""
+    asked = config.attention_backend.name
+    if asked in _SWITCHES:
+        for name, switch in _SWITCHES.items():
+            os.environ[switch] = "1" if name == asked else "0"
     else:
-        os.environ[_SWITCHES["unfused"]] = str(int(config.params_dtype == torch.float32))
+        # No fused kernel takes fp32, so asking for that dtype is asking for the unfused one.
+        os.environ[_SWITCHES["unfused"]] = "1" if config.params_dtype == torch.float32 else "0"
 
 
 def choose_attention_kernel(config: TransformerConfig, seq: int, batch: int, packed: bool, device: torch.device) -> str:
@@ -33,7 +36,9 @@ def choose_attention_kernel(config: TransformerConfig, seq: int, batch: int, pac
     asks_for_fp8 = config.fp8_dot_product_attention or config.fp8_multi_head_attention
     if not uses_te_attention(config):
         if asks_for_fp8:
-            raise UserError("megatron.attention_backend: local has no FP8 attention. Remove one of the two settings.")
+            raise SettingError(
+                "{megatron}attention_backend: local has no FP8 attention. Remove one of the two settings."
+            )
         return "torch's own kernels"
     allow_attention_kernels(config)
     asked = config.attention_backend.name
@@ -47,13 +52,16 @@ def choose_attention_kernel(config: TransformerConfig, seq: int, batch: int, pac
     if asked == "auto" and not asks_for_fp8 and has_flash_kernel(config.params_dtype, config.kv_channels, device):
         config.attention_backend = AttnBackend.local
         return "torch's flash kernel, since Transformer Engine has no fused one here (a later cuDNN may be faster)"
-    dtype = str(config.params_dtype).removeprefix("torch.")
-    kind = "fused or flash" if asked == "auto" else asked
-    raise UserError(
-        f"Transformer Engine has no {kind} attention kernel for {dtype} heads of size "
-        f"{config.kv_channels} on the {torch.cuda.get_device_name(device)} (NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 prints "
-        "why). Install flash-attn or a later cuDNN, or set megatron.attention_backend: local for torch's kernels. "
-        f"megatron.attention_backend: unfused asks for Transformer Engine's {_UNFUSED}."
+    raise SettingError(
+        "Transformer Engine has no {kind} attention kernel for {dtype} heads of size {head_dim} on the {gpu} "
+        "(NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 prints why). Install flash-attn or a later cuDNN, or set "
+        "{megatron}attention_backend: local for torch's kernels. "
+        "{megatron}attention_backend: unfused asks for Transformer Engine's {unfused}.",
+        kind="fused or flash" if asked == "auto" else asked,
+        dtype=str(config.params_dtype).removeprefix("torch."),
+        head_dim=config.kv_channels,
+        gpu=torch.cuda.get_device_name(device),
+        unfused=_UNFUSED,
     )
 
 
@@ -62,13 +70,16 @@ def _fused_kernel_of_te(
 ) -> str | None:
     from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends
 
-    seen = core_attention_config(config)
+    core = core_attention_config(config)
     tp = config.tensor_model_parallel_size
     tokens = (seq * batch, 1) if packed else (seq, batch)
-    query, key, value = (
-        torch.zeros(*tokens, heads // tp, config.kv_channels, dtype=config.params_dtype, device=device)
-        for heads in (seen.num_attention_heads, seen.num_query_groups, seen.num_query_groups)
-    )
+
+    def zeros(heads: int) -> torch.Tensor:
+        return torch.zeros(*tokens, heads // tp, config.kv_channels, dtype=config.params_dtype, device=device)
+
+    query = zeros(core.num_attention_heads)
+    key = zeros(core.num_query_groups)
+    value = zeros(core.num_query_groups)
     documents = Documents.of([seq] * batch, device) if packed else None
     try:
         causal_attention(query, key, value, documents, config.attention_dropout)

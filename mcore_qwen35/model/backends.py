@@ -10,6 +10,7 @@ from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
@@ -23,7 +24,7 @@ from mcore_qwen35.model.microbatch import Packing
 
 
 def new_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
-    """Leaves it uninitialised: every parameter is filled from a source of weights once it is built."""
+    """Returns an uninitialised parameter. Every parameter is filled from a source of weights once it is built."""
     return nn.Parameter(torch.empty(*shape, dtype=dtype, device=torch.cuda.current_device()))
 
 
@@ -34,7 +35,10 @@ def _norm_weight(config: TransformerConfig, size: int) -> nn.Parameter:
 
 
 def zero_centred_norm(config: TransformerConfig, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """It multiplies by 1 + weight, which bf16 can't hold. torch's fused kernel takes no fp32 weight with bf16 input."""
+    """RMSNorm that multiplies by 1 + weight.
+
+    bf16 can't hold that sum, so it is upcast. torch's fused kernel takes no fp32 weight with bf16 input.
+    """
     kernel = flash_linear.rms_norm if uses_flash_linear(config, x.device.type) else rms_norm
     return kernel(x, 1 + weight.float(), eps)
 
@@ -42,7 +46,8 @@ def zero_centred_norm(config: TransformerConfig, x: Tensor, weight: Tensor, eps:
 class RMSNorm(nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.config, self.eps = config, eps
+        self.config = config
+        self.eps = eps
         self.weight = _norm_weight(config, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -55,7 +60,8 @@ class NormColumnLinear(tensor_parallel.ColumnParallelLinear):
         self.layer_norm_weight = _norm_weight(config, input_size)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return super().forward(zero_centred_norm(self.config, x, self.layer_norm_weight, self.config.layernorm_epsilon))
+        normed = zero_centred_norm(self.config, x, self.layer_norm_weight, self.config.layernorm_epsilon)
+        return super().forward(normed)
 
 
 class CoreAttention(nn.Module):
@@ -71,8 +77,8 @@ class CoreAttention(nn.Module):
         dropout = self.dropout if self.training else 0.0
         if packed_seq_params is None:
             return causal_attention(query, key, value, None, dropout).flatten(2)
-        query, key, value = (x[:, None] for x in (query, key, value))
-        return causal_attention(query, key, value, packed_seq_params.documents, dropout).flatten(1)
+        documents = packed_seq_params.documents
+        return causal_attention(query[:, None], key[:, None], value[:, None], documents, dropout).flatten(1)
 
 
 class _GroupedLinear(nn.Module):
@@ -87,10 +93,14 @@ class _GroupedLinear(nn.Module):
 class StackedExperts(nn.Module):
     """This rank's routed experts, each projection of them in one parameter."""
 
-    def __init__(self, num_local_experts: int, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
+    def __init__(
+        self, num_local_experts: int, config: TransformerConfig, pg_collection: ProcessGroupCollection, **_: Any
+    ) -> None:
         super().__init__()
-        self.groups, self.fuses_activation = pg_collection, config.bias_activation_fusion
-        hidden, width = config.hidden_size, config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
+        self.groups = pg_collection
+        self.fuses_activation = config.bias_activation_fusion
+        hidden = config.hidden_size
+        width = config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
         self.linear_fc1 = _GroupedLinear(num_local_experts, 2 * width, hidden, dtype=config.params_dtype)
         self.linear_fc2 = _GroupedLinear(num_local_experts, hidden, width, dtype=config.params_dtype)
 
@@ -98,35 +108,33 @@ class StackedExperts(nn.Module):
         counts = tokens_per_expert.tolist()
         projected, _ = self.linear_fc1(tokens, counts)
         if self.fuses_activation:
-            return self.linear_fc2(weighted_bias_swiglu_impl(projected, None, probs[:, None]), counts)
-        return self.linear_fc2(scaled_swiglu(projected, probs), counts)
+            activated = weighted_bias_swiglu_impl(projected, None, probs[:, None])
+        else:
+            activated = scaled_swiglu(projected, probs)
+        return self.linear_fc2(activated, counts)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
-        return {
-            f"{prefix}{name}.weight": self._by_expert(f"{prefix}experts.{name}.weight", module.weight, axis, parts)
-            for name, module, axis, parts in (
-                ("linear_fc1", self.linear_fc1, 0, 2),
-                ("linear_fc2", self.linear_fc2, 1, 1),
-            )
-        }
+        fc1 = self._by_expert(f"{prefix}experts.linear_fc1.weight", self.linear_fc1.weight, axis=0, parts=2)
+        fc2 = self._by_expert(f"{prefix}experts.linear_fc2.weight", self.linear_fc2.weight, axis=1, parts=1)
+        return {f"{prefix}linear_fc1.weight": fc1, f"{prefix}linear_fc2.weight": fc2}
 
     def _by_expert(self, key: str, weight: Tensor, axis: int, parts: int) -> ShardedTensorFactory:
         """Makes each expert's `parts` (gate, then up) shards of [all experts, rows, columns]. TP splits `axis`."""
-        ep, tp = self.groups.ep, self.groups.expt_tp
+        ep = self.groups.ep
+        tp = self.groups.expt_tp
 
         def split(key: str, stacked: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:
-            return [
-                ShardedTensor.from_rank_offsets(
-                    key,
-                    part,
-                    (0, ep.rank() * len(stacked) + index, ep.size() * len(stacked)),
-                    (1 + axis, number * tp.size() + tp.rank(), parts * tp.size()),
-                    replica_id=replica_id,
-                    prepend_axis_num=1,
-                )
-                for index, expert in enumerate(stacked.detach())
-                for number, part in enumerate(expert.chunk(parts))
-            ]
+            shards = []
+            for index, expert in enumerate(stacked.detach()):
+                # An offset is an axis, this shard's place along it, and the number of shards along it.
+                expert_offset = (0, ep.rank() * len(stacked) + index, ep.size() * len(stacked))
+                for number, part in enumerate(expert.chunk(parts)):
+                    tp_offset = (1 + axis, number * tp.size() + tp.rank(), parts * tp.size())
+                    shard = ShardedTensor.from_rank_offsets(
+                        key, part, expert_offset, tp_offset, replica_id=replica_id, prepend_axis_num=1
+                    )
+                    shards.append(shard)
+            return shards
 
         def merge(pieces: list[Tensor]) -> Tensor:
             return torch.cat(pieces).view_as(weight)
@@ -152,6 +160,7 @@ class TorchSpecProvider(LocalSpecProvider):
 
 
 def spec_provider(backend: Backend) -> Any:
+    """Returns the object that names the backend's class for each kind of module in a spec."""
     if backend == "torch":
         return TorchSpecProvider()
     from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider

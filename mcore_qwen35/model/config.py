@@ -12,7 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.compat.device import quietly
 from mcore_qwen35.compat.packages import Backend, has_apex
 from mcore_qwen35.compat.versions import VERSION, require_support
-from mcore_qwen35.errors import UserError
+from mcore_qwen35.errors import SettingError, UserError
 from mcore_qwen35.layout import Placement
 from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.attention_kernel import allow_attention_kernels
@@ -37,10 +37,22 @@ def make_config(
     asked: Mapping[str, Any],
     defaults: Mapping[str, Any],
 ) -> TransformerConfig:
-    """`sizes`, `asked` and the caller's own `defaults` are fields of the config. What is asked replaces a default."""
+    """Returns the config, or refuses settings that would fail later or do nothing.
+
+    Args:
+        model: The whole model's shape.
+        placement: Which stage holds what.
+        sizes: The config's fields for the TP, CP, EP and expert TP sizes, and `sequence_parallel`.
+        dtype: Of the parameters and activations.
+        backend: Whose modules the layers are built from.
+        device_type: `cuda`, `cpu`, or `meta` for a model that stands for one on a GPU.
+        asked: The fields that the user set. They replace any default.
+        defaults: The caller's own defaults for fields, which replace ours.
+    """
     check_settings(asked, backend, device_type)
     decided = decided_fields(model, placement, dtype, backend) | dict(sizes)
-    values = _defaults(model, placement, sizes, backend, device_type, asked) | dict(defaults) | dict(asked) | decided
+    our_defaults = _defaults(model, placement, sizes, backend, device_type, asked)
+    values = {**our_defaults, **defaults, **asked, **decided}
     values["init_model_with_meta_device"] = device_type == "meta"
     if values.get("moe_token_dispatcher_type") == "flex" or values.get("moe_enable_deepep"):
         check_flex(asked, sizes, dtype)
@@ -59,24 +71,31 @@ def make_config(
 
 
 def construct(kind: type, section: str, values: Mapping[str, Any]) -> Any:
-    """Megatron checks a config as it is made, and with exceptions of every kind."""
+    """Returns `kind(**values)`, one of Megatron's configs. `section` is its name in a YAML file.
+
+    Megatron checks a config as it is made, and raises exceptions of every kind.
+    """
     try:
         with quietly():
             return kind(**values)
     except (AssertionError, ValueError, TypeError, RuntimeError, ImportError) as error:
         reason = " ".join(str(error).split()) or "it gives no reason"
+        if section == "megatron":
+            template = "megatron-core {version} refuses {megatron_settings}: {reason}"
+            raise SettingError(template, version=VERSION, reason=reason) from None
         raise UserError(f"megatron-core {VERSION} refuses the `{section}:` settings: {reason}") from None
 
 
 def backend_of(config: TransformerConfig) -> Backend:
+    """Returns the backend that the config was made for."""
     return "torch" if config.transformer_impl == "local" else "transformer_engine"
 
 
 def apply_process_settings(config: TransformerConfig) -> None:
-    """Megatron-Core only records these. Megatron-LM's own script carries them out, and so do we."""
+    """Applies the settings that affect the whole process. Megatron-Core only records them, for the script to apply."""
     allow_attention_kernels(config)
     if config.moe_token_dispatcher_type == "flex" and config.moe_permute_fusion:
-        set_experimental_flag(True)  # It has one kernel read DeepEP's indices, in place of three waits of the host.
+        set_experimental_flag(True)  # One fused kernel then reads DeepEP's indices, in place of three host syncs.
     if config.deterministic_mode:
         os.environ.update(NVTE_ALLOW_NONDETERMINISTIC_ALGO="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -86,13 +105,13 @@ def apply_process_settings(config: TransformerConfig) -> None:
 
 def decided_fields(model: Architecture, placement: Placement, dtype: torch.dtype, backend: Backend) -> dict[str, Any]:
     """Returns the fields that follow from the arguments, and so can't be asked for."""
+    stages = placement.layout.as_lists()
+    if not placement.has_mtp:
+        # The layout's `m` may hold a standalone drafter, of which Megatron knows nothing.
+        stages = [[name for name in stage if name != "mtp"] for stage in stages]
     return _architecture_fields(model) | {
         "pipeline_model_parallel_size": placement.layout.pp_size,
-        "pipeline_model_parallel_layout": [
-            # Megatron knows nothing of a standalone drafter.
-            [name for name in stage if name != "mtp" or placement.has_mtp]
-            for stage in placement.layout.as_lists()
-        ],
+        "pipeline_model_parallel_layout": [list(stage) for stage in stages],
         "mtp_num_layers": 1 if placement.has_mtp else None,
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
@@ -126,7 +145,8 @@ def _architecture_fields(model: Architecture) -> dict[str, Any]:
         "activation_func": F.silu,
         "add_bias_linear": False,
     }
-    if experts := model.experts:
+    experts = model.experts
+    if experts:
         values |= {
             "num_moe_experts": experts.num_experts,
             "moe_router_topk": experts.num_experts_per_tok,
@@ -148,7 +168,8 @@ def _defaults(
 ) -> dict[str, Any]:
     """Returns the fast choices that are safe on this backend and device."""
     # What is built on the meta device stands for a GPU run.
-    on_gpu, interleaved = device_type != "cpu", placement.layout.vp_size > 1
+    on_gpu = device_type != "cpu"
+    interleaved = placement.layout.vp_size > 1
     fused = backend == "transformer_engine" and on_gpu
     values: dict[str, Any] = {
         "hidden_dropout": 0.0,
@@ -157,7 +178,7 @@ def _defaults(
         "bias_activation_fusion": on_gpu and not asked.get("use_te_activation_func"),
         "apply_rope_fusion": fused,
         "gradient_accumulation_fusion": fused or (on_gpu and has_apex()),
-        # They hang on the weight's gradient, so they go wrong where that is delayed, or a host freezes the weight.
+        # They overlap with the wgrad GEMM, so they go wrong where that is delayed, or a host freezes the weight.
         "tp_comm_bulk_dgrad": False,
         "tp_comm_bulk_wgrad": False,
         "batch_p2p_comm": not interleaved,
@@ -169,7 +190,7 @@ def _defaults(
     if asked.get("variable_seq_lengths"):  # Megatron asks for this dispatcher even of a dense model.
         values["moe_token_dispatcher_type"] = "alltoall"
     if model.experts:
-        # With no ranks to exchange with, all-to-all still sorts every token twice more.
+        # With a single expert rank, the all-to-all dispatcher still sorts every token twice more.
         all_to_all = expert_ranks(sizes) > 1 or on_gpu or asked.get("variable_seq_lengths")
         values |= {
             "moe_aux_loss_coeff": model.experts.router_aux_loss_coef,

@@ -1,7 +1,8 @@
-"""Context parallelism: a rank holds a run of the tokens, and trades it for all tokens of some heads to mix them.
+"""Context parallelism by all-to-all, as in DeepSpeed-Ulysses.
 
-GDN's state runs through the whole sequence, so it needs this trade. Attention uses the same one, so documents need
-no alignment, and both backends run the code that the tests cover.
+A rank holds a contiguous run of the tokens, with all heads. For the token mixer, an all-to-all gives it the whole
+sequence of some heads instead. GDN needs that, because its state runs through the whole sequence. Attention does the
+same, so documents need no alignment, and both backends run the code that the tests cover.
 """
 
 from collections.abc import Sequence
@@ -22,11 +23,13 @@ def to_all_heads(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Turns [seq, batch, width / CP] into [seq / CP, batch, width]."""
     if group.size() == 1:
         return x
-    return all_to_all(group, x).unflatten(0, (group.size(), -1)).movedim(0, 2).flatten(2)
+    by_rank = all_to_all(group, x).unflatten(0, (group.size(), -1))
+    return by_rank.movedim(0, 2).flatten(2)
 
 
 def share_of_heads(parameter: Tensor, sections: Sequence[int], group: dist.ProcessGroup) -> Tensor:
     """Returns this rank's rows of each section. Data-parallel reduction, which spans CP, adds the ranks' gradients."""
     if group.size() == 1:
         return parameter
-    return torch.cat([section.chunk(group.size())[group.rank()] for section in parameter.split(list(sections))])
+    shares = [section.chunk(group.size())[group.rank()] for section in parameter.split(list(sections))]
+    return torch.cat(shares)

@@ -1,16 +1,18 @@
 """Gated DeltaNet, with the parameters and checkpoint keys of Megatron's own.
 
-Megatron's needs flash-linear-attention even to be built, differs in each version in whether it packs or splits the
-sequence, and stores its output norm zero-centred, which Qwen3.5's is not.
+We don't use Megatron's module. It needs flash-linear-attention even to be built, its support for packing and CP differs
+from version to version, and it stores its output norm zero-centred, which Qwen3.5's is not.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
@@ -37,22 +39,27 @@ class GatedDeltaNetSubmodules:
 
 
 class _Conv(nn.Module):
-    def __init__(self, config: TransformerConfig, sections: list[int], cp_group: Any, flash: bool) -> None:
+    def __init__(
+        self, config: TransformerConfig, sections: list[int], cp_group: dist.ProcessGroup, flash: bool
+    ) -> None:
         super().__init__()
-        self.sections, self.cp_group = sections, cp_group
+        self.sections = sections
+        self.cp_group = cp_group
         self.kernel = flash_linear.causal_conv if flash else causal_conv
         self.weight = new_parameter(sum(sections), 1, config.linear_conv_kernel_dim, dtype=config.params_dtype)
 
     def forward(self, x: Tensor, documents: Documents | None) -> Tensor:
-        return self.kernel(x, share_of_heads(self.weight[:, 0], self.sections, self.cp_group), documents)
+        weight = share_of_heads(self.weight[:, 0], self.sections, self.cp_group)
+        return self.kernel(x, weight, documents)
 
 
 class _GatedNorm(nn.Module):
-    """It multiplies by the weight itself, which is fp32 in any model, as in the releases."""
+    """The output norm. Its weight is not zero-centred, and is fp32 whatever the model's dtype, as in the releases."""
 
-    def __init__(self, config: TransformerConfig, tp_group: Any, flash: bool) -> None:
+    def __init__(self, config: TransformerConfig, tp_group: dist.ProcessGroup, flash: bool) -> None:
         super().__init__()
-        self.eps, self.tp_group = config.layernorm_epsilon, tp_group
+        self.eps = config.layernorm_epsilon
+        self.tp_group = tp_group
         self.kernel = flash_linear.gated_rms_norm if flash else rms_norm
         self.weight = new_parameter(config.linear_value_head_dim, dtype=torch.float32)
 
@@ -64,18 +71,24 @@ class _GatedNorm(nn.Module):
 
 
 class GatedDeltaNet(MegatronModule):
+    """The linear-attention mixer: a projection, a short convolution, the delta rule, a gated norm and a projection."""
+
     def __init__(
-        self, config: TransformerConfig, submodules: GatedDeltaNetSubmodules, pg_collection: Any, **_: Any
+        self,
+        config: TransformerConfig,
+        submodules: GatedDeltaNetSubmodules,
+        pg_collection: ProcessGroupCollection,
+        **_: Any,
     ) -> None:
         super().__init__(config)
-        self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
+        self.tp_group = pg_collection.tp
+        self.cp_group = pg_collection.cp
         tp = self.tp_group.size()
         heads = config.linear_num_value_heads // tp
-        keys, values = (
-            config.linear_num_key_heads // tp * config.linear_key_head_dim,
-            heads * config.linear_value_head_dim,
-        )
-        self.sections = [keys, keys, values, values, heads, heads]  # this TP rank's rows of IN_PROJ_PARTS
+        key_width = config.linear_num_key_heads // tp * config.linear_key_head_dim
+        value_width = heads * config.linear_value_head_dim
+        # This TP rank's rows of each of IN_PROJ_PARTS. The first three go through the convolution.
+        self.sections = [key_width, key_width, value_width, value_width, heads, heads]
         flash = uses_flash_linear(config, torch.device(torch.cuda.current_device()).type)
         self.delta_rule = flash_linear.delta_rule if flash else delta_rule
         linear = {"config": config, "bias": False, "is_expert": False, "tp_group": self.tp_group}
@@ -94,7 +107,7 @@ class GatedDeltaNet(MegatronModule):
         self.A_log = new_parameter(heads, dtype=torch.float32)
         self.out_norm = _GatedNorm(config, self.tp_group, flash)
         self.out_proj = submodules.out_proj(
-            values * tp,
+            value_width * tp,
             config.hidden_size,
             init_method=config.output_layer_init_method,
             input_is_parallel=True,
@@ -106,32 +119,36 @@ class GatedDeltaNet(MegatronModule):
     def forward(self, hidden: Tensor, packed_seq_params: Packing | None = None, **_: Any) -> tuple[Tensor, None]:
         documents = packed_seq_params.documents if packed_seq_params else None
         cp = self.cp_group.size()
-        keys, _keys, values, _values, heads, _heads = self.sections
         qkv, gate, beta, alpha = self.project(hidden)
         if cp > 1:
-            mixed = to_whole_sequence([*qkv.split([keys, keys, values], dim=-1), beta, alpha], self.cp_group)
-            qkv, beta, alpha = mixed.split([(2 * keys + values) // cp, heads // cp, heads // cp], dim=-1)
+            widths_on_cp_rank = [part.shape[-1] // cp for part in (qkv, beta, alpha)]
+            whole = to_whole_sequence([*qkv.split(self.sections[:3], dim=-1), beta, alpha], self.cp_group)
+            qkv, beta, alpha = whole.split(widths_on_cp_rank, dim=-1)
         inputs = self.rule_inputs(self.conv1d(qkv, documents), beta, alpha)
         output = offloaded(self.config, "core_attn", self.delta_rule, *inputs, documents)
         return self.project_back(to_all_heads(output.flatten(2), self.cp_group), gate)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """Returns the convolution's input, the output's gate, beta and alpha."""
-        keys, _keys, values, _values, heads, _heads = self.sections
         projected, _ = offloaded(self.config, "qkv_linear", self.in_proj, hidden)
-        return projected.split([2 * keys + values, values, heads, heads], dim=-1)
+        qkv_width = sum(self.sections[:3])
+        return projected.split([qkv_width, *self.sections[3:]], dim=-1)
 
     def rule_inputs(
         self, convolved: Tensor, beta: Tensor, alpha: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """Returns the delta rule's inputs for this CP rank's heads."""
+        """Returns the delta rule's queries, keys, values, log decay and beta, for this CP rank's heads."""
         q, k, v = convolved.split([width // self.cp_group.size() for width in self.sections[:3]], dim=-1)
-        q, k = (x.unflatten(-1, (-1, self.config.linear_key_head_dim)) for x in (q, k))
-        rate, bias = (share_of_heads(x, self.sections[-1:], self.cp_group) for x in (self.A_log, self.dt_bias))
-        decay = -rate.exp() * F.softplus(alpha.float() + bias)
-        return q, k, v.unflatten(-1, (beta.shape[-1], -1)), decay, beta.sigmoid()
+        q = q.unflatten(-1, (-1, self.config.linear_key_head_dim))
+        k = k.unflatten(-1, (-1, self.config.linear_key_head_dim))
+        a_log = share_of_heads(self.A_log, self.sections[-1:], self.cp_group)
+        dt_bias = share_of_heads(self.dt_bias, self.sections[-1:], self.cp_group)
+        log_decay = -a_log.exp() * F.softplus(alpha.float() + dt_bias)
+        v = v.unflatten(-1, (beta.shape[-1], -1))
+        return q, k, v, log_decay, beta.sigmoid()
 
     def project_back(self, mixed: Tensor, gate: Tensor) -> tuple[Tensor, None]:
+        """Applies the gated norm and the output projection to the delta rule's output."""
         return offloaded(self.config, "attn_proj", self.out_proj, self.out_norm(mixed, gate))
 
     def backward_dw(self) -> None:
@@ -151,7 +168,7 @@ class GatedDeltaNet(MegatronModule):
         return state
 
 
-def _by_part(whole: ShardedTensor, sections: list[int], tp_group: Any) -> ShardedTensorFactory:
+def _by_part(whole: ShardedTensor, sections: list[int], tp_group: dist.ProcessGroup) -> ShardedTensorFactory:
     """A TP rank holds its heads of every part, so each part is a tensor of its own in a checkpoint."""
 
     def split(key: str, local: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:

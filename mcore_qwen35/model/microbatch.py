@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from mcore_qwen35.kernels.documents import Documents
@@ -19,7 +20,8 @@ class Packing(PackedSeqParams):
     """Megatron hands this object to every layer. Ours also read the documents from it."""
 
     def __init__(self, documents: Documents) -> None:
-        bounds, longest = documents.bounds, max(documents.lengths)
+        bounds = documents.bounds
+        longest = max(documents.lengths)
         super().__init__("thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
         self.documents = documents
 
@@ -47,9 +49,10 @@ class DraftStep:
 
 def chain_table(origins: Sequence[Tensor]) -> Tensor:
     """Returns [chains, steps] indices into all steps' targets laid end to end, and -1 where a chain has none."""
-    places, chain = torch.cat(list(origins)).unique(return_inverse=True)
-    step = torch.cat([torch.full_like(held, number) for number, held in enumerate(origins)])
-    return torch.full((len(places), len(origins)), -1).index_put_((chain, step), torch.arange(len(chain)))
+    places, chain_of_target = torch.cat(list(origins)).unique(return_inverse=True)
+    step_of_target = torch.cat([torch.full_like(of_step, step) for step, of_step in enumerate(origins)])
+    table = torch.full((len(places), len(origins)), -1)
+    return table.index_put_((chain_of_target, step_of_target), torch.arange(len(chain_of_target)))
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class ImageRows:
     sources: Tensor  # [n], then padding: rows of the tower's output
 
     def put(self, embeddings: Tensor, rows: Tensor) -> Tensor:
+        """Returns `embeddings` with `rows` at their places."""
         return embeddings.index_put(tuple(self.at), rows[: self.at.shape[1]])
 
 
@@ -73,7 +77,11 @@ class Images:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Tensors hold this CP rank's run of the sequence; masks only its SP rank's part of that. `packing` is whole."""
+    """One rank's share of a micro-batch, on its device.
+
+    Tensors hold this CP rank's run of the sequence, and padding masks only this SP rank's part of that run. `packing`
+    describes the whole sequence.
+    """
 
     tokens: Tensor  # [batch, seq]
     positions: Tensor  # [seq]; with images M-RoPE's [3, seq, batch]
@@ -107,7 +115,7 @@ class HostBatch:
     spans: Sequence[int]  # the lengths of all documents and runs of padding, in order
     packed: bool
     sequence_parallel: bool
-    groups: Any
+    groups: ProcessGroupCollection
     device: torch.device
     weights: Tensor | None = None  # [batch, seq]: of each label's loss
     samples: range = range(1)  # each row's number in the run, before packing
@@ -126,14 +134,19 @@ class HostBatch:
     @property
     def share(self) -> tuple[int, int]:
         """Returns which of how many equal runs of the sequence this rank's hidden states hold."""
-        ways = self.groups.tp.size() if self.sequence_parallel else 1
-        return self.groups.cp.rank() * ways + self.groups.tp.rank() % ways, self.groups.cp.size() * ways
+        sp_size = self.groups.tp.size() if self.sequence_parallel else 1
+        sp_rank = self.groups.tp.rank() % sp_size
+        index = self.groups.cp.rank() * sp_size + sp_rank
+        return index, self.groups.cp.size() * sp_size
 
     def has_ahead(self, steps: int) -> Tensor:
         """Returns where the token `steps` on is in the same document."""
-        return self.real & self.real.roll(-steps, 1) & (self.positions.roll(-steps, 1) == self.positions + steps)
+        both_are_real = self.real & self.real.roll(-steps, 1)
+        in_same_document = self.positions.roll(-steps, 1) == self.positions + steps
+        return both_are_real & in_same_document
 
     def on_cp_rank(self, x: Tensor) -> Tensor:
+        """Returns this CP rank's run of a tensor whose last axis is the sequence."""
         return x.chunk(self.groups.cp.size(), dim=-1)[self.groups.cp.rank()]
 
     def to_device(self, x: Tensor) -> Tensor:
@@ -147,10 +160,17 @@ class HostBatch:
         """Returns this CP rank's rows that have a label `steps` on."""
         labels = self.on_cp_rank(self.labels_ahead(steps)).T.flatten()
         rows = (labels != IGNORE).nonzero()[:, 0]
-        weights = () if self.weights is None else (self.on_cp_rank(self.weights.roll(-steps, 1)).T.flatten()[rows],)
-        return Targets(*map(self.to_device, (rows, labels[rows], *weights)))
+        weights = None
+        if self.weights is not None:
+            weights = self.on_cp_rank(self.weights.roll(-steps, 1)).T.flatten()[rows]
+        return Targets(
+            rows=self.to_device(rows),
+            labels=self.to_device(labels[rows]),
+            weights=None if weights is None else self.to_device(weights),
+        )
 
     def padding(self, counted: Tensor) -> Tensor | None:
+        """Returns this rank's mask of the tokens that the router's statistics skip: those that are not `counted`."""
         # The router divides by its number of tokens, so a micro-batch with none is left unmasked.
         if counted.all() or not counted.any():
             return None
@@ -159,13 +179,22 @@ class HostBatch:
 
     def draft_step(self, step: int) -> DraftStep:
         """Returns the step of a drafter whose output has a row t for each token, which predicts token t + step + 1."""
-        targets, (batch, seq) = self.targets(step), self.tokens.shape
-        ahead = (self.groups.cp.rank() * (seq // self.groups.cp.size()) + step) * batch
+        targets = self.targets(step)
+        batch, seq = self.tokens.shape
+        # A row's teacher is `step` tokens on, in the flattened [seq, batch] of the whole sequence.
+        tokens_before_this_rank = self.groups.cp.rank() * (seq // self.groups.cp.size())
+        teacher_offset = (tokens_before_this_rank + step) * batch
         places = self.on_cp_rank(self.first_place + torch.arange(batch * seq).view(batch, seq))
-        origins = places.T[self.on_cp_rank(self.labels_ahead(step)).T != IGNORE]
-        return DraftStep(self.padding(self.has_ahead(step)), targets, targets.rows + ahead, origins)
+        is_supervised = self.on_cp_rank(self.labels_ahead(step)) != IGNORE
+        return DraftStep(
+            padding=self.padding(self.has_ahead(step)),
+            targets=targets,
+            teacher_rows=targets.rows + teacher_offset,
+            origins=places.T[is_supervised.T],
+        )
 
     def microbatch(self, drafts: tuple[DraftStep, ...] = (), drafter_inputs: Any = None) -> MicroBatch:
+        """Cuts this rank's share, and sends it to the device. The arguments are what `Drafter.prepare` returns."""
         positions = self.positions[0] if self.packed else torch.arange(self.tokens.shape[1])
         return MicroBatch(
             tokens=self.to_device(self.on_cp_rank(self.tokens)),
@@ -176,6 +205,7 @@ class HostBatch:
             real_tokens=int(self.on_cp_rank(self.real).sum()),
             drafts=drafts,
             drafter_inputs=drafter_inputs,
+            # Over a document of n tokens, 2 * position + 1 adds up to n squared.
             attended=int(self.on_cp_rank((2 * self.positions + 1) * self.real).sum()),
             first_sample=self.samples[0],
             share=self.share[0],

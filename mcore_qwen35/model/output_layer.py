@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
@@ -25,6 +26,8 @@ from mcore_qwen35.model.backends import new_parameter
 
 
 class LossTerm(NamedTuple):
+    """One loss: the LM loss, or a draft step's."""
+
     hidden: Tensor  # [n, hidden]
     targets: Tensor  # [n] labels, or a teacher's [n, hidden] states
     scale: float  # of each token's loss in the objective
@@ -32,11 +35,18 @@ class LossTerm(NamedTuple):
 
 
 class OutputLayer(nn.Module):
-    def __init__(self, config: TransformerConfig, model: Architecture, tp_group: Any, has_weight: bool) -> None:
+    """The projection onto the vocabulary, which TP splits. With tied embeddings it has no weight of its own."""
+
+    def __init__(
+        self, config: TransformerConfig, model: Architecture, tp_group: dist.ProcessGroup, has_weight: bool
+    ) -> None:
         super().__init__()
-        self.sequence_parallel, self.tp_group = config.sequence_parallel, tp_group
-        self.vocab_size, rows = model.vocab_size, model.padded_vocab_size(tp_group.size()) // tp_group.size()
-        self.padding = min(rows, max(0, (tp_group.rank() + 1) * rows - model.vocab_size))  # of this rank's rows
+        self.sequence_parallel = config.sequence_parallel
+        self.tp_group = tp_group
+        self.vocab_size = model.vocab_size
+        rows = model.padded_vocab_size(tp_group.size()) // tp_group.size()
+        rows_past_vocabulary = (tp_group.rank() + 1) * rows - model.vocab_size
+        self.padding = min(rows, max(0, rows_past_vocabulary))  # of this rank's rows
         self.weight = new_parameter(rows, config.hidden_size, dtype=config.params_dtype) if has_weight else None
 
     def forward(self, tied: Tensor | None) -> Tensor:
@@ -52,20 +62,41 @@ class OutputLayer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Returns the objective, and each term's unscaled sum of losses.
 
-        With `chains`, which is a `chain_table` of the terms, the losses are those of total variation.
+        Args:
+            terms: The losses. All have labels, or all have a teacher's states.
+            weight: The matrix that `forward` returned.
+            backward_scale: The gradient that the objective is certain to get, if that is known. The weight's gradient
+                then goes straight into `main_grad`.
+            chains: A `chain_table` of the terms. With it, the losses are those of total variation.
         """
-        hidden, targets = torch.cat([term.hidden for term in terms]), torch.cat([term.targets for term in terms])
+        hidden = torch.cat([term.hidden for term in terms])
+        targets = torch.cat([term.targets for term in terms])
         scales = torch.cat([hidden.new_full((len(term.hidden),), term.scale, dtype=torch.float32) for term in terms])
-        weights = None if terms[0].weights is None else torch.cat([cast(Tensor, term.weights) for term in terms])
-        scales, others = scales if weights is None else scales * weights, (self.tp_group, backward_scale, self.padding)
-        if chains is not None:
-            order = chains.flatten().clamp(min=0)
-            hidden, targets, scales = (x.index_select(0, order) for x in (hidden, targets, scales))
-            objective, losses = linear_total_variation(hidden, weight, targets, scales, chains >= 0, *others)
-            return objective, (losses if weights is None else losses * weights[order]).view_as(chains).sum(0)
-        objective, losses = linear_cross_entropy(hidden, weight, targets, scales, *others)
-        losses = losses if weights is None else losses * weights
-        return objective, torch.stack([part.sum() for part in losses.split([len(term.hidden) for term in terms])])
+        token_weights = None
+        if terms[0].weights is not None:
+            token_weights = torch.cat([cast(Tensor, term.weights) for term in terms])
+            scales = scales * token_weights
+
+        if chains is None:
+            objective, losses = linear_cross_entropy(
+                hidden, weight, targets, scales, self.tp_group, backward_scale, self.padding
+            )
+            if token_weights is not None:
+                losses = losses * token_weights
+            by_term = losses.split([len(term.hidden) for term in terms])
+            return objective, torch.stack([part.sum() for part in by_term])
+
+        # The kernel takes the rows chain by chain. A gap in a chain reads row 0, and is masked.
+        order = chains.flatten().clamp(min=0)
+        hidden = hidden.index_select(0, order)
+        targets = targets.index_select(0, order)
+        scales = scales.index_select(0, order)
+        objective, losses = linear_total_variation(
+            hidden, weight, targets, scales, chains >= 0, self.tp_group, backward_scale, self.padding
+        )
+        if token_weights is not None:
+            losses = losses * token_weights[order]
+        return objective, losses.view_as(chains).sum(0)
 
     def acceptance(
         self, hidden: Tensor, weight: Tensor, teacher: Tensor, drafted: Tensor, distribution: Distribution
@@ -81,13 +112,15 @@ class OutputLayer(nn.Module):
         return torch.stack([of_sampled, of_likeliest])
 
     def likeliest(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """Returns each row's likeliest token."""
         return linear_argmax(hidden, weight, self.tp_group, self.padding)
 
     def token_losses(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        """Returns each row's cross-entropy."""
         return token_losses(hidden, weight, labels, self.tp_group, self.padding)
 
     def logits(self, hidden: Tensor, weight: Tensor, gathered: bool) -> Tensor:
-        """Returns this TP rank's share of the padded vocabulary, or `gathered`, all of the real one."""
+        """Returns this TP rank's share of the padded vocabulary, or if `gathered` all of the real one."""
         logits = without_padding(F.linear(hidden, weight), self.padding)
         if not gathered:
             return logits

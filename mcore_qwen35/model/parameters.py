@@ -16,10 +16,12 @@ _ROW_PARALLEL = (".linear_proj.", ".out_proj.", ".linear_fc2.")
 
 
 def is_routed_expert(name: str) -> bool:
+    """Returns whether the parameter of this name is a routed expert's."""
     return ".mlp.experts." in name
 
 
 def mark_parameters(stage: nn.Module, config: TransformerConfig, copies: dict[str, tuple[str, int]]) -> None:
+    """Marks all of a chunk's parameters. `copies` is what `Placement.copies_on` returns for its stage."""
     # Megatron reduces experts over their own data-parallel group only if EP is above 1. That group also differs from
     # the dense one whenever expert TP differs from TP, and the TP ranks' gradients would never be summed.
     experts_have_own_group = (
@@ -27,22 +29,27 @@ def mark_parameters(stage: nn.Module, config: TransformerConfig, copies: dict[st
     )
     for name, parameter in stage.named_parameters():
         is_split = name.startswith((*TRUNK_PREFIXES, "mtp.")) and not name.endswith(_WHOLE_ON_EACH_TP_RANK)
+        partition_dim = -1
+        if is_split:
+            is_row_parallel = any(part in name for part in _ROW_PARALLEL)
+            partition_dim = 1 if is_row_parallel else 0
         vars(parameter).update(
             allreduce=not (experts_have_own_group and is_routed_expert(name)),
             # The gradient norm counts these on every TP rank. Megatron sets it only as it initialises a weight.
             tensor_model_parallel=is_split,
             # Muon gathers a matrix along this axis.
-            partition_dim=int(any(part in name for part in _ROW_PARALLEL)) if is_split else -1,
+            partition_dim=partition_dim,
             is_embedding_or_output_parameter=name in (EMBEDDING, OUTPUT),
         )
         if name in (EMBEDDING, OUTPUT):
             allow_no_gradient(parameter)
         if name in copies:
+            _, copy_number = copies[name]
             vars(parameter).update(
                 # A bucket of its own, so that the distributed optimizer shards every copy alike.
                 shared_embedding=True,
                 # Left out of the gradient norm.
-                shared=copies[name][1] > 0,
+                shared=copy_number > 0,
             )
 
 
@@ -58,7 +65,7 @@ def uninitialised() -> Iterator[None]:
 def adopt(module: nn.Module, config: TransformerConfig) -> None:
     """Takes in a plain torch module, such as the vision tower, which each TP rank holds whole.
 
-    Its parameters get the model's dtype, which would be too coarse for its buffers' rotary frequencies.
+    Only its parameters get the model's dtype: that would be too coarse for the rotary frequencies in its buffers.
     With sequence parallelism each TP rank does a share of the work, and the gradients are summed. Without it each does
     all, and they are averaged, since a GPU's backward pass need not give them the same bits.
     """

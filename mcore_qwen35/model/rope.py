@@ -16,7 +16,8 @@ def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
     """
     steps = torch.arange(0, model.rotary_dim, 2, dtype=torch.float32, device=positions.device)
     frequencies = 1.0 / model.rope_theta ** (steps / model.rotary_dim)
-    if yarn := model.yarn:
+    yarn = model.yarn
+    if yarn:
         first, last = yarn.ramp(model.rotary_dim, model.rope_theta)
         slowed = ((steps / 2 - first) / (last - first)).clamp(0, 1)
         frequencies = frequencies / yarn.factor * slowed + frequencies * (1 - slowed)
@@ -36,7 +37,10 @@ def mrope_positions(length: int, images: Sequence[tuple[int, tuple[int, int]]]) 
     """
     positions = torch.arange(length).repeat(3, 1)
     for start, (height, width) in images:
-        tokens, first = torch.arange(height * width), int(positions[0, start])
-        positions[:, start : start + len(tokens)] = first + torch.stack([0 * tokens, tokens // width, tokens % width])
-        positions[:, start + len(tokens) :] -= len(tokens) - max(height, width)
+        tokens = torch.arange(height * width)
+        end = start + len(tokens)
+        first = int(positions[0, start])
+        offsets = torch.stack([torch.zeros_like(tokens), tokens // width, tokens % width])
+        positions[:, start:end] = first + offsets
+        positions[:, end:] -= len(tokens) - max(height, width)
     return positions

@@ -27,22 +27,26 @@ from mcore_qwen35.model.gdn import GatedDeltaNet, GatedDeltaNetSubmodules
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The spec of every decoder layer and of the MTP head's layer. `provider` is the backend's spec provider."""
+
     layers: tuple[ModuleSpec, ...]
     mtp_layer: ModuleSpec
     provider: Any
 
     def decoder_block(self, stage: StagePlan) -> TransformerBlockSubmodules:
+        """Returns the stage's slice of the layers, which may be empty."""
         norm = self.provider.layer_norm(rms_norm=True) if stage.has_final_norm else None
         return TransformerBlockSubmodules([self.layers[index] for index in stage.layers], layer_norm=norm)
 
     def mtp_block(self, stage: StagePlan) -> MultiTokenPredictionBlockSubmodules | None:
-        """Megatron's own builder would copy the stage's last layer, which may be GDN or absent."""
+        """Returns the MTP head's spec. Megatron's own would copy the stage's last layer, which may be GDN or absent."""
         if not stage.has_mtp:
             return None
         return MultiTokenPredictionBlockSubmodules([get_mtp_layer_spec_for_backend(self.mtp_layer, self.provider)])
 
 
 def describe_model(model: Architecture, backend: Backend) -> ModelSpec:
+    """Returns the specs of the whole model, made of the backend's modules."""
     provider = spec_provider(backend)
     return ModelSpec(
         layers=tuple(_layer(kind, model, provider) for kind in model.layer_types),

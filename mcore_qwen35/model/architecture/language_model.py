@@ -85,7 +85,10 @@ class Architecture(BaseModel):
 
     def padded_vocab_size(self, tp: int) -> int:
         """Returns the rows that TP splits. If some must be added, each rank gets a multiple of 16, for fast GEMMs."""
-        return self.vocab_size + (-self.vocab_size % (16 * tp) if self.vocab_size % tp else 0)
+        if self.vocab_size % tp == 0:
+            return self.vocab_size
+        padding = -self.vocab_size % (16 * tp)
+        return self.vocab_size + padding
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +98,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_architecture(config: dict[str, Any], where: str) -> Architecture:
-    """Reads a wrapped or flat config of Qwen3.5, 3.6, 3.8 or Qwen3-Next."""
+    """Reads a wrapped or flat config of Qwen3.5, 3.6, 3.8 or Qwen3-Next. `where` names it in a message."""
     model_type = config.get("model_type")
     if model_type not in _MODEL_TYPES:
         raise UserError(f"{where}: model_type is {model_type!r}; the supported ones are {', '.join(_MODEL_TYPES)}.")
@@ -109,7 +112,8 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
         raise UserError(f"{where}: rope_type is 'default', so the keys of YaRN would be ignored. Make it 'yarn'.")
     # As in transformers, the outer config decides whether a wrapped model ties its embeddings.
     fields["tie_word_embeddings"] = config.get("tie_word_embeddings", fields.get("tie_word_embeddings", False))
-    fields["layer_types"], fields["yarn"] = _layer_types(fields, where), read_yarn(fields)
+    fields["layer_types"] = _layer_types(fields, where)
+    fields["yarn"] = read_yarn(fields)
     if "moe" in model_type or model_type == "qwen3_next":
         fields |= {"experts": dict(fields), "intermediate_size": None}
     elif "intermediate_size" not in fields:
@@ -130,12 +134,14 @@ def trained_positions(config: dict[str, Any], model: Architecture) -> int | None
 
 
 def require_values(fields: dict[str, Any], only: dict[str, tuple[Any, ...]], before: str) -> None:
+    """Refuses a field that has none of the values that `only` allows it. `before` begins the message."""
     for key, allowed in only.items():
         if fields.get(key, allowed[0]) not in allowed:
             raise UserError(f"{before}{key} is {fields[key]!r}; only {' or '.join(map(repr, allowed))} is supported.")
 
 
 def config_fault(error: ValidationError, before: str) -> UserError:
+    """Returns the error to raise for the first fault that pydantic found in a config. `before` begins the message."""
     first = error.errors()[0]
     key = [part for part in first["loc"] if isinstance(part, str)][-1]
     problem = "is missing" if first["type"] == "missing" else f"is {first['input']!r}: {problem_of(first)}"
@@ -143,7 +149,8 @@ def config_fault(error: ValidationError, before: str) -> UserError:
 
 
 def _layer_types(fields: dict[str, Any], where: str) -> Any:
-    count, interval = fields.get("num_hidden_layers"), fields.get("full_attention_interval", 4)
+    count = fields.get("num_hidden_layers")
+    interval = fields.get("full_attention_interval", 4)
     if not isinstance(count, int) or not 1 <= count <= MAX_LAYERS:
         raise UserError(
             f"{where}: num_hidden_layers is {count!r}; it must be an integer, up to the limit of {MAX_LAYERS}."

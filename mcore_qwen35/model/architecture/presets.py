@@ -51,9 +51,8 @@ RELEASES = {
 PRESETS = {name.lower(): name for name in RELEASES}
 
 _LARGE_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
-_TOWERS = {name: _LARGE_TOWER for name in RELEASES if name.startswith("Qwen3.5")} | {
-    "Qwen3.5-0.8B": {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
-}
+_TOWERS = {name: _LARGE_TOWER for name in RELEASES if name.startswith("Qwen3.5")}
+_TOWERS["Qwen3.5-0.8B"] = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
 
 
 def config_with_tower(preset: str) -> dict[str, Any]:
@@ -63,8 +62,9 @@ def config_with_tower(preset: str) -> dict[str, Any]:
     if release not in _TOWERS:
         return text
     text["rope_parameters"] |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    (text_architecture,) = text.pop("architectures")
     return {
-        "architectures": [text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")],
+        "architectures": [text_architecture.replace("CausalLM", "ConditionalGeneration")],
         "model_type": text["model_type"].removesuffix("_text"),
         "tie_word_embeddings": text["tie_word_embeddings"],
         "text_config": text,

@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-_CONTRADICTS = "would contradict the model, whose architecture comes from model.path alone"
+_CONTRADICTS = "would contradict the model, whose architecture comes from its own config alone"
 _TRAINER = "is the trainer's to set: the losses and gradients depend on it"
 _NARROW_WEIGHTS = "is not supported: weights can be kept in 8 bits, with the tensorwise or blockwise recipe"
 # Reasons, each with its space-separated patterns.
@@ -109,8 +109,12 @@ def why_refused(section: str, field: str) -> str | None:
 
 
 def why_unread(section: str, field: str) -> str | None:
+    """Returns the words that follow the field's name in a warning that it does nothing, or None if it is read."""
     return _reason(UNREAD[section], field)
 
 
-def _reason(patterns: dict[str, str], field: str) -> str | None:
-    return next((why for why, held in patterns.items() for each in held.split() if fnmatchcase(field, each)), None)
+def _reason(patterns_by_reason: dict[str, str], field: str) -> str | None:
+    for reason, patterns in patterns_by_reason.items():
+        if any(fnmatchcase(field, pattern) for pattern in patterns.split()):
+            return reason
+    return None

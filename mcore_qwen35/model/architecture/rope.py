@@ -26,23 +26,37 @@ class Yarn(BaseModel):
     @property
     def amplitude(self) -> float:
         """Returns the factor on the rotated channels of both queries and keys."""
-        above, below = (self.mscale, self.mscale_all_dim) if self.mscale and self.mscale_all_dim else (1, 0)
+        if self.attention_factor:
+            return self.attention_factor
         growth = 0.1 * math.log(self.factor)
-        return self.attention_factor or (1 + above * growth) / (1 + below * growth)
+        if self.mscale and self.mscale_all_dim:
+            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+        return 1 + growth
 
     def ramp(self, rotary_dim: int, theta: float) -> tuple[float, float]:
         """Returns the last frequency that stays as it is, and the first that is slowed by the whole factor."""
-        first, last = (
-            rotary_dim / 2 * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), theta)
-            for turns in (self.beta_fast, self.beta_slow)
-        )
-        first, last = (math.floor(first), math.ceil(last)) if self.truncate else (first, last)
-        first, last = max(first, 0), min(last, rotary_dim - 1)
-        return first, last + 0.001 * (first == last)
+
+        def frequency_with(turns: float) -> float:
+            """Returns the index of the frequency that turns so many times over the original length."""
+            return rotary_dim / 2 * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), theta)
+
+        first = frequency_with(self.beta_fast)
+        last = frequency_with(self.beta_slow)
+        if self.truncate:
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, rotary_dim - 1)
+        if first == last:
+            last += 0.001  # The ramp divides by their difference.
+        return first, last
 
 
 def rope_type(rope: Any) -> Any:
-    return rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
+    """Returns a rotary entry's type, under either of its names, or None if it is no such entry."""
+    if not isinstance(rope, dict):
+        return None
+    return rope.get("rope_type", rope.get("type", "default"))
 
 
 def rope_of(text: dict[str, Any]) -> Any:
@@ -56,24 +70,46 @@ def with_rope_scaling(config: dict[str, Any], override: dict[str, Any] | None = 
     transformers lets a `rope_scaling` replace all of `rope_parameters`, theta included, and never reads one that stands
     outside `text_config`. Whoever adds YaRN in those places means neither.
     """
-    text = inner if isinstance(inner := config.get("text_config"), dict) else config
-    entries = (level.get(key) for level in (text, config) for key in reversed(_KEYS))
-    scaling = override or next((rope for rope in entries if rope_type(rope) == "yarn"), None)
+    inner = config.get("text_config")
+    text = inner if isinstance(inner, dict) else config
+    scaling = override or _yarn_in(text) or _yarn_in(config)
     if not scaling:
         return config
-    ropes = [rope for key in _KEYS if isinstance(rope := text.get(key), dict)]
-    kept = {name: value for rope in ropes for name, value in rope.items() if name in _UNSCALED}
-    rope = kept | {name: value for name, value in scaling.items() if name != "type"} | {"rope_type": rope_type(scaling)}
-    outer, own = ({name: value for name, value in level.items() if name not in _KEYS} for level in (config, text))
-    own["rope_parameters" if text.get("rope_parameters") else "rope_scaling"] = rope
-    return own if text is config else outer | {"text_config": own}
+
+    rope: dict[str, Any] = {}
+    for key in _KEYS:
+        entry = text.get(key)
+        if isinstance(entry, dict):
+            rope |= {name: value for name, value in entry.items() if name in _UNSCALED}
+    rope |= {name: value for name, value in scaling.items() if name != "type"}
+    rope["rope_type"] = rope_type(scaling)
+
+    new_text = _without_rope(text)
+    key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
+    new_text[key] = rope
+    if text is config:
+        return new_text
+    return _without_rope(config) | {"text_config": new_text}
+
+
+def _yarn_in(level: dict[str, Any]) -> dict[str, Any] | None:
+    for key in ("rope_scaling", "rope_parameters"):
+        if rope_type(level.get(key)) == "yarn":
+            return level[key]
+    return None
+
+
+def _without_rope(level: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in level.items() if name not in _KEYS}
 
 
 def checked_override(written: Any) -> dict[str, Any]:
     """Checks the keys of `model.rope_scaling`. Their values are checked with the rest of the model's config."""
     if not isinstance(written, dict) or not written.keys() & {"rope_type", "type"}:
         raise ValueError("write it as {rope_type: yarn, factor: 4, original_max_position_embeddings: 262144}")
-    if unknown := [name for name in written if name not in ("rope_type", "type", *_UNSCALED, *Yarn.model_fields)]:
+    known = ("rope_type", "type", *_UNSCALED, *Yarn.model_fields)
+    unknown = [name for name in written if name not in known]
+    if unknown:
         raise ValueError(f"{unknown[0]} is none of YaRN's keys: {', '.join(Yarn.model_fields)}")
     return written
 

@@ -1,4 +1,4 @@
-"""The matrix products of each part of a model, and the FLOPs that follow from them."""
+"""The GEMMs of each part of a model, and the FLOPs that follow from them."""
 
 from typing import Literal, NamedTuple
 
@@ -41,46 +41,59 @@ class Widths(NamedTuple):
 
 def linears(model: Architecture, block: Block) -> list[Linear]:
     """Returns the block's linear layers, with one pair for all routed experts."""
-    hidden, width = model.hidden_size, Widths.of(model)
+    hidden = model.hidden_size
+    width = Widths.of(model)
 
-    def pair(target: str, outputs: int, projections: int, inputs: int) -> list[Linear]:
-        return [Linear(hidden, outputs, target, projections), Linear(inputs, hidden, target, splits_outputs=False)]
+    def up_and_down(target: str, up: int, projections: int, down: int) -> list[Linear]:
+        """Returns a column-parallel layer with `up` outputs, and a row-parallel one with `down` inputs."""
+        return [Linear(hidden, up, target, projections), Linear(down, hidden, target, splits_outputs=False)]
 
     if block == "gdn":
-        return pair("gdn", 2 * (width.gdn_keys + width.gdn_values + model.linear_num_value_heads), 4, width.gdn_values)
+        # Queries and keys, values and their gates, beta and alpha.
+        up = 2 * (width.gdn_keys + width.gdn_values + model.linear_num_value_heads)
+        return up_and_down("gdn", up, projections=4, down=width.gdn_values)
     if block == "attention":
-        return pair("attention", 2 * (width.queries + width.keys), 3, width.queries)
+        # Queries and their gates, keys and values.
+        return up_and_down("attention", 2 * (width.queries + width.keys), projections=3, down=width.queries)
     if block == "join":
         return [Linear(2 * hidden, hidden, "mlp")]
-    routed = model.experts.moe_intermediate_size if model.experts else 0
-    return pair("mlp", 2 * width.mlp, 2, width.mlp) + (pair("experts", 2 * routed, 1, routed) if routed else [])
+    layers = up_and_down("mlp", 2 * width.mlp, projections=2, down=width.mlp)
+    if model.experts:
+        routed = model.experts.moe_intermediate_size
+        layers += up_and_down("experts", 2 * routed, projections=1, down=routed)
+    return layers
 
 
 def weight_flops(model: Architecture, block: Block) -> int:
     """Returns the FLOPs of a token's forward pass through the block's weights."""
-    active = model.experts.num_experts_per_tok if model.experts else 0
-    router = model.hidden_size * model.experts.num_experts if model.experts and block == "mlp" else 0
-    products = (
-        each.inputs * each.outputs * (active if each.target == "experts" else 1) for each in linears(model, block)
-    )
-    return 2 * (sum(products) + router)
+    active_weights = 0
+    for linear in linears(model, block):
+        copies = model.experts.num_experts_per_tok if model.experts and linear.target == "experts" else 1
+        active_weights += copies * linear.inputs * linear.outputs
+    if model.experts and block == "mlp":
+        active_weights += model.hidden_size * model.experts.num_experts  # the router
+    return 2 * active_weights
 
 
 def mixing_flops(model: Architecture, block: Block, context: int) -> int:
     """Returns the FLOPs of a token's forward pass through the delta rule, or attention's causal half."""
     width = Widths.of(model)
-    return 2 * {"gdn": 3 * width.gdn_values * model.linear_key_head_dim, "attention": context * width.queries}.get(
-        block, 0
-    )
+    if block == "gdn":
+        return 2 * 3 * width.gdn_values * model.linear_key_head_dim
+    if block == "attention":
+        return 2 * context * width.queries
+    return 0
 
 
 def projection_flops(model: Architecture) -> int:
+    """Returns the FLOPs of a token's forward pass through the output projection."""
     return 2 * model.hidden_size * model.vocab_size
 
 
 def flops_per_token(model: Architecture, context: int) -> float:
-    """Counts the matrix products, forward and backward, with one step of the MTP head."""
+    """Counts the GEMMs, forward and backward, with one step of the MTP head."""
     blocks: list[Block] = [*(MIXERS[kind] for kind in model.layer_types), *MTP_BLOCKS]
     blocks += ["mlp"] * model.num_layers
-    inside = sum(weight_flops(model, block) + mixing_flops(model, block, context) for block in blocks)
-    return 3.0 * (inside + 2 * projection_flops(model))
+    in_blocks = sum(weight_flops(model, block) + mixing_flops(model, block, context) for block in blocks)
+    forward = in_blocks + 2 * projection_flops(model)  # The LM loss projects, and so does the MTP loss.
+    return 3.0 * forward  # The backward pass has a dgrad and a wgrad GEMM for each.

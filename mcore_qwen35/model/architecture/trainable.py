@@ -12,10 +12,13 @@ Target = Literal["attention", "gdn", "mlp", "experts"]
 # Of parameters' names and checkpoint keys.
 VISION_PREFIX = "vision."
 TRUNK_PREFIXES = ("embedding.", "decoder.", "output_layer.")
-A, B = ".lora_A", ".lora_B"
+A = ".lora_A"
+B = ".lora_B"
 
 
 class Trainable(Section):
+    """How each part of the model trains."""
+
     language_model: Mode = "full"
     mtp: Mode = "full"
     router: Literal["full", "frozen"] | None = None  # None: a router trains where its part is `full`
@@ -28,23 +31,30 @@ class Trainable(Section):
         """Configs and checkpoints name a standalone drafter as one more part, as in `{dflash: full}`."""
         if not isinstance(value, dict):
             return value
+        fields = {part: mode for part, mode in value.items() if part in cls.model_fields}
         others = [part for part in value if part not in cls.model_fields]
-        return {part: value[part] for part in value if part not in others} | ({"drafter": others[0]} if others else {})
+        if others:
+            fields["drafter"] = others[0]
+        return fields
 
     @model_serializer
     def _as_stored(self) -> dict[str, Any]:
         parts = {part: mode for part, mode in vars(self).items() if part != "drafter"}
-        return parts | ({self.drafter: "full"} if self.drafter else {})
+        if self.drafter:
+            parts[self.drafter] = "full"
+        return parts
 
     def __str__(self) -> str:
-        return "{" + ", ".join(f"{part}: {mode}" for part, mode in self._as_stored().items() if mode) + "}"
+        entries = [f"{part}: {mode}" for part, mode in self._as_stored().items() if mode]
+        return "{" + ", ".join(entries) + "}"
 
     def mode_of(self, name: str) -> Mode:
         """Returns how the parameter with this name or checkpoint key trains."""
         if name.endswith(".router.weight") and self.router:
             return self.router
         modes: dict[str | None, Mode] = {"vision": self.vision, "mtp": self.mtp, self.drafter: "full"}
-        return modes.get(name.partition(".")[0], self.language_model)
+        top_module = name.partition(".")[0]
+        return modes.get(top_module, self.language_model)
 
     @property
     def has_adapters(self) -> bool:

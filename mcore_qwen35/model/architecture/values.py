@@ -1,9 +1,12 @@
 """The kinds of value that a key can have, read as people type them."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from mcore_qwen35.errors import YAML_WORDS, SettingError
 
 MAX_RANKS = 2**17
 MAX_SEQ_LENGTH = 2**24
@@ -51,14 +54,30 @@ Real = Annotated[float, BeforeValidator(as_number), Field(ge=0, allow_inf_nan=Fa
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
-def problem_of(error: Any) -> str:
-    """Returns one of a ValidationError's errors, in the words that follow a key and its value."""
-    return str(error["msg"]).removeprefix("Value error, ").replace("Input should", "it must")
+class SettingValueError(SettingError, ValueError):
+    """For a validator whose message names another setting. pydantic collects only `ValueError`s."""
+
+
+def problem_of(error: Any, words: Mapping[str, str] = YAML_WORDS) -> str:
+    """Returns one of a ValidationError's errors, as the text that follows a key and its value.
+
+    `words` are those in which a `SettingError` is to name settings.
+    """
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, SettingError):
+        return cause.worded(words)
+    message = str(error["msg"])
+    if message.startswith("Input should"):
+        return "it must" + message.removeprefix("Input should")
+    return message.removeprefix("Value error, ")
 
 
 def key(default: Any, description: str) -> Any:
+    """Declares a key of a `Section`. Its description goes into the configuration reference."""
     return Field(default, description=description)
 
 
 class Section(BaseModel):
+    """A section of a config. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)

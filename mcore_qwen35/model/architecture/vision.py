@@ -30,19 +30,21 @@ def image_token_id(config: dict[str, Any]) -> int | None:
 
 
 def read_vision(config: dict[str, Any], model: Architecture, wanted_by: str) -> Vision:
-    if not isinstance(tower := config.get("vision_config"), dict):
+    """Reads a model's vision_config. `wanted_by` says why the run needs it, for the message if there is none."""
+    tower = config.get("vision_config")
+    if not isinstance(tower, dict):
         raise UserError(
             f"{wanted_by}, but the model has no vision tower (no vision_config). Name a model that has one, "
             "or to read the text alone set data.images: false."
         )
-    where, text = "The model's vision_config: ", text_config(config)
+    where = "The model's vision_config: "
     only: dict[str, tuple[Any, ...]] = {
         "in_channels": (3,),
         "deepstack_visual_indexes": ([],),
         "mrope_interleaved": (True,),
         "out_hidden_size": (model.hidden_size,),
     }
-    require_values(tower | rope_of(text), only, where)
+    require_values(tower | rope_of(text_config(config)), only, where)
     try:
         vision = Vision.model_validate(tower | {"config": tower, "image_token_id": image_token_id(config)})
     except ValidationError as error:
@@ -68,7 +70,12 @@ def tower_widths(vision: Vision) -> tuple[int, int, int, int]:
 def tower_size(vision: Vision) -> int:
     """Counts its parameters. Every linear layer and norm has a bias."""
     depth, hidden, inner, positions = tower_widths(vision)
-    patch, merged = 3 * vision.temporal_patch_size * vision.patch_size**2, hidden * vision.spatial_merge_size**2
-    block = 4 * hidden + 4 * (hidden + 1) * hidden + (hidden + 1) * inner + (inner + 1) * hidden
-    merger = 2 * hidden + (merged + 1) * (merged + vision.out_hidden_size)
-    return (patch + 1 + positions) * hidden + depth * block + merger
+    patch = 3 * vision.temporal_patch_size * vision.patch_size**2
+    embeddings = (patch + 1) * hidden + positions * hidden
+    norm = 2 * hidden
+    attention = 4 * (hidden + 1) * hidden
+    mlp = (hidden + 1) * inner + (inner + 1) * hidden
+    block = 2 * norm + attention + mlp
+    merged = hidden * vision.spatial_merge_size**2
+    merger = norm + (merged + 1) * (merged + vision.out_hidden_size)
+    return embeddings + depth * block + merger

@@ -15,7 +15,8 @@ class Span:
     """A block on the device."""
 
     def __init__(self, block: Block, device: torch.device) -> None:
-        self.block, self.end = block, max(block.starts) + block.width
+        self.block = block
+        self.end = max(block.starts) + block.width
         self.positions = torch.tensor([range(start, start + block.width) for start in block.starts], device=device)
 
     @cached_property
@@ -30,30 +31,42 @@ class Span:
 
     def mrope(self) -> Tensor:
         """Returns the [3, tokens] positions."""
-        block, device = self.block, self.positions.device
+        block = self.block
+        device = self.positions.device
         if not block.images:
             lags = torch.tensor(block.lags or [0], device=device)
             return (self.positions - lags[:, None]).flatten().expand(3, -1)
         images = [(image.start, image.grid) for image in block.images]
         start, (height, width) = images[-1]
-        return mrope_positions(max(self.end, start + height * width), images)[:, block.starts[0] : self.end].to(device)
+        length = max(self.end, start + height * width)  # The last image may reach past this block.
+        return mrope_positions(length, images)[:, block.starts[0] : self.end].to(device)
 
 
 class Batch:
+    """All of a round's blocks on the device. `group` is the round's group of requests."""
+
     def __init__(self, blocks: Sequence[Block], group: int, model: Architecture, device: torch.device) -> None:
-        self.spans, self.group, self._model = [Span(block, device) for block in blocks], group, model
+        self.spans = [Span(block, device) for block in blocks]
+        self.group = group
+        self._model = model
 
     @cached_property
     def angles(self) -> Tensor:
-        if any(span.block.images or any(span.block.lags or ()) for span in self.spans):
-            return rotary_angles(self._model, torch.cat([span.mrope() for span in self.spans], dim=1)[..., None])
-        return rotary_angles(self._model, torch.cat([span.positions.flatten() for span in self.spans]))
+        has_images = any(span.block.images or any(span.block.lags or ()) for span in self.spans)
+        if has_images:
+            positions = torch.cat([span.mrope() for span in self.spans], dim=1)[..., None]
+        else:
+            positions = torch.cat([span.positions.flatten() for span in self.spans])
+        return rotary_angles(self._model, positions)
 
     def by_block(self, mix: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Calls `mix(span, *tensors)` in order, each tensor as [rows, width, ...], and joins what it returns."""
-        outputs, first = [], 0
+        outputs = []
+        first = 0
         for span in self.spans:
-            parts = (x[first : first + span.block.size].view(-1, span.block.width, *x.shape[2:]) for x in tensors)
-            outputs.append(mix(span, *parts).reshape(span.block.size, 1, -1))
-            first += span.block.size
+            block = span.block
+            end = first + block.size
+            parts = [tensor[first:end].view(-1, block.width, *tensor.shape[2:]) for tensor in tensors]
+            outputs.append(mix(span, *parts).reshape(block.size, 1, -1))
+            first = end
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

@@ -18,15 +18,20 @@ from mcore_qwen35.model.gdn import GatedDeltaNet
 
 
 class CachedLayer:
+    """One of Megatron's `TransformerLayer`s, with caches for `slots` requests."""
+
     def __init__(self, layer: Any, slots: int) -> None:
-        mixer, self._layer = layer.self_attention, layer
+        self._layer = layer
+        mixer = layer.self_attention
         self.mixer = CachedGdn(mixer, slots) if isinstance(mixer, GatedDeltaNet) else CachedAttention(mixer, slots)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden, mlp = hidden + self.mixer(hidden, batch), self._layer.mlp
+        hidden = hidden + self.mixer(hidden, batch)
+        mlp = self._layer.mlp
         if not self._layer.config.num_moe_experts:
             return hidden + _mlp(mlp, hidden)
-        normed, shared = self._layer.pre_mlp_layernorm(hidden), mlp.shared_experts
+        normed = self._layer.pre_mlp_layernorm(hidden)
+        shared = mlp.shared_experts
         hidden = hidden.addcmul(_mlp(shared, normed), F.linear(normed, shared.gate_weight).sigmoid_())
         return hidden.add_(_routed_experts(mlp, normed[:, 0])[:, None])
 
@@ -38,18 +43,25 @@ def _mlp(mlp: Any, x: Tensor) -> Tensor:
 
 def _routed_experts(moe: Any, x: Tensor) -> Tensor:
     """Every rank of a stage has all the tokens, so none is dispatched: each runs its own experts, and all add up."""
-    experts, top_k = moe.experts, moe.config.moe_router_topk
+    experts = moe.experts
+    top_k = moe.config.moe_router_topk
+    fc1 = experts.linear_fc1.weight
+    fc2 = experts.linear_fc2.weight
     logits, chosen = F.linear(x.float(), moe.router.weight.float()).topk(top_k)
-    weights = experts.linear_fc1.weight, experts.linear_fc2.weight
+
+    # Sorted by expert, the choices of this rank's experts are one run.
     chosen, order = chosen.flatten().sort()
-    counts = chosen.bincount(minlength=moe.config.num_moe_experts).tolist()
-    first = experts.groups.ep.rank() * len(weights[0])
-    before, counts = sum(counts[:first]), counts[first : first + len(weights[0])]
-    order = order[before : before + sum(counts)]
+    all_counts = chosen.bincount(minlength=moe.config.num_moe_experts).tolist()
+    first_expert = experts.groups.ep.rank() * len(fc1)
+    counts = all_counts[first_expert : first_expert + len(fc1)]
+    first_choice = sum(all_counts[:first_expert])
+    order = order[first_choice : first_choice + sum(counts)]
     tokens = order // top_k
-    gate, up = times_weights(x.index_select(0, tokens), counts, weights[0].mT).chunk(2, dim=-1)
-    activated = F.silu(gate).mul_(up).mul_(logits.softmax(-1).take(order)[:, None])
-    outputs = times_weights(activated, counts, weights[1].mT)
+
+    gate, up = times_weights(x.index_select(0, tokens), counts, fc1.mT).chunk(2, dim=-1)
+    activated = F.silu(gate).mul_(up)
+    activated.mul_(logits.softmax(-1).take(order)[:, None])
+    outputs = times_weights(activated, counts, fc2.mT)
     total = torch.zeros_like(x, dtype=torch.float32).index_add_(0, tokens, outputs.float())
     if experts.groups.tp_ep.size() > 1:
         dist.all_reduce(total, group=experts.groups.tp_ep)
@@ -57,9 +69,10 @@ def _routed_experts(moe: Any, x: Tensor) -> Tensor:
 
 
 def bypass_autograd(stage: nn.Module, eps: float) -> None:
-    """Call it once the weights are loaded."""
+    """Gives the norms and linear layers forwards that skip Megatron's autograd functions. Load the weights first."""
     for module in stage.modules():
-        if forward := _direct_forward(module, eps):
+        forward = _direct_forward(module, eps)
+        if forward:
             vars(module).update(forward=forward)
 
 
@@ -67,7 +80,8 @@ def _direct_forward(module: Any, eps: float) -> Any:
     if isinstance(module, RMSNorm):
         return partial(_normed, 1 + module.weight.float(), eps)
     if isinstance(module, NormColumnLinear):
-        return partial(_linear, module.weight, partial(_normed, 1 + module.layer_norm_weight.float(), eps), None)
+        norm = partial(_normed, 1 + module.layer_norm_weight.float(), eps)
+        return partial(_linear, module.weight, norm, None)
     if isinstance(module, RowParallelLinear) and module.tp_group.size() > 1:
         return partial(_linear, module.weight, None, module.tp_group)
     if isinstance(module, ColumnParallelLinear | RowParallelLinear):

@@ -44,6 +44,8 @@ class Block:
 
 
 class Move(NamedTuple):
+    """Copies the caches of one slot's first `length` tokens to another slot."""
+
     source: int
     target: int
     length: int
@@ -95,7 +97,11 @@ class Round:
             at += block.size
 
     def image_places(self, ahead: int) -> list[int]:
-        return [at + row for at, _, rows in self.image_rows(ahead) for row in range(rows.stop - rows.start)]
+        """Returns the place among the round's tokens of every row that `image_rows` yields."""
+        places: list[int] = []
+        for start, _, rows in self.image_rows(ahead):
+            places.extend(range(start, start + rows.stop - rows.start))
+        return places
 
 
 class Verdict(NamedTuple):
@@ -104,7 +110,7 @@ class Verdict(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """For each draw."""
+    """What the last stage makes of a round. Each field has an entry for each draw."""
 
     verdicts: list[Verdict]
     drafts: list[list[int]]

@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from mcore_qwen35.model.architecture.language_model import Architecture
-from mcore_qwen35.model.architecture.values import Section, key
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 
     from mcore_qwen35.model.cached.rounds import Round, Verdict
     from mcore_qwen35.model.microbatch import DraftStep, HostBatch, MicroBatch
+    from mcore_qwen35.pipeline.chunk import ModelChunk
 
 Loss = Literal["cross_entropy", "kl", "tv"]
 LOSS_HELP = (
@@ -41,7 +41,7 @@ class Proposer(Protocol):
 class DraftLayer(NamedTuple):
     """A draft step that is one call of a layer of the model's own kind."""
 
-    layer: Any
+    layer: Any  # Megatron's `TransformerLayer`
     # It makes the layer's input from the output of the trunk or of the step before, and the stage's named tensors.
     join: Callable[[Tensor, Mapping[str, Tensor]], Tensor]
     angles: Tensor
@@ -50,7 +50,11 @@ class DraftLayer(NamedTuple):
 
 
 class Drafter(ABC):
-    """In these methods `chunk` is the `ModelChunk` that holds `m`. It has the embedding, and the drafter's module."""
+    """What the layout's `m` holds: something that predicts several tokens ahead from the model's hidden states.
+
+    Every stage has this object, which holds no tensor. In its methods `chunk` is the one stage that holds `m`, and so
+    has the drafter's module and the embedding.
+    """
 
     name: ClassVar[str]  # of its section in a config, its module in a chunk, and its metrics
     step_name: ClassVar[str] = "step"
@@ -60,7 +64,7 @@ class Drafter(ABC):
     detach = False  # its losses then never reach the trunk, the embedding or the output projection
 
     @abstractmethod
-    def build(self, chunk: Any) -> nn.Module:
+    def build(self, chunk: ModelChunk) -> nn.Module:
         """Returns its module, whose parameters need not be initialised."""
 
     @abstractmethod
@@ -68,30 +72,20 @@ class Drafter(ABC):
         """Returns each step's targets, and whatever else `draft` needs of the micro-batch."""
 
     @abstractmethod
-    def draft(self, chunk: Any, states: Mapping[str, Tensor], inputs: MicroBatch) -> Sequence[Tensor]:
+    def draft(self, chunk: ModelChunk, states: Mapping[str, Tensor], inputs: MicroBatch) -> Sequence[Tensor]:
         """Returns the states that the model's output projection turns into drafts: each step's, or one for all."""
 
     @abstractmethod
-    def proposer(self, chunk: Any, slots: int, device: torch.device) -> Proposer:
+    def proposer(self, chunk: ModelChunk, slots: int, device: torch.device) -> Proposer:
         """Returns the drafter for decoding, with caches for `slots` requests."""
 
-    def layers(self, chunk: Any, inputs: MicroBatch) -> Sequence[DraftLayer]:
-        """Returns what `draft` does as calls of layers, if it is that. A schedule can then overlap their exchanges."""
+    def layers(self, chunk: ModelChunk, inputs: MicroBatch) -> Sequence[DraftLayer]:
+        """Returns `draft` as a layer call a step, if it can be cut so. A schedule can then overlap their all-to-all."""
         return ()
 
     def shares(self, targets: Sequence[int]) -> list[float]:
         """Returns the share of each step's mean loss in the drafter's. `targets` are the steps' token counts."""
         return [1 / len(targets)] * len(targets)
-
-
-class DrafterSettings(Section):
-    """A standalone drafter's section of a config."""
-
-    path: str | None = key(None, "A folder or Hub id to start from. Default: random weights.")
-
-    def shape_keys(self) -> set[str]:
-        """Returns the keys that describe a new drafter, and so may not stand beside `path`."""
-        return set()
 
 
 class DraftWork(NamedTuple):
@@ -111,24 +105,22 @@ class StandaloneDrafter(Drafter):
     title: ClassVar[str]  # its name in messages
     target_layers: tuple[int, ...] = ()  # the decoder layers whose outputs it reads, beside the final hidden state
     shapes: Mapping[str, tuple[int, ...]]  # of each parameter, by its name in the module and in the file
-
-    def __init__(self, config: dict[str, Any], settings: Any, model: Architecture, where: str) -> None:
-        """A subclass checks `config` against the model here. `where` is what stands before a key in a message."""
-        self.config, self.settings = config, settings
-
-    def __str__(self) -> str:
-        return f"{self.size:,} parameters"
+    config: dict[str, Any]  # its config.json
+    settings: Any  # its section of the run's config. `settings.path` names the weights that it starts from, or is None.
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+        """Returns the number of its parameters."""
+        return sum(math.prod(shape) for shape in self.shapes.values())
 
     @abstractmethod
     def work(self, sequences: float, tokens: float, supervised: float) -> DraftWork:
         """Returns its work for a micro-batch of so many sequences, tokens and supervised tokens."""
 
+    @abstractmethod
     def describe_limit(self) -> str:
-        return f"this drafter drafts up to {self.num_steps}"
+        """Returns a clause that says how many tokens it can draft, for a message that refuses more."""
 
     def warnings(self, model: Architecture) -> list[str]:
+        """Returns what a user should know before running it on this model."""
         return []

@@ -16,20 +16,25 @@ _KEPT = 4  # a long image enters over several rounds, and several prompts may as
 
 class Tower:
     def __init__(self, module: Any, images: Sequence[Sequence[Any]]) -> None:
-        """`images` are each request's."""
-        self._module, self._images = module, images
+        """`module` is the vision tower, and `images` holds a list for each request."""
+        self._module = module
+        self._images = images
         self._embedded: OrderedDict[str, Tensor] = OrderedDict()
 
     def __call__(self, work: Round, embeddings: Tensor) -> dict[str, Tensor]:
         """Returns the merged embeddings, and the rows that the MTP head reads."""
-        own, ahead = (
-            torch.cat([embeddings[:0], *(self._rows(image)[rows] for _, image, rows in work.image_rows(shift))])
-            for shift in (0, 1)
-        )
+        own = self._rows_of_round(work, embeddings, ahead=0)
+        ahead = self._rows_of_round(work, embeddings, ahead=1)
         embeddings[work.image_places(0)] = own
         return {HIDDEN: embeddings, IMAGE_EMBEDDINGS: ahead}
 
-    def _rows(self, span: ImageSpan) -> Tensor:
+    def _rows_of_round(self, work: Round, embeddings: Tensor, ahead: int) -> Tensor:
+        parts = [embeddings[:0]]  # It gives the shape, should the round have no image.
+        for _, image, rows in work.image_rows(ahead):
+            parts.append(self._rows_of_image(image)[rows])
+        return torch.cat(parts)
+
+    def _rows_of_image(self, span: ImageSpan) -> Tensor:
         image = self._images[span.request][span.number]
         if image.digest not in self._embedded:
             patches = torch.from_numpy(image.patches())

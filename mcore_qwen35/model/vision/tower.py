@@ -30,6 +30,7 @@ def tower_shapes(settings: dict[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 def build_tower(vision: Vision, config: TransformerConfig) -> Any:
+    """Returns the tower on this rank's device, with its parameters not yet filled."""
     with uninitialised():
         tower = _tower(vision.config)
     adopt(tower, config)
@@ -45,12 +46,14 @@ def embed_images(tower: Any, patches: Sequence[Tensor], grids: Sequence[tuple[in
     A tower that trains runs even on no images, on one blank token. Data-parallel ranks reduce its gradients, and
     gather its weights, as its modules run, so one that skipped them would leave the others waiting.
     """
-    weight, settings = tower.patch_embed.proj.weight, tower.config
-    merge, tokens = settings.spatial_merge_size, sum(height * width for height, width in grids)
+    weight = tower.patch_embed.proj.weight
+    merge = tower.config.spatial_merge_size
+    tokens = sum(height * width for height, width in grids)
     if not grids:
         if not weight.requires_grad:
-            return weight.new_empty(0, settings.out_hidden_size)
-        patches, grids = [weight.new_zeros(merge**2, weight[0].numel())], [(1, 1)]
+            return weight.new_empty(0, tower.config.out_hidden_size)
+        patches = [weight.new_zeros(merge**2, weight[0].numel())]
+        grids = [(1, 1)]
     sizes = torch.tensor([(1, height * merge, width * merge) for height, width in grids], device=weight.device)
     pixels = torch.cat([part.to(weight.device, weight.dtype, non_blocking=True) for part in patches])
     return tower(pixels, grid_thw=sizes).pooler_output[:tokens]

@@ -9,7 +9,6 @@ from mcore_qwen35.model.architecture.language_model import Architecture, config_
 from mcore_qwen35.model.drafters.dflash.settings import BlockSize, Depth, DflashSection, Width
 
 ARCHITECTURE = "DFlashDraftModel"
-CONVENTION = "Id i is the output of zero-based decoder layer i"
 _SHAPE_KEYS = DflashSection().shape_keys()
 # transformers builds the layers from the top level, whatever dflash_config says.
 _LAYER_KEYS = {"hidden_size", *_SHAPE_KEYS} - {"target_layer_ids", "block_size", "mask_token_id"}
@@ -66,7 +65,9 @@ class DFlashConfig(BaseModel):
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns each tensor's shape, by its published name."""
-        hidden, width, dim = self.hidden_size, self.intermediate_size, self.head_dim
+        hidden = self.hidden_size
+        width = self.intermediate_size
+        dim = self.head_dim
         layer = {
             "input_layernorm": (hidden,),
             "self_attn.q_proj": (self.num_attention_heads * dim, hidden),
@@ -87,31 +88,39 @@ class DFlashConfig(BaseModel):
 
 
 def read_config(config: dict[str, Any], model: Architecture, where: str) -> DFlashConfig:
-    """`where` is what stands before a key in a message. Published drafters have `block_size` at either level."""
-    if not isinstance(own := config.get("dflash_config"), dict):
+    """Reads a drafter's config.json, and checks it against the model. `where` stands before a key in a message."""
+    nested = config.get("dflash_config")
+    if not isinstance(nested, dict):
         raise UserError(f"{where}dflash_config is missing, so this is no DFlash drafter in the published format.")
     of_layers = {name: config[name] for name in _LAYER_KEYS if name in config}
-    fields = {name: value for name, value in (config | own | of_layers).items() if value is not None}
+    merged = config | nested | of_layers  # Published drafters have `block_size` at either level.
+    fields = {name: value for name, value in merged.items() if value is not None}
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     require_values(fields | (rope if isinstance(rope, dict) else {}), _ONLY, where)
     try:
         drafter = DFlashConfig.model_validate(fields | {"config": config})
     except ValidationError as error:
         raise config_fault(error, where) from None
+    _check_fits_model(drafter, model, fields.get("num_target_layers", model.num_layers), where)
+    return drafter
+
+
+def _check_fits_model(drafter: DFlashConfig, model: Architecture, num_target_layers: Any, where: str) -> None:
     for name in ("hidden_size", "vocab_size"):
         if getattr(drafter, name) != getattr(model, name):
             raise UserError(
                 f"{where}{name} is {getattr(drafter, name)}, and the model's is {getattr(model, name)}: the drafter "
                 "was made for another model. Use one that was made for this, or train one with train.trainable: dflash."
             )
-    if outside := [layer for layer in drafter.target_layer_ids if not 0 <= layer < model.num_layers]:
+    outside = [layer for layer in drafter.target_layer_ids if not 0 <= layer < model.num_layers]
+    if outside:
         raise UserError(
             f"{where}target_layer_ids holds {outside[0]}, and the model's layers are 0 to {model.num_layers - 1}. "
-            f"{CONVENTION}."
+            "Id i is the output of zero-based decoder layer i."
         )
-    if fields.get("num_target_layers", model.num_layers) != model.num_layers:
+    if num_target_layers != model.num_layers:
         raise UserError(
-            f"{where}num_target_layers is {fields['num_target_layers']}, and the model has {model.num_layers} layers: "
+            f"{where}num_target_layers is {num_target_layers}, and the model has {model.num_layers} layers: "
             "the drafter was made for another model."
         )
     if drafter.mask_token_id >= model.vocab_size:
@@ -121,20 +130,19 @@ def read_config(config: dict[str, Any], model: Architecture, where: str) -> DFla
             f"{where}num_attention_heads ({drafter.num_attention_heads}) must be a multiple of num_key_value_heads "
             f"({drafter.num_key_value_heads}), and head_dim ({drafter.head_dim}) must be even."
         )
-    return drafter
 
 
 def refuse_unknown_keys(config: dict[str, Any], where: str) -> None:
-    """Successors of DFlash reuse its format, with new keys that change the computation."""
-    own = config["dflash_config"]
+    """Checks a published config. Successors of DFlash reuse its format, with new keys that change the computation."""
+    nested = config["dflash_config"]
     known = {*_ONLY, *_ONLY_IN_PUBLISHED, *_READ_AT_EITHER_LEVEL, *_WITHOUT_EFFECT, *_LAYER_KEYS}
-    levels = [(config, "", known.union(_READ_BY_THE_LAYERS)), (own, "dflash_config.", known | {"causal"})]
-    for level, prefix, read in levels:
+    levels = [(config, "", known.union(_READ_BY_THE_LAYERS)), (nested, "dflash_config.", known | {"causal"})]
+    for level, prefix, known_here in levels:
         given = {name: value for name, value in level.items() if value is not None}
         require_values(given, _ONLY_IN_PUBLISHED | {"draft_vocab_size": (config["vocab_size"],)}, where + prefix)
         for name, value in given.items():
-            repeats_top_level = level is own and config.get(name) == value
-            if not (name in read or name.startswith("_") or repeats_top_level):
+            repeats_top_level = level is nested and config.get(name) == value
+            if not (name in known_here or name.startswith("_") or repeats_top_level):
                 raise UserError(
                     f"{where}{prefix}{name} is {repr(value)[:40]}. That key is not known here, and may change what the "
                     "drafter computes. If it doesn't, remove it from a copy of config.json."
@@ -143,14 +151,21 @@ def refuse_unknown_keys(config: dict[str, Any], where: str) -> None:
 
 def _default_layers(count: int) -> list[int]:
     """Returns layers that are evenly spread, as the published drafters' are."""
-    first, last = (1, count - 3) if count >= 8 else (0, max(0, count - 2))
+    if count >= 8:
+        first = 1
+        last = count - 3
+    else:
+        first = 0
+        last = max(0, count - 2)
     return sorted({round(first + index * (last - first) / 4) for index in range(5)})
 
 
 def new_config(section: DflashSection, model: Architecture, text: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config.json of a new drafter. `text` is the language model's part of the model's config."""
     depth = section.num_hidden_layers or min(5, model.num_layers)
     head_dim = section.head_dim or min(128, model.head_dim)
     heads = section.num_attention_heads or max(1, model.hidden_size // head_dim)
+    kv_heads = section.num_key_value_heads or max(count for count in range(1, 9) if heads % count == 0)
     block_size = section.block_size or 16
     # Readers differ in where they look for block_size and rope_theta, so each stands in both places.
     return {
@@ -162,7 +177,7 @@ def new_config(section: DflashSection, model: Architecture, text: dict[str, Any]
         "num_hidden_layers": depth,
         "layer_types": ["full_attention"] * depth,
         "num_attention_heads": heads,
-        "num_key_value_heads": section.num_key_value_heads or max(few for few in range(1, 9) if heads % few == 0),
+        "num_key_value_heads": kv_heads,
         "head_dim": head_dim,
         "hidden_act": "silu",
         "attention_bias": False,

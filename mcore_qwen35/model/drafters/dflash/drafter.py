@@ -16,16 +16,31 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from mcore_qwen35.model.microbatch import DraftStep, HostBatch, MicroBatch
+    from mcore_qwen35.pipeline.chunk import ModelChunk
 
 
 class DFlashDrafter(StandaloneDrafter):
-    name, title, step_name = "dflash", "DFlash", "slot"
+    """DFlash, checked against the model that it is to draft for.
+
+    Args:
+        config: The drafter's config.json.
+        settings: The run's `dflash:` section.
+        model: The model that it drafts for.
+        where: What stands before a key of `config` in a message.
+    """
+
+    name = "dflash"
+    title = "DFlash"
+    step_name = "slot"
 
     def __init__(self, config: dict[str, Any], settings: DflashSection, model: Architecture, where: str) -> None:
-        super().__init__(config, settings, model, where)
-        sizes = self.sizes = read_config(config, model, where)
-        self.num_steps, self.loss = sizes.block_size - 1, settings.loss
-        self.target_layers, self.shapes = sizes.target_layer_ids, sizes.shapes
+        self.config = config
+        self.settings = settings
+        self.sizes = read_config(config, model, where)
+        self.num_steps = self.sizes.block_size - 1
+        self.loss = settings.loss
+        self.target_layers = self.sizes.target_layer_ids
+        self.shapes = self.sizes.shapes
 
     def __str__(self) -> str:
         sizes = self.sizes
@@ -34,7 +49,7 @@ class DFlashDrafter(StandaloneDrafter):
             f"target_layer_ids {list(sizes.target_layer_ids)}, mask_token_id {sizes.mask_token_id}"
         )
 
-    def build(self, chunk: Any) -> nn.Module:
+    def build(self, chunk: ModelChunk) -> nn.Module:
         from mcore_qwen35.model.drafters.dflash.module import DFlash
 
         return DFlash(self.sizes, chunk.config)
@@ -44,34 +59,41 @@ class DFlashDrafter(StandaloneDrafter):
 
         return make_blocks(batch, self.sizes, self.settings.num_anchors)
 
-    def draft(self, chunk: Any, states: Mapping[str, Tensor], inputs: MicroBatch) -> Sequence[Tensor]:
+    def draft(self, chunk: ModelChunk, states: Mapping[str, Tensor], inputs: MicroBatch) -> Sequence[Tensor]:
         from mcore_qwen35.model.drafters.dflash.blocks import run_blocks
 
         return [run_blocks(chunk, states, inputs.drafter_inputs)]
 
-    def proposer(self, chunk: Any, slots: int, device: torch.device) -> Proposer:
+    def proposer(self, chunk: ModelChunk, slots: int, device: torch.device) -> Proposer:
         from mcore_qwen35.model.drafters.dflash.decoding import DFlashProposer
 
         return DFlashProposer(chunk, slots, device)
 
     def shares(self, targets: Sequence[int]) -> list[float]:
         """The loss is one weighted mean over the targets of all slots."""
-        decay = self.settings.loss_decay_gamma
+        gamma = self.settings.loss_decay_gamma
         # Under `tv`, a slot already counts only as far as those before it are accepted.
-        gamma = (len(targets) + 1) / 2 if decay is None and self.loss != "tv" else decay or math.inf
+        if gamma is None and self.loss != "tv":
+            gamma = (len(targets) + 1) / 2
+        if not gamma:
+            gamma = math.inf  # All slots weigh alike.
         weights = [count * math.exp(-slot / gamma) for slot, count in enumerate(targets)]
-        return [weight / (sum(weights) or 1) for weight in weights]
+        total = sum(weights) or 1
+        return [weight / total for weight in weights]
 
     def work(self, sequences: float, tokens: float, supervised: float) -> DraftWork:
-        """Its FLOPs are the products with its weights, and leave out attention."""
+        """Its FLOPs are those of the GEMMs with its weights, and leave out attention."""
         sizes = self.sizes
         rows = sizes.block_size * min(supervised, self.settings.num_anchors * sequences)
-        read = len(self.target_layers) * sizes.hidden_size
-        reading = read * sizes.hidden_size
+        # `fc` runs on every token of the context, and the other weights on the blocks' rows.
+        fc_inputs = len(self.target_layers) * sizes.hidden_size
+        fc_weights = fc_inputs * sizes.hidden_size
+        flops = 2 * (fc_weights * tokens + (self.size - fc_weights) * rows)
         # Each norm keeps its input in fp32, and its output twice. Attention keeps its inputs before and after RoPE.
-        attention = sizes.head_dim * 10 * (sizes.num_attention_heads + sizes.num_key_value_heads)
-        widths = sizes.num_hidden_layers * (4 * sizes.intermediate_size + 8 * sizes.hidden_size + attention)
-        return DraftWork(2 * (reading * tokens + (self.size - reading) * rows), rows, rows * widths + 2 * read * tokens)
+        kept_by_attention = sizes.head_dim * 10 * (sizes.num_attention_heads + sizes.num_key_value_heads)
+        kept_by_layer = 4 * sizes.intermediate_size + 8 * sizes.hidden_size + kept_by_attention
+        kept_per_row = sizes.num_hidden_layers * kept_by_layer
+        return DraftWork(flops, projected_rows=rows, kept_elements=rows * kept_per_row + 2 * fc_inputs * tokens)
 
     def describe_limit(self) -> str:
         return f"a drafter of block_size {self.sizes.block_size} drafts up to {self.num_steps}"

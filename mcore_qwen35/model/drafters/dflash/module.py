@@ -44,7 +44,8 @@ class DFlash(nn.Module):
         from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
         super().__init__()
-        self.drafter, self.recomputes = drafter, config.recompute_granularity == "full"
+        self.drafter = drafter
+        self.recomputes = config.recompute_granularity == "full"
         hidden = drafter.hidden_size
         with uninitialised():
             try:
@@ -62,14 +63,16 @@ class DFlash(nn.Module):
                 raise UserError(f"The drafter's config is no Qwen3 config: {' '.join(str(error).split())}") from None
         # The first is the dflash package's spelling, and the second vLLM's.
         causal = drafter.config.get("is_causal", drafter.config["dflash_config"].get("causal"))
-        self.reaches = [
-            Reach(slides if causal is None else bool(causal), settings.sliding_window if slides else None)
-            for slides in (kind == "sliding_attention" for kind in settings.layer_types)
-        ]
+        self.reaches: list[Reach] = []
+        for kind in settings.layer_types:
+            slides = kind == "sliding_attention"
+            is_causal = slides if causal is None else bool(causal)
+            self.reaches.append(Reach(is_causal, settings.sliding_window if slides else None))
 
     def context(self, states: Mapping[str, Tensor]) -> Tensor:
-        read = [states[layer_output(layer)] for layer in self.drafter.target_layer_ids]
-        return self.hidden_norm(self.fc(torch.cat(read, dim=-1)))
+        """Returns the states that every layer makes the context's keys and values from."""
+        layer_outputs = [states[layer_output(layer)] for layer in self.drafter.target_layer_ids]
+        return self.hidden_norm(self.fc(torch.cat(layer_outputs, dim=-1)))
 
     def rotation(self, positions: Tensor) -> Rotation:
         cos, sin = self.rotary(self.fc.weight, positions[None])
@@ -77,7 +80,8 @@ class DFlash(nn.Module):
 
     def keys_and_values(self, number: int, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Returns a layer's keys and values, each [rows, KV heads, dim], of the context or a block's normed states."""
-        attention, heads = self.layers[number].self_attn, (self.drafter.num_key_value_heads, self.drafter.head_dim)
+        attention = self.layers[number].self_attn
+        heads = (self.drafter.num_key_value_heads, self.drafter.head_dim)
         keys = attention.k_norm(attention.k_proj(x).unflatten(-1, heads))
         return _rotated(keys, rotation), attention.v_proj(x).unflatten(-1, heads)
 
@@ -86,7 +90,8 @@ class DFlash(nn.Module):
 
         The output in slot k predicts the token k after the anchor.
         """
-        x, rotation = embeddings, self.rotation(positions)
+        x = embeddings
+        rotation = self.rotation(positions)
         for number in range(len(self.layers)):
             if self.recomputes and torch.is_grad_enabled():
                 x = checkpoint(self._layer, number, x, rotation, attend, use_reentrant=False, preserve_rng_state=False)
@@ -96,7 +101,8 @@ class DFlash(nn.Module):
 
     def _layer(self, number: int, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         layer = self.layers[number]
-        attention, normed = layer.self_attn, layer.input_layernorm(x)
+        attention = layer.self_attn
+        normed = layer.input_layernorm(x)
         queries = attention.q_norm(attention.q_proj(normed).unflatten(-1, (-1, self.drafter.head_dim)))
         attended = attend(number, _rotated(queries, rotation), *self.keys_and_values(number, normed, rotation))
         x = x + attention.o_proj(attended.flatten(1))
@@ -104,7 +110,8 @@ class DFlash(nn.Module):
 
 
 def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
-    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+    cos, sin = rotation
+    first, second = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-second, first], dim=-1) * sin
 
 
@@ -114,5 +121,7 @@ def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
     The KV heads stand as the batch, since the fused GPU kernel that takes a bias has no grouped heads.
     """
     grouped = queries.unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
-    keys, values = (x.transpose(0, 1)[:, None].expand(-1, grouped.shape[1], -1, -1) for x in (keys, values))
+    per_kv_head = grouped.shape[1]
+    keys = keys.transpose(0, 1)[:, None].expand(-1, per_kv_head, -1, -1)
+    values = values.transpose(0, 1)[:, None].expand(-1, per_kv_head, -1, -1)
     return F.scaled_dot_product_attention(grouped, keys, values, bias).permute(2, 0, 1, 3).flatten(1, 2)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from mcore_qwen35.model.architecture.values import Count, Positive, Real, key, numbers, one_of
-from mcore_qwen35.model.drafters.protocol import LOSS_HELP, DrafterSettings, Loss
+from mcore_qwen35.model.architecture.values import Count, Positive, Real, Section, key, numbers, one_of
+from mcore_qwen35.model.drafters.protocol import LOSS_HELP, Loss
 
 MAX_BLOCK_SIZE = 65
 MAX_DRAFTER_LAYERS = 64
@@ -21,7 +21,7 @@ def _in_order(layers: list[int]) -> list[int]:
     return sorted(layers)
 
 
-class DflashSection(DrafterSettings):
+class DflashSection(Section):
     path: str | None = key(
         None, "A DFlash folder or Hub id to start from, whose config then gives the next eight keys. Default: random."
     )
@@ -43,4 +43,5 @@ class DflashSection(DrafterSettings):
     )
 
     def shape_keys(self) -> set[str]:
+        """Returns the keys that describe a new drafter, and so may not stand beside `path`."""
         return type(self).model_fields.keys() - {"path", "num_anchors", "loss", "loss_decay_gamma"}

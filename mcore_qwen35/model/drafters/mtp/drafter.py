@@ -7,7 +7,7 @@ model's blocks.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mcore_qwen35.model.drafters.mtp.settings import MtpSection
 from mcore_qwen35.model.drafters.protocol import Drafter, DraftLayer, Proposer
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from mcore_qwen35.model.microbatch import DraftStep, HostBatch, MicroBatch
+    from mcore_qwen35.pipeline.chunk import ModelChunk
 
 
 class MtpDrafter(Drafter):
@@ -29,7 +30,7 @@ class MtpDrafter(Drafter):
         self.loss_scaling_factor = settings.loss_scaling_factor
         self.step_weights = settings.step_weights or [1.0] * settings.num_steps
 
-    def build(self, chunk: Any) -> nn.Module:
+    def build(self, chunk: ModelChunk) -> nn.Module:
         from mcore_qwen35.model.drafters.mtp.module import build_head
 
         return build_head(chunk, self.num_steps)
@@ -37,19 +38,20 @@ class MtpDrafter(Drafter):
     def prepare(self, batch: HostBatch) -> tuple[tuple[DraftStep, ...], Tensor]:
         from mcore_qwen35.model.drafters.mtp.module import next_tokens
 
-        return tuple(map(batch.draft_step, range(1, self.num_steps + 1))), next_tokens(batch, self.num_steps)
+        steps = tuple(batch.draft_step(step) for step in range(1, self.num_steps + 1))
+        return steps, next_tokens(batch, self.num_steps)
 
-    def draft(self, chunk: Any, states: Mapping[str, Tensor], inputs: MicroBatch) -> Sequence[Tensor]:
+    def draft(self, chunk: ModelChunk, states: Mapping[str, Tensor], inputs: MicroBatch) -> Sequence[Tensor]:
         from mcore_qwen35.model.drafters.mtp.module import run_head
 
         return run_head(chunk, self.layers(chunk, inputs), states, inputs)
 
-    def layers(self, chunk: Any, inputs: MicroBatch) -> Sequence[DraftLayer]:
+    def layers(self, chunk: ModelChunk, inputs: MicroBatch) -> Sequence[DraftLayer]:
         from mcore_qwen35.model.drafters.mtp.module import head_steps
 
         return head_steps(chunk, inputs, self.detach)
 
-    def proposer(self, chunk: Any, slots: int, device: torch.device) -> Proposer:
+    def proposer(self, chunk: ModelChunk, slots: int, device: torch.device) -> Proposer:
         from mcore_qwen35.model.drafters.mtp.decoding import MtpProposer
 
         return MtpProposer(chunk, slots, device)

@@ -4,17 +4,20 @@ Megatron's own forward rolls token ids between CP ranks, and in some versions lo
 recompute a packed batch. Ours is handed the next tokens' embeddings.
 """
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.fp4_utils import get_fp4_context
 from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.transformer.moe.router import TopKRouter
-from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock, MultiTokenPredictionLayer
 from torch import Tensor
 
 from mcore_qwen35.compat.versions import average_router_losses, layer_inside_mtp, log_after_the_decoder
@@ -23,15 +26,22 @@ from mcore_qwen35.model.drafters.protocol import DraftLayer
 from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
 from mcore_qwen35.model.rope import rotary_angles
 
+if TYPE_CHECKING:
+    from mcore_qwen35.pipeline.chunk import ModelChunk
 
-def build_head(chunk: Any, steps: int) -> torch.nn.Module:
-    where = {"pg_collection": chunk.pg_collection, "vp_stage": chunk.vp_stage}
+
+def build_head(chunk: ModelChunk, steps: int) -> MultiTokenPredictionBlock:
+    """Builds Megatron's MTP block from the whole model's spec, so the stage needs no decoder layer of its own."""
+    config = chunk.config
+    spec = chunk.spec.mtp_block(chunk.plan)
     # Userbuffers has no buffer for the projection that joins two states, and Megatron would switch it off for good.
-    overlaps, chunk.config.tp_comm_overlap = chunk.config.tp_comm_overlap, False
-    block = MultiTokenPredictionBlock(chunk.config, chunk.spec.mtp_block(chunk.plan), **where)
-    chunk.config.tp_comm_overlap = overlaps
-    for router in (module for module in block.modules() if isinstance(module, TopKRouter)):
-        log_after_the_decoder(router)
+    tp_comm_overlap = config.tp_comm_overlap
+    config.tp_comm_overlap = False
+    block = MultiTokenPredictionBlock(config, spec, pg_collection=chunk.pg_collection, vp_stage=chunk.vp_stage)
+    config.tp_comm_overlap = tp_comm_overlap
+    for module in block.modules():
+        if isinstance(module, TopKRouter):
+            log_after_the_decoder(module)
     if steps > 1:
         _prepare_for_steps(block, steps)
     return block
@@ -50,13 +60,13 @@ def _prepare_for_steps(block: torch.nn.Module, steps: int) -> None:
             average_router_losses(module, steps)
 
 
-def join(layer: Any, hidden: Tensor, embeddings: Tensor, tp_group: Any) -> Tensor:
-    """Returns the input of the head's decoder layer."""
+def join(layer: MultiTokenPredictionLayer, hidden: Tensor, embeddings: Tensor, tp_group: dist.ProcessGroup) -> Tensor:
+    """Returns the input of the head's decoder layer: a projection of the normed embeddings and hidden states."""
     joined = torch.cat([layer.enorm(embeddings), layer.hnorm(hidden)], dim=-1)
-    x = tensor_parallel.gather_from_tensor_model_parallel_region(layer.eh_proj(joined)[0], group=tp_group)
-    return (
-        tensor_parallel.scatter_to_sequence_parallel_region(x, group=tp_group) if layer.config.sequence_parallel else x
-    )
+    projected = tensor_parallel.gather_from_tensor_model_parallel_region(layer.eh_proj(joined)[0], group=tp_group)
+    if layer.config.sequence_parallel:
+        return tensor_parallel.scatter_to_sequence_parallel_region(projected, group=tp_group)
+    return projected
 
 
 def next_tokens(batch: HostBatch, steps: int) -> Tensor:
@@ -66,7 +76,7 @@ def next_tokens(batch: HostBatch, steps: int) -> Tensor:
 
 
 class _ZeroGradient(torch.autograd.Function):
-    """Not `detach`: Megatron's overlapped reduction waits for a gradient of the embedding's copy."""
+    """Stops a gradient. `detach` won't do: Megatron's overlapped reduction waits for one of the embedding's copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -77,64 +87,90 @@ class _ZeroGradient(torch.autograd.Function):
         return torch.zeros_like(grad)
 
 
-def head_steps(chunk: Any, inputs: MicroBatch, detach: bool) -> list[DraftLayer]:
+def head_steps(chunk: ModelChunk, inputs: MicroBatch, detach: bool) -> list[DraftLayer]:
     """Returns the head's steps.
 
     Row t of the first pairs the trunk's normed state t with token t + 1, and predicts token t + 2. As when it is
     served, a later step reads the step before's output in the same row, a position further on.
     """
-    layer, config, tokens = chunk.mtp.layers[0], chunk.config, inputs.drafter_inputs.chunk(len(inputs.drafts))
+    layer = chunk.mtp.layers[0]
+    config = chunk.config
+    tokens_by_step = inputs.drafter_inputs.chunk(len(inputs.drafts))
 
     def join_step(step: int, hidden: Tensor, states: Mapping[str, Tensor]) -> Tensor:
-        embeddings = chunk.embedding(tokens[step], None)
+        embeddings = chunk.embedding(tokens_by_step[step], None)
         if inputs.images and step == 0:  # When the head is served, a later step reads a drafted token.
             embeddings = inputs.images.ahead.put(embeddings, states[IMAGE_EMBEDDINGS].flatten(0, 1))
         if detach:
-            hidden, embeddings = _ZeroGradient.apply(hidden) if step == 0 else hidden, _ZeroGradient.apply(embeddings)
+            if step == 0:  # A later step's `hidden` is the head's own output.
+                hidden = _ZeroGradient.apply(hidden)
+            embeddings = _ZeroGradient.apply(embeddings)
         # A checkpoint of a part of the layer gets a backward pass only if an input asks for a gradient.
         if torch.is_grad_enabled() and not (hidden.requires_grad or embeddings.requires_grad):
             embeddings = embeddings.detach().requires_grad_()
         return join(layer, hidden, embeddings, chunk.tp_group)
 
     precision = partial(get_fp4_context if config.fp4 else get_fp8_context, config)
-    return [
-        DraftLayer(layer_inside_mtp(layer), partial(join_step, step), angles, layer.final_layernorm, precision)
-        for step in range(len(tokens))
-        for angles in [rotary_angles(chunk.architecture, inputs.positions + step)]
-    ]
+    steps = []
+    for step in range(len(tokens_by_step)):
+        steps.append(
+            DraftLayer(
+                layer=layer_inside_mtp(layer),
+                join=partial(join_step, step),
+                angles=rotary_angles(chunk.architecture, inputs.positions + step),
+                norm=layer.final_layernorm,
+                precision=precision,
+            )
+        )
+    return steps
 
 
 def run_head(
-    chunk: Any, steps: Sequence[DraftLayer], states: Mapping[str, Tensor], inputs: MicroBatch
+    chunk: ModelChunk, steps: Sequence[DraftLayer], states: Mapping[str, Tensor], inputs: MicroBatch
 ) -> tuple[Tensor, ...]:
     """Returns each step's output."""
-    config, names = chunk.config, [HIDDEN, *[IMAGE_EMBEDDINGS] * bool(inputs.images)]
+    config = chunk.config
+    names = [HIDDEN, IMAGE_EMBEDDINGS] if inputs.images else [HIDDEN]
 
     def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, keys_and_values = [tensors[0]], list[tuple[Tensor, Tensor]]()
+        """Takes the tensors of `names`. A checkpoint follows only those that are positional arguments."""
+        named = dict(zip(names, tensors, strict=True))
+        previous = named[HIDDEN]
+        keys_and_values: list[tuple[Tensor, Tensor]] = []
+        outputs = []
         for step, draft in zip(steps, inputs.drafts, strict=True):
             with step.precision(), step.layer.self_attention.drafting(keys_and_values):
-                x, _ = step.layer(
-                    step.join(outputs[-1], dict(zip(names, tensors, strict=True))),
+                output, _ = step.layer(
+                    step.join(previous, named),
                     attention_mask=None,
                     rotary_pos_emb=step.angles,
                     packed_seq_params=inputs.packing,
                     padding_mask=draft.padding,
                 )
-            outputs.append(step.norm(x))
-        return tuple(outputs[1:])
+            previous = step.norm(output)
+            outputs.append(previous)
+        return tuple(outputs)
 
-    hidden, *others = (states[name] for name in names)
-    with tensor_parallel.get_cuda_rng_tracker().fork() if config.sequence_parallel else nullcontext():
-        if config.recompute_granularity != "full" or not chunk.training:
-            return forward(hidden, *others)
-        if not hidden.requires_grad:  # Behind a frozen trunk, the checkpoint would get no backward pass.
-            hidden = hidden.detach().requires_grad_()
-        if config.fp8 or config.fp4:
-            from megatron.core.extensions.transformer_engine import te_checkpoint
+    tensors = [states[name] for name in names]
+    rng = tensor_parallel.get_cuda_rng_tracker().fork() if config.sequence_parallel else nullcontext()
+    with rng:
+        if config.recompute_granularity == "full" and chunk.training:
+            return _checkpointed(chunk, forward, *tensors)
+        return forward(*tensors)
 
-            # Under delayed scaling, older Transformer Engines keep the scales to recompute with only if FP8 is on here.
-            with get_fp8_context(config) if config.fp8 and config.fp8_recipe == "delayed" else nullcontext():
-                tracker = tensor_parallel.get_cuda_rng_tracker
-                return te_checkpoint(forward, False, tracker, chunk.tp_group, hidden, *others)
+
+def _checkpointed(
+    chunk: ModelChunk, forward: Callable[..., tuple[Tensor, ...]], hidden: Tensor, *others: Tensor
+) -> tuple[Tensor, ...]:
+    """Calls `forward`, and has the backward pass recompute it."""
+    config = chunk.config
+    if not hidden.requires_grad:  # Behind a frozen trunk, the checkpoint would get no backward pass.
+        hidden = hidden.detach().requires_grad_()
+    if not (config.fp8 or config.fp4):
         return tensor_parallel.checkpoint(forward, False, hidden, *others)
+    from megatron.core.extensions.transformer_engine import te_checkpoint
+
+    # Under delayed scaling, older Transformer Engines keep the scales to recompute with only if FP8 is on here.
+    is_delayed = config.fp8 and config.fp8_recipe == "delayed"
+    with get_fp8_context(config) if is_delayed else nullcontext():
+        return te_checkpoint(forward, False, tensor_parallel.get_cuda_rng_tracker, chunk.tp_group, hidden, *others)

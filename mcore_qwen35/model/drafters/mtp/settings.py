@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from mcore_qwen35.model.architecture.values import Count, Real, Section, key, listed, one_of
+from mcore_qwen35.model.architecture.values import Count, Real, Section, SettingValueError, key, listed, one_of
 from mcore_qwen35.model.drafters.protocol import LOSS_HELP, Loss
 
 MAX_DRAFT_STEPS = 16
@@ -32,5 +32,7 @@ class MtpSection(Section):
     def _one_for_each_step(cls, weights: list[float] | None, info: ValidationInfo) -> list[float] | None:
         steps = info.data.get("num_steps")
         if weights is not None and steps and (len(weights) != steps or not any(weights)):
-            raise ValueError(f"it must hold a weight for each of the {steps} mtp.num_steps, not all of them 0")
+            raise SettingValueError(
+                "it must hold a weight for each of the {steps} {mtp_steps}, not all of them 0", steps=steps
+            )
         return weights
