@@ -25,9 +25,10 @@ def run(arguments: Namespace) -> int:
             f"{place} holds no checkpoint to export. To convert model.path as it is, run `train` with "
             "train.train_iters=0 output.export=true."
         )
+    folder_name = ADAPTER if arguments.adapter else _usual_folder(checkpoint)
     _export(
         checkpoint,
-        arguments.to or output_dir / (ADAPTER if arguments.adapter else _usual_folder(checkpoint)),
+        arguments.to or output_dir / folder_name,
         as_adapter=arguments.adapter,
         if_taken="replace" if arguments.overwrite else "refuse",
         workers=arguments.workers,
@@ -38,7 +39,7 @@ def run(arguments: Namespace) -> int:
 
 
 def export_finished(checkpoint: Checkpoint, output_dir: Path) -> None:
-    """Does what `output.export` asks for."""
+    """Carries out `output.export`: writes the model or drafter, and after LoRA the PEFT adapter too."""
     from mcore_qwen35.weights.lora.export import why_no_adapter
 
     reason = why_no_adapter(checkpoint)

@@ -19,13 +19,18 @@ def add_row_options(parser: ArgumentParser) -> None:
 
 
 def read_rows(arguments: Namespace, config: RunConfig, default: "Rows | None" = None) -> "Rows":
+    """Returns `default`, with the values of any of those options that were given."""
     from mcore_qwen35.planner.costs.workload import Rows
 
     if arguments.document_length and not config.data.packing:
         raise UserError("--document-length describes packs, and data.packing is false. Remove one of the two.")
-    given = {name: value for name in Rows.model_fields if (value := getattr(arguments, name)) is not None}
+    values = (default or Rows()).model_dump()
+    for name in Rows.model_fields:
+        given = getattr(arguments, name)
+        if given is not None:
+            values[name] = given
     try:
-        return Rows.model_validate((default or Rows()).model_dump() | given)
+        return Rows.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         option = "--" + str(first["loc"][0]).replace("_", "-")

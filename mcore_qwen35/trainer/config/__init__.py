@@ -1,1 +1,1 @@
-"""A run's YAML and the model's architecture, read and checked without torch."""
+"""A run's YAML, read and checked without torch. `schema.py` has the keys, and `run.py` what follows from them."""

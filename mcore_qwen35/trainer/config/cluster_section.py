@@ -15,7 +15,7 @@ class Device(Section):
     name: Annotated[str, Field(max_length=200)] = "custom"
     memory_gib: Figure
     tflops: Figure  # dense, in bf16
-    efficiency: Annotated[Figure, Field(le=1)] = 0.65  # the share of `tflops` that matrix products reach
+    efficiency: Annotated[Figure, Field(le=1)] = 0.65  # the share of `tflops` that GEMMs reach
     memory_gb_per_second: Figure = 3350
     link_gb_per_second: Figure = 450  # NVLink
     linked_ranks: Ranks = 8
@@ -36,32 +36,45 @@ DEVICES = {
 
 
 def _figures(value: Any) -> Device:
-    """A known name brings its figures, which those beside it replace."""
-    given = {key: held for key, held in value.items() if held is not None} if isinstance(value, dict) else None
-    name = str(value if given is None else given.get("name", "custom"))
+    """Reads a device's name, or a mapping of figures. Figures beside a known name replace that device's own."""
+    if isinstance(value, dict):
+        given = {key: figure for key, figure in value.items() if figure is not None}
+        name = str(given.get("name", "custom"))
+    else:
+        given = {}
+        name = str(value)
     known = DEVICES.get(name.strip().lower())
-    if given is None and not known:
+    if known:
+        figures = known.model_dump() | given | {"name": known.name}
+    elif isinstance(value, dict):
+        figures = given | {"name": name}
+    else:
         raise ValueError(f"it must be one of {', '.join(DEVICES)}, or figures such as {{memory_gib: 80, tflops: 312}}")
     try:
-        return Device.model_validate(
-            (known.model_dump() if known else {}) | (given or {}) | {"name": known.name if known else name}
-        )
+        return Device.model_validate(figures)
     except ValidationError as error:
-        first = min(error.errors(), key=lambda found: found["type"] not in ("extra_forbidden", "invalid_key"))
-        figure = str(first["loc"][0])
-        if figure not in Device.model_fields:
-            raise ValueError(f"{figure} is none of {', '.join(Device.model_fields)}") from None
-        problem = problem_of(first).removeprefix("it ")
-        raise ValueError(f"{figure} {'is missing' if first['type'] == 'missing' else problem}") from None
+        raise ValueError(_first_problem(error)) from None
+
+
+def _first_problem(error: ValidationError) -> str:
+    """An unknown key comes first, since it is often the misspelling of one that is missing."""
+    unknown = [found for found in error.errors() if found["type"] in ("extra_forbidden", "invalid_key")]
+    first = (unknown or error.errors())[0]
+    figure = str(first["loc"][0])
+    if figure not in Device.model_fields:
+        return f"{figure} is none of {', '.join(Device.model_fields)}"
+    if first["type"] == "missing":
+        return f"{figure} is missing"
+    return f"{figure} {problem_of(first).removeprefix('it ')}"
 
 
 class ClusterSection(Section):
-    world_size: Ranks | None = key(None, "Ranks in all. Default: torchrun's, else the fewest that `parallel` needs.")
+    world_size: Ranks | None = key(None, "Total ranks. Default: torchrun's, else the fewest that `parallel` needs.")
     device: Annotated[Device, BeforeValidator(_figures)] | None = key(
         None, "`h100`, `h200`, `b200`, `gb200` or [your own figures](planning.md#devices), for `plan` and `check`."
     )
     memory_limit_gib: Figure | None = key(
-        None, "What a rank's tensors may take in a planned layout. Default: 90% of the device's memory."
+        None, "The memory that a rank's tensors may take in a planned layout. Default: 90% of the device's memory."
     )
     distributed_timeout_minutes: Annotated[Real, Field(gt=0, le=2**31)] = key(
         30, "How long a rank waits for the others before the run fails."
@@ -72,4 +85,7 @@ class ClusterSection(Section):
 
     @field_serializer("device")
     def _as_written(self, device: Device | None) -> Any:
-        return device and (device.name if device == DEVICES.get(device.name) else device.model_dump())
+        if device is None:
+            return None
+        is_known = device == DEVICES.get(device.name)
+        return device.name if is_known else device.model_dump()

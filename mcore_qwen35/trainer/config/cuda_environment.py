@@ -9,9 +9,9 @@ _SHOWN = ("CUDA_DEVICE_MAX_CONNECTIONS", *_ALLOCATOR, "TRITON_CACHE_DIR", "GLOO_
 
 
 def set_cuda_environment(config: RunConfig) -> None:
-    """Call it before anything asks for a GPU. Whatever the user has exported stays as it is."""
+    """Sets those that the user hasn't exported. Call it before anything asks for a GPU."""
     parallel = config.parallel
-    # With one connection, kernels start in the order of their launches, so a collective starts before the product that
+    # With one connection, kernels start in the order of their launches, so a collective starts before the GEMM that
     # it is meant to overlap. Megatron-LM requires this with TP or CP, and refuses it with UCC.
     splits_layers = parallel.tensor_model_parallel_size > 1 or parallel.context_parallel_size > 1
     if config.megatron.get("overlap_moe_expert_parallel_comm"):  # Its two streams need queues of their own.
@@ -27,4 +27,5 @@ def set_cuda_environment(config: RunConfig) -> None:
 
 
 def describe_cuda_environment() -> str:
+    """Returns `NAME=value` for each that is set, for the run's log."""
     return " ".join(f"{name}={os.environ[name]}" for name in _SHOWN if name in os.environ)

@@ -58,14 +58,16 @@ class Source(Section):
 
 def _sources(value: Any) -> Any:
     """A path or a source stands for a list of one, and a key with no value has its default."""
-    if not (listed := value if isinstance(value, list | tuple) else [value]):
+    listed = value if isinstance(value, list | tuple) else [value]
+    if not listed:
         raise ValueError("it must name at least one source")
-    return [
-        {name: held for name, held in source.items() if held is not None}
-        if isinstance(source, dict)
-        else {"path": source}
-        for source in listed
-    ]
+    sources = []
+    for source in listed:
+        if isinstance(source, dict):
+            sources.append({name: setting for name, setting in source.items() if setting is not None})
+        else:
+            sources.append({"path": source})
+    return sources
 
 
 def _shares(value: Any) -> str:
@@ -80,8 +82,11 @@ def _shares(value: Any) -> str:
 
 
 def _as_written(sources: tuple[Source, ...]) -> Any:
+    """A single source with nothing but a path is written as that path."""
     written = [source.model_dump(exclude_defaults=True) for source in sources]
-    return written[0]["path"] if [list(source) for source in written] == [["path"]] else written
+    if len(written) == 1 and list(written[0]) == ["path"]:
+        return written[0]["path"]
+    return written
 
 
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_sources), PlainSerializer(_as_written)]
@@ -99,8 +104,8 @@ class DataSection(Section):
         None, "In place of `valid`: the training, validation and unused shares of each source's documents, as `98,2,0`."
     )
     seq_length: Annotated[Positive, Field(ge=2, le=MAX_SEQ_LENGTH)] = key(4096, "Tokens in a sequence.")
-    shuffle: bool = key(True, "A new seeded order each epoch; else file order.")
-    packing: bool = key(True, "Fill each sequence with several documents, which never see each other.")
+    shuffle: bool = key(True, "Use a new seeded order in each epoch. If false, keep the files' order.")
+    packing: bool = key(True, "Fill each sequence with several documents, which never attend to each other.")
     too_long: Annotated[TooLong, one_of(TooLong)] = key(
         "auto",
         "For a conversation or token row past `seq_length`: `truncate`, `drop` or `error`. `auto` truncates, but "
@@ -109,17 +114,17 @@ class DataSection(Section):
     chat_template: UserPath | None = key(None, "A Jinja file to render conversations with. Default: the tokenizer's.")
     supervised_turns: Annotated[Turns, one_of(Turns)] = key(
         "auto",
-        "The assistant's turns that are learnt: `all`, the `last`, or `each` in a sample of its own. `auto` is `all`, "
+        "Which assistant turns are supervised: `all`, the `last`, or `each` in a sample of its own. `auto` is `all`, "
         "but `each` for a row whose reasoning the template would leave out.",
     )
-    supervise_empty_think: bool = key(True, "Learn the empty think block that opens a reply with no reasoning.")
+    supervise_empty_think: bool = key(True, "Supervise the empty think block that opens a reply with no reasoning.")
     drop_null_arguments: bool | None = key(
         None,
         "Leave out a tool call's null arguments, which Arrow adds as padding. Default: unless the tool's schema allows "
         "null. `false` takes a call exactly as it is written.",
     )
     images: bool | None = key(
-        None, "Whether to hold the vision tower; `false` passes over image columns. Default: if a row has an image."
+        None, "Whether to load the vision tower; `false` ignores image columns. Default: if a row has an image."
     )
     image_dir: UserPath | None = key(
         None, "Where relative image paths begin. Default: the data file's folder, else the working directory."

@@ -25,11 +25,14 @@ from mcore_qwen35.weights.sources.checkpoints import latest_result
 from mcore_qwen35.weights.sources.models import ModelSource, locate_model
 
 Note = Callable[[str], None]
+_DEFAULT_MTP_DRAFTS = 3
 
 
 @dataclass(frozen=True)
 class Decoding:
-    run: Run  # its `m` is the drafter, which has the output projection on its stage
+    """A job of `generate` or `eval`."""
+
+    run: Run  # the model as it is served. `m` holds the drafter, with a copy of the output projection.
     drafts: int  # tokens drafted in a round
     sampling: Sampling
     model_stop_tokens: tuple[int, ...]
@@ -60,26 +63,29 @@ class Decoding:
 
     def with_vision(self, vision: Vision) -> "Decoding":
         """Returns the job with the vision tower on its first stage."""
-        return replace(self, run=replace(self.run, vision=vision, placement=replace(self.run.placement, vision=True)))
+        placement = replace(self.run.placement, vision=True)
+        run = replace(self.run, vision=vision, placement=placement)
+        return replace(self, run=run)
 
 
 def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) -> Decoding:
+    """Finds the model and the drafter to decode with, and places them on the ranks.
+
+    Args:
+        config: The run's YAML, validated.
+        launched_ranks: The world size, under a launcher such as torchrun.
+        note: Is given each line that the user should see.
+    """
     source, is_random = _source(config)
     source = source.with_rope_scaling(config.model.rope_scaling)
     config = with_adapters_template(config, source)
     architecture = read_architecture(source.config, f"The model {source.name}")
     drafts, standalone = _drafting(config, source, architecture)
-    for warning in standalone.warnings(architecture) if standalone else ():
-        note(warning)
+    if standalone:
+        for warning in standalone.warnings(architecture):
+            note(warning)
     layout = _layout(config, architecture, source, drafts > 0, standalone, note)
-    parallel, pp = config.parallel, layout.pp_size
-    tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
-    ep, etp = parallel.expert_model_parallel_size, parallel.expert_tensor_parallel_size
-    check_parallel_sizes(architecture, tp, True, cp, ep, etp)
-    world = resolve_world(config, pp, launched_ranks)
-    if cp > 1:
-        note("Decoding doesn't split a sequence, so the ranks of parallel.context_parallel_size are data-parallel.")
-    sizes = Sizes(world, pp, tp, 1, ep, etp, False, 1, global_batch=world)
+    sizes = _sizes(config, architecture, layout.pp_size, launched_ranks, note)
     placement = Placement(
         layout,
         architecture.tie_word_embeddings,
@@ -87,24 +93,48 @@ def resolve_decoding(config: RunConfig, launched_ranks: int | None, note: Note) 
         standalone_drafter=standalone.title if standalone else "",
         target_layers=standalone.target_layers if standalone else (),
     )
-    # Only these describe the model as it is served. LoRA adapters are merged as the weights load.
-    model = config.model.model_dump(include={"dtype", "tokenizer"}) | {"path": source.name, "backend": "torch"}
-    served = RunConfig.model_validate({"model": model | {"init": "random" if is_random else "pretrained"}})
-    kept = {name: getattr(config, name) for name in ("cluster", "data", "generate", "eval", "output")}
-    seeded = served.train.model_copy(update={"seed": config.train.seed})
-    drafter = MtpDrafter(MtpSection()) if placement.has_mtp else standalone
     run = Run(
-        served.model_copy(update=kept | {"train": seeded}), source, architecture, placement, sizes, 0, (), drafter
+        config=_served_config(config, source, is_random),
+        source=source,
+        architecture=architecture,
+        placement=placement,
+        sizes=sizes,
+        train_iters=0,
+        drafter=MtpDrafter(MtpSection()) if placement.has_mtp else standalone,
     )
     stop_tokens = model_stop_tokens(source)
     if config.generate.stop_token_ids is None:
         tokenizer = run.tokenizer_folder()
-        can_stop = bool(stop_tokens or (tokenizer and (tokenizer / "tokenizer_config.json").is_file()))
+        tokenizer_may_stop = tokenizer is not None and (tokenizer / "tokenizer_config.json").is_file()
+        can_stop = bool(stop_tokens) or tokenizer_may_stop
     else:
         can_stop = bool(config.generate.stop_token_ids)
     sampling = decoding_sampling(config.generate, source, can_stop)
     context = trained_positions(source.config, architecture) or MAX_SEQ_LENGTH
     return Decoding(run, drafts, sampling, stop_tokens, context)
+
+
+def _sizes(config: RunConfig, model: Architecture, pp: int, launched_ranks: int | None, note: Note) -> Sizes:
+    parallel = config.parallel
+    tp = parallel.tensor_model_parallel_size
+    cp = parallel.context_parallel_size
+    ep = parallel.expert_model_parallel_size
+    etp = parallel.expert_tensor_parallel_size
+    check_parallel_sizes(model, tp, True, cp, ep, etp)
+    world = resolve_world(config, pp, launched_ranks)
+    if cp > 1:
+        note("Decoding doesn't split a sequence, so the ranks of parallel.context_parallel_size are data-parallel.")
+    return Sizes(world, pp, tp, cp=1, ep=ep, etp=etp, sequence_parallel=False, micro_batch=1, global_batch=world)
+
+
+def _served_config(config: RunConfig, source: ModelSource, is_random: bool) -> RunConfig:
+    """Drops the keys that only training reads. `lora:` goes too, since adapters are merged as the weights load."""
+    model = config.model.model_dump(include={"dtype", "tokenizer"})
+    model |= {"path": source.name, "backend": "torch", "init": "random" if is_random else "pretrained"}
+    served = RunConfig.model_validate({"model": model})
+    sections = {name: getattr(config, name) for name in ("cluster", "data", "generate", "eval", "output")}
+    sections["train"] = served.train.model_copy(update={"seed": config.train.seed})
+    return served.model_copy(update=sections)
 
 
 def _source(config: RunConfig) -> tuple[ModelSource, bool]:
@@ -131,16 +161,19 @@ def _layout(
     standalone: StandaloneDrafter | None,
     note: Note,
 ) -> Layout:
-    written, pp_size = config.parallel.pipeline_model_parallel_layout, config.parallel.pipeline_model_parallel_size
+    written = config.parallel.pipeline_model_parallel_layout
+    pp_size = config.parallel.pipeline_model_parallel_size
     if written == "auto":
         trained = source.checkpoint.manifest.config["parallel"] if source.checkpoint else {}
-        same_depth = trained and pp_size in (None, trained["pipeline_model_parallel_size"])
-        written = trained["pipeline_model_parallel_layout"] if same_depth else None
-        pp_size = trained["pipeline_model_parallel_size"] if same_depth else pp_size
+        if trained and pp_size in (None, trained["pipeline_model_parallel_size"]):
+            written = trained["pipeline_model_parallel_layout"]
+            pp_size = trained["pipeline_model_parallel_size"]
+        else:
+            written = None
         note(f"The layout `auto` decodes on {'the layout of the checkpoint' if written else 'an even split'}.")
     if written is None:
         return Layout.even(model.num_layers, pp_size or 1, drafts)
-    needs_head = True if drafts and not standalone else None
+    needs_head = True if drafts and not standalone else None  # None accepts a layout with or without m.
     layout = Layout.parse(written if isinstance(written, list) else str(written), pp_size, model.num_layers, needs_head)
     if standalone and not layout.has_mtp:
         note(f"The layout has no m, so the {standalone.title} drafter joins its last stage.")
@@ -155,7 +188,9 @@ def _wants_mtp(config: RunConfig) -> bool:
 
 def _drafting(config: RunConfig, source: ModelSource, model: Architecture) -> tuple[int, StandaloneDrafter | None]:
     """Returns the number of drafts in a round, and the drafter if it is not the MTP head."""
-    name, count, key = config.generate.drafter, config.generate.num_speculative_tokens, "generate.drafter"
+    key = "generate.drafter"
+    name = config.generate.drafter
+    count = config.generate.num_speculative_tokens
     if name and name.lower() == "none":
         return 0, None
     if _wants_mtp(config):
@@ -163,7 +198,9 @@ def _drafting(config: RunConfig, source: ModelSource, model: Architecture) -> tu
             raise UserError(
                 f"Drafts need the MTP head, which mtp.num_steps: 0 leaves out. Set that to 1, or {key}: none."
             )
-        return (3 if count is None else count) if config.mtp.num_steps else 0, None
+        if not config.mtp.num_steps:
+            return 0, None
+        return (_DEFAULT_MTP_DRAFTS if count is None else count), None
     name = name or config.train.trainable.drafter or ""
     if name == "dflash":
         drafter = saved_drafter(source.checkpoint, model)
@@ -180,4 +217,6 @@ def _drafting(config: RunConfig, source: ModelSource, model: Architecture) -> tu
         raise UserError(
             f"generate.num_speculative_tokens is {count}, and {drafter.describe_limit()}. Lower it, or leave it out."
         )
-    return (0, None) if count == 0 else (count or drafter.num_steps, drafter)
+    if count == 0:
+        return 0, None
+    return count or drafter.num_steps, drafter

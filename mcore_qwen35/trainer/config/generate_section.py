@@ -48,15 +48,15 @@ class GenerateSection(Section):
     top_k: TopK | None = key(None, f"0 keeps all tokens. {_FROM_MODEL} 0.")
     top_p: Annotated[Share, Field(gt=0)] | None = key(None, f"{_FROM_MODEL} 1.")
     min_p: Share | None = key(
-        None, f"Of the likeliest token's probability, the least that a token needs. {_FROM_MODEL} 0."
+        None, f"Drop tokens whose probability is below this share of the likeliest token's. {_FROM_MODEL} 0."
     )
     repetition_penalty: Annotated[Real, Field(gt=0, le=100)] | None = key(
         None, f"As in transformers, for each token of the prompt and the output. {_FROM_MODEL} 1."
     )
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = key(
-        None, f"Taken off the logit of each token that the row has generated. {_FROM_MODEL} 0."
+        None, f"Subtracted from the logit of each token that the row has generated. {_FROM_MODEL} 0."
     )
-    use_generation_config: bool = key(True, "If false, only the stop tokens come from that file.")
+    use_generation_config: bool = key(True, "If false, only the stop tokens come from `generation_config.json`.")
     seed: Annotated[Count, Field(lt=2**31)] = key(1234, "For sampling.")
     drafter: str | None = key(
         None,
@@ -68,9 +68,13 @@ class GenerateSection(Section):
     draft_sample_method: Annotated[DraftSampling, one_of(DraftSampling)] = key(
         "greedy", "As in vLLM: `greedy` drafts the likeliest tokens, and `probabilistic` samples them at `temperature`."
     )
-    batch_size: Annotated[Positive, Field(le=4096)] = key(32, "Requests in a group.")
-    overlap: bool = key(True, "Keep a group in flight for each pipeline rank, and one for the drafter; else just one.")
-    prefix_reuse: bool = key(True, "Compute the beginning that prompts share once.")
+    batch_size: Annotated[Positive, Field(le=4096)] = key(
+        32, "Requests in a group, which goes through the pipeline as one batch."
+    )
+    overlap: bool = key(
+        True, "Keep a group in flight for each pipeline rank, and one for the drafter. If false, only one."
+    )
+    prefix_reuse: bool = key(True, "Compute a prefix that several prompts share only once.")
     prefill_tokens: Length = key(2048, "The most prompt tokens in a round, which bounds the activations.")
     output_dir: UserPath | None = key(None, "Where the results go. Default: `output.dir`.")
 

@@ -1,4 +1,4 @@
-"""Which YAML file a default `output.dir` belongs to. That is named after the file alone, so two files can share it."""
+"""Which YAML file a default `output.dir` belongs to. Two files with the same name would otherwise share one folder."""
 
 import hashlib
 import json
@@ -18,11 +18,12 @@ def _describe(config_file: Path) -> dict[str, str]:
 
 
 def record_owner(output_dir: Path, config_file: Path) -> None:
+    """Notes in `output_dir` which YAML file's run it holds."""
     write_whole(output_dir / _OWNER, json.dumps(_describe(config_file)))
 
 
 def require_own_folder(output_dir: Path, config_file: Path) -> None:
-    """The file may have been edited, or have moved, but not both."""
+    """Refuses a folder that holds another YAML file's checkpoints. The file may be edited or moved, but not both."""
     try:
         owner = json.loads((output_dir / _OWNER).read_bytes())
     except (OSError, ValueError):

@@ -33,22 +33,26 @@ def passthrough(config: RunConfig) -> dict[str, dict[str, object]]:
 
 
 def check_reserved(config: RunConfig) -> None:
+    """Refuses a key for Megatron that one of our keys decides, or that can't work here."""
     for section, values in passthrough(config).items():
         for key in values:
-            if right_key := _ELSEWHERE.get(f"{section}.{key}"):
+            right_key = _ELSEWHERE.get(f"{section}.{key}")
+            if right_key:
                 raise UserError(f"Unknown key {section}.{key}. Did you mean {right_key}?")
             for pattern, right_key in _RIGHT_KEY.items():
                 if fnmatchcase(key, pattern):
                     raise UserError(f"{section}.{key} is set by {right_key}. Use that key instead.")
-            if reason := why_refused(section, key):
+            reason = why_refused(section, key)
+            if reason:
                 raise UserError(f"{section}.{key} {reason}. Remove it.")
 
 
 def unread_keys(config: RunConfig) -> list[str]:
     """Returns a warning for each key that is accepted and does nothing."""
-    return [
-        f"warning: {section}.{key} has no effect: it {reason}."
-        for section, values in passthrough(config).items()
-        for key in values
-        if (reason := why_unread(section, key))
-    ]
+    warnings = []
+    for section, values in passthrough(config).items():
+        for key in values:
+            reason = why_unread(section, key)
+            if reason:
+                warnings.append(f"warning: {section}.{key} has no effect: it {reason}.")
+    return warnings

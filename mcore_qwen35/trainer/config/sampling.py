@@ -45,7 +45,13 @@ class Sampling(Distribution):
 
 
 def decoding_sampling(section: GenerateSection, source: ModelSource, can_stop: bool) -> Sampling:
-    """As in transformers, a model samples only if it says so. `can_stop` says whether any token ends a row."""
+    """Returns how `generate` and `eval` draw tokens. As in transformers, a model samples only if it sets `do_sample`.
+
+    Args:
+        section: Its keys override the model's.
+        source: The model, whose generation_config.json gives the defaults.
+        can_stop: Whether any token ends a row. If none does, the default length is short.
+    """
     published = _published(source) if section.use_generation_config else {}
     for name, neutral in _NOT_APPLIED.items():
         if published.get(name) not in (None, [], {}, neutral):
@@ -57,20 +63,26 @@ def decoding_sampling(section: GenerateSection, source: ModelSource, can_stop: b
     values |= _checked(published, _SAMPLING_KEYS, source)
     if not published.get("do_sample"):
         values["temperature"] = 0
-    return Sampling(**values | section.model_dump(include=_SAMPLING_KEYS, exclude_none=True))
+    values |= section.model_dump(include=_SAMPLING_KEYS, exclude_none=True)
+    return Sampling(**values)
 
 
 def served_sampling(run: Run) -> Distribution:
-    """Returns what the logged acceptance is for. As in vLLM, a model samples unless it says that it doesn't."""
+    """Returns the sampling that training's logged acceptance rates assume.
+
+    As in vLLM, a model samples unless it sets `do_sample: false`.
+    """
     section = run.config.generate
     published = _published(run.source) if section.use_generation_config else {}
     values = _checked(published, _DISTRIBUTION_KEYS, run.source)
     if published.get("do_sample") is False:
         values["temperature"] = 0
-    return Distribution(**values | section.model_dump(include=_DISTRIBUTION_KEYS, exclude_none=True))
+    values |= section.model_dump(include=_DISTRIBUTION_KEYS, exclude_none=True)
+    return Distribution(**values)
 
 
 def model_stop_tokens(source: ModelSource) -> tuple[int, ...]:
+    """Returns `eos_token_id` from generation_config.json, or else from config.json."""
     for config in (_published(source), text_config(source.config), source.config):
         if config.get("eos_token_id") is not None:
             checked = _checked({"stop_token_ids": config["eos_token_id"]}, {"stop_token_ids"}, source)
@@ -89,6 +101,7 @@ def _published(source: ModelSource) -> dict[str, Any]:
 
 
 def _checked(published: dict[str, Any], keys: set[str], source: ModelSource) -> dict[str, Any]:
+    """Returns the model's values for these keys, validated as if they were under `generate:`."""
     given = {key: published[key] for key in sorted(keys) if published.get(key) is not None}
     try:
         return GenerateSection.model_validate(given).model_dump(include=set(given))

@@ -38,16 +38,16 @@ class ModelSection(Section):
     )
     init: Annotated[Init, one_of(Init)] = key("pretrained", "`pretrained` or `random`.")
     init_mtp: Annotated[Init, one_of(Init)] = key(
-        "pretrained", "`random` starts a new MTP head on a pretrained model, as a source without one needs."
+        "pretrained", "`random` starts a new MTP head on a pretrained model. A model that has no head needs this."
     )
-    load_optimizer: bool = key(False, "Where `path` is a checkpoint, start from its optimizer's state too.")
+    load_optimizer: bool = key(False, "If `path` is a checkpoint, also start from its optimizer state.")
     dtype: Annotated[Dtype, one_of(Dtype, bf16="bfloat16", fp32="float32", float="float32")] = key(
         "bfloat16", "`bfloat16` (with fp32 gradients and master weights) or `float32`."
     )
     backend: Annotated[Backend, one_of(Backend, te="transformer_engine")] = key(
-        "auto", "`transformer_engine` or `torch`. `auto` takes the first on a GPU where it is installed."
+        "auto", "`transformer_engine` or `torch`. `auto` uses Transformer Engine on a GPU, if it is installed."
     )
-    tokenizer: str | None = key(None, "A folder or Hub id, where `path` has no tokenizer. Token rows need none.")
+    tokenizer: str | None = key(None, "A folder or Hub id, for a `path` that has no tokenizer. Token rows need none.")
     rope_scaling: Annotated[dict[str, Any], BeforeValidator(checked_override)] | None = key(
         None, "[YaRN](training.md#longer-sequences), as `{rope_type: yarn, factor: 4}`. Default: the model's own."
     )
@@ -60,7 +60,7 @@ def _auto_in_any_case(written: Any) -> Any:
 class ParallelSection(Section):
     pipeline_model_parallel_size: Ranks | None = key(None, "PP. Default: the layout's number of stages, else 1.")
     pipeline_model_parallel_layout: Annotated[Any, BeforeValidator(_auto_in_any_case)] = key(
-        None, "Megatron's string or list form, or `auto`. More stages than PP interleave them. Default: an even split."
+        None, "Megatron's string or list form, or `auto`. More stages than PP are interleaved. Default: an even split."
     )
     tensor_model_parallel_size: Ranks = key(1, "TP.")
     sequence_parallel: bool | None = key(None, "SP. Default: on where TP is above 1. MoE with TP needs it.")
@@ -78,24 +78,28 @@ _SHORT_FOR = {
 
 
 def _expand_trainable(value: Any) -> Any:
+    """Turns a short name into a mode for each part, and fills in the modes that follow from those given."""
     if isinstance(value, str):
         if value.lower() not in _SHORT_FOR:
             raise ValueError(f"the supported values are {', '.join(map(repr, _SHORT_FOR))}, or a mapping of parts")
         value = _SHORT_FOR[value.lower()]
     if not isinstance(value, dict):
         return value
-    known = [*(part for part in Trainable.model_fields if part != "drafter"), "dflash"]
+    known = [part for part in Trainable.model_fields if part != "drafter"] + ["dflash"]
     for part in value:
         if part not in known:
             raise ValueError(f"{part} is none of its parts: {', '.join(known)}")
     others = {part: mode for part, mode in value.items() if part != "dflash"}
     if value.get("dflash"):
-        if value["dflash"] != "full" or any(mode not in ("frozen", None) for mode in others.values()):
+        others_train = any(mode not in ("frozen", None) for mode in others.values())
+        if value["dflash"] != "full" or others_train:
             raise ValueError(
                 "a DFlash drafter trains on a frozen model, and in full, so no other part can train with it"
             )
         return {"language_model": "frozen", "mtp": "frozen", **value}
-    return {"mtp": "lora", **others} if others.get("language_model") == "lora" else others
+    if others.get("language_model") == "lora":
+        return {"mtp": "lora", **others}
+    return others
 
 
 def _three_numbers(value: Any) -> Any:
@@ -106,15 +110,15 @@ def _three_numbers(value: Any) -> Any:
 
 
 class TrainSection(Section):
-    train_iters: Count = key(1000, "Optimizer steps in all. The default is refused where it is over four epochs.")
+    train_iters: Count = key(1000, "Total optimizer steps. The default is refused if it comes to over four epochs.")
     epochs: Annotated[Real, Field(gt=0, le=10**6)] | None = key(
         None, "In place of `train_iters`: passes over `data.train`, rounded up to whole steps."
     )
     train_samples: Positive | None = key(
-        None, "In place of `train_iters`: sequences in all, rounded down to whole steps."
+        None, "In place of `train_iters`: total sequences, rounded down to whole steps."
     )
     micro_batch_size: BatchSize = key(1, "Sequences in a forward pass.")
-    global_batch_size: BatchSize = key(16, "Sequences in a step. A pack is one.")
+    global_batch_size: BatchSize = key(16, "Sequences in a step. A packed sequence counts as one.")
     rampup_batch_size: Annotated[tuple[BatchSize, BatchSize, Count], BeforeValidator(_three_numbers)] | None = key(
         None, "`[start, increment, samples]`: the global batch grows evenly from `start` over the first `samples`."
     )
@@ -124,23 +128,26 @@ class TrainSection(Section):
     )
     eval_interval: Count = key(100, "Iterations between validations. The last iteration always has one.")
     eval_iters: Positive = key(
-        10, "The most global batches of each `data.valid` source to read: a fixed sample of all of it."
+        10,
+        "Global batches to read from each `data.valid` source, at most. They are a fixed sample of the whole source.",
     )
-    log_interval: Positive = key(10, "Iterations between console lines, where the console is no terminal.")
+    log_interval: Positive = key(10, "Iterations between console lines, when the output is not a terminal.")
     save_interval: Count = key(500, "Iterations between checkpoints. The last iteration always has one.")
-    keep_checkpoints: Positive = key(3, "How many of the newest checkpoints stay.")
-    save_retain_interval: Positive | None = key(None, "Checkpoints of iterations that are multiples of this stay too.")
+    keep_checkpoints: Positive = key(3, "How many of the newest checkpoints to keep.")
+    save_retain_interval: Positive | None = key(
+        None, "Also keep the checkpoint of each iteration that is a multiple of this."
+    )
     async_save: bool = key(False, "Copy the state to host memory, and write it while training goes on.")
     no_save_optim: bool = key(False, "Save only the weights. A run that resumes from them starts a new optimizer.")
     save_frozen: bool = key(
-        True, "Hold frozen tensors in checkpoints, written once and hard-linked. If false, refer to `model.path`."
+        True, "Put frozen tensors in checkpoints, written once and hard-linked. If false, they refer to `model.path`."
     )
     change_at_resume: Annotated[list[str], BeforeValidator(listed)] = key(
         [],
         "Keys of the objective or the optimizer that are [meant to change](weights.md#resuming), as `[optimizer.lr]`.",
     )
     iterations_to_skip: Annotated[list[Positive], BeforeValidator(numbers)] = key(
-        [], "Iterations whose samples are passed over, with no update. [It gets past a NaN](failures.md#a-nan)."
+        [], "Iterations whose samples are skipped, with no update. Use it to [get past a NaN](failures.md#a-nan)."
     )
     max_loss_spike: Annotated[Real, Field(gt=1)] | None = key(
         None, "[Skip a step](failures.md#spikes) whose loss is more than this many times the recent median."
@@ -208,6 +215,6 @@ class RunConfig(Section):
 
 
 def sections() -> dict[str, type[Section]]:
-    """Returns the sections whose keys are ours."""
+    """Returns each section's class by name. `megatron:` and `ddp:` have none, since their keys are Megatron's."""
     kinds = {name: field.annotation for name, field in RunConfig.model_fields.items()}
     return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}

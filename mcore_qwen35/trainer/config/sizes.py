@@ -37,84 +37,121 @@ class Sizes:
         return self.global_batch // (self.micro_batch * self.dp)
 
     def after(self, consumed: int) -> "Sizes":
-        """Returns the sizes of the step that follows so many samples, as Megatron's ramp-up has them."""
-        return replace(self, global_batch=self._stage(consumed)[0], rampup=None) if self.rampup else self
+        """Returns the sizes of the step that follows `consumed` samples, as Megatron's ramp-up has them."""
+        if not self.rampup:
+            return self
+        global_batch, _ = self._rampup_at(consumed)
+        return replace(self, global_batch=global_batch, rampup=None)
 
     def steps_until(self, consumed: int, total: float) -> float:
         """Returns the steps from `consumed` samples to `total`. The last may be a fraction of one."""
         steps = 0
         while True:
-            size, end = self._stage(consumed)
-            if end is None or total - consumed <= (whole := -((consumed - end) // size)) * size:
-                return steps + (total - consumed) / size
-            steps, consumed = steps + whole, consumed + whole * size
+            size, grows_at = self._rampup_at(consumed)
+            if grows_at is None:
+                break
+            steps_at_size = _ceil_div(grows_at - consumed, size)
+            if total - consumed <= steps_at_size * size:
+                break
+            steps += steps_at_size
+            consumed += steps_at_size * size
+        return steps + (total - consumed) / size
 
-    def _stage(self, consumed: int) -> tuple[int, int | None]:
-        """Returns the global batch after so many samples, and the number of samples at which it next grows."""
-        start, increment, samples = self.rampup or (self.global_batch, 1, 0)
-        increments = -((start - self.global_batch) // increment)
+    def _rampup_at(self, consumed: int) -> tuple[int, int | None]:
+        """Returns the global batch after `consumed` samples, and the number of samples at which it next grows."""
+        if not self.rampup:
+            return self.global_batch, None
+        start, increment, samples = self.rampup
+        increments = _ceil_div(self.global_batch - start, increment)
         if consumed >= samples or not increments:
             return self.global_batch, None
         done = consumed * increments // samples
-        return start + done * increment, -(-(done + 1) * samples // increments)
+        return start + done * increment, _ceil_div((done + 1) * samples, increments)
 
     def __str__(self) -> str:
         sizes = {"PP": self.pp, "TP": self.tp, "CP": self.cp, "DP": self.dp, "EP": self.ep, "ETP": self.etp}
         shown = [f"{name}{size}" for name, size in sizes.items() if size > 1 or name == "PP"]
-        return " ".join(shown + ["SP"] * self.sequence_parallel)
+        if self.sequence_parallel:
+            shown.append("SP")
+        return " ".join(shown)
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 def resolve_world(config: RunConfig, pp: int, launched_ranks: int | None) -> int:
     """Returns the world size, once the parallel sizes are known to fit it."""
     parallel = config.parallel
-    tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
-    ep, etp = parallel.expert_model_parallel_size, parallel.expert_tensor_parallel_size
+    tp = parallel.tensor_model_parallel_size
+    cp = parallel.context_parallel_size
+    ep = parallel.expert_model_parallel_size
+    etp = parallel.expert_tensor_parallel_size
     fewest = pp * math.lcm(tp * cp, ep * etp)
     wanted = config.cluster.world_size
     if wanted and launched_ranks and wanted != launched_ranks:
         raise UserError(f"cluster.world_size is {wanted}, but {launched_ranks} ranks were launched. Make them agree.")
     world = launched_ranks or wanted or fewest
-    needs = f"PP {pp} * TP {tp} * CP {cp}" + (f", and of PP {pp} * EP {ep} * expert TP {etp}" if ep * etp > 1 else "")
+    needs = f"PP {pp} * TP {tp} * CP {cp}"
+    if ep * etp > 1:
+        needs += f", and of PP {pp} * EP {ep} * expert TP {etp}"
     _require_multiple("The world size", world, fewest, needs)
     return world
 
 
 def resolve_sizes(config: RunConfig, model: Architecture, layout: Layout, launched_ranks: int | None) -> Sizes:
-    parallel, train = config.parallel, config.train
-    pp, tp, cp = layout.pp_size, parallel.tensor_model_parallel_size, parallel.context_parallel_size
-    ep, etp = parallel.expert_model_parallel_size, parallel.expert_tensor_parallel_size
+    """Returns a training run's sizes, once they are known to fit the model, the sequence and each other."""
+    parallel = config.parallel
+    tp = parallel.tensor_model_parallel_size
+    cp = parallel.context_parallel_size
+    ep = parallel.expert_model_parallel_size
+    etp = parallel.expert_tensor_parallel_size
     # On one TP rank there is nothing to split, so the same YAML serves any TP.
     sequence_parallel = tp > 1 and parallel.sequence_parallel is not False
     check_parallel_sizes(model, tp, sequence_parallel, cp, ep, etp)
-    world = resolve_world(config, pp, launched_ranks)
-    pieces = cp * (tp if sequence_parallel else 1)
-    why = (
-        f"CP {cp} * TP {tp}, over which the sequence is split"
-        if sequence_parallel
-        else "parallel.context_parallel_size"
+    sizes = Sizes(
+        world=resolve_world(config, layout.pp_size, launched_ranks),
+        pp=layout.pp_size,
+        tp=tp,
+        cp=cp,
+        ep=ep,
+        etp=etp,
+        sequence_parallel=sequence_parallel,
+        micro_batch=config.train.micro_batch_size,
+        global_batch=config.train.global_batch_size,
+        rampup=config.train.rampup_batch_size,
     )
-    _require_multiple("data.seq_length", config.data.seq_length, pieces, why)
-
-    dp = world // (pp * tp * cp)
-    unit = train.micro_batch_size * dp
-    global_batch = train.global_batch_size
-    first_name, first = "train.global_batch_size", global_batch
-    batches = {first_name: first}
-    if train.rampup_batch_size:
-        first_name, first = "train.rampup_batch_size's start", train.rampup_batch_size[0]
-        batches |= {first_name: first, "train.rampup_batch_size's increment": train.rampup_batch_size[1]}
-    for name, size in batches.items():
-        _require_multiple(name, size, unit, f"micro_batch_size {train.micro_batch_size} * DP {dp}")
-    if first > global_batch:
-        raise UserError(f"{first_name} ({first}) is above train.global_batch_size ({global_batch}), where it ends.")
-    if layout.vp_size > 1 and first // unit < pp:
-        raise UserError(
-            f"An interleaved layout needs at least PP ({pp}) micro-batches a step, and {first_name} "
-            f"{first} gives {first // unit}. Make it at least {unit * pp}."
+    seq_length = config.data.seq_length
+    if sequence_parallel:
+        _require_multiple(
+            "data.seq_length", seq_length, cp * tp, f"CP {cp} * TP {tp}, over which the sequence is split"
         )
-    return Sizes(
-        world, pp, tp, cp, ep, etp, sequence_parallel, train.micro_batch_size, global_batch, train.rampup_batch_size
-    )
+    else:
+        _require_multiple("data.seq_length", seq_length, cp, "parallel.context_parallel_size")
+    _check_batches(sizes, is_interleaved=layout.vp_size > 1)
+    return sizes
+
+
+def _check_batches(sizes: Sizes, is_interleaved: bool) -> None:
+    unit = sizes.micro_batch * sizes.dp
+    why = f"micro_batch_size {sizes.micro_batch} * DP {sizes.dp}"
+    first_name = "train.global_batch_size"
+    first = sizes.global_batch  # of the first step, which is the smallest
+    _require_multiple(first_name, first, unit, why)
+    if sizes.rampup:
+        first_name = "train.rampup_batch_size's start"
+        first, increment, _ = sizes.rampup
+        _require_multiple(first_name, first, unit, why)
+        _require_multiple("train.rampup_batch_size's increment", increment, unit, why)
+    if first > sizes.global_batch:
+        raise UserError(
+            f"{first_name} ({first}) is above train.global_batch_size ({sizes.global_batch}), where it ends."
+        )
+    if is_interleaved and first // unit < sizes.pp:
+        raise UserError(
+            f"An interleaved layout needs at least PP ({sizes.pp}) micro-batches a step, and {first_name} "
+            f"{first} gives {first // unit}. Make it at least {unit * sizes.pp}."
+        )
 
 
 def _require_multiple(name: str, value: int, unit: int, why: str) -> None:

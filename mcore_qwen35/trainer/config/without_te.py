@@ -1,4 +1,4 @@
-"""Stands a run on the `torch` backend in for one that will have Transformer Engine, on a machine that has none."""
+"""Moves a run that is meant for Transformer Engine to the `torch` backend, to check it on a machine with no TE."""
 
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -35,24 +35,29 @@ def _without(values: dict[str, Any], patterns: tuple[str, ...]) -> dict[str, Any
 def without_transformer_engine(run: Run, can_overlap: bool) -> tuple[Run, list[str]]:
     """Returns the stand-in, and the keys that it leaves out. The experts' overlap goes too, unless `can_overlap`."""
     config = run.config
-    megatron = _without(config.megatron, _IN_MEGATRON + _OVERLAP * (not can_overlap))
-    modules = megatron.get("recompute_modules")
-    modules = [modules] if isinstance(modules, str) else modules
-    if (
-        isinstance(modules, list)
-        and (kept := [name for name in modules if name not in RECOMPUTED_ONLY_BY_TE]) != modules
-    ):
-        megatron["recompute_modules"] = kept
-    asked = config.optimizer.model_dump(exclude_unset=True)
-    optimizer = _without(asked, _IN_OPTIMIZER)
+    megatron = _without(config.megatron, _IN_MEGATRON)
+    if not can_overlap:
+        megatron = _without(megatron, _OVERLAP)
     left_out = [f"megatron.{key}" for key in config.megatron if key not in megatron]
-    left_out += [
-        f"recomputing {name}" for name in RECOMPUTED_ONLY_BY_TE if isinstance(modules, list) and name in modules
-    ]
-    left_out += [f"optimizer.{key}" for key in asked if key not in optimizer]
-    left_out += ["ddp.fp8_param_gather"] * ("fp8_param_gather" in config.ddp)
+
+    modules = megatron.get("recompute_modules")
+    if isinstance(modules, str):
+        modules = [modules]
+    if isinstance(modules, list):
+        needing_te = [name for name in RECOMPUTED_ONLY_BY_TE if name in modules]
+        if needing_te:
+            megatron["recompute_modules"] = [name for name in modules if name not in RECOMPUTED_ONLY_BY_TE]
+        left_out += [f"recomputing {name}" for name in needing_te]
+
+    given = config.optimizer.model_dump(exclude_unset=True)
+    optimizer = _without(given, _IN_OPTIMIZER)
+    left_out += [f"optimizer.{key}" for key in given if key not in optimizer]
+
+    ddp = _without(config.ddp, ("fp8_param_gather",))
+    left_out += [f"ddp.{key}" for key in config.ddp if key not in ddp]
+
     sections = {
-        "ddp": _without(config.ddp, ("fp8_param_gather",)),
+        "ddp": ddp,
         "model": config.model.model_copy(update={"backend": "torch"}),
         "megatron": megatron,
         "optimizer": OptimizerSection.model_validate(optimizer),
