@@ -53,8 +53,9 @@ from mcore_qwen35.weights.masters import require_reloaded
 from mcore_qwen35.weights.shards import ShardedParameter
 
 if TYPE_CHECKING:
+    from megatron.core.pipeline_parallel.utils import AbstractSchedulePlan
+
     from mcore_qwen35.model.drafters.dflash.module import DFlash
-    from mcore_qwen35.pipeline.schedule_plan import SchedulePlan
 
 
 class ModelChunk(MegatronModule):
@@ -323,7 +324,7 @@ class ModelChunk(MegatronModule):
         microbatch: MicroBatch | None = None,
         accumulator: LossAccumulator | None = None,
         **unsupported: Any,
-    ) -> "SchedulePlan":
+    ) -> "AbstractSchedulePlan":
         """Returns the forward pass as the nodes that Megatron runs under `overlap_moe_expert_parallel_comm`.
 
         Args:
