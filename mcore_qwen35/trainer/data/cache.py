@@ -14,6 +14,7 @@ from mcore_qwen35.weights.files import clear_partials, lock, private_partial, pu
 # Part of a cache's name. Raise it when the cache's files change.
 CACHE_VERSION = 3
 _NAME_LENGTH = 20
+_ANY_NAME = "[0-9a-f]" * _NAME_LENGTH  # a glob
 
 
 def digest_of(*values: object) -> str:
@@ -45,7 +46,7 @@ def cached(
     """
     folder = folder_for(root, identity)
     try:
-        clear_partials(root, "[0-9a-f]" * _NAME_LENGTH)
+        clear_partials(root, _ANY_NAME)
         if not _is_whole(folder, find_damage):
             root.mkdir(parents=True, exist_ok=True)
             with _taking_turns(folder.with_suffix(".lock")):

@@ -16,10 +16,10 @@ from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.bridge.initial import InitialWeights
 from mcore_qwen35.layout.placement import HIDDEN
 from mcore_qwen35.model.cached.layers import bypass_autograd
-from mcore_qwen35.model.cached.rounds import Outcome, Round
+from mcore_qwen35.model.cached.rounds import Outcome, Round, Verdict
 from mcore_qwen35.trainer.config.decoding import Decoding
-from mcore_qwen35.trainer.decoding.drafts import DraftPicker
 from mcore_qwen35.trainer.decoding.messenger import StageMessenger
+from mcore_qwen35.trainer.decoding.sampling import DraftPicker
 from mcore_qwen35.trainer.decoding.scheduler import Generation, Request, Scheduler
 from mcore_qwen35.trainer.decoding.target import TargetStage
 from mcore_qwen35.trainer.groups import create_groups
@@ -27,8 +27,13 @@ from mcore_qwen35.trainer.megatron_config import transformer_config
 
 
 class Engine:
+    """Builds and loads this rank's stages, and decodes requests with them."""
+
     def __init__(self, job: Decoding, weights: InitialWeights, device: torch.device) -> None:
-        self.job, self.device, self.messenger = job, device, StageMessenger(job)
+        self.job = job
+        self.device = device
+        timeout_minutes = job.run.config.cluster.distributed_timeout_minutes
+        self.messenger = StageMessenger(job.run.sizes, job.stage_ranks, timeout_minutes)
         create_groups(job.run)
         bridge = Bridge(job.run.description, transformer_config(job.run, "torch", device.type))
         self.stages = [chunk.eval().requires_grad_(False) for chunk in bridge.get_model()]
@@ -51,15 +56,29 @@ class Engine:
         stop_tokens: Collection[int],
         finished: Callable[[Generation], None] = lambda generation: None,
     ) -> list[Generation]:
-        """Every rank is given all the requests. One that leads reports and returns those of its copy of the model."""
+        """Decodes the requests to their ends. Every rank must call it.
+
+        Args:
+            requests: All of them, on every rank. The copies of the model share them out.
+            drafts: Tokens to draft in a round; 0 for none.
+            stop_tokens: Those that end a row.
+            finished: Is called with each generation as it ends, on the rank that `leads`.
+
+        Returns:
+            On a rank that leads, the generations of its copy of the model. Elsewhere, none.
+        """
         own = requests[self.messenger.replica :: self.job.replicas]
-        flight = _PipelinedPass(self, own, drafts, stop_tokens, finished if self.leads else lambda generation: None)
-        flight.run()
-        return flight.scheduler.generations if self.leads else []
+        report = finished if self.leads else lambda generation: None
+        pipelined = _PipelinedPass(self, own, drafts, stop_tokens, report)
+        pipelined.run()
+        return pipelined.scheduler.generations if self.leads else []
 
 
 class _PipelinedPass:
-    """A phase receives on the channel of its own number. Where its group has no more work, it passes None on."""
+    """A phase receives on the channel of its own number. Where its group has no more work, it passes None on.
+
+    A stage receives a round and its states, the drafter the verdicts, and the first phase the last round's outcome.
+    """
 
     def __init__(
         self,
@@ -69,59 +88,93 @@ class _PipelinedPass:
         stop_tokens: Collection[int],
         finished: Callable[[Generation], None],
     ) -> None:
-        job, self.messenger = engine.job, engine.messenger
-        self.plans, self.sampling = job.run.placement.stages, job.sampling
+        job = engine.job
+        self.messenger = engine.messenger
+        self.sampling = job.sampling
+        self.draft_temperature = job.sampling.temperature if job.samples_drafts else 0.0
+        self.plans = job.run.placement.stages
         drafting = [plan for plan in self.plans if plan.has_drafter and drafts]
         self.ranks = [plan.pp_rank for plan in (*self.plans, *drafting)]  # of each phase
-        # A drafter on the rank that verifies follows it within the tick.
-        own_tick = bool(drafting) and self.ranks[-1] != self.ranks[-2]
-        self.period = len(self.plans) + own_tick
-        self.groups = job.run.sizes.pp + own_tick if job.section.overlap else 1
-        self.scheduler = Scheduler(job, requests, self.groups, drafts, stop_tokens, finished)
-        where = self.scheduler.slots, engine.device
-        self.targets = {stage.plan.index: TargetStage(stage, *where, requests) for stage in engine.stages}
-        self.holder = next((stage for stage in engine.stages if stage.plan in drafting), None)
-        self.drafter = self.holder and self.holder.drafter and self.holder.drafter.proposer(self.holder, *where)
-        self.draft_temperature = job.sampling.temperature * job.samples_drafts
-        self.seen: dict[int, Any] = {}  # by group: the round and states that reached the drafter's stage
+
+        # A drafter on the rank that verifies follows it within the tick. On another rank, it has a tick of its own.
+        drafter_ticks = 1 if drafting and self.ranks[-1] != self.ranks[-2] else 0
+        self.period = len(self.plans) + drafter_ticks
+        self.groups = job.run.sizes.pp + drafter_ticks if job.section.overlap else 1
+        self.scheduler = Scheduler(
+            requests,
+            section=job.section,
+            sampling=job.sampling,
+            context=job.context,
+            groups=self.groups,
+            drafts=drafts,
+            samples_drafts=job.samples_drafts,
+            stop_tokens=stop_tokens,
+            finished=finished,
+        )
+
+        slots = self.scheduler.slots
+        self.targets = {stage.plan.index: TargetStage(stage, slots, engine.device, requests) for stage in engine.stages}
+        self.drafter_stage = next((stage for stage in engine.stages if stage.plan in drafting), None)
+        self.proposer = None
+        if self.drafter_stage and self.drafter_stage.drafter:
+            self.proposer = self.drafter_stage.drafter.proposer(self.drafter_stage, slots, engine.device)
+        # By group: the round and states that reached the drafter's stage, kept until their verdicts come.
+        self.to_draft: dict[int, tuple[Round, dict[str, torch.Tensor]]] = {}
 
     def run(self) -> None:
-        own = [phase for phase, rank in enumerate(self.ranks) if rank == self.messenger.pp_rank]
-        live = dict.fromkeys((phase, group) for phase in own for group in range(self.groups))
+        own_phases = [phase for phase, rank in enumerate(self.ranks) if rank == self.messenger.pp_rank]
+        live = {(phase, group) for phase in own_phases for group in range(self.groups)}
         for tick in count():
-            for phase in own:
-                number, group = divmod(tick - min(phase, self.period - 1), self.period)
-                if number >= 0 and (phase, group) in live:
-                    is_first = phase == number == 0
-                    message = self._work(
-                        phase, group, None if is_first else self.messenger.receive(self.ranks[phase - 1], phase)
-                    )
-                    following = (phase + 1) % len(self.ranks)
-                    if message is not None or following:
-                        self.messenger.send(message, self.ranks[following], following, group)
-                    if message is None:
-                        del live[phase, group]
+            for phase in own_phases:
+                first_tick = min(phase, self.period - 1)  # A drafter may share the last stage's tick.
+                round_number, group = divmod(tick - first_tick, self.period)
+                if round_number < 0 or (phase, group) not in live:
+                    continue
+                goes_on = self._step(phase, group, round_number)
+                if not goes_on:
+                    live.remove((phase, group))
             if not live:
-                return self.messenger.flush()
+                break
+        self.messenger.flush()
+
+    def _step(self, phase: int, group: int, round_number: int) -> bool:
+        """Receives, works and sends. Returns whether the group had work."""
+        starts_the_group = phase == 0 and round_number == 0
+        received = None if starts_the_group else self.messenger.receive(self.ranks[phase - 1], phase)
+        message = self._work(phase, group, received)
+        following = (phase + 1) % len(self.ranks)
+        if message is not None or following != 0:  # The first phase sent the None, and doesn't wait for it.
+            self.messenger.send(message, self.ranks[following], following, group)
+        return message is not None
 
     def _work(self, phase: int, group: int, message: Any) -> Any:
         if phase == 0:
-            message = (work := self.scheduler.next_round(group, message)) and (work, {})
+            work = self.scheduler.next_round(group, message)
+            return None if work is None else self._stage(0, work, {})
         if message is None:
             return None
-        return self._stage(phase, *message) if phase < len(self.plans) else self._draft(group, message)
+        if phase == len(self.plans):
+            return self._draft(group, message)
+        work, states = message
+        return self._stage(phase, work, states)
 
     def _stage(self, index: int, work: Round, received: dict[str, torch.Tensor]) -> Any:
-        plan, states = self.plans[index], self.targets[index](work, received)
-        if plan.has_drafter and self.drafter:
-            self.seen[work.group] = work, states
+        plan = self.plans[index]
+        target = self.targets[index]
+        states = target(work, received)
+        if plan.has_drafter and self.proposer:
+            self.to_draft[work.group] = (work, states)
         if not plan.has_loss:
-            return work, {name: states[name] for name in (plan.sends if work.drafts else [HIDDEN])}
-        verdicts = self.messenger.agreed(self.targets[index].verify(work, states[HIDDEN], self.sampling))
-        return verdicts if work.drafts else Outcome(verdicts, [[] for _ in verdicts])
+            names = plan.sends if work.drafts else [HIDDEN]
+            return work, {name: states[name] for name in names}
+        verdicts = self.messenger.agreed(target.verify(work, states[HIDDEN], self.sampling))
+        if work.drafts:
+            return verdicts
+        return Outcome(verdicts, drafts=[[] for _ in verdicts])
 
-    def _draft(self, group: int, verdicts: Any) -> Outcome:
-        assert self.drafter and self.holder
-        work, states = self.seen.pop(group)
-        pick = DraftPicker(self.holder, work.draws, self.draft_temperature)
-        return Outcome(verdicts, self.messenger.agreed(self.drafter.propose(work, states, verdicts, pick)), pick.states)
+    def _draft(self, group: int, verdicts: list[Verdict]) -> Outcome:
+        assert self.proposer and self.drafter_stage
+        work, states = self.to_draft.pop(group)
+        pick = DraftPicker(self.drafter_stage, work.draws, self.draft_temperature)
+        drafts = self.proposer.propose(work, states, verdicts, pick)
+        return Outcome(verdicts, self.messenger.agreed(drafts), pick.states)

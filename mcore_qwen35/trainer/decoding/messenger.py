@@ -7,7 +7,6 @@ ranks' NCCL sends in opposite directions would.
 import io
 import pickle
 from collections import defaultdict, deque
-from collections.abc import Hashable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mcore_qwen35.trainer.config.decoding import Decoding
+from mcore_qwen35.trainer.config.sizes import Sizes
 
 _Value = TypeVar("_Value")
 
@@ -34,19 +33,22 @@ class _Pickler(pickle.Pickler):
 
 
 class StageMessenger:
-    def __init__(self, job: Decoding) -> None:
-        timeout = timedelta(minutes=job.run.config.cluster.distributed_timeout_minutes)
+    """Every rank must make one at the same point, since it creates process groups."""
+
+    def __init__(self, sizes: Sizes, stage_ranks: int, timeout_minutes: float) -> None:
+        """`stage_ranks` consecutive ranks hold one copy of a stage between them."""
+        timeout = timedelta(minutes=timeout_minutes)
         # A copy of the model that has finished waits here for the others. A rank that dies is noticed all the same.
         self.world = dist.new_group(backend="gloo", timeout=timedelta(days=20))
         self._rounds = dist.new_group(backend="gloo", timeout=timeout)
-        self._stage = (
-            dist.new_subgroups(job.stage_ranks, backend="gloo", timeout=timeout)[0] if job.stage_ranks > 1 else None
-        )
-        self._stride = job.run.sizes.world // job.run.sizes.pp
+        self._stage = None
+        if stage_ranks > 1:
+            self._stage, _ = dist.new_subgroups(stage_ranks, backend="gloo", timeout=timeout)
+        self._stride = sizes.world // sizes.pp  # between one pipeline's ranks
         self.pp_rank, self._offset = divmod(dist.get_rank(), self._stride)
-        self.replica, self.stage_rank = divmod(self._offset, job.stage_ranks)
-        self._own: dict[int, deque[Any]] = defaultdict(deque)
-        self._in_flight: dict[Hashable, list[Any]] = {}
+        self.replica, self.stage_rank = divmod(self._offset, stage_ranks)
+        self._own: dict[int, deque[Any]] = defaultdict(deque)  # by channel: what this rank has sent to itself
+        self._in_flight: dict[tuple[int, int], list[Any]] = {}  # by channel and group
 
     def send(self, message: Any, pp_rank: int, channel: int, group: int) -> None:
         """Returns at once. A channel keeps its order, and holds one message of each group."""
@@ -58,8 +60,10 @@ class StageMessenger:
         buffer = io.BytesIO()
         _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
         body = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+        size = torch.tensor([len(body)])
         self._in_flight[channel, group] = [
-            dist.isend(part, self._peer(pp_rank), self._rounds, channel) for part in (torch.tensor([len(body)]), body)
+            dist.isend(size, self._peer(pp_rank), self._rounds, channel),
+            dist.isend(body, self._peer(pp_rank), self._rounds, channel),
         ]
 
     def receive(self, pp_rank: int, channel: int) -> Any:
@@ -72,17 +76,19 @@ class StageMessenger:
         return pickle.loads(body.numpy().data)
 
     def flush(self) -> None:
+        """Waits until every message has been sent."""
         while self._in_flight:
-            for sending in self._in_flight.popitem()[1]:
-                sending.wait()
+            _, sends = self._in_flight.popitem()
+            for send in sends:
+                send.wait()
 
     def agreed(self, value: _Value) -> _Value:
         """Returns the value of the stage's first rank. A near tie may round differently on the others."""
         if self._stage is None:
             return value
-        held = [value]
-        dist.broadcast_object_list(held, group=self._stage, group_src=0)
-        return held[0]
+        values = [value]
+        dist.broadcast_object_list(values, group=self._stage, group_src=0)
+        return values[0]
 
     def _peer(self, pp_rank: int) -> int:
         return pp_rank * self._stride + self._offset

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mcore_qwen35.bridge.initial import InitialWeights
 from mcore_qwen35.console import global_rank, note, progress_bar
-from mcore_qwen35.errors import UserError
+from mcore_qwen35.errors import YAML_WORDS, SettingError, UserError
 from mcore_qwen35.trainer.checkpoint.start import initial_weights
 from mcore_qwen35.trainer.config.decoding import Decoding
 from mcore_qwen35.trainer.decoding import results
@@ -20,22 +20,27 @@ from mcore_qwen35.trainer.decoding.result_files import RowsFile, open_rows
 from mcore_qwen35.trainer.decoding.results import Pass
 from mcore_qwen35.trainer.decoding.scheduler import Generation, Request
 from mcore_qwen35.trainer.groups import first_to_differ, join_world
-from mcore_qwen35.weights.hf.folder import NO_HEAD_ADVICE
+
+_DECODING_WORDS = YAML_WORDS | {"without_a_head": "Set generate.drafter: none."}
 
 
 def _open_weights(job: Decoding) -> InitialWeights:
-    deviation = job.run.architecture.initializer_range
+    run = job.run
+    std = run.architecture.initializer_range
+    # The notes on starting from a checkpoint are about training.
+    report = (lambda line: None) if run.source.checkpoint else note
     try:
-        return initial_weights(
-            job.run, deviation, deviation, (lambda line: None) if job.run.source.checkpoint else note
-        )
+        return initial_weights(run, std, std, report)
+    except SettingError as error:
+        raise UserError(error.worded(_DECODING_WORDS)) from None
     except UserError as error:
-        text = str(error).replace(NO_HEAD_ADVICE, "Set generate.drafter: none.")
-        key = f"{job.run.standalone.name}.path" if job.run.standalone else "generate.drafter"
-        raise UserError(text.replace(key, "generate.drafter")) from None
+        if not run.standalone:
+            raise
+        raise UserError(str(error).replace(f"{run.standalone.name}.path", "generate.drafter")) from None
 
 
 def start_engine(job: Decoding, device: torch.device) -> Engine:
+    """Joins the other ranks, and builds and loads this one's stages."""
     weights = _open_weights(job)
     join_world(device, job.run.config.cluster.distributed_timeout_minutes)
     return Engine(job, weights, device)
@@ -48,7 +53,8 @@ def decode_prompts(
 
     Only the first rank's passes hold generations.
     """
-    job = job.with_vision(prompts.vision) if prompts.vision else job
+    if prompts.vision:
+        job = job.with_vision(prompts.vision)
     weights = _open_weights(job)
     join_world(device, job.run.config.cluster.distributed_timeout_minutes)
     rows_file = _open_on_first_rank(job, prompts, weights, scored)
@@ -70,13 +76,16 @@ def decode_prompts(
     section = job.run.config.eval
     repeats = section.repeats if scored else 1
     passes = [timed_pass(engine, prompts, left, job.drafts, repeat, record) for repeat in range(repeats)]
-    plain = timed_pass(engine, prompts, left, 0, 0) if scored and job.drafts and section.compare_plain else None
+    plain = None
+    if scored and job.drafts and section.compare_plain:
+        plain = timed_pass(engine, prompts, left, drafts=0, repeat=0)
     dist.barrier(engine.messenger.world)
     dist.destroy_process_group()
     return rows_file, passes, plain
 
 
 def _open_on_first_rank(job: Decoding, prompts: Prompts, weights: InitialWeights, scored: bool) -> RowsFile:
+    """Every rank gets the first one's result, or raises its error."""
     outcome: list[RowsFile | UserError | None] = [None]
     if global_rank() == 0:
         try:
@@ -95,6 +104,7 @@ def _settings(job: Decoding, prompts: Prompts, weights: InitialWeights) -> dict[
     run = job.run
     checkpoint = run.source.checkpoint
     origin = weights.origin
+    drafter = run.standalone
     return {
         "model": str(checkpoint.folder) if checkpoint else run.source.name,
         "weights": checkpoint.manifest.id if checkpoint else [origin.fingerprints, origin.adapter_fingerprints],
@@ -104,7 +114,7 @@ def _settings(job: Decoding, prompts: Prompts, weights: InitialWeights) -> dict[
         "generate.stop_token_ids": sorted(prompts.stop_tokens),
         "generate.seed": job.section.seed,
         "generate.num_speculative_tokens": job.drafts,
-        "generate.drafter": (run.standalone.settings.path or run.standalone.name) if run.standalone else None,
+        "generate.drafter": (drafter.settings.path or drafter.name) if drafter else None,
         "generate.draft_sample_method": job.section.draft_sample_method,
     }
 
@@ -117,14 +127,15 @@ def timed_pass(
     repeat: int,
     record: Callable[[Generation], None] = lambda done: None,
 ) -> Pass:
+    """Decodes the prompts at `indices`, and gathers the generations on the first rank. Every rank must call it."""
     requests = [Request(index, repeat, prompts.rows[index].ids, prompts.rows[index].images) for index in indices]
     dist.barrier(engine.messenger.world)
     started = time.perf_counter()
-    title = (
-        "Decoding with no drafts"
-        if drafts < engine.job.drafts
-        else "Decoding" + f", repeat {repeat + 1}" * (repeat > 0)
-    )
+    title = "Decoding"
+    if drafts < engine.job.drafts:
+        title += " with no drafts"
+    elif repeat > 0:
+        title += f", repeat {repeat + 1}"
     with progress_bar(title, len(requests[:: engine.job.replicas])) as advance:
 
         def finished(generation: Generation) -> None:
@@ -134,7 +145,8 @@ def timed_pass(
         own = engine.decode(requests, drafts, prompts.stop_tokens, finished)
     by_rank: list[Any] = [[]] * engine.messenger.world.size()
     dist.gather_object(own, by_rank if global_rank() == 0 else None, group=engine.messenger.world, group_dst=0)
-    generations = sorted((done for held in by_rank for done in held), key=lambda done: done.request.index)
+    generations = [generation for of_rank in by_rank for generation in of_rank]
+    generations.sort(key=lambda generation: generation.request.index)
     return Pass(generations, time.perf_counter() - started)
 
 
@@ -142,14 +154,16 @@ def _warm_up(engine: Engine, prompts: Prompts) -> None:
     """First calls are slow, and would count against whichever pass came first."""
     job = engine.job
     engine.job = replace(job, sampling=replace(job.sampling, max_new_tokens=2))
+    requests = [Request(index, 0, prompts.rows[0].ids[:8]) for index in range(job.replicas)]
     for drafts in sorted({0, job.drafts}):
-        engine.decode([Request(index, 0, prompts.rows[0].ids[:8]) for index in range(job.replicas)], drafts, ())
+        engine.decode(requests, drafts, stop_tokens=())
     engine.job = job
 
 
 def _require_same_view(engine: Engine, prompts: Prompts) -> None:
     checkpoint = engine.job.run.source.checkpoint
-    if first_to_differ((checkpoint and checkpoint.manifest.id, prompts.digest), engine.messenger.world):
+    checkpoint_id = checkpoint.manifest.id if checkpoint else None
+    if first_to_differ((checkpoint_id, prompts.digest), engine.messenger.world):
         raise UserError(
             "The ranks found different checkpoints or prompts. They must be on a file system that all nodes share; "
             "and beside a run that is still saving, name one checkpoint in generate.model."

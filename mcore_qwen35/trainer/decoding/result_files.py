@@ -12,20 +12,21 @@ from typing import Any
 
 from mcore_qwen35.console import note
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.trainer.config.decoding import Decoding
+from mcore_qwen35.trainer.config.data_section import DataSection
 from mcore_qwen35.trainer.decoding.prompts import Prompts
-from mcore_qwen35.trainer.decoding.results import Row
 from mcore_qwen35.trainer.runtime.privacy import keep_as_private
 from mcore_qwen35.weights.files import lock, private_partial, sole_writer, write_whole
 
 GENERATIONS = "generations.jsonl"
-EVAL_GENERATIONS = "eval-generations.jsonl"  # `eval`'s rows, where `generate`'s have the other name
+EVAL_GENERATIONS = "eval-generations.jsonl"  # `eval`'s rows, if `generate` has written GENERATIONS
 ACCEPTANCE = "acceptance.json"
 EVALUATION = "eval.json"
 EARLIER = "earlier-results"
 _RECORD = ".generations.json"  # which command wrote GENERATIONS, and with what settings
 _FIELDS = {"index", "repeat", "finish_reason", "num_drafts", "accepted_per_position", "output_ids", "input_ids"}
 _ADVICE = "Set another generate.output_dir, or move that file away."
+
+Row = dict[str, Any]  # one line of GENERATIONS
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,21 @@ class RowsFile:
         return rows
 
 
-def claimed(job: Decoding, prompts: Prompts, scored: bool) -> AbstractContextManager[None]:
-    """Its lock is not training's, so decoding can run beside a live run."""
-    folder = job.output_dir
-    data = job.run.config.data
-    read = {path.resolve(): "generate.prompts" for location in prompts.locations for path in location.files}
-    # `generate` writes training data, and may finish it. `eval`'s rows never become it.
-    for key, sources in (("data.train", data.train), ("data.valid", data.valid)):
-        for source in sources or ():
-            if scored or _written_by(folder) == "eval":
-                named = [source.path, *glob.glob(source.path, recursive=True)]  # noqa: PTH207
-                read |= {Path(name).resolve(): key for name in named}
+def claimed(folder: Path, prompts: Prompts, data: DataSection, scored: bool) -> AbstractContextManager[None]:
+    """Locks the folder for results, and refuses to write them over a file that the config reads.
+
+    The lock is not training's, so decoding can run beside a live run.
+    """
+    inputs = {path.resolve(): "generate.prompts" for location in prompts.locations for path in location.files}
+    # `generate` may write and finish the file that `data:` names. `eval`'s rows never become training data.
+    if scored or _written_by(folder) == "eval":
+        for key, sources in (("data.train", data.train), ("data.valid", data.valid)):
+            for source in sources or ():
+                names = [source.path, *glob.glob(source.path, recursive=True)]  # noqa: PTH207
+                inputs |= {Path(name).resolve(): key for name in names}
     for path in (_rows_path(folder, scored), folder / ACCEPTANCE, folder / EVALUATION):
-        if path.resolve() in read:
-            key = read[path.resolve()]
+        if path.resolve() in inputs:
+            key = inputs[path.resolve()]
             raise UserError(f"The results would replace {path}, which is {key}. Set another generate.output_dir.")
     return sole_writer(folder / ".decoding.lock", "generate.output_dir")
 
@@ -86,7 +88,8 @@ def open_rows(folder: Path, prompts: Prompts, settings: dict[str, Any], scored: 
         return RowsFile(path, _finished_prompts(path, prompts))
     _set_aside(folder, [path.name, EVALUATION, ACCEPTANCE])
     if path.name == GENERATIONS:
-        write_whole(folder / _RECORD, json.dumps({"command": "eval" if scored else "generate", "settings": settings}))
+        record = {"command": "eval" if scored else "generate", "settings": settings}
+        write_whole(folder / _RECORD, json.dumps(record))
     path.touch()
     keep_as_private(path, [file for location in prompts.locations for file in location.files])
     return RowsFile(path)
@@ -101,7 +104,7 @@ def _record(folder: Path) -> dict[str, Any]:
 
 
 def _written_by(folder: Path) -> str | None:
-    """Returns None where GENERATIONS holds nothing. One with no record is treated with the care of `generate`'s."""
+    """Returns the command that wrote GENERATIONS, or None if that is empty. With no record, it assumes `generate`."""
     path = folder / GENERATIONS
     if not path.exists() or path.stat().st_size == 0:
         return None
@@ -114,6 +117,7 @@ def _rows_path(folder: Path, scored: bool) -> Path:
 
 
 def _set_aside(folder: Path, names: list[str]) -> None:
+    """Moves these files, unless they are absent or empty, to a new numbered folder under EARLIER."""
     found = [folder / name for name in names if (folder / name).exists() and (folder / name).stat().st_size]
     if not found:
         return
@@ -130,7 +134,7 @@ def _require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
     earlier = _record(folder).get("settings")
     if earlier is None:
         raise UserError(f"{path} exists, and nothing says how its rows were sampled. {_ADVICE}")
-    now = json.loads(json.dumps(settings))
+    now = json.loads(json.dumps(settings))  # as they would be read back: tuples become lists
     if earlier["weights"] != now["weights"]:
         raise UserError(
             f"{path} holds the rows of other weights, which were in {earlier['model']}. "
@@ -145,7 +149,8 @@ def _finished_prompts(path: Path, prompts: Prompts) -> frozenset[int]:
     finished = set()
     for row in _read_rows(path):
         index = row["index"]
-        if not (0 <= index < len(prompts.rows) and _answers(row, prompts)) or index in finished:
+        is_ours = 0 <= index < len(prompts.rows) and _answers(row, prompts)
+        if not is_ours or index in finished:
             raise UserError(f"{path} holds rows for other prompts than generate.prompts gives, from {index}. {_ADVICE}")
         finished.add(index)
     return frozenset(finished)

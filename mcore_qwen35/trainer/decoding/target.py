@@ -12,7 +12,7 @@ from mcore_qwen35.model.cached.rounds import Round, Verdict
 from mcore_qwen35.model.vision.decoding import Tower
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.trainer.config.sampling import Sampling
-from mcore_qwen35.trainer.decoding.drafts import judge_greedy_drafts, judge_sampled_drafts, logits_of
+from mcore_qwen35.trainer.decoding.sampling import judge_greedy_drafts, judge_sampled_drafts, logits_of
 from mcore_qwen35.trainer.decoding.scheduler import Request
 
 _LOGITS_AT_ONCE = 2**26  # Judging holds several copies of them in float64.
@@ -21,12 +21,14 @@ _LOGITS_AT_ONCE = 2**26  # Judging holds several copies of them in float64.
 class TargetStage:
     def __init__(self, stage: ModelChunk, slots: int, device: torch.device, requests: Sequence[Request]) -> None:
         self._tower = Tower(stage.vision, [request.images for request in requests]) if stage.plan.has_vision else None
-        self._stage, self._device = stage, device
+        self._stage = stage
+        self._device = device
         self._layers = [CachedLayer(layer, slots) for layer in stage.decoder.layers]
 
     def __call__(self, work: Round, received: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns what the stage received, with what it adds or replaces."""
-        stage, states = self._stage, {name: tensor.to(self._device) for name, tensor in received.items()}
+        stage = self._stage
+        states = {name: tensor.to(self._device) for name, tensor in received.items()}
         batch = Batch(work.blocks, work.group, stage.architecture, self._device)
         if stage.plan.embeds_input:
             states[HIDDEN] = stage.embedding(torch.tensor([work.tokens], device=self._device), None)
@@ -43,8 +45,11 @@ class TargetStage:
 
     def verify(self, work: Round, hidden: Tensor, sampling: Sampling) -> list[Verdict]:
         """Does rejection sampling, which leaves the target's distribution as it is."""
-        verdicts, count = [], max(1, _LOGITS_AT_ONCE // (self._stage.architecture.vocab_size * (1 + work.drafts)))
-        for draws in (work.draws[first : first + count] for first in range(0, len(work.draws), count)):
+        logits_per_draw = self._stage.architecture.vocab_size * (1 + work.drafts)
+        draws_at_once = max(1, _LOGITS_AT_ONCE // logits_per_draw)
+        verdicts = []
+        for first in range(0, len(work.draws), draws_at_once):
+            draws = work.draws[first : first + draws_at_once]
             rows = [draw.at + ahead for draw in draws for ahead in range(1 + len(draw.drafts))]
             logits = logits_of(self._stage, hidden[rows, 0], "model")
             if any(draw.draft_states is not None for draw in draws):

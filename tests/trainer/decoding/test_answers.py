@@ -3,8 +3,7 @@ import json
 import pytest
 
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.trainer.decoding.answers import predicted, reference
-from mcore_qwen35.trainer.decoding.choices import Choices
+from mcore_qwen35.trainer.decoding.answers import Choices, predicted, reference
 
 
 @pytest.mark.parametrize(

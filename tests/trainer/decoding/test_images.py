@@ -81,9 +81,9 @@ def test_generations_with_images_are_training_data(run, tmp_path):
 
 def first_drafts(document):
     """The logits of the first round's two draft steps."""
-    from mcore_qwen35.trainer.decoding.drafts import DraftPicker
     from mcore_qwen35.trainer.decoding.passes import decode_prompts
     from mcore_qwen35.trainer.decoding.prompts import Prompts
+    from mcore_qwen35.trainer.decoding.sampling import DraftPicker
 
     logits, pick, job = [], DraftPicker.__call__, make_job(document)
 

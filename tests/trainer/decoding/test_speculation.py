@@ -115,7 +115,7 @@ def test_in_bfloat16_each_token_is_one_that_transformers_finds_all_but_the_likel
 
 
 def _recorded_drafts(document, prompt):
-    from mcore_qwen35.trainer.decoding.drafts import DraftPicker
+    from mcore_qwen35.trainer.decoding.sampling import DraftPicker
 
     logits, pick = [], DraftPicker.__call__
 
