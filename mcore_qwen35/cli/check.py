@@ -21,6 +21,7 @@ from mcore_qwen35.planner.rehearsal.record import Request
 from mcore_qwen35.planner.rehearsal.report import as_text, with_records
 from mcore_qwen35.planner.rehearsal.verdict import rehearse_as, require_fit
 from mcore_qwen35.planner.remedies import memory_warning
+from mcore_qwen35.trainer.config.cluster_section import Device
 from mcore_qwen35.trainer.config.loading import load_config
 from mcore_qwen35.trainer.config.run import Run, resolve_run
 from mcore_qwen35.trainer.config.without_te import without_transformer_engine
@@ -43,45 +44,55 @@ def run(arguments: Namespace) -> int:
         _show(job, report)
     records = rehearse_as(job, replace(request, run=built), costs_of) if request else []
     if arguments.json:
-        print(json.dumps(with_records(report, job, records, Planner(job, costs_of(job)).limit), indent=2))
+        limit = Planner(job, costs_of(job)).limit
+        print(json.dumps(with_records(report, job, records, limit), indent=2))
     elif records:
         for part in as_text(job, records):
-            say(part) if isinstance(part, str) else show_table(*part)
+            if isinstance(part, str):
+                say(part)
+            else:
+                show_table(*part)
     if records:
         note(require_fit(job, records, costs_of))
     else:
-        _check_state(job, report)
-        if warning := memory_warning(job, costs_of):
+        _check_state(job.config.cluster.device, report)
+        warning = memory_warning(job, costs_of)
+        if warning:
             note(warning)
     return 0
 
 
 def _request(arguments: Namespace, job: Run, rows: Rows) -> Request | None:
+    """Returns the rehearsal that the command asks for, if any."""
     if not arguments.rehearse:
-        if given := [name for name in ("imbalance", "pipeline_ranks") if getattr(arguments, name) is not None]:
-            raise UserError(f"--{given[0].replace('_', '-')} is for a rehearsal. Add --rehearse.")
+        for option, value in (("--imbalance", arguments.imbalance), ("--pipeline-ranks", arguments.pipeline_ranks)):
+            if value is not None:
+                raise UserError(f"{option} is for a rehearsal. Add --rehearse.")
         return None
-    if (backend := _flex_backend(job)) not in (None, "deepep"):
+    backend = _flex_backend(job.config.megatron)
+    if backend not in (None, "deepep"):
         raise UserError(
             f"A rehearsal has no stand-in for the flex dispatcher's {backend} backend. "
             "Rehearse with megatron.moe_flex_dispatcher_backend=deepep."
         )
     ranks: Iterable[int] = range(job.sizes.pp)
-    if (written := arguments.pipeline_ranks) is not None:
+    written = arguments.pipeline_ranks
+    if written is not None:
         if not re.fullmatch(r"[0-9]{1,6}(, ?[0-9]{1,6})*", written):
             raise UserError(f"--pipeline-ranks is {written!r}. Write numbers with commas between them, such as 0,7.")
         ranks = sorted(set(map(int, written.split(","))))
-    return Request(job, tuple(ranks), rows, 1.0 if arguments.imbalance is None else arguments.imbalance)
+    imbalance = 1.0 if arguments.imbalance is None else arguments.imbalance
+    return Request(job, tuple(ranks), rows, imbalance)
 
 
-def _flex_backend(job: Run) -> str | None:
-    asked = job.config.megatron
-    is_flex = asked.get("moe_token_dispatcher_type") == "flex"
-    return asked.get("moe_flex_dispatcher_backend", "deepep") if is_flex else None
+def _flex_backend(megatron: dict[str, Any]) -> str | None:
+    if megatron.get("moe_token_dispatcher_type") != "flex":
+        return None
+    return megatron.get("moe_flex_dispatcher_backend", "deepep")
 
 
 def _as_built_here(job: Run) -> Run:
-    """A cluster has Transformer Engine more often than the machine on which its job is checked."""
+    """Returns the run on the torch backend if Transformer Engine is absent here. Its cluster may well have it."""
     from mcore_qwen35.compat.versions import HAS_EXPERT_OVERLAP
     from mcore_qwen35.trainer.settings import check_without_transformer_engine
 
@@ -89,14 +100,14 @@ def _as_built_here(job: Run) -> Run:
         return job
     check_without_transformer_engine(job)
     built, left_out = without_transformer_engine(job, HAS_EXPERT_OVERLAP)
-    needs_19 = "megatron.overlap_moe_expert_parallel_comm" in left_out
     if left_out or job.config.model.backend != "auto":
+        without = f", without {', '.join(left_out)}" if left_out else ""
+        needed = "Transformer Engine"
+        if "megatron.overlap_moe_expert_parallel_comm" in left_out:
+            needed += ", and megatron-core 0.19.2 or later"
         note(
-            "warning: Transformer Engine is absent here, so the torch backend stands in for it"
-            + f", without {', '.join(left_out)}" * bool(left_out)
-            + ". The run itself needs Transformer Engine"
-            + ", and megatron-core 0.19.2 or later" * needs_19
-            + "."
+            f"warning: Transformer Engine is absent here, so the torch backend stands in for it{without}. "
+            f"The run itself needs {needed}."
         )
     return built
 
@@ -105,7 +116,7 @@ def _inspect(job: Run) -> tuple[Run, dict[str, Any]]:
     """Returns the run as this machine can build it, and the report."""
     from mcore_qwen35.compat.device import start_meta
 
-    if _flex_backend(job) == "deepep" and not is_installed("deep_ep"):
+    if _flex_backend(job.config.megatron) == "deepep" and not is_installed("deep_ep"):
         from mcore_qwen35.planner.virtual_gpu.virtual_gpu import provide_deep_ep
 
         provide_deep_ep()
@@ -114,35 +125,43 @@ def _inspect(job: Run) -> tuple[Run, dict[str, Any]]:
     from mcore_qwen35.planner.inspection import count_stages, count_vision
     from mcore_qwen35.trainer.settings import megatron_settings
 
-    settings = megatron_settings(built := _as_built_here(job), "meta")
+    built = _as_built_here(job)
+    settings = megatron_settings(built, "meta")
     if job.config.model.backend == "auto":
         note(f"model.backend: auto chose {settings.backend}")
     _check_files(job)
-    counts, each = count_stages(job, settings), job.sizes.world // job.sizes.pp
-    return built, {
-        "backend": settings.backend,
-        "world_size": job.sizes.world,
-        "layout": str(job.placement.layout),
-        "parameters": {
-            "language_model": sum(count.language_model for count in counts.values()),
-            "mtp": sum(count.mtp for count in counts.values()),
-            "vision": count_vision(job.source.config),
-            **({job.standalone.name: job.standalone.size} if job.standalone else {}),
-        },
-        "ranks": [
+    counts = count_stages(job, settings)
+
+    parameters = {
+        "language_model": sum(count.language_model for count in counts.values()),
+        "mtp": sum(count.mtp for count in counts.values()),
+        "vision": count_vision(job.source.config),
+    }
+    if job.standalone:
+        parameters[job.standalone.name] = job.standalone.size
+    ranks_per_stage = job.sizes.world // job.sizes.pp
+    ranks = []
+    for pp_rank in range(job.sizes.pp):
+        plans = job.placement.stages_of(pp_rank)
+        ranks.append(
             {
                 "pp_rank": pp_rank,
                 "pipeline_rank": pp_rank,
-                "first_rank": pp_rank * each,
-                "last_rank": (pp_rank + 1) * each - 1,
+                "first_rank": pp_rank * ranks_per_stage,
+                "last_rank": (pp_rank + 1) * ranks_per_stage - 1,
                 "holds": [plan.describe() for plan in plans],
                 "parameters": sum(counts[plan].held for plan in plans),
                 "state_bytes": sum(counts[plan].state_bytes for plan in plans),
             }
-            for pp_rank in range(job.sizes.pp)
-            for plans in [job.placement.stages_of(pp_rank)]
-        ],
+        )
+    report = {
+        "backend": settings.backend,
+        "world_size": job.sizes.world,
+        "layout": str(job.placement.layout),
+        "parameters": parameters,
+        "ranks": ranks,
     }
+    return built, report
 
 
 def _check_files(job: Run) -> None:
@@ -152,24 +171,23 @@ def _check_files(job: Run) -> None:
     from mcore_qwen35.weights.drafters.files import stored_drafter
     from mcore_qwen35.weights.hf.folder import HuggingFaceWeights, stored_tower
 
-    model, folder = job.config.model, job.source.folder
     for line in absent_files(job):
         note(f"warning: {line}")
-    if (drafter := job.standalone) and drafter.settings.path and Path(drafter.settings.path).expanduser().is_dir():
+    drafter = job.standalone
+    if drafter and drafter.settings.path and Path(drafter.settings.path).expanduser().is_dir():
         stored_drafter(drafter)
-    if model.init == "pretrained" and job.source.kind not in ("hub", "checkpoint"):
-        if folder and any(folder.glob("*.safetensors")):
-            found = HuggingFaceWeights(
-                folder,
-                job.source.config,
-                job.architecture,
-                job.placement.has_mtp and model.init_mtp == "pretrained",
-                job.source.adapter,
-            )
-            if job.vision:
-                stored_tower(folder, found.weights, tower_shapes(job.vision.config))
-        else:
-            note(f"warning: model.path: {job.source.name} has no weights, which model.init: pretrained needs.")
+
+    model = job.config.model
+    source = job.source
+    if model.init != "pretrained" or source.kind in ("hub", "checkpoint"):
+        return
+    if not source.folder or not any(source.folder.glob("*.safetensors")):
+        note(f"warning: model.path: {source.name} has no weights, which model.init: pretrained needs.")
+        return
+    needs_mtp = job.placement.has_mtp and model.init_mtp == "pretrained"
+    found = HuggingFaceWeights(source.folder, source.config, job.architecture, needs_mtp, source.adapter)
+    if job.vision:
+        stored_tower(source.folder, found.weights, tower_shapes(job.vision.config))
 
 
 def _show(job: Run, report: dict[str, Any]) -> None:
@@ -185,19 +203,22 @@ def _show(job: Run, report: dict[str, Any]) -> None:
     ]
     say("")
     show_table(("PP rank", "Ranks", "Parameters on each", "Weights, gradients and optimizer"), rows)
-    counts, tower = report["parameters"], "held only with images: to count it, set data.images: true"
+    counts = report["parameters"]
+    tower = "held only with images: to count it, set data.images: true"
     if job.vision:
         tower = "trained" if job.config.train.trainable.vision == "full" else "not trained"
-    vision = f", {counts['vision']:,} vision ({tower})" * (counts["vision"] > 0)
+    vision = f", {counts['vision']:,} vision ({tower})" if counts["vision"] else ""
     say(f"\nParameters: {counts['language_model']:,} language model, {counts['mtp']:,} MTP{vision}")
     if job.standalone:
         say(f"The {job.standalone.title} drafter takes the MTP head's place. It has {job.standalone}")
     say(f"Every stage builds with the {report['backend']} backend.")
 
 
-def _check_state(job: Run, report: dict[str, Any]) -> None:
-    device, fullest = job.config.cluster.device, max(report["ranks"], key=lambda rank: rank["state_bytes"])
-    if device and (needed := fullest["state_bytes"] / 2**30) > device.memory_gib:
+def _check_state(device: Device | None, report: dict[str, Any]) -> None:
+    """Refuses a job whose weights, gradients and optimizer state alone overflow the device."""
+    fullest = max(report["ranks"], key=lambda rank: rank["state_bytes"])
+    needed = fullest["state_bytes"] / 2**30
+    if device and needed > device.memory_gib:
         raise UserError(
             f"PP rank {fullest['pp_rank']} needs {needed:.1f} GiB before any activation, "
             f"and cluster.device {device.name} has {device.memory_gib:g}. "

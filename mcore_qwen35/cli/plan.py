@@ -1,4 +1,7 @@
-"""`mcore-qwen35 plan`"""
+"""`mcore-qwen35 plan`
+
+Modules that import numpy or torch are imported late, so that `run` can first set the environment that they read.
+"""
 
 import contextlib
 import json
@@ -6,15 +9,15 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mcore_qwen35.cli.rows import add_row_options, read_rows
 from mcore_qwen35.console import global_rank, launched_ranks, note, say, show_table
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.planner.choices import SIZE_KEYS, WORLD, Changes, arithmetic_changes, is_given
+from mcore_qwen35.planner.choices import SIZE_KEYS, WORLD, Changes, is_given, numerical_changes
 from mcore_qwen35.trainer.config.cuda_environment import set_cuda_environment
 from mcore_qwen35.trainer.config.loading import config_of, load_document
-from mcore_qwen35.trainer.config.run import LAYOUT_KEY, Run, resolve_run
+from mcore_qwen35.trainer.config.run import Run, resolve_run
 from mcore_qwen35.trainer.config.schema import RunConfig
 from mcore_qwen35.trainer.runtime.hub_store import share_hub_calls
 from mcore_qwen35.trainer.runtime.launch import run_command_on_ranks
@@ -24,10 +27,20 @@ from mcore_qwen35.weights.sources.hub import pass_answers_to_ranks
 if TYPE_CHECKING:
     from mcore_qwen35.planner.costs.measurements import Measurements
     from mcore_qwen35.planner.costs.workload import Rows
+    from mcore_qwen35.planner.plan import Plan
+    from mcore_qwen35.planner.planner import Planner
+    from mcore_qwen35.planner.remedies import PlannedJob
 
 _SEQUENCES_A_RANK = 4
 _BATCH = "train.global_batch_size"
 _WORTH_SAYING = 0.97  # of the time of the job as it stands
+
+
+class _Outcome(NamedTuple):
+    planner: "Planner"  # of the job that is planned
+    plan: "Plan"
+    ranking: list["PlannedJob"]  # the fastest jobs, if more than the layout was searched; the first is planned
+    faster: "PlannedJob | None"  # than a job that was planned as it stands
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -53,7 +66,8 @@ def run(arguments: Namespace) -> int:
     from mcore_qwen35.planner.costs.measurements import read_measurements
 
     _check_options(arguments)
-    config = config_of(document := load_document(arguments.config, arguments.overrides), arguments.config)
+    document = load_document(arguments.config, arguments.overrides)
+    config = config_of(document, arguments.config)
     if arguments.profile:
         set_cuda_environment(config)
     job, given = _starting_point(config, arguments)
@@ -63,34 +77,37 @@ def run(arguments: Namespace) -> int:
     if arguments.profile:
         from mcore_qwen35.planner.profiling.place import check_ranks, local_ranks
 
-        check_ranks(job, count := launched_ranks() or local_ranks(job, world))
-        if count > 1 and not launched_ranks():
+        ranks = launched_ranks() or local_ranks(job.sizes, world)
+        check_ranks(job.sizes, ranks, job.config.cluster.device)
+        if ranks > 1 and not launched_ranks():
             pass_answers_to_ranks()
-            return run_command_on_ranks(arguments.words, count)
+            return run_command_on_ranks(arguments.words, ranks)
         measured = _profile(job, rows, arguments.save_costs)
     if global_rank() == 0:
-        _plan(job, given, document, measured, rows, arguments)
+        outcome = _search(job, given, measured, rows, arguments)
+        _report(job, document, measured, outcome, arguments)
     return 0
 
 
 def _starting_point(config: RunConfig, arguments: Namespace) -> tuple[Run, Changes]:
-    """Returns the run, and what every job that is searched for changes in it. With nothing, the job stands as it is."""
+    """Returns the run, and the changes that every searched job has. With none, the run is planned as it stands."""
     from mcore_qwen35.planner.prediction import MAX_STAGES
 
-    world, train = config.cluster.world_size, config.train
-    has_pipeline = is_given(config, SIZE_KEYS["PP"]) or config.parallel.pipeline_model_parallel_layout not in (
-        None,
-        "auto",
-    )
-    if not arguments.sizes and (has_pipeline or (world or 1) == 1 or arguments.vp or arguments.no_search):
+    world = config.cluster.world_size
+    train = config.train
+    parallel = config.parallel
+    has_pipeline = is_given(config, SIZE_KEYS["PP"]) or parallel.pipeline_model_parallel_layout not in (None, "auto")
+    has_one_rank = world in (None, 1)
+    if not arguments.sizes and (has_pipeline or has_one_rank or arguments.vp or arguments.no_search):
         return resolve_run(config), {}
+
     # The config's own sizes need not work on this many ranks, nor with this batch.
-    batch = train.global_batch_size
-    cluster = config.cluster.model_copy(update={"world_size": None})
-    expert_ranks = config.parallel.expert_model_parallel_size * config.parallel.expert_tensor_parallel_size
+    expert_ranks = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
+    any_world = config.cluster.model_copy(update={"world_size": None})
     any_batch = train.model_copy(update={"global_batch_size": train.micro_batch_size * expert_ranks * MAX_STAGES})
-    job = resolve_run(config.model_copy(update={"cluster": cluster, "train": any_batch}))
+    job = resolve_run(config.model_copy(update={"cluster": any_world, "train": any_batch}))
     world = world or job.sizes.world
+    batch = train.global_batch_size
     if not is_given(config, _BATCH):
         batch = _SEQUENCES_A_RANK * world * train.micro_batch_size
         note(f"{_BATCH} is not given, so the plan is for {batch}.")
@@ -109,7 +126,8 @@ def _check_options(arguments: Namespace) -> None:
             raise UserError(f"{option}: {path} must name a file in a folder that exists.")
         if path and path.resolve() in others:
             raise UserError(f"{option}: {path} is another file of this command, and would be lost. Name a new one.")
-        others += [path.resolve()] if path else []
+        if path:
+            others.append(path.resolve())
 
 
 def _write(option: str, path: Path, text: str) -> None:
@@ -135,76 +153,98 @@ def _profile(job: Run, rows: "Rows", destination: Path | None) -> "Measurements"
     return measured
 
 
-def _plan(
-    job: Run,
-    given: Changes,
-    document: dict[str, Any],
-    measured: "Measurements | None",
-    rows: "Rows",
-    arguments: Namespace,
-) -> None:
-    from mcore_qwen35.planner import auto, report
-    from mcore_qwen35.planner.caveats import caveats, link_caveats
+def _sizes_to_search(config: RunConfig, all_sizes: bool, open_pipeline: bool) -> list[str]:
+    """Returns the names of the parallel sizes that the config leaves open, or that `--sizes` opens."""
+    names = []
+    for name, key in SIZE_KEYS.items():
+        is_open = not is_given(config, key) and (name != "PP" or open_pipeline)
+        if is_open or (all_sizes and name != "CP"):
+            names.append(name)
+    return names
+
+
+def _search(job: Run, given: Changes, measured: "Measurements | None", rows: "Rows", arguments: Namespace) -> _Outcome:
+    from mcore_qwen35.planner.auto import DEFAULT_DEVICE, costs_for_any_sizes
     from mcore_qwen35.planner.costs.measurements import measured_costs
-    from mcore_qwen35.planner.document import all_choices, as_yaml, with_choices
+    from mcore_qwen35.planner.costs.parts import Costs
+    from mcore_qwen35.planner.costs.workload import Workload
     from mcore_qwen35.planner.plan import describe, make_plan, require_interleaving
     from mcore_qwen35.planner.planner import Planner
     from mcore_qwen35.planner.ranking import JobSearch
-    from mcore_qwen35.planner.remedies import as_overrides
 
-    named, ranking, faster = job.config.cluster.device, [], []
-    if not (named or measured):
-        note(f"cluster.device is not given, so the estimates are for {auto.DEFAULT_DEVICE.name}.")
-    if given and measured and not named:
+    device = job.config.cluster.device
+    if not (device or measured):
+        note(f"cluster.device is not given, so the estimates are for {DEFAULT_DEVICE.name}.")
+    if given and measured and not device:
         note("Only the TP and EP that were measured are weighed. cluster.device would scale the costs to others.")
-    any_costs = auto.costs_for_any_sizes(measured, named, rows)
-    costs_of = (lambda other: measured_costs(measured, other, rows, named)) if measured else any_costs
-    sizes = [
-        name
-        for name, key in SIZE_KEYS.items()
-        if (arguments.sizes and name != "CP") or (not is_given(job.config, key) and (name != "PP" or given))
-    ]
+    # Remedies may scale measured costs by the default device. The plan itself scales them only by one that is named.
+    remedy_costs = costs_for_any_sizes(measured, device, rows)
+
+    def costs_of(variant: Run) -> Costs:
+        if measured:
+            return measured_costs(measured, Workload.of(variant, rows), variant.sizes, device)
+        return remedy_costs(variant)
+
+    sizes = _sizes_to_search(job.config, arguments.sizes, open_pipeline=bool(given))
     if not given:
-        require_interleaving(planner := Planner(job, costs_of(job)), arguments.vp)
-    if given or not (arguments.no_search or planner.has_room(arguments.vp)):
-        search = JobSearch(job, costs_of, given, sizes, arguments.vp)
-        if not (ranking := search.fastest()):
-            raise search.nothing_fits(any_costs)
-        planner = ranking[0].planner
-    plan = describe(planner) if arguments.no_search else make_plan(planner, any_costs, arguments.vp)
-    if not (ranking or arguments.vp or arguments.no_search):
-        faster = JobSearch(job, costs_of, {}, sizes, None).fastest(1, _WORTH_SAYING * plan.best.step_seconds)
-    choices = all_choices(ranking[0].changes if ranking else {}, plan.best)
-    text = as_yaml(job, document, choices)
+        planner = Planner(job, costs_of(job))
+        require_interleaving(planner, arguments.vp)
+        if arguments.no_search:
+            return _Outcome(planner, describe(planner), [], None)
+        if planner.has_room(arguments.vp):
+            plan = make_plan(planner, remedy_costs, arguments.vp)
+            faster = []
+            if not arguments.vp:
+                faster = JobSearch(job, costs_of, {}, sizes, None).fastest(1, _WORTH_SAYING * plan.best.step_seconds)
+            return _Outcome(planner, plan, [], faster[0] if faster else None)
+
+    search = JobSearch(job, costs_of, given, sizes, arguments.vp)
+    ranking = search.fastest()
+    if not ranking:
+        raise search.nothing_fits(remedy_costs)
+    planner = ranking[0].planner
+    return _Outcome(planner, make_plan(planner, remedy_costs, arguments.vp), ranking, None)
+
+
+def _report(
+    job: Run, document: dict[str, Any], measured: "Measurements | None", outcome: _Outcome, arguments: Namespace
+) -> None:
+    from mcore_qwen35.planner import report
+
+    planner, plan, ranking, faster = outcome
+    costs = planner.pricing.costs
+    searched = not arguments.no_search
+    choices = report.all_choices(ranking[0].changes if ranking else {}, plan.best.placement)
+    planned_config = report.as_yaml(job, document, choices)
     if arguments.yaml:
-        _write("--yaml", arguments.yaml, text)
-    warnings = caveats(planner.run, planner.pricing.costs) + (link_caveats(planner.run, measured) if measured else [])
+        _write("--yaml", arguments.yaml, planned_config)
+
+    warnings = report.caveats(planner.run, costs)
+    if measured:
+        warnings += report.link_caveats(measured, planner.run.sizes.world, planner.run.config.cluster.device)
     for line in warnings:
         note(line)
+
     if arguments.svg:
         from mcore_qwen35.planner.picture import timeline_svg
 
-        title = f"Simulated: {job.source.name} at {planner.run.sizes}. Costs are {planner.pricing.costs}."
-        _write("--svg", arguments.svg, timeline_svg(report.compared(plan, not arguments.no_search), title))
+        title = f"Simulated: {job.source.name} at {planner.run.sizes}. Costs are {costs}."
+        _write("--svg", arguments.svg, timeline_svg(report.compared(plan, searched), title))
+
     if arguments.json:
         chosen = {
             "overrides": choices,
-            "changes_arithmetic": arithmetic_changes(job, choices),
-            "config": with_choices(document, choices),
-            "faster": report.job_as_json(faster[0]) if faster else None,
+            "changes_arithmetic": numerical_changes(job, choices),
+            "config": report.with_choices(document, choices),
+            "faster": report.job_as_json(faster) if faster else None,
         }
         print(json.dumps(report.as_json(planner, plan, ranking, warnings) | chosen, indent=2, default=str))
         return
-    for part in report.as_text(planner, plan, ranking, not arguments.no_search):
-        say(part) if isinstance(part, str) else show_table(*part)
-    for changes, _, best in faster:
-        marks = "".join(
-            f" That changes the arithmetic: {why}." for why in set(arithmetic_changes(job, changes).values())
-        )
-        own = {key: getattr(job.sizes, name.lower()) for name, key in SIZE_KEYS.items()}
-        changes = {key: value for key, value in changes.items() if own.get(key) != value}
-        say(
-            f"With {as_overrides(changes | {LAYOUT_KEY: str(best.placement.layout)})}, a step would take "
-            f"{1 - best.step_seconds / plan.best.step_seconds:.0%} less time.{marks}\n"
-        )
-    say(text.rstrip("\n"))
+    for part in report.as_text(planner, plan, ranking, searched):
+        if isinstance(part, str):
+            say(part)
+        else:
+            show_table(*part)
+    if faster:
+        say(report.faster_job_as_text(job, plan, faster))
+    say(planned_config.rstrip("\n"))

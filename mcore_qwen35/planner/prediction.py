@@ -1,4 +1,7 @@
-"""A layout's step time, and each rank's memory."""
+"""A layout's step time, and each rank's memory.
+
+The search prices many layouts at once, so stages' costs are also held as arrays of [layouts, stages, StageCost fields].
+"""
 
 import functools
 from collections import Counter
@@ -10,8 +13,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import Placement, StagePlan
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.planner.costs.stages import Pricing, StageCost
-from mcore_qwen35.planner.programs import Schedule
-from mcore_qwen35.planner.simulation import DURATIONS, Span, simulation_of
+from mcore_qwen35.planner.simulation import DURATIONS, Schedule, Span, simulation_of
 
 MAX_STAGES = 256
 MAX_PASSES = 2**19
@@ -20,82 +22,105 @@ _FIELD = {name: index for index, name in enumerate(StageCost._fields)}
 
 
 def schedule_of(pricing: Pricing, vp: int) -> Schedule:
-    sizes, options = pricing.run.sizes, pricing.options
-    if sizes.pp * vp > MAX_STAGES:
-        raise UserError(
-            f"The planner's limit is {MAX_STAGES} stages, and PP {sizes.pp} with VP {vp} has {sizes.pp * vp}."
-        )
+    """Returns the schedule that Megatron would run with `vp` chunks on each rank."""
+    pp = pricing.sizes.pp
+    microbatches = pricing.sizes.microbatches
+    options = pricing.options
+    if pp * vp > MAX_STAGES:
+        raise UserError(f"The planner's limit is {MAX_STAGES} stages, and PP {pp} with VP {vp} has {pp * vp}.")
     paired = options.overlap_moe_expert_parallel_comm
     if vp == 1:
-        return Schedule(sizes.pp, 1, sizes.microbatches, sizes.pp, False, paired and sizes.pp == 1)
+        return Schedule(pp, 1, microbatches, group_size=pp, overlap=False, paired=paired and pp == 1)
+
     key = "megatron.microbatch_group_size_per_vp_stage"
-    group = options.microbatch_group_size_per_vp_stage or choose_group_size(sizes.microbatches, sizes.pp)
-    if not is_valid_group_size(group, sizes.microbatches, sizes.pp):
-        raise UserError(f"{key} {group} leaves a group of fewer than PP ({sizes.pp}) micro-batches. Remove it.")
-    overlap = pricing.costs.on_gpu and not options.batch_p2p_comm
-    schedule = Schedule(
-        sizes.pp,
-        vp,
-        sizes.microbatches,
-        group,
-        overlap if options.overlap_p2p_comm is None else options.overlap_p2p_comm,
-        paired,
-    )
+    group_size = options.microbatch_group_size_per_vp_stage or choose_group_size(microbatches, pp)
+    if not is_valid_group_size(group_size, microbatches, pp):
+        raise UserError(f"{key} {group_size} leaves a group of fewer than PP ({pp}) micro-batches. Remove it.")
+    overlap = options.overlap_p2p_comm
+    if overlap is None:
+        overlap = pricing.costs.on_gpu and not options.batch_p2p_comm
+    schedule = Schedule(pp, vp, microbatches, group_size, overlap, paired)
     if 2 * schedule.stages * shortened(schedule).microbatches > MAX_PASSES:
-        raise UserError(f"{key} {group} makes the simulation pass its limit of {MAX_PASSES:,} passes. Lower it.")
+        raise UserError(f"{key} {group_size} makes the simulation pass its limit of {MAX_PASSES:,} passes. Lower it.")
     return schedule
 
 
-def shortened(schedule: Schedule, most: int = 64, groups: int = 3) -> Schedule:
-    """A long step repeats itself, so whole groups of micro-batches are left out of its middle."""
-    group = schedule.group_size
-    enough = max(groups * group, min(most, _ENOUGH_PASSES // (2 * schedule.stages)))
-    left_out = max(0, schedule.microbatches - enough) // group * group
-    return replace(schedule, microbatches=schedule.microbatches - left_out)
+def shortened(schedule: Schedule, microbatches: int = 64, min_groups: int = 3) -> Schedule:
+    """Returns the schedule with about that many micro-batches, or fewer in a deep pipeline.
+
+    A long step repeats itself, so whole groups of micro-batches are left out of its middle.
+    """
+    group_size = schedule.group_size
+    affordable = min(microbatches, _ENOUGH_PASSES // (2 * schedule.stages))
+    enough = max(min_groups * group_size, affordable)
+    groups_left_out = max(0, schedule.microbatches - enough) // group_size
+    return replace(schedule, microbatches=schedule.microbatches - groups_left_out * group_size)
+
+
+def _fullest_moments(schedule: Schedule, rank: int) -> np.ndarray:
+    """Returns a row for each pass that may be the fullest: each chunk's micro-batches, then the running chunk."""
+    in_flight = [0] * schedule.vp
+    seen = set()
+    for stage, _, backward in schedule.passes(rank):
+        chunk = stage // schedule.pp
+        if not backward:
+            in_flight[chunk] += 1
+        seen.add((*in_flight, chunk))
+        if backward:
+            in_flight[chunk] -= 1
+    moments = np.array(sorted(seen))
+    # A moment can't be the fullest if another, in which the same chunk runs, holds at least as much in every chunk.
+    holds_no_more = (moments[:, None] <= moments).all(-1)
+    runs_same_chunk = moments[:, None, -1] == moments[:, -1]
+    covered_only_by_itself = (holds_no_more & runs_same_chunk).sum(1) == 1
+    return moments[covered_only_by_itself]
 
 
 @functools.lru_cache(maxsize=64)
 def _in_flight(schedule: Schedule) -> np.ndarray:
-    """Returns [ranks, moments, chunks + 1]: each chunk's micro-batches during a pass, and the chunk that runs."""
-    moments = []
-    for rank in range(schedule.pp):
-        held, seen = [0] * schedule.vp, set()
-        for stage, _, backward in schedule.passes(rank):
-            chunk = stage // schedule.pp
-            held[chunk] += not backward
-            seen.add((*held, chunk))
-            held[chunk] -= backward
-        rows = np.array(sorted(seen))
-        covered = (rows[:, None] <= rows).all(-1) & (rows[:, None, -1] == rows[:, -1])
-        moments.append(rows[covered.sum(1) == 1])
+    """Returns each rank's fullest moments as [ranks, moments, chunks + 1]. A rank that has fewer repeats them."""
+    moments = [_fullest_moments(schedule, rank) for rank in range(schedule.pp)]
     most = max(map(len, moments))
     return np.stack([np.resize(rows, (most, schedule.vp + 1)) for rows in moments])
 
 
+def _by_chunk(values: np.ndarray, schedule: Schedule) -> np.ndarray:
+    """Turns [layouts, stages] into [layouts, chunks, ranks]."""
+    return values.reshape(-1, schedule.vp, schedule.pp)
+
+
 def by_rank(stages: np.ndarray, schedule: Schedule, *fields: str) -> np.ndarray:
-    """Sums some fields of [layouts, stages, fields of StageCost] over each rank's chunks, into [layouts, ranks]."""
-    return sum(stages[..., _FIELD[name]] for name in fields).reshape(-1, schedule.vp, schedule.pp).sum(1)  # type: ignore[union-attr]
+    """Sums some fields of `StageCost` over each rank's chunks, into [layouts, ranks]."""
+    by_stage = np.zeros(stages.shape[:-1])
+    for name in fields:
+        by_stage += stages[..., _FIELD[name]]
+    return _by_chunk(by_stage, schedule).sum(1)
 
 
-def passing_bytes(stages: np.ndarray, schedule: Schedule) -> np.ndarray:
+def activation_bytes(stages: np.ndarray, schedule: Schedule) -> np.ndarray:
     """Returns [layouts, ranks]: the most that a rank holds beyond its weights, gradients and optimizer state."""
     moments = _in_flight(shortened(schedule))
-    kept, workspace = (
-        stages[..., _FIELD[name]].reshape(-1, schedule.vp, schedule.pp).T for name in ("kept", "workspace")
-    )
-    during = moments[..., :-1].astype(float) @ kept + workspace[np.arange(schedule.pp)[:, None], moments[..., -1]]
-    return np.maximum(during.max(1).T, by_rank(stages, schedule, "widening"))
+    in_flight = moments[..., :-1].astype(float)  # [ranks, moments, chunks]
+    running_chunk = moments[..., -1]  # [ranks, moments]
+    kept = _by_chunk(stages[..., _FIELD["kept"]], schedule).T  # [ranks, chunks, layouts]
+    workspace = _by_chunk(stages[..., _FIELD["workspace"]], schedule).T
+    ranks = np.arange(schedule.pp)[:, None]
+    during_passes = in_flight @ kept + workspace[ranks, running_chunk]  # [ranks, moments, layouts]
+    during_update = by_rank(stages, schedule, "upcast_gradients")
+    return np.maximum(during_passes.max(1).T, during_update)
 
 
 @dataclass(frozen=True)
 class RankPrediction:
+    """One pipeline rank's stages, time and bytes."""
+
     stages: tuple[StagePlan, ...]
     busy_seconds: float  # in forward and backward passes
     weights: int
     gradients: int
     optimizer: int
     activations: int
-    copies: int  # counted in the first three
+    copies: int  # of other stages' tables; counted in weights, gradients and optimizer
 
     @property
     def memory_bytes(self) -> int:
@@ -104,6 +129,8 @@ class RankPrediction:
 
 @dataclass(frozen=True)
 class Prediction:
+    """One layout's memory and time. The step is simulated only when its time is first read."""
+
     placement: Placement
     schedule: Schedule
     stages: tuple[StageCost, ...]
@@ -111,17 +138,22 @@ class Prediction:
 
     @property
     def memory_bytes(self) -> int:
+        """Returns the bytes of the fullest rank."""
         return max(rank.memory_bytes for rank in self.ranks)
 
     @functools.cached_property
     def step_seconds(self) -> float:
-        schedule, short = self.schedule, shortened(self.schedule)
+        short = shortened(self.schedule)
         seconds = simulation_of(short).seconds(self._durations)
-        if left_out := schedule.microbatches - short.microbatches:
+        left_out = self.schedule.microbatches - short.microbatches
+        if left_out:
+            # Each takes as long as one of the last simulated group, and no less than the busiest rank needs for it.
             shorter = replace(short, microbatches=short.microbatches - short.group_size)
-            each = (seconds - simulation_of(shorter).seconds(self._durations)) / short.group_size
-            seconds += left_out * max(each, *(rank.busy_seconds / schedule.microbatches for rank in self.ranks))
-        return seconds + float(by_rank(np.array([self.stages]), schedule, "update").max())
+            last_group = seconds - simulation_of(shorter).seconds(self._durations)
+            busiest = max(rank.busy_seconds for rank in self.ranks)
+            seconds += left_out * max(last_group / short.group_size, busiest / self.schedule.microbatches)
+        update = by_rank(np.array([self.stages]), self.schedule, "update").max()
+        return seconds + float(update)
 
     def letters_of(self, rank: int) -> str:
         """Returns a pipeline rank's chunks, written as a layout is."""
@@ -130,52 +162,70 @@ class Prediction:
 
     def timeline(self, microbatches: int) -> list[Span]:
         """Simulates the step, shortened to about that many micro-batches."""
-        return simulation_of(shortened(self.schedule, microbatches, groups=2)).spans(self._durations)
+        return simulation_of(shortened(self.schedule, microbatches, min_groups=2)).spans(self._durations)
 
     @property
     def _durations(self) -> list[float]:
         return [seconds for stage in self.stages for seconds in stage[:DURATIONS]]
 
 
-def _with_unpaired_layers(pricing: Pricing, placement: Placement, schedule: Schedule) -> tuple[StageCost, ...]:
-    """Stages are priced as if every layer had a partner to hide its exchanges. This adds back those that have none."""
-    costs = [pricing.stage(placement, plan) for plan in placement.stages]
-    if not pricing.hidden_exchange:
-        return tuple(costs)
-    layers = [len(plan.layers) + plan.has_mtp * placement.mtp_steps for plan in placement.stages]
-    paired = np.zeros((len(costs), 2))
-    for (ahead, behind), count in _pairs(schedule).items():
-        paired[[ahead, behind], [0, 1]] += count * min(layers[ahead], layers[behind])
-    exposed = pricing.hidden_exchange * (np.array(layers)[:, None] - paired / schedule.microbatches)
-    return tuple(
-        cost._replace(forward=cost.forward + forward, backward=cost.backward + backward)
-        for cost, (forward, backward) in zip(costs, exposed.tolist(), strict=True)
-    )
-
-
 @functools.lru_cache(maxsize=64)
 def _pairs(schedule: Schedule) -> Counter[tuple[int, int]]:
     """Counts how often one stage runs forward beside another that runs backward."""
-    return Counter(
-        (ahead.stage, behind.stage)
-        for rank in range(schedule.pp * schedule.paired)
-        for ahead, behind in zip(
-            schedule.in_direction(rank, False)[schedule.warmup(rank) :], schedule.in_direction(rank, True), strict=False
+    counts: Counter[tuple[int, int]] = Counter()
+    if schedule.paired:
+        for rank in range(schedule.pp):
+            counts.update((forward.stage, backward.stage) for forward, backward in schedule.steady_pairs(rank))
+    return counts
+
+
+def _stage_costs(pricing: Pricing, placement: Placement, schedule: Schedule) -> tuple[StageCost, ...]:
+    costs = [pricing.stage(placement, plan) for plan in placement.stages]
+    if not pricing.hidden_all_to_all:
+        return tuple(costs)
+
+    # Stages are priced as if every layer had a partner that hides its all-to-all. Those that have none pay it here.
+    layers = [len(plan.layers) + (placement.mtp_steps if plan.has_mtp else 0) for plan in placement.stages]
+    paired_forward = [0] * len(costs)
+    paired_backward = [0] * len(costs)
+    for (forward_stage, backward_stage), count in _pairs(schedule).items():
+        paired_layers = count * min(layers[forward_stage], layers[backward_stage])
+        paired_forward[forward_stage] += paired_layers
+        paired_backward[backward_stage] += paired_layers
+    for index, cost in enumerate(costs):
+        unpaired_forward = layers[index] - paired_forward[index] / schedule.microbatches
+        unpaired_backward = layers[index] - paired_backward[index] / schedule.microbatches
+        costs[index] = cost._replace(
+            forward=cost.forward + pricing.hidden_all_to_all * unpaired_forward,
+            backward=cost.backward + pricing.hidden_all_to_all * unpaired_backward,
         )
-    )
+    return tuple(costs)
 
 
 def predict(pricing: Pricing, placement: Placement) -> Prediction:
     schedule = schedule_of(pricing, placement.layout.vp_size)
-    costs = _with_unpaired_layers(pricing, placement, schedule)
+    costs = _stage_costs(pricing, placement, schedule)
     stages = np.array([costs])
-    busy = by_rank(stages, schedule, "forward", "backward")[0] * schedule.microbatches
-    weights, gradients, optimizer, copies = (
-        by_rank(stages, schedule, name) for name in ("weights", "gradients", "optimizer", "copies")
-    )
-    sizes = np.concatenate([weights, gradients, optimizer, passing_bytes(stages, schedule), copies]).T.tolist()
-    ranks = (
-        RankPrediction(placement.stages_of(rank), float(busy[rank]), *map(round, sizes[rank]))
+
+    def of_each_rank(*fields: str) -> list[float]:
+        return by_rank(stages, schedule, *fields)[0].tolist()
+
+    passes = of_each_rank("forward", "backward")
+    weights = of_each_rank("weights")
+    gradients = of_each_rank("gradients")
+    optimizer = of_each_rank("optimizer")
+    copies = of_each_rank("copies")
+    activations = activation_bytes(stages, schedule)[0].tolist()
+    ranks = tuple(
+        RankPrediction(
+            stages=placement.stages_of(rank),
+            busy_seconds=passes[rank] * schedule.microbatches,
+            weights=round(weights[rank]),
+            gradients=round(gradients[rank]),
+            optimizer=round(optimizer[rank]),
+            activations=round(activations[rank]),
+            copies=round(copies[rank]),
+        )
         for rank in range(schedule.pp)
     )
-    return Prediction(placement, schedule, costs, tuple(ranks))
+    return Prediction(placement, schedule, costs, ranks)

@@ -1,6 +1,5 @@
 """Where no layout fits: by how much, and which other settings would."""
 
-import contextlib
 import json
 import shlex
 from collections.abc import Callable, Iterator
@@ -12,8 +11,7 @@ from mcore_qwen35.planner.choices import (
     SIZE_KEYS,
     WORLD,
     Changes,
-    arithmetic_changes,
-    left_open,
+    numerical_changes,
     optimizer_choices,
     recompute_choices,
 )
@@ -30,37 +28,41 @@ _PP = SIZE_KEYS["PP"]
 
 
 class PlannedJob(NamedTuple):
+    """A variant of the user's run: its changes to the config, its own planner, and its best layout."""
+
     changes: Changes
     planner: Planner
     best: Prediction
 
 
 def in_units(size: float) -> str:
-    return (
-        f"{size / 2**30:,.1f} GiB"
-        if size >= 2**30
-        else f"{size / 2**20:,.1f} MiB"
-        if size >= 2**20
-        else f"{size:,.0f} bytes"
-    )
+    """Returns a number of bytes as text."""
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    if size >= 2**20:
+        return f"{size / 2**20:,.1f} MiB"
+    return f"{size:,.0f} bytes"
 
 
 def as_overrides(changes: Changes) -> str:
-    """Returns them as they are typed in a shell."""
+    """Returns the changes as they are typed in a shell."""
 
     def typed(value: Any) -> str:
         if isinstance(value, list):
             return shlex.quote(f"[{','.join(value)}]")
-        return json.dumps(value) if value is None or isinstance(value, bool) else shlex.quote(str(value))
+        if value is None or isinstance(value, bool):
+            return json.dumps(value)
+        return shlex.quote(str(value))
 
     return " ".join(f"{key}={typed(value)}" for key, value in changes.items())
 
 
 def limit_in_words(planner: Planner) -> str:
+    """Says what a rank's memory limit is, and where it comes from."""
     cluster = planner.run.config.cluster
     device = cluster.device.name if cluster.device else planner.pricing.costs.device
-    whose = "cluster.memory_limit_gib" if cluster.memory_limit_gib else f"{USABLE:.0%} of a rank's on {device}"
-    return f"the limit of {in_units(planner.limit)} ({whose})"
+    origin = "cluster.memory_limit_gib" if cluster.memory_limit_gib else f"{USABLE:.0%} of a rank's on {device}"
+    return f"the limit of {in_units(planner.limit)} ({origin})"
 
 
 def _excess(planner: Planner, prediction: Prediction) -> str:
@@ -73,7 +75,11 @@ def _excess(planner: Planner, prediction: Prediction) -> str:
 
 
 def memory_warning(run: Run, costs_of: CostsOf) -> str | None:
-    if len(run.placement.stages) > MAX_STAGES or (planner := Planner(run, costs_of(run))).fits(planner.as_written):
+    """Returns a warning if the run's own layout is predicted not to fit."""
+    if len(run.placement.stages) > MAX_STAGES:
+        return None
+    planner = Planner(run, costs_of(run))
+    if planner.fits(planner.as_written):
         return None
     return (
         f"warning: the job may not fit. By the planner's estimate it {_excess(planner, planner.as_written)}. "
@@ -88,7 +94,7 @@ def nothing_fits(
     changed: Changes | None = None,
     on_more_ranks: PlannedJob | None = None,
 ) -> UserError:
-    """`changed` is what the planner's run already has that the user's doesn't."""
+    """Returns the error to raise where no layout fits. The arguments are those of `mends`."""
     return UserError(
         f'No layout fits at {planner.run.sizes}. The nearest, "{nearest.placement.layout}", '
         f"{_excess(planner, nearest)}.\n{mends(planner, nearest, costs_of, changed, on_more_ranks=on_more_ranks)}"
@@ -103,91 +109,116 @@ def mends(
     margin: float = 0,
     on_more_ranks: PlannedJob | None = None,
 ) -> str:
-    """Lists overrides under which the job fits with `margin` bytes to spare, the cheapest first.
+    """Returns a message that lists overrides under which the job fits, the cheapest first.
 
-    `on_more_ranks` comes from a search of its own, and replaces those that would keep the planner's lean settings.
+    Args:
+        planner: That of the job that doesn't fit.
+        nearest: Its layout that comes nearest to fitting.
+        costs_of: Gives the costs of each variant that is tried.
+        changed: What the planner's run has that the user's config doesn't. Every line of overrides repeats it.
+        margin: Bytes that a rank needs beyond the planner's estimate.
+        on_more_ranks: A job on more ranks, from a search of its own. It replaces those that would be found here, which
+            would keep the lean settings in `changed`.
     """
-    run, ways = planner.run, []
-    found = [
-        mend._replace(changes=(changed or {}) | mend.changes) for mend in _search(planner, nearest, costs_of, margin)
-    ]
+    run = planner.run
+    changed = changed or {}
+    jobs = [job._replace(changes=changed | job.changes) for job in _search(planner, nearest, costs_of, margin)]
     if on_more_ranks:
-        found = [*(mend for mend in found if mend.planner.run.sizes.world == run.sizes.world), on_more_ranks]
-    for changes, _, best in found:
-        marks = "".join(f"; {why}" for why in dict.fromkeys(arithmetic_changes(run, changes).values()))
-        memory = in_units(best.memory_bytes + margin)
-        ways.append(f"{as_overrides(changes)} ({memory}, {best.step_seconds:.3g} s a step{marks})")
+        jobs = [job for job in jobs if job.planner.run.sizes.world == run.sizes.world]
+        jobs.append(on_more_ranks)
+
+    lines = []
+    for job in jobs:
+        reasons = dict.fromkeys(numerical_changes(run, job.changes).values())
+        marks = "".join(f"; {why}" for why in reasons)
+        memory = in_units(job.best.memory_bytes + margin)
+        lines.append(f"{as_overrides(job.changes)} ({memory}, {job.best.step_seconds:.3g} s a step{marks})")
     if run.config.cluster.device and not run.config.cluster.memory_limit_gib:
         needed = nearest.memory_bytes + margin
-        larger = [name for name, other in DEVICES.items() if needed <= USABLE * other.memory_gib * 2**30]
-        ways += [as_overrides((changed or {}) | {"cluster.device": name}) for name in larger[:1]]
-    if not ways:
+        large_enough = [name for name, device in DEVICES.items() if needed <= USABLE * device.memory_gib * 2**30]
+        if large_enough:
+            lines.append(as_overrides(changed | {"cluster.device": large_enough[0]}))
+    if not lines:
         return (
             "No recomputation or parallel size closes that: raise cluster.memory_limit_gib, shorten data.seq_length, "
             "or train less of the model (train.trainable)."
         )
-    return "By the planner's estimates, any one of these lines would make it fit, the cheapest first:" + "".join(
-        f"\n  {way}" for way in ways
-    )
+    heading = "By the planner's estimates, any one of these lines would make it fit, the cheapest first:"
+    return "\n  ".join([heading, *lines])
 
 
 def _search(planner: Planner, nearest: Prediction, costs_of: CostsOf, margin: float) -> list[PlannedJob]:
-    """Finds each change that is enough by itself. If none is, the one that saves most is kept, and so on."""
-    kept: Changes = {}
-    run, least = planner.run, nearest.memory_bytes
+    """Finds each change that is enough by itself. If none is, it keeps the one that saves most, and looks again."""
+    limit = planner.limit - margin
+    leanest = PlannedJob({}, planner, nearest)
     for _ in range(_MOST_CHANGES):
         tried = []
-        for changes in _changes(run, planner.pricing.costs.on_gpu):
-            for attempt in (changes, changes | {WORLD: 2 * run.sizes.world}):
-                with contextlib.suppress(UserError):
-                    other = run.varied({LAYOUT_KEY: "auto", _PP: run.sizes.pp} | attempt)
-                    (each := Planner(other, costs_of(other))).limit = planner.limit - margin
-                    tried.append(PlannedJob(kept | attempt, each, each.leanest()))
-                    break
-        if fitting := [_with_layout(mend, planner.run) for mend in tried if mend.planner.fits(mend.best)]:
+        for changes in _changes(leanest.planner.run, planner.pricing.costs.on_gpu):
+            job = _try(leanest, changes, costs_of, limit)
+            if job:
+                tried.append(job)
+        fitting = [_with_layout(job, planner.run) for job in tried if job.planner.fits(job.best)]
+        if fitting:
             return _cheapest(fitting, planner.run)
-        if not tried or min(mend.best.memory_bytes for mend in tried) > 0.99 * least:
+        leaner = min(tried, key=lambda job: job.best.memory_bytes, default=None)
+        if not leaner or leaner.best.memory_bytes > 0.99 * leanest.best.memory_bytes:
             break
-        kept, each, best = min(tried, key=lambda mend: mend.best.memory_bytes)
-        run, least = each.run, best.memory_bytes
+        leanest = leaner
     return []
 
 
-def _cheapest(found: list[PlannedJob], run: Run) -> list[PlannedJob]:
-    """Fewer GPUs come first, then the same arithmetic, then speed. Of several counts of layers, one is offered."""
+def _try(job: PlannedJob, changes: Changes, costs_of: CostsOf, limit: float) -> PlannedJob | None:
+    """Returns the job with the changes and its leanest layout; on twice the ranks, if it is refused on its own."""
+    run = job.planner.run
+    for attempt in (changes, changes | {WORLD: 2 * run.sizes.world}):
+        try:
+            varied = run.varied({LAYOUT_KEY: "auto", _PP: run.sizes.pp} | attempt)
+            planner = Planner(varied, costs_of(varied))
+            planner.limit = limit
+            return PlannedJob(job.changes | attempt, planner, planner.leanest())
+        except UserError:
+            continue
+    return None
+
+
+def _cheapest(jobs: list[PlannedJob], run: Run) -> list[PlannedJob]:
+    """Fewer GPUs come first, then the same numerics, then speed. Of jobs that change the same keys, one is offered."""
+
+    def price(job: PlannedJob) -> tuple[int, bool, float]:
+        return job.planner.run.sizes.world, bool(numerical_changes(run, job.changes)), job.best.step_seconds
+
     by_keys: dict[frozenset[str], PlannedJob] = {}
-    for mend in sorted(
-        found,
-        key=lambda each: (
-            each.planner.run.sizes.world,
-            bool(arithmetic_changes(run, each.changes)),
-            each.best.step_seconds,
-        ),
-    ):
-        by_keys.setdefault(frozenset(mend.changes) - {LAYOUT_KEY}, mend)
+    for job in sorted(jobs, key=price):
+        by_keys.setdefault(frozenset(job.changes) - {LAYOUT_KEY}, job)
     return list(by_keys.values())[:_MOST_OFFERED]
 
 
-def _with_layout(mend: PlannedJob, run: Run) -> PlannedJob:
-    """The run keeps its layout if that fits, and is about as fast as the one found."""
-    changes, planner, best = mend
+def _with_layout(job: PlannedJob, run: Run) -> PlannedJob:
+    """Adds the job's layout to its changes, unless the run's own layout fits too and is about as fast."""
     if LAYOUT_KEY in run.open_keys:
-        return mend
-    if planner.run.sizes.pp == run.sizes.pp and (run.placement.layout.vp_size == 1 or planner.can_interleave):
-        own = planner.predict(run.placement.layout, run.placement.mtp_loss_stage)
+        return job
+    changes, planner, best = job
+    own_layout = run.placement.layout
+    if planner.run.sizes.pp == run.sizes.pp and (own_layout.vp_size == 1 or planner.can_interleave):
+        own = planner.predict(own_layout, run.placement.mtp_loss_stage)
         if changes and planner.fits(own) and own.step_seconds < 1.03 * best.step_seconds:
             return PlannedJob(changes, planner, own)
     return PlannedJob(changes | {LAYOUT_KEY: str(best.placement.layout)}, planner, best)
 
 
 def _changes(run: Run, on_gpu: bool) -> Iterator[Changes]:
-    sizes, asked = run.sizes, run.config.megatron
+    """Yields each single change that may save memory."""
+    sizes = run.sizes
+    megatron = run.config.megatron
     yield {}  # Another layout may be enough.
-    is_partial = asked.get("recompute_granularity") != "full" or asked.get("recompute_method") == "block"
-    for choice in recompute_choices(run) if is_partial else ():
-        others = [name for key in asked if key.startswith("recompute_") and (name := f"megatron.{key}") not in choice]
-        yield choice | dict.fromkeys(others)
-    yield from filter(None, (left_open(run.config, choice) for choice in optimizer_choices(run) if on_gpu))
+    recomputes_all = megatron.get("recompute_granularity") == "full" and megatron.get("recompute_method") != "block"
+    if not recomputes_all:
+        given = [f"megatron.{key}" for key in megatron if key.startswith("recompute_")]
+        for choice in recompute_choices(run):
+            cleared = {name: None for name in given if name not in choice}
+            yield choice | cleared
+    if on_gpu:
+        yield from optimizer_choices(run.config)
     if sizes.micro_batch > 1:
         yield {MICRO_BATCH: 1}
     yield {SIZE_KEYS["TP"]: 2 * sizes.tp}

@@ -8,12 +8,11 @@ from harness.device import MEGATRON
 from harness.ranks import on_ranks
 from harness.scenarios import merged, parallel, start_trainer
 from mcore_qwen35.layout.schedule import choose_group_size
-from mcore_qwen35.planner.programs import Exchange, Pass, Schedule
-from mcore_qwen35.planner.simulation import Simulation
+from mcore_qwen35.planner.simulation import P2PCall, Pass, Schedule, Simulation
 
 
 def _what_megatron_does(document):
-    """Passes as (stage, micro-batch, backward), and exchanges as (the transfers' directions, whether it blocks)."""
+    """Passes as (stage, micro-batch, backward), and P2P calls as (the transfers' directions, whether it blocks)."""
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
     trainer, data = start_trainer(document)
@@ -51,7 +50,7 @@ def as_logged(schedule, rank):
     }
     return [
         ({names[made.stage % schedule.pp == rank, made.backward] for made in step.posts}, step.posts == step.waits)
-        if isinstance(step, Exchange)
+        if isinstance(step, P2PCall)
         else step
         for step in schedule.program(rank)
         if isinstance(step, Pass) or step.posts

@@ -68,7 +68,7 @@ def test_search_that_moves_layers_comes_within_a_hundredth_of_the_exact_one(tmp_
     run = make_run(weightless(tmp_path, layers=(GDN, GDN, GDN, ATTENTION) * 6), parallel(pp=4))
     costs = random_costs(run, random.Random(seed))
     exact = Planner(run, costs).search([1], ["last", "mtp"])
-    monkeypatch.setattr("mcore_qwen35.planner.candidates._FEW", 0)
+    monkeypatch.setattr("mcore_qwen35.planner.search._FEW", 0)
     assert 1 - 1e-8 < Planner(run, costs).search([1], ["last", "mtp"]).step_seconds / exact.step_seconds < 1.01
 
 

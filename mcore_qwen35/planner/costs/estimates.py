@@ -1,4 +1,4 @@
-"""Costs from a device's figures: matrix products at its rate, other work at its memory's, exchanges at its links'."""
+"""Costs from a device's figures: GEMMs at its FLOP rate, other work at its memory's, and collectives at its links'."""
 
 from dataclasses import dataclass
 
@@ -11,153 +11,216 @@ from mcore_qwen35.model.architecture.shapes import (
     weight_flops,
 )
 from mcore_qwen35.planner.costs.activations import block_bytes, later_step_bytes, loss_bytes, routed_bytes
-from mcore_qwen35.planner.costs.parts import Cost, Costs, Part, Rates, in_turn, parts_of
+from mcore_qwen35.planner.costs.parts import Cost, Costs, Part, Rates, in_turn, memory_only, parts_of
 from mcore_qwen35.planner.costs.state import block_parameters
 from mcore_qwen35.planner.costs.workload import Workload
 from mcore_qwen35.trainer.config.cluster_section import Device
 from mcore_qwen35.trainer.config.sizes import Sizes
 
 _BANDWIDTH_REACHED = 0.8
-_FP32_SLOWDOWN = 15  # torch's fp32 products don't use the tensor cores
-_PASSES = (3, 5)  # over the bytes that a block keeps, forward and backward
-_LOGIT_BYTES = {False: 40, True: 6}  # read and written for each logit by the fused loss, on a CPU and on a GPU
+_FP32_SLOWDOWN = 15  # torch's fp32 GEMMs don't use the tensor cores
+_MIXING_BACKWARD = 2.5  # the FLOPs of attention's or the delta rule's backward pass, over those of its forward pass
+# How often a pass reads or writes the bytes that its block keeps.
+_FORWARD_TRAFFIC = 3
+_BACKWARD_TRAFFIC = 5
+# The bytes that the fused loss reads and writes for each logit.
+_LOGIT_BYTES_ON_CPU = 40
+_LOGIT_BYTES_ON_GPU = 6
+_ACCUMULATION_BYTES = 8  # for each parameter: its fp32 gradient is read and written
 _ADAM_BYTES = 44  # for each parameter: clearing, the norm, clipping, the moments and both weights
 
 
 def estimate(work: Workload, sizes: Sizes, device: Device) -> Costs:
+    """Returns the costs of a workload on a kind of GPU, with nothing measured."""
     estimator = Estimator(work, device)
     # The pipeline is Megatron's outermost dimension, so it is the first to leave a node.
-    along_pipeline = 2 * estimator.ring(2, device.linked_ranks if sizes.world > device.linked_ranks else 1)
+    pipeline_stride = device.linked_ranks if sizes.world > device.linked_ranks else 1
+    along_pipeline = 2 * estimator.collective_rate(2, pipeline_stride)
     rates = Rates(
         send=along_pipeline,
         replicas=along_pipeline,
-        gradients=2 * estimator.ring(sizes.dp * sizes.cp, sizes.tp),
-        expert_gradients=2 * estimator.ring(sizes.expert_dp, sizes.ep * sizes.etp),
-        update=estimator.moving(_ADAM_BYTES),
+        gradients=2 * estimator.collective_rate(sizes.dp * sizes.cp, sizes.tp),
+        expert_gradients=2 * estimator.collective_rate(sizes.expert_dp, sizes.ep * sizes.etp),
+        update=estimator.memory_seconds(_ADAM_BYTES),
     )
-    parts = {part: estimator.part(part) for part in parts_of(work)}
     return Costs(
-        work,
-        parts,
-        rates,
-        "estimated",
-        device.name,
-        device.memory_gib * 2**30,
-        expert_exchange=estimator.expert_exchange(),
+        work=work,
+        parts={part: estimator.part(part) for part in parts_of(work)},
+        rates=rates,
+        source="estimated",
+        device=device.name,
+        memory_bytes=device.memory_gib * 2**30,
+        expert_all_to_all=estimator.expert_all_to_all(),
     )
 
 
 @dataclass(frozen=True)
 class Estimator:
+    """Estimates each part's cost for one micro-batch on one rank. Routing is taken to be even, and nothing overlaps."""
+
     work: Workload
     device: Device
     on_gpu: bool = True
 
-    def computing(self, flops: float) -> float:
+    def compute_seconds(self, flops: float) -> float:
         slowdown = _FP32_SLOWDOWN if self.work.dtype == "float32" and self.on_gpu else 1
         return flops * slowdown / (self.device.tflops * 1e12 * self.device.efficiency)
 
-    def moving(self, size: float) -> float:
+    def memory_seconds(self, size: float) -> float:
+        """Returns the seconds to read or write so many bytes of the device's memory."""
         return size / (self.device.memory_gb_per_second * 1e9 * _BANDWIDTH_REACHED)
 
-    def ring(self, ranks: int, stride: int, all_to_all: bool = False) -> float:
+    def collective_rate(self, ranks: int, stride: int, all_to_all: bool = False) -> float:
         """Returns seconds for each byte that is gathered or scattered among `ranks` that lie `stride` apart."""
-        near, others = min(ranks, max(1, self.device.linked_ranks // stride)), (ranks - 1) / ranks
-        # A ring leaves a node over all of its members' network links together.
-        far = 0 if near == ranks else 1 - near / ranks if all_to_all else others / near
-        slowest = max(others / self.device.link_gb_per_second, far / self.device.network_gb_per_second)
-        return slowest / (1e9 * _BANDWIDTH_REACHED)
+        ranks_on_node = min(ranks, max(1, self.device.linked_ranks // stride))
+        share_leaving_rank = (ranks - 1) / ranks
+        if ranks_on_node == ranks:
+            share_leaving_node = 0.0
+        elif all_to_all:
+            share_leaving_node = 1 - ranks_on_node / ranks
+        else:  # A ring leaves a node over all of its members' network links together.
+            share_leaving_node = share_leaving_rank / ranks_on_node
+        over_links = share_leaving_rank / self.device.link_gb_per_second
+        over_network = share_leaving_node / self.device.network_gb_per_second
+        return max(over_links, over_network) / (1e9 * _BANDWIDTH_REACHED)
 
     def part(self, part: Part) -> Cost:
-        work, steps = self.work, self.work.mtp_steps
+        mtp_steps = self.work.mtp_steps
         if part == "embedding":
             return self._embedding()
         if part == "mtp":
-            step = [self._block(block, in_mtp=True) for block in MTP_BLOCKS]
-            return in_turn([self._embedding(), Cost(0, 0, (steps - 1) * later_step_bytes(work), 0), *step * steps])
-        if part == "gdn" or part == "attention" or part == "mlp":
-            cost = self._block(part)
-            return Cost(cost.forward, 0, 0, cost.kept + cost.workspace / 2) if work.frozen_trunk else cost
+            return self._mtp()
+        if part == "lm_loss":
+            return self._losses(with_lm_loss=True, mtp_steps=0)
+        if part == "both_losses":
+            return self._losses(with_lm_loss=True, mtp_steps=mtp_steps)
         if part == "mtp_loss":
-            cost = self._losses(0, steps)
-            return Cost(0, cost.forward + cost.backward, (1 + steps) * work.state_bytes, cost.kept + cost.workspace)
-        return self._losses(1, steps if part == "both_losses" else 0)
+            # On `m`, the loss runs in the backward pass, and only its hidden states are kept until then.
+            loss = self._losses(with_lm_loss=False, mtp_steps=mtp_steps)
+            kept = (1 + mtp_steps) * self.work.state_bytes
+            return Cost(0, loss.forward + loss.backward, kept, loss.kept + loss.workspace)
+        block = self._block(part)
+        if self.work.frozen_trunk:
+            return Cost(block.forward, 0, 0, block.kept + block.workspace / 2)
+        return block
 
-    def _across_tp(self) -> float:
-        """Returns the seconds of one gather or scatter of a hidden state."""
+    def _mtp(self) -> Cost:
+        steps = self.work.mtp_steps
+        one_step = [self._block(block, in_mtp=True) for block in MTP_BLOCKS]
+        later_steps = memory_only(kept=(steps - 1) * later_step_bytes(self.work))
+        return in_turn([self._embedding(), later_steps, *(one_step * steps)])
+
+    def _tp_collective(self) -> float:
+        """Returns the seconds of one all-gather or reduce-scatter of a hidden state."""
         work = self.work
-        return work.tokens * work.model.hidden_size * work.itemsize * self.ring(work.tp, 1)
+        return work.tokens * work.model.hidden_size * work.itemsize * self.collective_rate(work.tp, 1)
 
     def _embedding(self) -> Cost:
-        """Unless the table's gradient goes into an fp32 `main_grad`, torch makes it whole, and Megatron adds that."""
-        work, size = self.work, self.work.itemsize
-        table = work.table_size if work.lm_head_is_trainable and not work.fp32_gradients else 0
-        forward = self.moving(4 * work.tp * work.state_bytes) + self._across_tp()
-        backward = forward + self.moving(table * (2 * size + 8)) if work.lm_head_is_trainable else 0
-        return Cost(forward, backward, 0, table * size + 2 * work.state_bytes)
+        work = self.work
+        forward = self.memory_seconds(4 * work.tp * work.state_bytes) + self._tp_collective()
+        if not work.lm_head_is_trainable:
+            return Cost(forward, 0, 0, 2 * work.state_bytes)
+        # Unless the table's gradient goes into an fp32 `main_grad`, torch makes a whole one, and Megatron adds that.
+        gradient_size = 0 if work.fp32_gradients else work.table_size
+        backward = forward + self.memory_seconds(gradient_size * (2 * work.itemsize + _ACCUMULATION_BYTES))
+        return Cost(forward, backward, 0, gradient_size * work.itemsize + 2 * work.state_bytes)
 
     def _block(self, block: Block, in_mtp: bool = False) -> Cost:
-        work, held = self.work, block_parameters(self.work, block, in_mtp)
-        trains = work.trainable.mode_of("mtp." if in_mtp else "decoder.") == "full"
-        weights = self.computing(weight_flops(work.model, block) * work.tokens / work.tp)
-        mixing = self.computing(mixing_flops(work.model, block, work.context) * work.tokens / work.tp)
+        work = self.work
+        parameters = block_parameters(work, block, in_mtp)
+        gradient_sizes = [parameter.size for parameter in parameters if parameter.trains]
+
         kept, workspace = block_bytes(work, block, self.on_gpu)
-        read = sum(each.size * each.itemsize for each in held)
-        gradients = [each.size for each in held if each.trains]
-        if work.backend != "transformer_engine":  # That adds up weights' gradients in place.
-            beside = routed_bytes(work)[0] * (block == "mlp" and self.on_gpu)
-            workspace = max(workspace, max(gradients, default=0) * work.itemsize + beside)
-        common = self._exchanges(block) + self.moving(read)
-        forward = common + weights + mixing + self.moving(_PASSES[0] * kept)
-        backward = common + weights * (1 + trains) + 2.5 * mixing + self.moving(_PASSES[1] * kept + 8 * sum(gradients))
+        if work.backend != "transformer_engine":  # Transformer Engine accumulates weight gradients in place.
+            largest_gradient = max(gradient_sizes, default=0) * work.itemsize
+            expert_inputs = routed_bytes(work)[0] if block == "mlp" and self.on_gpu else 0
+            workspace = max(workspace, largest_gradient + expert_inputs)
+
+        weight_bytes = sum(parameter.size * parameter.itemsize for parameter in parameters)
+        in_each_pass = self._collectives(block) + self.memory_seconds(weight_bytes)
+
+        forward_gemms = self.compute_seconds(weight_flops(work.model, block) * work.tokens / work.tp)
+        mixing = self.compute_seconds(mixing_flops(work.model, block, work.context) * work.tokens / work.tp)
+        forward_traffic = self.memory_seconds(_FORWARD_TRAFFIC * kept)
+        forward = in_each_pass + forward_gemms + mixing + forward_traffic
+
+        trains_in_full = work.trainable.mode_of("mtp." if in_mtp else "decoder.") == "full"
+        dgrad_gemms = forward_gemms
+        wgrad_gemms = forward_gemms if trains_in_full else 0
+        backward_gemms = dgrad_gemms + wgrad_gemms
+        backward_traffic = self.memory_seconds(_BACKWARD_TRAFFIC * kept + _ACCUMULATION_BYTES * sum(gradient_sizes))
+        backward = in_each_pass + backward_gemms + _MIXING_BACKWARD * mixing + backward_traffic
         return Cost(forward, backward, kept, workspace)
 
-    def _exchanges(self, block: Block) -> float:
-        """Returns the seconds in one direction. Routing is taken to be even, and nothing to overlap."""
-        work, width, experts = self.work, Widths.of(self.work.model), self.work.model.experts
-        traded = {"gdn": width.gdn_keys + width.gdn_values, "attention": width.queries + width.keys}.get(block, 0)
-        seconds = 2 * traded / work.tp * work.tokens * work.itemsize * self.ring(work.cp, work.tp, all_to_all=True)
-        if experts and block == "mlp":
-            routed = 2 * work.state_bytes * experts.num_experts_per_tok
-            seconds += self.expert_exchange() + routed * work.etp * self.ring(work.etp, 1)
-        return seconds + 2 * self._across_tp()
+    def _collectives(self, block: Block) -> float:
+        """Returns the seconds of a block's CP, EP and TP collectives in one pass."""
+        work = self.work
+        width = Widths.of(work.model)
+        if block == "gdn":
+            cp_width = width.gdn_keys + width.gdn_values
+        elif block == "attention":
+            cp_width = width.queries + width.keys
+        else:
+            cp_width = 0
+        cp_bytes = 2 * cp_width / work.tp * work.tokens * work.itemsize
+        seconds = cp_bytes * self.collective_rate(work.cp, work.tp, all_to_all=True)
 
-    def expert_exchange(self) -> float:
-        """Returns the seconds of a layer's dispatch and combine. The flex dispatcher sends a token to a node once."""
-        work, device = self.work, self.device
-        if not (experts := work.model.experts):
+        if block == "mlp" and work.model.experts:
+            routed = 2 * work.state_bytes * work.model.experts.num_experts_per_tok
+            expert_tp = routed * work.etp * self.collective_rate(work.etp, 1)
+            seconds += self.expert_all_to_all() + expert_tp
+        return seconds + 2 * self._tp_collective()
+
+    def expert_all_to_all(self) -> float:
+        """Returns the seconds of a layer's dispatch and combine."""
+        work = self.work
+        if not work.model.experts:
             return 0.0
-        chosen = experts.num_experts_per_tok
+        top_k = work.model.experts.num_experts_per_tok
         if work.settings.get("megatron.moe_token_dispatcher_type") != "flex":
-            return 2 * work.state_bytes * chosen * self.ring(work.ep, work.etp, all_to_all=True)
+            return 2 * work.state_bytes * top_k * self.collective_rate(work.ep, work.etp, all_to_all=True)
 
-        def reached(places: float) -> float:
-            return (places - 1) * (1 - (1 - 1 / places) ** chosen)
+        # The flex dispatcher sends a token to a rank or a node once, however many of its experts are there.
+        def others_reached(places: float) -> float:
+            return (places - 1) * (1 - (1 - 1 / places) ** top_k)
 
-        nodes = max(1, work.ep * work.etp / device.linked_ranks)
-        slowest = max(reached(work.ep) / device.link_gb_per_second, reached(nodes) / device.network_gb_per_second)
-        return 2 * work.state_bytes * slowest / (1e9 * _BANDWIDTH_REACHED)
+        nodes = max(1, work.ep * work.etp / self.device.linked_ranks)
+        over_links = others_reached(work.ep) / self.device.link_gb_per_second
+        over_network = others_reached(nodes) / self.device.network_gb_per_second
+        return 2 * work.state_bytes * max(over_links, over_network) / (1e9 * _BANDWIDTH_REACHED)
 
-    def _losses(self, lm: int, steps: int) -> Cost:
-        """The fused loss makes its gradients along with the loss."""
-        work, taught = self.work, steps > 0 and self.work.mtp_loss != "cross_entropy"
-        lm_moves, drafts_move = (
-            bool(lm and work.lm_head_is_trainable),
-            bool(steps and work.lm_head_is_trainable and not work.mtp_detach),
-        )
-        products = lm * (1 + (not work.frozen_trunk) + lm_moves) + steps * (2 + drafts_move + taught)
-        tables = lm_moves + drafts_move if taught else int(lm_moves or drafts_move)
+    def _losses(self, with_lm_loss: bool, mtp_steps: int) -> Cost:
+        """Returns the cost of the fused loss, which makes its gradients in the forward pass."""
+        work = self.work
+        lm_terms = 1 if with_lm_loss else 0
+        terms = lm_terms + mtp_steps
+        uses_teacher_logits = mtp_steps > 0 and work.mtp_loss != "cross_entropy"
+        lm_wgrads = lm_terms if work.lm_head_is_trainable else 0
+        mtp_wgrads = mtp_steps if work.lm_head_is_trainable and not work.mtp_detach else 0
+
+        # Each of these is the size of the output projection.
+        forward_gemms = terms
+        dgrad_gemms = mtp_steps if work.frozen_trunk else terms
+        wgrad_gemms = lm_wgrads + mtp_wgrads
+        teacher_gemms = mtp_steps if uses_teacher_logits else 0
+        gemms = forward_gemms + dgrad_gemms + wgrad_gemms + teacher_gemms
+
         rows = work.tokens * work.rows.supervised / work.tp
-        logits = (lm + steps * (1 + taught)) * rows * work.model.vocab_size
-        exchanges = (lm + steps) * self._across_tp()
-        forward = self.computing(products * rows * projection_flops(work.model)) + self.moving(
-            _LOGIT_BYTES[self.on_gpu] * logits
-        )
-        clearing, adding = (
-            self.moving(size * tables * work.table_size * (not work.fp32_gradients)) for size in (4, 24)
-        )
-        return Cost(
-            forward + exchanges + clearing,
-            exchanges + adding,
-            *loss_bytes(work, lm + steps, taught, tables, self.on_gpu),
-        )
+        gemm_seconds = self.compute_seconds(gemms * rows * projection_flops(work.model))
+        logits = (forward_gemms + teacher_gemms) * rows * work.model.vocab_size
+        bytes_per_logit = _LOGIT_BYTES_ON_GPU if self.on_gpu else _LOGIT_BYTES_ON_CPU
+        logit_seconds = self.memory_seconds(bytes_per_logit * logits)
+        collectives = terms * self._tp_collective()
+
+        # Without an fp32 `main_grad` to go into, each call of the loss makes a whole gradient of the projection.
+        if work.fp32_gradients or not wgrad_gemms:
+            table_gradients = 0
+        elif uses_teacher_logits and lm_wgrads and mtp_wgrads:
+            table_gradients = 2
+        else:
+            table_gradients = 1
+        clearing = self.memory_seconds(4 * table_gradients * work.table_size)
+        accumulating = self.memory_seconds(24 * table_gradients * work.table_size)
+
+        kept, workspace = loss_bytes(work, terms, uses_teacher_logits, table_gradients, self.on_gpu)
+        return Cost(gemm_seconds + logit_seconds + collectives + clearing, collectives + accumulating, kept, workspace)

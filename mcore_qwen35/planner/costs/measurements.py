@@ -1,7 +1,7 @@
 """Measured costs: their file, and their use for a run that need not be the one measured."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError, field_serializer, field_validator
 
@@ -9,14 +9,14 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.architecture.values import Positive, Real, Section, problem_of
 from mcore_qwen35.planner.costs.estimates import Estimator, estimate
 from mcore_qwen35.planner.costs.parts import Cost, Costs, Part, Rates, all_reduce_traffic, parts_of
-from mcore_qwen35.planner.costs.workload import Rows, Workload
+from mcore_qwen35.planner.costs.workload import Workload
 from mcore_qwen35.trainer.config.cluster_section import Device
-from mcore_qwen35.trainer.config.run import Run
+from mcore_qwen35.trainer.config.sizes import Sizes
 from mcore_qwen35.weights.sources.text_files import read_json_object
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**20
-# Costs can be scaled across these. Across any other difference they say nothing.
+# Costs can be scaled to other values of these fields of `Workload`. If any other field differs, they are refused.
 _SCALABLE = (
     "seq_length",
     "micro_batch",
@@ -40,6 +40,8 @@ class Links(Section):
 
 
 class Measurements(Section):
+    """What `plan --save-costs` writes, and `train` leaves in costs.json."""
+
     format_version: int = FORMAT_VERSION
     device: str
     on_gpu: bool
@@ -54,7 +56,9 @@ class Measurements(Section):
     @classmethod
     def _in_range(cls, parts: dict[Part, Cost]) -> dict[Part, Cost]:
         for part, cost in parts.items():
-            if not all(0 <= value < 1e18 for value in cost) or (part != "mtp_loss" and cost.forward < 1e-12):
+            is_in_range = all(0 <= value < 1e18 for value in cost)
+            takes_no_time = part != "mtp_loss" and cost.forward < 1e-12  # `mtp_loss` runs in the backward pass
+            if not is_in_range or takes_no_time:
                 raise ValueError(f"{part} holds a figure that is negative or not finite, or takes no time")
         return parts
 
@@ -64,71 +68,105 @@ class Measurements(Section):
 
 
 def read_measurements(path: Path) -> Measurements:
+    """Reads the file that `--costs` names."""
     if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"--costs: {path} is larger than the limit of 1 MiB, so `plan --profile` didn't write it.")
-    values, again = read_json_object(path, "--costs"), "Write it again with `plan --profile --save-costs`."
-    if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
+    values = read_json_object(path, "--costs")
+    version = values.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"--costs: {path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade.")
+    remedy = "Write it again with `plan --profile --save-costs`."
     try:
         measured = Measurements.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"{'.'.join(map(str, first['loc']))}: {problem_of(first)}"
-        raise UserError(f"--costs: {path} is not a file of measured costs ({problem}). {again}") from None
-    if absent := [part for part in parts_of(measured.work) if part not in measured.parts]:
-        raise UserError(f"--costs: {path} has no cost for {absent[0]}. {again}")
+        raise UserError(f"--costs: {path} is not a file of measured costs ({problem}). {remedy}") from None
+    for part in parts_of(measured.work):
+        if part not in measured.parts:
+            raise UserError(f"--costs: {path} has no cost for {part}. {remedy}")
     return measured
 
 
-def measured_costs(measured: Measurements, run: Run, rows: Rows, device: Device | None) -> Costs:
-    """`device` gives what wasn't measured: other sizes, and the links of another number of ranks."""
-    work = Workload.of(run, rows)
-    work = work.model_copy(update={"backend": measured.work.backend}) if work.backend == "auto" else work
-    then, now = (_flat(each.model_dump(mode="json")) for each in (measured.work, work))
-    differences = [key for key in then | now if then.get(key) != now.get(key)]
-    for key in sorted(differences, key=lambda key: key in _SCALABLE):
-        if key not in _SCALABLE or not device:
-            scaling = ", or give cluster.device to scale them by its estimates" * (key in _SCALABLE)
+def measured_costs(measured: Measurements, work: Workload, sizes: Sizes, device: Device | None) -> Costs:
+    """Returns the costs of a workload from measurements, which may have been taken at other sizes.
+
+    Args:
+        device: Its estimates give what wasn't measured: other sizes, and the links among another number of ranks.
+            Without one, other sizes are refused.
+    """
+    if work.backend == "auto":
+        work = work.model_copy(update={"backend": measured.work.backend})
+    differences = _differences(measured.work, work)
+    for key in differences:
+        if key not in _SCALABLE:
+            raise UserError(f"{differences[key]} Measure them for this run.")
+
+    parts = measured.parts
+    source: Literal["measured", "scaled"] = "measured"
+    if differences:
+        if not device:
+            first = next(iter(differences.values()))
             raise UserError(
-                f"The costs were measured with {key} {then.get(key)}, and this run has {now.get(key)}. "
-                f"Measure them for this run{scaling}."
+                f"{first} Measure them for this run, or give cluster.device to scale them by its estimates."
             )
-    parts = _scaled(measured, work, device) if differences and device else measured.parts
-    rates, sizes = Rates(0, 0, 0, 0, measured.update), run.sizes
-    if device and not has_own_links(measured, run):
-        rates = estimate(work, sizes, device).rates._replace(update=measured.update)
-    elif links := measured.links:
-        reduced = (links.all_reduce * all_reduce_traffic(ranks) for ranks in (2, sizes.dp * sizes.cp, sizes.expert_dp))
-        rates = Rates(links.send, *reduced, measured.update)  # type: ignore[call-arg]
-    source = "scaled" if differences else "measured"
-    return Costs(work, parts, rates, source, measured.device, measured.memory_bytes, measured.on_gpu)  # type: ignore[arg-type]
+        parts = _scaled(measured, work, device)
+        source = "scaled"
+    rates = _rates(measured, work, sizes, device)
+    return Costs(work, parts, rates, source, measured.device, measured.memory_bytes, measured.on_gpu)
 
 
-def has_own_links(measured: Measurements, run: Run) -> bool:
-    return measured.ranks == run.sizes.world
+def _differences(measured: Workload, wanted: Workload) -> dict[str, str]:
+    """Returns a sentence for each field that differs, by its dotted name."""
+    then = _flatten(measured.model_dump(mode="json"))
+    now = _flatten(wanted.model_dump(mode="json"))
+    return {
+        key: f"The costs were measured with {key} {then.get(key)}, and this run has {now.get(key)}."
+        for key in then | now
+        if then.get(key) != now.get(key)
+    }
 
 
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
+def _rates(measured: Measurements, work: Workload, sizes: Sizes, device: Device | None) -> Rates:
+    if device and measured.ranks != sizes.world:
+        return estimate(work, sizes, device).rates._replace(update=measured.update)
+    links = measured.links
+    if not links:
+        return Rates(0, 0, 0, 0, measured.update)
+    return Rates(
+        send=links.send,
+        replicas=links.all_reduce * all_reduce_traffic(2),
+        gradients=links.all_reduce * all_reduce_traffic(sizes.dp * sizes.cp),
+        expert_gradients=links.all_reduce * all_reduce_traffic(sizes.expert_dp),
+        update=measured.update,
+    )
+
+
 def _scaled(measured: Measurements, work: Workload, device: Device) -> dict[Part, Cost]:
-    """Work on the rank itself keeps its measured ratio to the estimate. Exchanges with other ranks are estimated."""
     free_links = device.model_copy(update={"link_gb_per_second": 1e30, "network_gb_per_second": 1e30})
-    estimators = [
-        Estimator(*pair, measured.on_gpu) for pair in ((measured.work, device), (work, free_links), (work, device))
-    ]
-    return {
-        part: Cost(
-            *(
-                found * alone / then + (now - alone) if then else found + now
-                for found, then, alone, now in zip(
-                    measured.parts[part], *(each.part(part) for each in estimators), strict=True
-                )
-            )
-        )
-        for part in parts_of(work)
-    }
+    as_measured = Estimator(measured.work, device, measured.on_gpu)
+    without_collectives = Estimator(work, free_links, measured.on_gpu)
+    with_collectives = Estimator(work, device, measured.on_gpu)
+    parts = {}
+    for part in parts_of(work):
+        estimates = (as_measured.part(part), without_collectives.part(part), with_collectives.part(part))
+        parts[part] = Cost(*map(_scale_figure, measured.parts[part], *estimates))
+    return parts
+
+
+def _scale_figure(measured: float, estimate_of_measured: float, local_estimate: float, whole_estimate: float) -> float:
+    """Work on the rank itself keeps its measured ratio to the estimate. Collectives are only estimated."""
+    if not estimate_of_measured:
+        return measured + whole_estimate
+    collectives = whole_estimate - local_estimate
+    return measured * local_estimate / estimate_of_measured + collectives

@@ -11,29 +11,44 @@ from mcore_qwen35.trainer.config.reserved import passthrough
 from mcore_qwen35.trainer.config.schema import RunConfig
 
 _BYTES = {"float32": 4, "fp32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "fp16": 2, "fp8": 1, "uint8": 1}
-# They change neither time nor memory by much.
-_SLIGHT = (
-    *("*_coeff", "*_std", "*_lr", "*weight_decay", "check_for_*", "log_*", "moe_router_load_balancing_type"),
-    *("moe_router_fusion", "delay_wgrad_compute"),
+# Keys that change neither time nor memory by much.
+_NEGLIGIBLE = (
+    "*_coeff",
+    "*_std",
+    "*_lr",
+    "*weight_decay",
+    "check_for_*",
+    "log_*",
+    "moe_router_load_balancing_type",
+    "moe_router_fusion",
+    "delay_wgrad_compute",
 )
+# Keys that are left out while costs are measured.
 _UNMEASURED = (
-    *("recompute_*", "distribute_saved_activations", "*p2p_comm*", "*_per_vp_stage", "pipeline_*"),
-    *(
-        "overlap_moe_expert_parallel_comm",
-        "delay_wgrad_compute",
-        "ep_overlap_*",
-        "*offload*",
-        "fp8_param",
-        "tp_comm_*",
-        "cuda_graph_*",
-    ),
+    "recompute_*",
+    "distribute_saved_activations",
+    "*p2p_comm*",
+    "*_per_vp_stage",
+    "pipeline_*",
+    "overlap_moe_expert_parallel_comm",
+    "delay_wgrad_compute",
+    "ep_overlap_*",
+    "*offload*",
+    "fp8_param",
+    "tp_comm_*",
+    "cuda_graph_*",
 )
 
 
-def _itemsize(name: Any) -> int:
-    if size := _BYTES.get(str(name).lower().removeprefix("torch.")):
-        return size
-    raise ValueError("it must be a dtype such as bf16")
+def _itemsize(dtype: object) -> int:
+    name = str(dtype).lower().removeprefix("torch.")
+    if name not in _BYTES:
+        raise ValueError("it must be a dtype such as bf16")
+    return _BYTES[name]
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 Itemsize = Annotated[int, BeforeValidator(_itemsize)]
@@ -41,7 +56,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: value if isinst
 
 
 class Options(BaseModel):
-    """Each has Megatron's name and this project's default. None stands for a default that depends on the run."""
+    """Each field has Megatron's name and this project's default. None stands for a default that depends on the run."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -85,23 +100,29 @@ class Options(BaseModel):
 
 def _given(config: RunConfig) -> dict[str, tuple[str, Any]]:
     """Returns each field's section and value."""
-    sections = passthrough(config).items()
-    return {key: (name, value) for name, values in sections for key, value in values.items() if value is not None}
+    given = {}
+    for section, values in passthrough(config).items():
+        for key, value in values.items():
+            if value is not None:
+                given[key] = (section, value)
+    return given
 
 
 def read_options(config: RunConfig) -> Options:
+    """Returns the options that the config's `megatron:`, `ddp:` and `optimizer:` sections give."""
     given = _given(config)
     try:
         return Options.model_validate({key: value for key, (_, value) in given.items()})
     except ValidationError as error:
         first = error.errors()[0]
-        section, value = given[key := str(first["loc"][0])]
+        key = str(first["loc"][0])
+        section, value = given[key]
         raise UserError(f"{section}.{key} is {value!r}: {problem_of(first)}.") from None
 
 
 def is_measured(key: str) -> bool:
     """Returns whether a key under `megatron:` holds while costs are measured, on one stage with nothing recomputed."""
-    return not any(fnmatchcase(key, pattern) for pattern in _UNMEASURED)
+    return not _matches(key, _UNMEASURED)
 
 
 def other_settings(config: RunConfig) -> dict[str, Any]:
@@ -109,5 +130,5 @@ def other_settings(config: RunConfig) -> dict[str, Any]:
     return {
         f"{section}.{key}": value
         for key, (section, value) in _given(config).items()
-        if key not in Options.model_fields and not any(fnmatchcase(key, pattern) for pattern in _SLIGHT)
+        if key not in Options.model_fields and not _matches(key, _NEGLIGIBLE)
     }

@@ -19,17 +19,19 @@ class Cost(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """Seconds for each byte, and for `update` each parameter."""
+    """Seconds for each byte, except for `update`."""
 
     send: float  # to the next pipeline rank
     replicas: float  # all-reduced between pipeline ranks
     gradients: float  # all-reduced over DP and CP
     expert_gradients: float
-    update: float
+    update: float  # the optimizer's seconds for each parameter
 
 
 @dataclass(frozen=True)
 class Costs:
+    """Everything that the planner knows of one workload's speed and memory on one kind of device."""
+
     work: Workload
     parts: dict[Part, Cost]
     rates: Rates
@@ -37,7 +39,7 @@ class Costs:
     device: str
     memory_bytes: float  # that the device has for one rank
     on_gpu: bool = True
-    expert_exchange: float = 0.0  # the seconds of `mlp` in either direction that are all-to-all, where that is known
+    expert_all_to_all: float = 0.0  # the seconds of it in each pass of `mlp`, where that is known
 
     def __str__(self) -> str:
         return {
@@ -48,22 +50,37 @@ class Costs:
 
 
 def parts_of(work: Workload) -> list[Part]:
-    head: list[Part] = ["mtp", "both_losses", "mtp_loss"] if work.mtp_steps else []
-    return ["embedding", *(MIXERS[kind] for kind in reversed(work.model.layer_types)), "mlp", "lm_loss", *head]
+    mixers = [MIXERS[kind] for kind in reversed(work.model.layer_types)]
+    parts: list[Part] = ["embedding", *mixers, "mlp", "lm_loss"]
+    if work.mtp_steps:
+        parts += ["mtp", "both_losses", "mtp_loss"]
+    return parts
+
+
+def memory_only(kept: float = 0, workspace: float = 0) -> Cost:
+    return Cost(0, 0, kept, workspace)
 
 
 def in_turn(costs: Iterable[Cost]) -> Cost:
-    """While a part runs, in either direction, those before it hold their activations and those after it hold none."""
-    forward = backward = kept = peak = 0.0
+    """Returns the cost of parts that run one after another.
+
+    While a part runs, in either direction, those before it hold their activations and those after it hold none.
+    """
+    forward = 0.0
+    backward = 0.0
+    kept = 0.0
+    peak = 0.0
     for cost in costs:
-        forward, backward, kept = forward + cost.forward, backward + cost.backward, kept + cost.kept
+        forward += cost.forward
+        backward += cost.backward
+        kept += cost.kept
         peak = max(peak, kept + cost.workspace)
     return Cost(forward, backward, kept, peak - kept)
 
 
-def recomputed(cost: Cost, inputs: float) -> Cost:
-    """It keeps only `inputs` bytes, and runs its forward pass again."""
-    return Cost(cost.forward, cost.forward + cost.backward, inputs, cost.kept + cost.workspace)
+def recomputed(cost: Cost, input_bytes: float) -> Cost:
+    """Returns the cost of a part that keeps only its input, and runs its forward pass again in its backward pass."""
+    return Cost(cost.forward, cost.forward + cost.backward, input_bytes, cost.kept + cost.workspace)
 
 
 def all_reduce_traffic(ranks: int) -> float:

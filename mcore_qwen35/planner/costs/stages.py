@@ -4,13 +4,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from mcore_qwen35.bridge.description import ModelDescription
 from mcore_qwen35.layout import Layout, Placement, StagePlan
 from mcore_qwen35.model.architecture.shapes import MIXERS, MTP_BLOCKS, Block, projection_flops
 from mcore_qwen35.model.architecture.vision import tower_size
 from mcore_qwen35.model.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.planner.costs.activations import logit_block_bytes, module_bytes
-from mcore_qwen35.planner.costs.options import read_options
-from mcore_qwen35.planner.costs.parts import Cost, Costs, Part, in_turn, recomputed
+from mcore_qwen35.planner.costs.options import Options
+from mcore_qwen35.planner.costs.parts import Cost, Costs, Part, in_turn, memory_only, recomputed
 from mcore_qwen35.planner.costs.state import (
     Parameters,
     block_parameters,
@@ -18,13 +19,13 @@ from mcore_qwen35.planner.costs.state import (
     state_bytes,
     table_parameters,
 )
-from mcore_qwen35.planner.costs.tower import tower_bytes
-from mcore_qwen35.trainer.config.run import Run
+from mcore_qwen35.planner.costs.tower import tower_cost
+from mcore_qwen35.trainer.config.sizes import Sizes
 
 # For each parameter: its gradient and its weight cross PCIe at 50 GB/s, and a rank's share of the host's memory, at
-# about as much, serves Adam's 28 bytes.
+# about the same rate, serves Adam's 28 bytes.
 _OFFLOAD_SECONDS = (4 + 4 + 28) / 50e9
-_OVERLAP_REACHED = 0.9  # An exchange's kernels take some of the GPU from the arithmetic beside them.
+_OVERLAP_REACHED = 0.9  # An all-to-all's kernels take some of the GPU from the compute beside them.
 
 
 class StageCost(NamedTuple):
@@ -37,7 +38,7 @@ class StageCost(NamedTuple):
     update: float  # once a step: summing gradients over replicas, and the optimizer
     kept: float  # for each micro-batch in flight
     workspace: float
-    widening: float  # fp32 copies of narrower gradients, during the optimizer's step
+    upcast_gradients: float  # fp32 copies of 16-bit gradients, during the optimizer's step
     weights: float
     gradients: float
     optimizer: float
@@ -45,183 +46,305 @@ class StageCost(NamedTuple):
 
 
 class _State(NamedTuple):
+    """The fields of `StageCost` that follow from the parameters alone."""
+
     update: float
-    widening: float
+    upcast_gradients: float
     weights: float
     gradients: float
     optimizer: float
 
 
 def _total(states: list[_State]) -> _State:
-    return _State(*map(sum, zip(_State(0, 0, 0, 0, 0), *states, strict=True)))
+    by_field = zip(_State(0, 0, 0, 0, 0), *states, strict=True)
+    return _State(*map(sum, by_field))
+
+
+def _with_more_workspace(costs: list[Cost], size: float) -> list[Cost]:
+    return [cost._replace(workspace=cost.workspace + size) for cost in costs]
 
 
 class Pricing:
-    """For any layout of one run."""
+    """Prices the stages of any layout of one model.
 
-    def __init__(self, run: Run, costs: Costs) -> None:
-        self.run, self.costs, self.options = run, costs, read_options(run.config)
-        work, self._parts = costs.work, dict(costs.parts)
-        self._between: dict[object, StageCost] = {}
-        self._keep_less()
+    Args:
+        costs: Each part's cost with nothing recomputed, offloaded or overlapped.
+        model: What is trained. Its own layout is only a starting point.
+        sizes: The parallel and batch sizes.
+        options: Megatron's settings for recomputation, offload, overlap and the optimizer.
+        image_side: The side of each sequence's image in tokens, where the model has a vision tower.
+    """
+
+    def __init__(
+        self, costs: Costs, model: ModelDescription, sizes: Sizes, options: Options, image_side: int = 0
+    ) -> None:
+        self.costs = costs
+        self.architecture = model.architecture
+        self.placement = model.placement
+        self.sizes = sizes
+        self.options = options
+        self._standalone = model.drafter if isinstance(model.drafter, StandaloneDrafter) else None
+        self._recomputes_in_full = options.recompute_granularity == "full"
+        self._middle_stages: dict[object, StageCost] = {}
+        work = costs.work
+
+        self._parts = dict(costs.parts)
+        self._offload_or_recompute_modules()
         self._recompute_mlp()
-        self.hidden_exchange = self._hide_exchanges()
-        mlp = block_parameters(work, "mlp")
-        self._layers = {
-            kind: in_turn([self._parts[MIXERS[kind]], self._parts["mlp"]]) for kind in work.model.layer_types
-        }
-        self._layer_states = {kind: self._state(block_parameters(work, MIXERS[kind]) + mlp) for kind in self._layers}
-        self._table = self._state([table_parameters(work)])
-        self._norm = self._state([Parameters(work.model.hidden_size, work.itemsize, work.lm_head_is_trainable)])
-        self._head = self._state([held for block in MTP_BLOCKS for held in block_parameters(work, block, in_mtp=True)])
-        if run.standalone:
-            self._head = self._state([Parameters(run.standalone.size, work.itemsize, trains=True)])
-        tower = tower_size(run.vision) if run.vision else 0
-        self._tower = self._state([Parameters(tower, work.itemsize, work.trainable.vision == "full")])
-        recomputes = self.options.recompute_granularity == "full"
-        self._tower_bytes = Cost(0, 0, *(tower_bytes(run, work, recomputes) if run.vision else (0, 0)))
+        self.hidden_all_to_all = self._hide_all_to_all()
+
+        self._layer_costs: dict[str, Cost] = {}
+        self._layer_states: dict[str, _State] = {}
+        for kind in work.model.layer_types:
+            mixer = MIXERS[kind]
+            self._layer_costs[kind] = in_turn([self._parts[mixer], self._parts["mlp"]])
+            self._layer_states[kind] = self._state(block_parameters(work, mixer) + block_parameters(work, "mlp"))
+        self._table_state = self._state([table_parameters(work)])
+        self._norm_state = self._state([Parameters(work.model.hidden_size, work.itemsize, work.lm_head_is_trainable)])
+        self._drafter_state = self._state(self._drafter_parameters())
+
+        self._tower_cost = memory_only()
+        self._tower_state = _total([])
+        if model.vision:
+            tower = Parameters(tower_size(model.vision), work.itemsize, trains=work.trainable.vision == "full")
+            self._tower_cost = tower_cost(model.vision, work, image_side, self._recomputes_in_full)
+            self._tower_state = self._state([tower])
 
     @cached_property
     def layer_seconds(self) -> float:
         """Returns the seconds of the mean decoder layer, forward and backward."""
-        whole = in_turn(self._decoder(range(self.run.architecture.num_layers), whole_model=True))
-        return (whole.forward + whole.backward) / self.run.architecture.num_layers
+        num_layers = self.architecture.num_layers
+        whole = in_turn(self._decoder(range(num_layers), whole_model=True))
+        return (whole.forward + whole.backward) / num_layers
 
     def stage(self, placement: Placement, plan: StagePlan) -> StageCost:
-        work, rates = self.costs.work, self.costs.rates
-        passes, received = self._passes(placement, plan), len(plan.receives) * work.state_bytes
-        kinds = self.run.architecture.layer_types[plan.layers.start : plan.layers.stop]
-        states = [self._layer_states[kind] for kind in kinds] + [self._norm] * plan.has_final_norm
-        states += [self._table] * (plan.has_embedding + plan.has_output_weight)
-        states += [self._head] * plan.has_drafter + [self._tower] * plan.has_vision
-        state, copies = (
-            _total(states),
-            list(placement.copies_on(plan).values()) if plan.has_embedding or plan.projects else [],
-        )
-        summed = sum(len(placement.ranks_holding(key)) > 1 for key, _ in copies) * self._table.gradients
+        """Returns the cost of `plan`, which is one of the stages of `placement`."""
+        rates = self.costs.rates
+        passes = self._passes(plan)
+        state = self._stage_state(plan)
+        sent_bytes = len(plan.sends) * self.costs.work.state_bytes
+        received_bytes = len(plan.receives) * self.costs.work.state_bytes
+
+        summed_tables = 0  # whose gradients are all-reduced with another pipeline rank's
+        copied_tables = 0
+        if plan.has_embedding or plan.projects:
+            for key, copy_number in placement.copies_on(plan).values():
+                if len(placement.ranks_holding(key)) > 1:
+                    summed_tables += 1
+                if copy_number > 0:
+                    copied_tables += 1
+        table = self._table_state
+
         return StageCost(
-            passes.forward,
-            passes.backward if plan.runs_backward else 0.0,
-            len(plan.sends) * work.state_bytes * rates.send,
-            plan.returns_gradient * received * rates.send,
-            state.update + summed * rates.replicas,
-            max(passes.kept, received),  # the schedule holds what a stage received until its backward pass
-            passes.workspace,
-            *state[1:],
-            sum(number > 0 for _, number in copies) * sum(self._table[2:]),
+            forward=passes.forward,
+            backward=passes.backward if plan.runs_backward else 0.0,
+            send=sent_bytes * rates.send,
+            send_back=received_bytes * rates.send if plan.returns_gradient else 0.0,
+            update=state.update + summed_tables * table.gradients * rates.replicas,
+            kept=max(passes.kept, received_bytes),  # the schedule holds a stage's input until its backward pass
+            workspace=passes.workspace,
+            upcast_gradients=state.upcast_gradients,
+            weights=state.weights,
+            gradients=state.gradients,
+            optimizer=state.optimizer,
+            copies=copied_tables * (table.weights + table.gradients + table.optimizer),
         )
 
-    def between(self, first: int, count: int) -> StageCost:
-        """Prices a stage that lies between `E` and `m`, which is the same in every layout that has it."""
-        model, placement = self.run.architecture, self.run.placement
-        later = model.num_layers - first - count
-        # Its place matters only by what the drafter reads of it.
-        key = model.layer_types[first : first + count], first if placement.target_layers or not later else None
-        if key not in self._between:
-            stages = ("E" + "t" * first, "t" * count, "t" * later + "m" * placement.has_drafter + "L")
-            placement = replace(placement, layout=Layout(stages, len(stages)))
-            self._between[key] = self.stage(placement, placement.stages[1])
-        return self._between[key]
+    def middle_stage(self, first: int, count: int) -> StageCost:
+        """Prices a stage between `E` and `m`, with `count` layers from `first`. It costs the same in every layout."""
+        later = self.architecture.num_layers - first - count
+        # Its position matters only if the drafter reads some layers' outputs, or if it has the last layer.
+        position = first if self.placement.target_layers or not later else None
+        key = (self.architecture.layer_types[first : first + count], position)
+        if key not in self._middle_stages:
+            ending = "mL" if self.placement.has_drafter else "L"
+            stages = ("E" + "t" * first, "t" * count, "t" * later + ending)
+            placement = replace(self.placement, layout=Layout(stages, len(stages)))
+            self._middle_stages[key] = self.stage(placement, placement.stages[1])
+        return self._middle_stages[key]
 
-    def _passes(self, placement: Placement, plan: StagePlan) -> Cost:
-        work, parts = self.costs.work, self._parts
-        before = [self._tower_bytes] * plan.has_vision + [parts["embedding"]] * plan.embeds_input
-        before += self._decoder(plan.layers)
-        before += [Cost(0, 0, work.state_bytes, 0)] * (plan.has_final_norm and not work.frozen_trunk)
-        head = [parts["mtp"]] if plan.has_mtp else []
-        if head and self.options.recompute_granularity == "full":
-            head = [recomputed(head[0], work.state_bytes)]
-        if plan.standalone_drafter and self.run.standalone:
-            head = [self._standalone_cost(self.run.standalone)]
-        loss = [parts["mtp_loss"]] if plan.has_mtp_loss else []
-        if plan.has_loss:
-            loss = [parts["both_losses" if loss else "lm_loss"]]
+    # One micro-batch's forward and backward passes.
+
+    def _passes(self, plan: StagePlan) -> Cost:
+        work = self.costs.work
+        trunk = []
+        if plan.has_vision:
+            trunk.append(self._tower_cost)
+        if plan.embeds_input:
+            trunk.append(self._parts["embedding"])
+        trunk += self._decoder(plan.layers)
+        if plan.has_final_norm and not work.frozen_trunk:
+            trunk.append(memory_only(kept=work.state_bytes))
+        drafter = self._drafter(plan)
+
         # Where a stage reads its table twice, autograd holds the later use's gradient until it reaches the earlier.
-        gradient = work.table_size * work.itemsize * (work.lm_head_is_trainable and not work.fp32_gradients)
-        projects_with_table = plan.projects and not plan.has_output_weight
-
-        def beside_gradient(costs: list[Cost], is_held: bool) -> list[Cost]:
-            return [cost._replace(workspace=cost.workspace + gradient) for cost in costs] if is_held else costs
-
-        before = beside_gradient(before, plan.embeds_input and (plan.has_mtp or projects_with_table))
-        return in_turn(before + beside_gradient(head, projects_with_table) + loss)
-
-    def _standalone_cost(self, drafter: StandaloneDrafter) -> Cost:
-        """Prices the drafter and its loss at the rate of the frozen model's own projection."""
-        work, lm_loss = self.costs.work, self.costs.parts["lm_loss"]
-        projected, own = work.tokens * work.rows.supervised, work.own_tokens / work.tokens
-        flops, rows, kept = drafter.work(work.micro_batch / work.cp, work.tokens, projected)
-        forward = own * flops * lm_loss.forward / (projected / work.tp * projection_flops(work.model))
-        loss = (2 + (drafter.loss != "cross_entropy")) * lm_loss.forward * rows / projected
-        teacher = 0 if drafter.loss == "cross_entropy" else logit_block_bytes(work, rows)
-        return Cost(forward, 2 * forward + loss, own * kept * work.itemsize, lm_loss.workspace + teacher)
+        if work.lm_head_is_trainable and not work.fp32_gradients:
+            table_gradient = work.table_size * work.itemsize
+            projects_with_embedding = plan.projects and not plan.has_output_weight
+            if plan.embeds_input and (plan.has_mtp or projects_with_embedding):
+                trunk = _with_more_workspace(trunk, table_gradient)
+            if projects_with_embedding:
+                drafter = _with_more_workspace(drafter, table_gradient)
+        return in_turn(trunk + drafter + self._loss(plan))
 
     def _decoder(self, layers: range, whole_model: bool = False) -> list[Cost]:
-        options, work = self.options, self.costs.work
-        costs = [self._layers[kind] for kind in self.run.architecture.layer_types[layers.start : layers.stop]]
-        if options.recompute_granularity != "full" or work.frozen_trunk:
+        work = self.costs.work
+        kinds = self.architecture.layer_types[layers.start : layers.stop]
+        costs = [self._layer_costs[kind] for kind in kinds]
+        if not self._recomputes_in_full or work.frozen_trunk:
             return costs
-        size = options.recompute_num_layers
-        if options.recompute_method == "block":
-            size *= self.run.sizes.pp if whole_model else 1
-            return [recomputed(cost, work.state_bytes) for cost in costs[:size]] + costs[size:]
-        return [
-            recomputed(in_turn(costs[first : first + size]), work.state_bytes) for first in range(0, len(costs), size)
-        ]
+        count = self.options.recompute_num_layers
+        if self.options.recompute_method == "block":
+            if whole_model:
+                count *= self.sizes.pp
+            return [recomputed(cost, work.state_bytes) for cost in costs[:count]] + costs[count:]
+        groups = [costs[first : first + count] for first in range(0, len(costs), count)]
+        return [recomputed(in_turn(group), work.state_bytes) for group in groups]
 
-    def _change(self, block: Block, forward: float = 0, backward: float = 0, kept: float = 0) -> None:
-        """Adds to the cost of a block, in the decoder's layers and in the head."""
-        work, added = self.costs.work, Cost(forward, backward, kept, 0)
-        counts: dict[Part, int] = {"mtp": work.mtp_steps * (block in MTP_BLOCKS)}
-        if block != "join":
-            counts[block] = not work.frozen_trunk
+    def _drafter(self, plan: StagePlan) -> list[Cost]:
+        if plan.standalone_drafter and self._standalone:
+            return [self._standalone_cost(self._standalone)]
+        if not plan.has_mtp:
+            return []
+        if self._recomputes_in_full:
+            return [recomputed(self._parts["mtp"], self.costs.work.state_bytes)]
+        return [self._parts["mtp"]]
+
+    def _loss(self, plan: StagePlan) -> list[Cost]:
+        if plan.has_loss and plan.has_mtp_loss:
+            return [self._parts["both_losses"]]
+        if plan.has_loss:
+            return [self._parts["lm_loss"]]
+        if plan.has_mtp_loss:
+            return [self._parts["mtp_loss"]]
+        return []
+
+    def _standalone_cost(self, drafter: StandaloneDrafter) -> Cost:
+        """Prices the drafter and its loss at the rate of the frozen model's own loss, which is one GEMM."""
+        work = self.costs.work
+        lm_loss = self.costs.parts["lm_loss"]
+        supervised = work.tokens * work.rows.supervised
+        own_share = work.own_tokens / work.tokens
+        flops, rows, kept_elements = drafter.work(work.micro_batch / work.cp, work.tokens, supervised)
+
+        lm_loss_flops = supervised / work.tp * projection_flops(work.model)
+        forward = own_share * flops * lm_loss.forward / lm_loss_flops
+
+        uses_teacher_logits = drafter.loss != "cross_entropy"
+        loss_gemms = 3 if uses_teacher_logits else 2  # forward, dgrad, and the teacher's
+        loss_seconds = loss_gemms * lm_loss.forward * rows / supervised
+        teacher_logits = logit_block_bytes(work, rows) if uses_teacher_logits else 0
+        return Cost(
+            forward=forward,
+            backward=2 * forward + loss_seconds,
+            kept=own_share * kept_elements * work.itemsize,
+            workspace=lm_loss.workspace + teacher_logits,
+        )
+
+    # What Megatron's options change in the parts' costs.
+
+    def _add_to_block(self, block: Block, forward: float = 0, backward: float = 0, kept: float = 0) -> None:
+        """Adds to the cost of a block, in the decoder's layers and in each step of the MTP head."""
+        work = self.costs.work
+        counts: dict[Part, int] = {}
+        if block in MTP_BLOCKS:
+            counts["mtp"] = work.mtp_steps
+        if block != "join" and not work.frozen_trunk:
+            counts[block] = 1
         for part, count in counts.items():
-            if cost := self._parts.get(part):
-                self._parts[part] = Cost(*(own + count * more for own, more in zip(cost, added, strict=True)))
+            cost = self._parts.get(part)
+            if cost:
+                self._parts[part] = cost._replace(
+                    forward=cost.forward + count * forward,
+                    backward=cost.backward + count * backward,
+                    kept=cost.kept + count * kept,
+                )
 
-    def _keep_less(self) -> None:
-        """Takes out the modules that are offloaded, whose copies cost no time here, and the small recomputed ones."""
-        options, mlp = self.options, self._parts["mlp"]
+    def _offload_or_recompute_modules(self) -> None:
+        """Takes out what offloaded modules and small recomputed ones keep. Offloading is taken to cost no time."""
+        options = self.options
+        mlp = self._parts["mlp"]
+        mlp_compute = mlp.forward - self.costs.expert_all_to_all
         for block in ("gdn", "attention", "mlp"):
             for name, size in module_bytes(self.costs.work, block).items():
-                if name in options.offloaded_modules:  # Offload takes the activation's input, and not its output.
-                    self._change(block, kept=-size * (1 + (name == "moe_act")) * options.activation_offload_fraction)
+                if name in options.offloaded_modules:
+                    # Offload takes the activation's input, which is twice as wide as its output.
+                    offloadable = 2 * size if name == "moe_act" else size
+                    self._add_to_block(block, kept=-offloadable * options.activation_offload_fraction)
                 if name in options.selectively_recomputed and block == "mlp" and mlp.kept:
-                    self._change(
-                        block, backward=(mlp.forward - self.costs.expert_exchange) * size / mlp.kept / 2, kept=-size
-                    )
-
-    def _hide_exchanges(self) -> float:
-        """Takes from each pass of a layer the all-to-all that hides behind another's arithmetic, and returns it."""
-        exchange = self.costs.expert_exchange
-        if not self.options.overlap_moe_expert_parallel_comm:
-            return 0.0
-        layer = in_turn(self._parts[part] for part in (MIXERS[self.costs.work.model.layer_types[-1]], "mlp"))
-        hidden = _OVERLAP_REACHED * min(exchange, (layer.forward + layer.backward) / 2 - exchange)
-        # Recomputation runs by itself, and hides nothing.
-        self._change("mlp", -hidden, -hidden + hidden * (self.options.recompute_granularity == "full"))
-        return hidden
+                    self._add_to_block(block, backward=mlp_compute * size / mlp.kept / 2, kept=-size)
 
     def _recompute_mlp(self) -> None:
-        """Recomputes it selectively, in the MTP layer too. The norm before it is not recomputed."""
-        work, parts = self.costs.work, self._parts
-        if work.frozen_trunk or ("moe" if work.model.experts else "mlp") not in self.options.selectively_recomputed:
+        """Recomputes the whole MLP or MoE selectively, in the MTP layer too. The norm before it is not recomputed."""
+        work = self.costs.work
+        module = "moe" if work.model.experts else "mlp"
+        if work.frozen_trunk or module not in self.options.selectively_recomputed:
             return
-        plain, steps = parts["mlp"], work.mtp_steps
-        parts["mlp"] = recomputed(plain, 2 * work.state_bytes)
-        if head := parts.get("mtp"):
-            saved = max(0.0, plain.kept - parts["mlp"].kept)
-            backward = head.backward + steps * plain.forward
-            parts["mtp"] = Cost(head.forward, backward, head.kept - steps * saved, head.workspace + saved)
+        plain = self._parts["mlp"]
+        self._parts["mlp"] = recomputed(plain, 2 * work.state_bytes)
+        mtp = self._parts.get("mtp")
+        if mtp:
+            saved = max(0.0, plain.kept - self._parts["mlp"].kept)
+            self._parts["mtp"] = mtp._replace(
+                backward=mtp.backward + work.mtp_steps * plain.forward,
+                kept=mtp.kept - work.mtp_steps * saved,
+                workspace=mtp.workspace + saved,
+            )
+
+    def _hide_all_to_all(self) -> float:
+        """Takes from each pass of a layer the all-to-all that overlaps another pass's compute, and returns it."""
+        if not self.options.overlap_moe_expert_parallel_comm:
+            return 0.0
+        all_to_all = self.costs.expert_all_to_all
+        mixer = MIXERS[self.costs.work.model.layer_types[-1]]
+        layer = in_turn([self._parts[mixer], self._parts["mlp"]])
+        compute = (layer.forward + layer.backward) / 2 - all_to_all
+        hidden = _OVERLAP_REACHED * min(all_to_all, compute)
+        # Recomputation runs by itself, so the backward pass pays again what the forward pass hid.
+        self._add_to_block("mlp", forward=-hidden, backward=0 if self._recomputes_in_full else -hidden)
+        return hidden
+
+    # Weights, gradients and the optimizer.
+
+    def _drafter_parameters(self) -> list[Parameters]:
+        work = self.costs.work
+        if self._standalone:
+            return [Parameters(self._standalone.size, work.itemsize, trains=True)]
+        return [held for block in MTP_BLOCKS for held in block_parameters(work, block, in_mtp=True)]
+
+    def _stage_state(self, plan: StagePlan) -> _State:
+        kinds = self.architecture.layer_types[plan.layers.start : plan.layers.stop]
+        states = [self._layer_states[kind] for kind in kinds]
+        if plan.has_final_norm:
+            states.append(self._norm_state)
+        if plan.has_embedding:
+            states.append(self._table_state)
+        if plan.has_output_weight:
+            states.append(self._table_state)
+        if plan.has_drafter:
+            states.append(self._drafter_state)
+        if plan.has_vision:
+            states.append(self._tower_state)
+        return _total(states)
 
     def _state(self, parameters: list[Parameters]) -> _State:
-        sizes, options, rates, states = self.run.sizes, self.options, self.costs.rates, []
-        for held in parameters:
-            size, shards = state_bytes(held, sizes, options), optimizer_shards(sizes, options, held.is_expert)
-            owned = held.trains * held.size / shards
-            # The distributed optimizer scatters gradients and gathers weights, where an all-reduce gathers gradients.
-            exchanged = held.trains * (size.gradients + (size.weights if shards > 1 else size.gradients)) / 2
-            update = owned * rates.update + exchanged * (rates.expert_gradients if held.is_expert else rates.gradients)
-            update += owned * options.offloaded * _OFFLOAD_SECONDS
-            states.append(_State(update, 4 * owned * (size.gradients < 4 * held.size), *size))
-        return _total(states)
+        return _total([self._state_of(held) for held in parameters])
+
+    def _state_of(self, held: Parameters) -> _State:
+        size = state_bytes(held, self.sizes, self.options)
+        if not held.trains:
+            return _State(0.0, 0.0, size.weights, size.gradients, size.optimizer)
+        rates = self.costs.rates
+        shards = optimizer_shards(self.sizes, self.options, held.is_expert)
+        owned = held.size / shards
+
+        # The distributed optimizer scatters gradients and gathers weights, where an all-reduce gathers gradients.
+        gathered = size.weights if shards > 1 else size.gradients
+        rate = rates.expert_gradients if held.is_expert else rates.gradients
+        collectives = (size.gradients + gathered) / 2 * rate
+        offload = owned * self.options.offloaded * _OFFLOAD_SECONDS
+        update = owned * rates.update + collectives + offload
+
+        has_16_bit_gradients = size.gradients < 4 * held.size
+        upcast_gradients = 4 * owned if has_16_bit_gradients else 0.0
+        return _State(update, upcast_gradients, size.weights, size.gradients, size.optimizer)

@@ -26,24 +26,30 @@ def optimizer_shards(sizes: Sizes, options: Options, is_expert: bool) -> int:
 
     It is distributed by default wherever there are replicas.
     """
+    if options.use_distributed_optimizer is False or options.optimizer == "muon":
+        return 1
     replicas = sizes.expert_dp if is_expert else sizes.dp * sizes.cp
-    instances = options.num_distributed_optimizer_instances
-    is_whole = options.use_distributed_optimizer is False or options.optimizer == "muon"
-    return 1 if is_whole else max(1, replicas // instances)
+    return max(1, replicas // options.num_distributed_optimizer_instances)
 
 
 def state_bytes(held: Parameters, sizes: Sizes, options: Options) -> StateBytes:
-    weight = held.itemsize
+    """Returns the bytes that one rank's device holds for some parameters."""
+    weights = held.size * held.itemsize
     if not held.trains:
-        return StateBytes(held.size * weight, 0, 0)
-    offload = options.optimizer_cpu_offload
-    remainder = options.use_precision_aware_optimizer and options.store_param_remainders and not offload
-    master = 0 if weight == 4 else 2 if remainder else options.main_params_dtype
-    adam = (master + options.exp_avg_dtype + options.exp_avg_sq_dtype) / optimizer_shards(
-        sizes, options, held.is_expert
-    )
-    gradient = 4 if options.grad_reduce_in_fp32 else weight
-    return StateBytes(held.size * weight, held.size * gradient, held.size * adam * (1 - options.offloaded))
+        return StateBytes(weights, 0, 0)
+    gradient_itemsize = 4 if options.grad_reduce_in_fp32 else held.itemsize
+    adam_itemsize = _main_param_itemsize(held, options) + options.exp_avg_dtype + options.exp_avg_sq_dtype
+    sharded_itemsize = adam_itemsize / optimizer_shards(sizes, options, held.is_expert)
+    optimizer = held.size * sharded_itemsize * (1 - options.offloaded)
+    return StateBytes(weights, held.size * gradient_itemsize, optimizer)
+
+
+def _main_param_itemsize(held: Parameters, options: Options) -> int:
+    if held.itemsize == 4:  # An fp32 weight is its own main parameter.
+        return 0
+    if options.use_precision_aware_optimizer and options.store_param_remainders and not options.optimizer_cpu_offload:
+        return 2
+    return options.main_params_dtype
 
 
 def table_parameters(work: Workload) -> Parameters:
@@ -52,29 +58,38 @@ def table_parameters(work: Workload) -> Parameters:
 
 def block_parameters(work: Workload, block: Block, in_mtp: bool = False) -> list[Parameters]:
     """Returns the block's parameters, with its norms and adapters."""
-    model, tp, prefix = work.model, work.tp, "mtp." if in_mtp else "decoder."
-    mode, hidden, width = work.trainable.mode_of(prefix), model.hidden_size, Widths.of(model)
+    model = work.model
+    prefix = "mtp." if in_mtp else "decoder."
+    mode = work.trainable.mode_of(prefix)
+    trains = mode == "full"
+
     held = []
-
-    def add(size: int, itemsize: int = work.itemsize, trains: bool = mode == "full", is_expert: bool = False) -> None:
-        held.append(Parameters(size, itemsize, trains, is_expert))
-
     for linear in linears(model, block):
         is_expert = linear.target == "experts"
-        count, ways = (model.experts.num_experts // work.ep, work.etp) if model.experts and is_expert else (1, tp)
-        inputs, outputs = linear.inputs, linear.outputs
-        inputs, outputs = (inputs, outputs // ways) if linear.splits_outputs else (inputs // ways, outputs)
-        add(count * inputs * outputs, is_expert=is_expert)
+        count = 1
+        tp = work.tp
+        if is_expert and model.experts:
+            count = model.experts.num_experts // work.ep
+            tp = work.etp
+        inputs = linear.inputs if linear.splits_outputs else linear.inputs // tp
+        outputs = linear.outputs // tp if linear.splits_outputs else linear.outputs
+        held.append(Parameters(count * inputs * outputs, work.itemsize, trains, is_expert))
         if mode == "lora" and linear.target in work.lora.targets:
-            add(count * work.lora.rank * (linear.projections * inputs + outputs), trains=True, is_expert=is_expert)
-    add(3 * hidden if block == "join" else hidden)
+            adapter = work.lora.rank * (linear.projections * inputs + outputs)
+            held.append(Parameters(count * adapter, work.itemsize, trains=True, is_expert=is_expert))
+
+    norms = 3 if block == "join" else 1
+    held.append(Parameters(norms * model.hidden_size, work.itemsize, trains))
     if block == "gdn":
-        heads = model.linear_num_value_heads // tp
-        add((2 * width.gdn_keys + width.gdn_values) // tp * model.linear_conv_kernel_dim + heads)
-        add(heads + model.linear_value_head_dim, itemsize=4)
+        width = Widths.of(model)
+        heads = model.linear_num_value_heads // work.tp
+        convolution = (2 * width.gdn_keys + width.gdn_values) // work.tp * model.linear_conv_kernel_dim
+        held.append(Parameters(convolution + heads, work.itemsize, trains))  # with `dt_bias`
+        held.append(Parameters(heads + model.linear_value_head_dim, 4, trains))  # `A_log` and the gated norm, in fp32
     elif block == "attention":
-        add(2 * model.head_dim)
+        held.append(Parameters(2 * model.head_dim, work.itemsize, trains))  # the norms of queries and keys
     elif block == "mlp" and model.experts:
-        add(hidden)
-        add(hidden * model.experts.num_experts, trains=work.trainable.mode_of(prefix + "mlp.router.weight") == "full")
+        held.append(Parameters(model.hidden_size, work.itemsize, trains))  # the shared expert's gate
+        router_trains = work.trainable.mode_of(prefix + "mlp.router.weight") == "full"
+        held.append(Parameters(model.hidden_size * model.experts.num_experts, work.itemsize, router_trains))
     return held

@@ -2,27 +2,35 @@
 
 import math
 
-from mcore_qwen35.model.architecture.vision import tower_widths
+from mcore_qwen35.model.architecture.vision import Vision, tower_widths
+from mcore_qwen35.planner.costs.parts import Cost, memory_only
 from mcore_qwen35.planner.costs.workload import Workload
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.weights.sources.image_processor import pixel_bounds, processor_config
 
 
 def largest_image(run: Run, document_length: int) -> int:
-    """Returns the side, in tokens, of the largest square that the config allows and a document holds."""
+    """Returns the side, in tokens, of the largest square image that the config allows and a document holds."""
     assert run.vision
-    pixels = run.config.data.image_max_pixels or pixel_bounds(processor_config(run.vision, run.source.folder))[1]
-    tokens = pixels // (run.vision.patch_size * run.vision.spatial_merge_size) ** 2
-    return max(1, math.isqrt(min(tokens, document_length - 1)))
+    max_pixels = run.config.data.image_max_pixels
+    if not max_pixels:
+        _, max_pixels = pixel_bounds(processor_config(run.vision, run.source.folder))
+    pixels_per_token = (run.vision.patch_size * run.vision.spatial_merge_size) ** 2
+    tokens = min(max_pixels // pixels_per_token, document_length - 1)
+    return max(1, math.isqrt(tokens))
 
 
-def tower_bytes(run: Run, work: Workload, recomputes: bool) -> tuple[float, float]:
-    """Returns the bytes that are kept, and the workspace. Ranks that split a sequence share out its images whole."""
-    assert run.vision
-    depth, hidden, inner, _ = tower_widths(run.vision)
+def tower_cost(vision: Vision, work: Workload, image_side: int, recomputes: bool) -> Cost:
+    """Returns the tower's memory for one image in each sequence. Its time is not modelled."""
+    depth, hidden, intermediate, _ = tower_widths(vision)
+    # Ranks that split a sequence share out its images whole.
     images = math.ceil(work.micro_batch * work.own_tokens / work.tokens / work.cp)
-    each = images * (largest_image(run, work.context) * run.vision.spatial_merge_size) ** 2 * work.itemsize
-    block = each * (12 * hidden + 2 * inner)
+    patches = images * (image_side * vision.spatial_merge_size) ** 2
+    hidden_state = patches * hidden * work.itemsize
+    one_block = patches * (12 * hidden + 2 * intermediate) * work.itemsize
+    outside_blocks = 6 * hidden_state
     if work.trainable.vision != "full":
-        return 0, block
-    return (each * hidden * (depth + 6), 2 * block) if recomputes else (each * hidden * 6 + depth * block, block)
+        return memory_only(workspace=one_block)
+    if recomputes:
+        return memory_only(kept=outside_blocks + depth * hidden_state, workspace=2 * one_block)
+    return memory_only(kept=outside_blocks + depth * one_block, workspace=one_block)

@@ -1,4 +1,4 @@
-"""All that the cost of a model's part depends on. The layout is not among it."""
+"""All that the cost of a model's part depends on. The layout plays no part in it."""
 
 from typing import Annotated, Any
 
@@ -20,6 +20,8 @@ class Rows(Section):
 
 
 class Workload(Section):
+    """One micro-batch on one rank. A file of measured costs stores it under these names."""
+
     model: Architecture  # with one layer of each kind
     dtype: Dtype
     backend: Backend
@@ -29,7 +31,7 @@ class Workload(Section):
     trainable: Trainable
     frozen_trunk: bool
     lora: LoraSection
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # the other keys under `megatron:` that hold while costs are measured
     packing: bool
     rows: Rows
     seq_length: Positive
@@ -43,7 +45,9 @@ class Workload(Section):
 
     @classmethod
     def of(cls, run: Run, rows: Rows) -> "Workload":
-        config, sizes = run.config, run.sizes
+        """Returns the workload of a run whose data is like `rows`."""
+        config = run.config
+        sizes = run.sizes
         kinds = tuple(sorted(set(run.architecture.layer_types)))
         measured = {f"megatron.{key}" for key in config.megatron if is_measured(key)}
         return cls(
@@ -62,7 +66,11 @@ class Workload(Section):
             fp32_gradients=read_options(config).grad_reduce_in_fp32 or config.model.dtype == "float32",
             seq_length=config.data.seq_length,
             micro_batch=sizes.micro_batch,
-            **{name: getattr(sizes, name) for name in ("tp", "cp", "ep", "etp", "sequence_parallel")},
+            tp=sizes.tp,
+            cp=sizes.cp,
+            ep=sizes.ep,
+            etp=sizes.etp,
+            sequence_parallel=sizes.sequence_parallel,
         )
 
     @property
@@ -76,7 +84,7 @@ class Workload(Section):
 
     @property
     def own_tokens(self) -> int:
-        """Returns those that a rank holds between layers, and routes."""
+        """Returns the tokens that a rank holds between layers, and routes."""
         return self.tokens // self.tp if self.sequence_parallel else self.tokens
 
     @property
@@ -86,7 +94,10 @@ class Workload(Section):
 
     @property
     def context(self) -> int:
-        return min((self.packing and self.rows.document_length) or self.seq_length, self.seq_length)
+        """Returns the length of the documents within which tokens attend."""
+        if self.packing and self.rows.document_length:
+            return min(self.rows.document_length, self.seq_length)
+        return self.seq_length
 
     @property
     def table_size(self) -> int:

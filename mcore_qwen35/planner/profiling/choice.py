@@ -17,14 +17,20 @@ from mcore_qwen35.weights.files import write_whole
 
 COSTS = "costs.json"
 _SAMPLED_TOKENS = 2**18
+_MOST_SAMPLED_ROWS = 64
 
 
 def settle_by_measuring(run: Run, samples: Sequences | None, device: torch.device) -> Run:
+    """Returns the run with its `auto` keys settled. All ranks call it, before the model is built.
+
+    Args:
+        samples: The training data, whose first rows give the supervised share and the documents' length.
+    """
     if not samples or not run.train_iters:
         chosen = auto.with_choice(run, str(run.placement.layout), "last")
         # A later launch that does train must choose for itself.
         return replace(auto.announce(chosen, "since nothing trains", note), chosen=())
-    rows = _rows_like(samples, run)
+    rows = _rows_like(samples, run.config.data.seq_length, run.config.data.packing)
     measured = profile(run, rows, device)
     if global_rank() == 0:
         write_whole(run.output_dir / COSTS, measured.model_dump_json(indent=2) + "\n")
@@ -37,11 +43,13 @@ def settle_by_measuring(run: Run, samples: Sequences | None, device: torch.devic
     return auto.announce(auto.with_choice(run, layout, loss_stage), why, note)
 
 
-def _rows_like(samples: Sequences, run: Run) -> Rows:
-    """Describes the run's first rows. A token's document is on average longer than the average document."""
-    batch = samples.batch(range(min(len(samples), max(1, _SAMPLED_TOKENS // run.config.data.seq_length), 64)), True)
+def _rows_like(samples: Sequences, seq_length: int, packing: bool) -> Rows:
+    """Describes the run's first rows."""
+    count = min(len(samples), max(1, _SAMPLED_TOKENS // seq_length), _MOST_SAMPLED_ROWS)
+    batch = samples.batch(range(count), True)
+    supervised = max(float((batch.labels != IGNORE).mean()), 0.01)
+    if not packing:
+        return Rows(supervised=supervised, document_length=None)
+    # Attention's cost goes by the length of the mean token's document, which is above the mean document's.
     lengths = np.array([length for row in batch.lengths for length in row])
-    return Rows(
-        supervised=max(float((batch.labels != IGNORE).mean()), 0.01),
-        document_length=round(float((lengths**2).sum() / lengths.sum())) if run.config.data.packing else None,
-    )
+    return Rows(supervised=supervised, document_length=round(float((lengths**2).sum() / lengths.sum())))

@@ -8,24 +8,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
+def _storages(values: object) -> dict[int, torch.UntypedStorage]:
+    storages = [value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    return {id(storage): storage for storage in storages}
+
+
 class _OnHost(TorchDispatchMode):
     """The CPU's allocator keeps no count, so each storage that an operation makes is followed until it is freed."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.now = self.peak = 0
+        self.now = 0
+        self.peak = 0
 
     def _freed(self, size: int) -> None:
         self.now -= size
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def storages(values: Any) -> dict[int, torch.UntypedStorage]:
-            tensors = (value for value in tree_leaves(values) if isinstance(value, torch.Tensor))
-            return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
-
-        read, result = storages((args, kwargs)), func(*args, **(kwargs or {}))
-        for key, storage in storages(result).items():
-            if key not in read:
+        inputs = _storages((args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        for key, storage in _storages(result).items():
+            if key not in inputs:
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._freed, storage.nbytes())
         self.peak = max(self.peak, self.now)
@@ -50,6 +53,6 @@ class _OnGpu:
         return torch.cuda.max_memory_allocated() - self._before
 
 
-def counting_bytes(device: torch.device) -> Any:
-    """Returns a context whose `now` and `peak` are counted from its start."""
+def counting_bytes(device: torch.device) -> _OnGpu | _OnHost:
+    """Returns a context whose `now` and `peak` are bytes, counted from its start."""
     return _OnGpu() if device.type == "cuda" else _OnHost()

@@ -13,7 +13,7 @@ from harness.tensor_memory import peak_tensor_bytes
 from harness.tiny import VOCABULARY, write_rows
 from mcore_qwen35.planner.costs.estimates import Estimator
 from mcore_qwen35.planner.costs.measurements import measured_costs
-from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.costs.workload import Rows, Workload
 from mcore_qwen35.planner.planner import Planner
 from mcore_qwen35.planner.profiling.memory import counting_bytes
 from mcore_qwen35.trainer.config.cluster_section import DEVICES
@@ -49,7 +49,7 @@ def _measure(document, rows):
     ids=str,
 )
 def test_estimates_of_what_the_torch_backend_keeps_are_within_15_percent_of_the_measured(tmp_path, moe, options):
-    """When a kernel keeps other tensors, planning/activations.py must follow."""
+    """When a kernel keeps other tensors, planner/costs/activations.py must follow."""
     document = merged(weightless(tmp_path, moe=moe), LONG, options)
     measured = on_ranks(make_run(document).sizes.world, _measure, document, Rows())[0]
     estimated = Estimator(measured.work, DEVICES["h100"], on_gpu=False)
@@ -75,7 +75,7 @@ def test_predicted_memory_is_within_a_tenth_of_what_the_allocator_hands_out(tmp_
     document = merged(weightless(tmp_path, moe=False), LONG, parallel(**sizes), data, options)
     (measured, _), run = (found := on_ranks(2, _measure_and_train, document))[0], make_run(document)
     assert found[1][0] == measured
-    planner = Planner(run, measured_costs(measured, run, Rows(), None))
+    planner = Planner(run, measured_costs(measured, Workload.of(run, Rows()), run.sizes, None))
     predicted = planner.predict(run.placement.layout, run.placement.mtp_loss_stage)
     assert [rank.memory_bytes for rank in predicted.ranks] == pytest.approx([peak for _, peak in found], rel=0.1)
 
