@@ -16,6 +16,7 @@ from mcore_qwen35.console import show_notes
 from mcore_qwen35.trainer.config.loading import UnknownKeysError
 from mcore_qwen35.trainer.config.schema import OptimizerSection
 from mcore_qwen35.trainer.runtime.failures.causes import report_failure
+from mcore_qwen35.trainer.runtime.failures.record import FailureContext
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,16 +67,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def run_command(words: Sequence[str]) -> int:
+def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _parser()
-    arguments, later = parser.parse_known_args(words)
+    arguments, unparsed = parser.parse_known_args(words)
     if "overrides" in arguments:
-        if flags := [word for word in later if word.startswith("-")]:
+        flags = [word for word in unparsed if word.startswith("-")]
+        if flags:
             parser.error(f"unknown option {flags[0]}. Settings are given as section.key=value.")
-        arguments.overrides = [*arguments.overrides, *later]  # those that follow an option
-    elif later:
-        parser.error(f"{arguments.command} takes no {later[0]}. See `mcore-qwen35 {arguments.command} --help`.")
+        arguments.overrides = [*arguments.overrides, *unparsed]  # argparse leaves those that follow an option.
+    elif unparsed:
+        parser.error(f"{arguments.command} takes no {unparsed[0]}. See `mcore-qwen35 {arguments.command} --help`.")
+    return arguments
+
+
+def run_command(words: Sequence[str]) -> int:
+    """Runs a command line, given without the program's name, and returns its exit status.
+
+    A command is the `run` of its module. Besides its options, its arguments hold `words`, with which it can start
+    ranks, and `failure_context`, which it keeps up to date for the report of a failure.
+    """
+    arguments = _parse(words)
+    context = FailureContext()
     arguments.words = words
+    arguments.failure_context = context
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     show_notes()
@@ -85,21 +99,21 @@ def run_command(words: Sequence[str]) -> int:
     except UnknownKeysError as error:
         if arguments.command in ("train", "check"):
             error.lines += _unknown_to_megatron(error.document)
-        return report_failure(error)
+        return report_failure(error, context)
     except (Exception, KeyboardInterrupt) as error:
-        return report_failure(error)
+        return report_failure(error, context)
     return status
 
 
 def _unknown_to_megatron(document: dict[str, Any]) -> list[str]:
-    """Megatron takes seconds to import. That is spent only where `optimizer:` has keys that may be ours misspelt."""
+    """Megatron takes seconds to import, so it is asked only if `optimizer:` has keys that may be ours, misspelt."""
     optimizer = document["optimizer"] if isinstance(document.get("optimizer"), dict) else {}
     if optimizer.keys() <= OptimizerSection.model_fields.keys():
         return []
     from mcore_qwen35.compat.device import start_meta
 
     start_meta(with_transformer_engine=False)
-    from mcore_qwen35.trainer.fields import unknown_keys
+    from mcore_qwen35.trainer.megatron_config import unknown_keys
 
     return unknown_keys(document)
 
@@ -109,6 +123,7 @@ def main() -> NoReturn:
 
 
 def exit_with(status: int) -> NoReturn:
+    """Ends the process, at once if it failed and may have joined a process group."""
     if status and "torch" in sys.modules:
         # An orderly exit would wait for collectives that the other ranks will never join.
         sys.stdout.flush()

@@ -21,6 +21,7 @@ from mcore_qwen35.trainer.runtime.network import allow_sockets_for, choose_gloo_
 
 
 def join_world(device: torch.device, timeout_minutes: float) -> None:
+    """Initialises torch.distributed, with the launcher's other ranks or alone, unless that has been done."""
     if dist.is_initialized():
         return
     backend = "nccl" if device.type == "cuda" else "gloo"
@@ -32,12 +33,13 @@ def join_world(device: torch.device, timeout_minutes: float) -> None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
         meeting_place = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
-        dist.init_process_group(backend, meeting_place, rank=int(os.environ["RANK"]), world_size=ranks, timeout=timeout)
+        rank = int(os.environ["RANK"])
+        dist.init_process_group(backend, meeting_place, rank=rank, world_size=ranks, timeout=timeout)
 
 
-def host_group(run: Run) -> dist.ProcessGroup:
-    """Returns all ranks, for flags and objects: these never wait for a GPU."""
-    return dist.new_group(backend="gloo", timeout=timedelta(minutes=run.config.cluster.distributed_timeout_minutes))
+def host_group(timeout_minutes: float) -> dist.ProcessGroup:
+    """Returns a gloo group of all ranks, for flags and objects, which then never wait for a GPU."""
+    return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
 
 
 def gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
@@ -49,9 +51,8 @@ def gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
 
 def first_to_differ(view: object, group: dist.ProcessGroup) -> int | None:
     """Returns the first rank whose view of the shared files is not rank 0's. All ranks call it."""
-    views: list[object] = [None] * group.size()
-    dist.all_gather_object(views, view, group)
-    return next((rank for rank, held in enumerate(views) if held != views[0]), None)
+    views = gathered(view, group)
+    return next((rank for rank, other in enumerate(views) if other != views[0]), None)
 
 
 @contextlib.contextmanager
@@ -60,8 +61,9 @@ def pretend_to_be(run: Run, pp_rank: int) -> Iterator[ProcessGroupCollection]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     # More data-parallel replicas would hold the same, and only take longer to pretend.
-    sizes = replace(run.sizes, world=run.sizes.pp * math.lcm(run.sizes.tp * run.sizes.cp, run.sizes.ep * run.sizes.etp))
-    dist.init_process_group("fake", store=FakeStore(), rank=pp_rank * sizes.world // sizes.pp, world_size=sizes.world)
+    ranks_per_pp_rank = math.lcm(run.sizes.tp * run.sizes.cp, run.sizes.ep * run.sizes.etp)
+    sizes = replace(run.sizes, world=run.sizes.pp * ranks_per_pp_rank)
+    dist.init_process_group("fake", store=FakeStore(), rank=pp_rank * ranks_per_pp_rank, world_size=sizes.world)
     try:
         yield create_groups(replace(run, sizes=sizes))
     finally:
@@ -71,26 +73,35 @@ def pretend_to_be(run: Run, pp_rank: int) -> Iterator[ProcessGroupCollection]:
 
 @contextlib.contextmanager
 def temporary_groups(run: Run) -> Iterator[ProcessGroupCollection]:
-    """Afterwards the same processes can be arranged in another way."""
+    """Yields the run's groups, and destroys them afterwards, so that the ranks can be arranged in another way."""
     groups = create_groups(run)
     yield groups
     parallel_state.destroy_model_parallel()
     # Before 0.21 Megatron only forgets its groups, and NCCL would keep their buffers. All ranks end them in one order.
-    for group in dict.fromkeys(held for held in vars(groups).values() if isinstance(held, dist.ProcessGroup)):
+    process_groups = [group for group in vars(groups).values() if isinstance(group, dist.ProcessGroup)]
+    for group in dict.fromkeys(process_groups):
         if group in dist.distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)
-    if fp8 := sys.modules.get("transformer_engine.pytorch.fp8"):
-        fp8.FP8GlobalStateManager.reset()  # it would go on reducing scales over those groups
+    fp8 = sys.modules.get("transformer_engine.pytorch.fp8")
+    if fp8:
+        fp8.FP8GlobalStateManager.reset()  # It would go on reducing scales over those groups.
 
 
 def create_groups(
     run: Run, optimizer_instances: int = 1, pipeline_backend: str | None = None
 ) -> ProcessGroupCollection:
-    sizes, placement = run.sizes, run.placement
+    """Initialises Megatron's process groups for the run's sizes, and seeds the generators. All ranks call it.
+
+    Args:
+        optimizer_instances: Megatron's `num_distributed_optimizer_instances`.
+        pipeline_backend: Megatron's `pipeline_model_parallel_comm_backend`.
+    """
+    sizes = run.sizes
+    vp_size = run.placement.layout.vp_size
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=sizes.tp,
         pipeline_model_parallel_size=sizes.pp,
-        virtual_pipeline_model_parallel_size=placement.layout.vp_size if placement.layout.vp_size > 1 else None,
+        virtual_pipeline_model_parallel_size=vp_size if vp_size > 1 else None,
         pipeline_model_parallel_comm_backend=pipeline_backend,
         context_parallel_size=sizes.cp,
         expert_model_parallel_size=sizes.ep,
@@ -110,5 +121,5 @@ def seed_generators(run: Run, groups: ProcessGroupCollection, iteration: int = 0
     seed = hash((run.config.train.seed, stream, iteration)) % 2**48
     torch.manual_seed(seed)
     # With CUDA graphs nothing is drawn. This tracker never sets a generator's state, which a capture doesn't allow.
-    is_idle = run.config.megatron.get("cuda_graph_impl", "none") != "none"
-    tensor_parallel.model_parallel_cuda_manual_seed(seed, inference_rng_tracker=is_idle)
+    uses_cuda_graphs = run.config.megatron.get("cuda_graph_impl", "none") != "none"
+    tensor_parallel.model_parallel_cuda_manual_seed(seed, inference_rng_tracker=uses_cuda_graphs)

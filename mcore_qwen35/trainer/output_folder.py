@@ -10,7 +10,7 @@ from mcore_qwen35.console import note
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.drafters.dflash.drafter import DFlashDrafter
 from mcore_qwen35.trainer.config.run import Run
-from mcore_qwen35.trainer.runtime.failures.record import begin_recording
+from mcore_qwen35.trainer.runtime.failures.record import FailureContext, archive_last_failure
 from mcore_qwen35.trainer.runtime.status import mark_running, replace_running
 from mcore_qwen35.weights.export.folder import Provenance, is_of_same_run, provenance_of, set_aside
 from mcore_qwen35.weights.files import remove, sole_writer, write_whole
@@ -23,11 +23,13 @@ _HEADING = "# Resolved by mcore-qwen35, and written again at each start.\n"
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, context: FailureContext) -> Iterator[None]:
+    """Holds the folder's lock. From here on, a failure is recorded in the folder."""
     _refuse_a_models_folder(folder)
     with sole_writer(folder / ".lock", "output.dir"):
         replace_running(folder)  # No other launch lives, since this one has the lock.
-        begin_recording(folder)
+        archive_last_failure(folder)
+        context.folder = folder
         yield
 
 
@@ -69,9 +71,10 @@ def set_aside_stale_exports(run: Run, final: Checkpoint) -> None:
 
 
 def _exports(run: Run) -> Iterator[tuple[Path, Provenance]]:
-    """Yields the exports under the usual names, but for any that the run itself reads."""
-    drafter_path = run.standalone.settings.path if run.standalone else None
-    read = (run.source.folder, run.source.adapter, drafter_path and Path(drafter_path).expanduser())
+    """Yields the exports under the usual names, except any that the run itself reads."""
+    read = [run.source.folder, run.source.adapter]
+    if run.standalone and run.standalone.settings.path:
+        read.append(Path(run.standalone.settings.path).expanduser())
     sources = [source.resolve() for source in read if source]
     for name in (EXPORT, ADAPTER, DFlashDrafter.name):
         export = run.output_dir / name

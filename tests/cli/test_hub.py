@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ import pytest
 import yaml
 
 from harness.commands import command, into, read_metrics, started_command
-from harness.ranks import on_ranks, started_ranks
+from harness.ranks import on_ranks
 from harness.scenarios import merged, parallel
 from mcore_qwen35.trainer.runtime import hub_store
 from mcore_qwen35.trainer.runtime.launch import RENDEZVOUS_VARIABLE
@@ -62,7 +61,8 @@ def serve(folder, model, ranks_a_node=8, before=None):
 
 
 def share_impatiently():
-    hub_store._BEAT_SECONDS, hub_store._SILENCE_SECONDS, hub_store._STRAGGLER_SECONDS = 0.1, 1, 1
+    hub_store._LONGEST_PAUSE_SECONDS = 0.1
+    hub_store._STRAGGLER_SECONDS = 1
     hub_store.share_hub_calls()
 
 
@@ -108,25 +108,6 @@ def test_each_node_with_its_own_cache_downloads_once_and_all_wait_for_the_slowes
     ]
 
 
-def _first_caller_dies(folder, what):
-    if len(calls(folder)) == 1:
-        signal.raise_signal(signal.SIGKILL)
-
-
-def _locate(folder, model):
-    serve(folder, model, before=_first_caller_dies)
-    share_impatiently()
-    locate_model("Qwen/Tiny")
-
-
-def test_another_rank_asks_in_place_of_one_that_dies(base, tmp_path):
-    with started_ranks(3, _locate, tmp_path, base()["model"]["path"]) as ranks:
-        for rank in ranks:
-            rank.join(20)
-        assert sorted(rank.exitcode for rank in ranks) == [-signal.SIGKILL, 0, 0]
-    assert len(calls(tmp_path)) == 2
-
-
 def _locate_on_rank_1(folder, model):
     serve(folder, model)
     share_impatiently()
@@ -156,7 +137,8 @@ def _read_dataset(folder):
     datasets.load_dataset = load_dataset
     enter_node(folder, ranks_a_node=2)
     hub_store.share_hub_calls()
-    return [row["text"] for _, row in dataset_records(locate("data.train", Source(path="hf://owner/name")))]
+    location = locate("data.train", Source(path="hf://owner/name"))
+    return [row["text"] for _, row in dataset_records(location, keeps_null_arguments=False)]
 
 
 def test_dataset_is_loaded_once_on_each_node_at_one_commit(tmp_path):
@@ -186,20 +168,22 @@ def test_without_torchruns_store_a_rank_that_asks_waits_for_no_other(base, tmp_p
     assert len(calls(tmp_path)) == 1
 
 
-# New interpreters import this as `huggingface_hub`. Its first `failures` calls fail.
+# New interpreters import this as `huggingface_hub`. Its first call runs `at_first`.
 CLIENT = """
+import signal
+
 def snapshot_download(repository, allow_patterns):
     with open("calls", "a+") as file:
         file.write("0\\n")
         file.seek(0)
-        if len(file.readlines()) <= {failures}:
-            raise ConnectionError("503 Service Unavailable")
+        if len(file.readlines()) == 1:
+            {at_first}
     return {model!r}
 """
 
 
-def in_new_processes(folder, model, *words, failures=0):
-    (folder / "huggingface_hub.py").write_text(CLIENT.format(model=model, failures=failures))
+def in_new_processes(folder, model, *words, at_first="pass"):
+    (folder / "huggingface_hub.py").write_text(CLIENT.format(model=model, at_first=at_first))
     environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}", "OMP_NUM_THREADS": "1"}
     words = [sys.executable, *map(str, words)]
     return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
@@ -214,10 +198,15 @@ locate_model("Qwen/Tiny")
 """
 
 
-def test_torchruns_restart_asks_again_and_does_not_replay_the_failure(base, tmp_path):
+@pytest.mark.parametrize(
+    "at_first",
+    ['raise ConnectionError("503 Service Unavailable")', "signal.raise_signal(signal.SIGKILL)"],
+    ids=["refused", "killed"],
+)
+def test_a_failed_download_ends_the_job_and_torchruns_restart_asks_again(base, tmp_path, at_first):
     (tmp_path / "rank.py").write_text(RANK_SCRIPT)
     job = [*TORCHRUN[1:], "--master-port", free_port(), "--nproc-per-node", 2, "--max-restarts", 1, "rank.py"]
-    done = in_new_processes(tmp_path, base()["model"]["path"], *job, failures=1)
+    done = in_new_processes(tmp_path, base()["model"]["path"], *job, at_first=at_first)
     assert done.returncode == 0 and len(calls(tmp_path)) == 2, done.stderr
 
 
@@ -226,7 +215,7 @@ STOPS_EARLY = """
 import os
 if "RANK" in os.environ:
     import mcore_qwen35.cli.train
-    mcore_qwen35.cli.train._train_on_this_rank = lambda job, config_file: 0
+    mcore_qwen35.cli.train._train_on_this_rank = lambda job, config_file, context: 0
 """
 
 

@@ -19,7 +19,7 @@ def record_collectives(folder):
     """Writes down each collective as [operator, group, peer], with marks for the phases."""
     from mcore_qwen35.planner.virtual_gpu import nccl
     from mcore_qwen35.planner.virtual_gpu.stand_ins import deep_ep
-    from mcore_qwen35.trainer import loop
+    from mcore_qwen35.trainer import startup
     from mcore_qwen35.trainer import step as trainer
 
     def record(*event):
@@ -40,7 +40,7 @@ def record_collectives(folder):
     hide("fla")
     check_collective = nccl.check_collective
     nccl.check_collective = recording
-    for owner, name in ((loop, "connect_ranks"), (loop, "warm_up"), (trainer.Trainer, "step")):
+    for owner, name in ((startup, "connect_ranks"), (startup, "warm_up"), (trainer.Trainer, "step")):
         announcing(owner, name)
     for name in ("dispatch", "combine"):
         announcing(deep_ep.Buffer, name)

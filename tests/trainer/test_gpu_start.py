@@ -53,7 +53,7 @@ def record_events(folder):
     """Writes down, in order, each new kind of Triton launch, each emptying of the cache, steps and saves."""
     from triton.runtime.interpreter import GridExecutor
 
-    from mcore_qwen35.trainer import loop
+    from mcore_qwen35.trainer import startup
     from mcore_qwen35.trainer import step as trainer
     from mcore_qwen35.trainer.checkpoint import saving
 
@@ -79,7 +79,7 @@ def record_events(folder):
         return run(executor, *args, **kwargs)
 
     GridExecutor.__call__ = launch
-    announcing(torch.cuda, "empty_cache"), announcing(loop, "load_optimizer")
+    announcing(torch.cuda, "empty_cache"), announcing(startup, "load_optimizer")
     announcing(trainer.Trainer, "step"), announcing(saving, "pieces_on_host")
 
 
@@ -119,9 +119,9 @@ def test_the_console_names_the_attention_kernel_and_a_triton_cache_outside_the_h
 
 
 def skip_warm_up():
-    from mcore_qwen35.trainer import loop
+    from mcore_qwen35.trainer import startup
 
-    loop.warm_up = lambda trainer, samples: None
+    startup.warm_up = lambda trainer, samples: None
 
 
 @pytest.mark.gpu

@@ -98,13 +98,13 @@ def accepted_and_unread():
 
     from mcore_qwen35.trainer.config.reserved import check_reserved, unread_keys
     from mcore_qwen35.trainer.config.schema import RunConfig
-    from mcore_qwen35.trainer.fields import _KINDS, _describe
+    from mcore_qwen35.trainer.megatron_config import _KINDS, _describe
 
     theirs, ours = Path(megatron.core.__file__).parent, Path(mcore_qwen35.__file__).parent
     files = [path for path in theirs.rglob("*.py") if not NOT_RUN.search(str(path.relative_to(theirs)))]
     text = "".join(path.read_text() for path in files)
     read = set(re.findall(r"(?:config(?:\(\))?\.|config,\s+['\"])(\w+)", text))
-    for package in ("training", "model", "pipeline", "compat", "drafters"):
+    for package in ("trainer", "model", "pipeline", "compat"):
         read |= {name for path in (ours / package).rglob("*.py") for name in re.findall(r'[."](\w+)', path.read_text())}
     ignored = []
     for section, kind in _KINDS.items():

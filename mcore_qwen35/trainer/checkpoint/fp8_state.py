@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mcore_qwen35.model.parameters import is_routed_expert
+from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.trainer.step import Trainer
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
 from mcore_qwen35.weights.checkpoint.writer import Piece
@@ -29,25 +31,45 @@ class _HeldState(NamedTuple):
 
 def _held_states(trainer: Trainer) -> Iterator[_HeldState]:
     """A module makes its state in its first forward pass."""
-    groups = trainer.groups
     for stage in trainer.stages:
         for name, module in stage.named_modules():
-            if found := re.fullmatch(r"decoder\.layers\.(\d+)(.*)", name):
-                name = f"decoder.layers.{stage.plan.layers[int(found[1])]}{found[2]}"
-            if is_routed_expert(name):
-                share, shares, replicas = groups.ep.rank(), groups.ep.size(), (groups.expt_tp, groups.expt_dp)
-            else:
-                share, shares, replicas = 0, 1, (groups.tp, groups.dp_cp)
             meta = getattr(module, "fp8_meta", {})
             for direction in ("scaling_fwd", "scaling_bwd"):
                 if hasattr(meta.get(direction), "amax_history"):
-                    state = meta[direction]
-                    experts = module.num_gemms if is_routed_expert(name) else 1
-                    rows, tensors = 1 + len(state.amax_history), len(state.scale) // experts
-                    box = Box((0, share * experts, 0), (rows, experts, tensors))
-                    is_first = not any(group.rank() for group in replicas)
-                    shape = (rows, shares * experts, tensors)
-                    yield _HeldState(f"fp8.{name}.{direction}", shape, box, is_first, state, meta["fp8_group"])
+                    yield _held_state(_global_name(name, stage), module, direction, trainer.groups)
+
+
+def _global_name(name: str, stage: ModelChunk) -> str:
+    """A stage numbers its layers from 0."""
+    found = re.fullmatch(r"decoder\.layers\.(\d+)(.*)", name)
+    if not found:
+        return name
+    local_number, rest = found.groups()
+    return f"decoder.layers.{stage.plan.layers[int(local_number)]}{rest}"
+
+
+def _held_state(name: str, module: Any, direction: str, groups: ProcessGroupCollection) -> _HeldState:
+    state = module.fp8_meta[direction]
+    if is_routed_expert(name):
+        local_experts = module.num_gemms
+        first_expert = groups.ep.rank() * local_experts
+        all_experts = groups.ep.size() * local_experts
+        replica_groups = (groups.expt_tp, groups.expt_dp)
+    else:
+        local_experts = 1
+        first_expert = 0
+        all_experts = 1
+        replica_groups = (groups.tp, groups.dp_cp)
+    rows = 1 + len(state.amax_history)
+    tensors = len(state.scale) // local_experts
+    return _HeldState(
+        key=f"fp8.{name}.{direction}",
+        global_shape=(rows, all_experts, tensors),
+        box=Box((0, first_expert, 0), (rows, local_experts, tensors)),
+        is_first_replica=all(group.rank() == 0 for group in replica_groups),
+        state=state,
+        amax_group=module.fp8_meta["fp8_group"],
+    )
 
 
 def fp8_pieces(trainer: Trainer) -> Iterator[Piece]:
@@ -70,10 +92,12 @@ def load_fp8_state(trainer: Trainer, checkpoint: CheckpointTensors) -> bool:
     """Returns whether the checkpoint had all of it. One with another recipe or history length has none that fits."""
     is_whole = True
     for held in _held_states(trainer):
-        if tuple(checkpoint.index.get(held.key, {}).get("shape", ())) != held.global_shape:
+        saved_shape = checkpoint.index.get(held.key, {}).get("shape", ())
+        if tuple(saved_shape) != held.global_shape:
             is_whole = False
             continue
-        checkpoint.read_into(held.key, held.box, values := torch.empty(held.box.shape))
+        values = torch.empty(held.box.shape)
+        checkpoint.read_into(held.key, held.box, values)
         held.state.scale.copy_(values[0].flatten())
         held.state.amax_history.copy_(values[1:].flatten(1))
     return is_whole

@@ -25,8 +25,12 @@ from mcore_qwen35.weights.hf.table import MTP_PREFIX
 from mcore_qwen35.weights.sources.checkpoints import FROZEN_PREFIX, open_checkpoint
 
 
+def _files_of_entry(entry: dict[str, Any]) -> list[str]:
+    return [chunk[2] for chunk in entry["chunks"]]
+
+
 def _files_of(index: Index) -> set[str]:
-    return {chunk[2] for entry in index.values() for chunk in entry["chunks"]}
+    return {name for entry in index.values() for name in _files_of_entry(entry)}
 
 
 class FrozenTensors:
@@ -35,27 +39,33 @@ class FrozenTensors:
     def __init__(self, trainer: Trainer, start: Start, group: dist.ProcessGroup, barrier: ProgressBarrier) -> None:
         self._group = group
         own = {piece.key: _entry(piece) for piece in weight_pieces(trainer, frozen=True)}
-        self._all: Index = {key: entry for held in gathered(own, group) for key, entry in held.items()}
+        self._all: Index = {key: entry for of_rank in gathered(own, group) for key, entry in of_rank.items()}
         self.index: Index = {}  # of those that the next checkpoint need not write
         self.last: Path | None = start.resumed.folder if start.resumed else None  # the checkpoint to link from
         self.checksums: bytes | None = None  # of the source, where the checkpoints refer to it
         self._has_missing = False
-        saved = start.weights.checkpoint.index if start.resumed and start.weights.checkpoint else {}
+
+        checkpoint = start.weights.checkpoint
+        saved = checkpoint.index if start.resumed and checkpoint else {}
         if self._all and not trainer.run.config.train.save_frozen:
             self.index = self._all
-            if start.resumed and all(key in saved and not saved[key]["chunks"] for key in self._all):
+            already_refers = all(key in saved and not saved[key]["chunks"] for key in self._all)
+            if start.resumed and already_refers:
                 self.checksums = (start.resumed.folder / CHECKSUMS).read_bytes()
             else:
                 self.checksums = _refer_to_source(trainer, start, self._all, group, barrier)
-        elif not any(gathered(bool(start.weights.checkpoint and start.weights.checkpoint.has_recovered), group)):
-            stored = ((key, saved[key]) for key in self._all if key in saved and saved[key]["chunks"])
-            self.index = {key: entry for key, entry in stored if entry["chunks"][0][2].startswith(FROZEN_PREFIX)}
+        else:
+            # A rank that had to recover a tensor has found a damaged file, so nothing is linked from that checkpoint.
+            has_recovered = bool(checkpoint and checkpoint.has_recovered)
+            if not any(gathered(has_recovered, group)):
+                self.index = {key: saved[key] for key in self._all if key in saved and _can_be_linked(saved[key])}
 
     def link(self, trainer: Trainer, folder: Path) -> Iterator[Piece]:
         """Links what it can into a new checkpoint, and returns this rank's pieces of the rest."""
         if not self._all:
             return iter(())
-        if self._group.rank() == 0 and self.last and (names := _files_of(self.index)):
+        names = _files_of(self.index)
+        if self._group.rank() == 0 and self.last and names:
             try:
                 open_checkpoint(self.last, needs_frozen_files=True)
                 folder.mkdir(parents=True, exist_ok=True)
@@ -66,10 +76,11 @@ class FrozenTensors:
                 note(f"warning: the frozen tensors are written again, since they can't be hard-linked: {reason}.")
                 remove(folder)
                 self.index = {}
-        missing = [self._all.keys() - self.index.keys()]
-        dist.broadcast_object_list(missing, group=self._group, group_src=0)
-        self._has_missing = bool(missing[0])
-        return (piece for piece in weight_pieces(trainer, frozen=True) if piece.key in missing[0])
+        message = [self._all.keys() - self.index.keys()]
+        dist.broadcast_object_list(message, group=self._group, group_src=0)
+        missing = message[0]
+        self._has_missing = bool(missing)
+        return (piece for piece in weight_pieces(trainer, frozen=True) if piece.key in missing)
 
     def write(self, pieces: list[Piece], folder: Path, iteration: int, rank: int) -> None:
         """Their files hold nothing else, and have names that no later checkpoint's own files take."""
@@ -82,6 +93,12 @@ class FrozenTensors:
             self.index |= collect_index(folder, ranks, f"{FROZEN_PREFIX}_{iteration}")
 
 
+def _can_be_linked(entry: dict[str, Any]) -> bool:
+    """Returns whether a saved tensor is in files that hold only frozen tensors."""
+    files = _files_of_entry(entry)
+    return bool(files) and files[0].startswith(FROZEN_PREFIX)
+
+
 def _entry(piece: Piece) -> dict[str, Any]:
     return {"shape": list(piece.global_shape), "dtype": str(piece.values.dtype).removeprefix("torch."), "chunks": []}
 
@@ -90,7 +107,8 @@ def _refer_to_source(
     trainer: Trainer, start: Start, frozen: Index, group: dist.ProcessGroup, barrier: ProgressBarrier
 ) -> bytes:
     """Returns the source's checksums. Whatever will be left out must first be found equal to what it gives."""
-    origin, refusal = start.weights.origin, "train.save_frozen: false refers to a Hugging Face model for frozen tensors"
+    origin = start.weights.origin
+    refusal = "train.save_frozen: false refers to a Hugging Face model for frozen tensors"
     remedy = "Remove the key, or export these weights and name the export as model.path"
     has_head = any(key.startswith(MTP_PREFIX) for key in frozen)
     if not origin.folder or (has_head and trainer.run.config.model.init_mtp == "random"):

@@ -37,10 +37,15 @@ _FAILURE = "failure"
 
 
 class Saver:
+    """Each rank writes its pieces to a `.partial` folder, which the first rank then completes and renames."""
+
     def __init__(
         self, run: Run, start: Start, data_digest: str | None, frozen: FrozenTensors, barrier: ProgressBarrier
     ) -> None:
-        self.run, self.start, self.data_digest, self.frozen = run, start, data_digest, frozen
+        self.run = run
+        self.start = start
+        self.data_digest = data_digest
+        self.frozen = frozen
         self.saved_iteration = start.resumed.manifest.iteration if start.resumed else None
         self._barrier = barrier
         self._thread: threading.Thread | None = None
@@ -51,13 +56,25 @@ class Saver:
         self.wait()
         if trainer.iteration == self.saved_iteration:
             return
-        self.saved_iteration, behind = trainer.iteration, self.run.config.train.async_save
+        self.saved_iteration = trainer.iteration
+        is_async = self.run.config.train.async_save
         # Gathering the weights and reading Adam's state allocate, and so may NCCL, outside torch's cache.
         torch.cuda.empty_cache()
-        pieces = pieces_on_host(pieces_to_save(trainer), copy=behind)
+        pieces = pieces_on_host(pieces_to_save(trainer), copy=is_async)
         unlinked = self.frozen.link(trainer, self._folder(trainer.iteration).with_suffix(PARTIAL))
         frozen = pieces_on_host(unlinked, copy=False)
-        manifest = Manifest(
+        manifest = self._manifest(trainer)
+        if is_async:
+            self._thread = threading.Thread(target=self._write_behind, args=(pieces, frozen, manifest), daemon=True)
+            self._thread.start()
+        else:
+            self._write(pieces, frozen, manifest)
+
+    def _manifest(self, trainer: Trainer) -> Manifest:
+        trunk_has_trained = self.run.config.train.trainable.changes_trunk_weights and trainer.iteration > 0
+        drafter = self.run.standalone
+        drafter_fields = {drafter.name: drafter.config} if drafter else {}
+        return Manifest(
             format_version=FORMAT_VERSION if self.frozen.checksums else 1,
             recent=trainer.spikes.recent,
             run_id=self.start.run_id,
@@ -72,20 +89,15 @@ class Saver:
             origin=self.start.weights.origin,
             has_optimizer=not self.run.config.train.no_save_optim,
             has_vision=bool(self.run.vision),
-            trunk_is_the_origins=self.start.weights.trunk_is_the_origins
-            and not (self.run.config.train.trainable.changes_trunk_weights and trainer.iteration),
-            **({drafter.name: drafter.config} if (drafter := self.run.standalone) else {}),
+            trunk_is_the_origins=self.start.weights.trunk_is_the_origins and not trunk_has_trained,
+            **drafter_fields,
         )
-        if behind:
-            self._thread = threading.Thread(target=self._write_behind, args=(pieces, frozen, manifest), daemon=True)
-            self._thread.start()
-        else:
-            self._write(pieces, frozen, manifest)
 
     def _folder(self, iteration: int) -> Path:
         return self.run.output_dir / CHECKPOINTS / checkpoint_name(iteration)
 
     def wait(self) -> None:
+        """Returns once any save in the background has ended, or raises its error."""
         if self._thread:
             self._thread.join()
         self.raise_if_failed()
@@ -146,7 +158,7 @@ class Saver:
         small = [name for name in manifest.files if name in (INDEX, CHECKSUMS) or name.startswith(MODEL_FILES)]
         manifest.sha256 = {name: sha256_of(partial / name) for name in small}
         write_manifest(partial, manifest)
-        if final.exists():  # it was passed over as damaged, and may still be of use to someone
+        if final.exists():  # It was passed over as damaged, and may still be of use to someone.
             names = (final.with_suffix(f".damaged{number or ''}") for number in range(1000))
             final.rename(next(name for name in names if not name.exists()))
         publish(partial, final)
@@ -155,14 +167,14 @@ class Saver:
         self._delete_old(manifest.iteration)
 
     def _delete_old(self, newest: int) -> None:
-        train, kept = self.run.config.train, 0
+        train = self.run.config.train
+        kept = 0
         for iteration, folder in reversed(checkpoint_folders(self.run.output_dir).items()):
             if iteration > newest or not _is_whole(folder):
                 continue
             kept += 1
-            if kept <= train.keep_checkpoints or (
-                train.save_retain_interval and iteration % train.save_retain_interval == 0
-            ):
+            is_retained = train.save_retain_interval and iteration % train.save_retain_interval == 0
+            if kept <= train.keep_checkpoints or is_retained:
                 continue
             try:
                 with (folder / MANIFEST).open("r+b") as guard:

@@ -31,20 +31,24 @@ from mcore_qwen35.weights.sources.models import SIDE_FILES, TOKENIZER_FILES
 
 @dataclass(frozen=True)
 class Start:
+    """What a launch begins from."""
+
     weights: InitialWeights
     model_files: dict[str, bytes]  # the config, tokenizer and the like, which every checkpoint holds
     optimizer_steps: int = 0  # above 0, `weights` has the optimizer's state too
-    resumed: Checkpoint | None = None
-    parent_id: str | None = None
+    resumed: Checkpoint | None = None  # the run's own newest checkpoint
+    parent_id: str | None = None  # of the checkpoint that the run branched from
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # Only the first rank's is ever stored.
 
     @property
     def identity(self) -> object:
         """Each rank finds its start by itself, and they must all find the same."""
-        return self.resumed and self.resumed.manifest.id, self.parent_id, self.weights.origin.fingerprints
+        resumed_id = self.resumed.manifest.id if self.resumed else None
+        return resumed_id, self.parent_id, self.weights.origin.fingerprints
 
 
 def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None, corpora: Sequence[Corpus]) -> Start:
+    """Returns the start from `resumed`, or if there is none, from what `model:` names."""
     if resumed:
         files = _model_files(resumed.model_config(), resumed.model_folder, run, corpora)
         weights = saved_weights(run, resumed, _same_origin(run, resumed))
@@ -63,12 +67,16 @@ def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None, 
 def _model_files(
     config: dict[str, object], folder: Path | None, run: Run, corpora: Sequence[Corpus]
 ) -> dict[str, bytes]:
+    """Returns, by name, the files that go with the weights: the config, the tokenizer's and the like."""
     places = dict.fromkeys(SIDE_FILES, folder)
     if run.config.model.tokenizer or run.source.adapter:
         places |= dict.fromkeys(TOKENIZER_FILES, run.tokenizer_folder())
     if run.source.adapter and (run.source.adapter / GENERATION_CONFIG).is_file():
         places[GENERATION_CONFIG] = run.source.adapter
-    files = {name: (place / name).read_bytes() for name, place in places.items() if place and (place / name).is_file()}
+    files = {}
+    for name, place in places.items():
+        if place and (place / name).is_file():
+            files[name] = (place / name).read_bytes()
     if run.config.data.chat_template:
         files = with_chat_template(files, run.config.data.chat_template)
     end_of_turn = None if run.placement.frozen_trunk else supervised_end_of_turn(corpora, run.tokenizer_folder())
@@ -89,12 +97,13 @@ def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
     folder = source.weights_folder()
     adapter = source.adapter.resolve() if source.adapter else None
     try:
-        found = fingerprints(list_tensors(folder)), adapter_fingerprints(adapter)
+        found_weights = fingerprints(list_tensors(folder))
+        found_adapter = adapter_fingerprints(adapter)
     except UserError:
         if has_moved:
             raise
         return origin
-    if found == (origin.fingerprints, origin.adapter_fingerprints):
+    if found_weights == origin.fingerprints and found_adapter == origin.adapter_fingerprints:
         return origin.model_copy(update={"folder": folder.resolve(), "adapter": adapter})
     if "model.path" in run.config.train.change_at_resume:
         return origin
@@ -111,8 +120,10 @@ def _branched_optimizer_steps(run: Run) -> int:
             f"model.load_optimizer: {checkpoint.folder} was saved with train.no_save_optim. Remove that key."
         )
     changes = changed_keys(run, checkpoint)
-    for key in changes.keys() & set(OPTIMIZER_STATE_KEYS):
-        raise UserError(f"model.load_optimizer needs {key} as the checkpoint has it ({changes[key][0]}). Change one.")
+    for key in OPTIMIZER_STATE_KEYS:
+        if key in changes:
+            saved_value = changes[key][0]
+            raise UserError(f"model.load_optimizer needs {key} as the checkpoint has it ({saved_value}). Change one.")
     if run.config.model.init_mtp == "random" and run.placement.has_mtp:
         raise UserError(
             "model.load_optimizer and model.init_mtp: random exclude each other: the state is the old head's."
@@ -129,11 +140,22 @@ def saved_weights(run: Run, checkpoint: Checkpoint, origin: Origin) -> InitialWe
 
 
 def initial_weights(run: Run, std: float, embedding_std: float, note: Callable[[str], None] = print) -> InitialWeights:
-    model, config = run.architecture, run.config
+    """Returns the weights that a new run begins from.
+
+    Args:
+        std: The standard deviation of the weights that begin at random.
+        embedding_std: Likewise, for the embedding.
+        note: Is given each line that the user should see.
+    """
+    model = run.architecture
+    config = run.config
     adapted = adapted_layers(run.source.config, model, run.placement.has_mtp, config.train.trainable, config.lora)
     random = random_weights(run.source, model, adapted, run.vision, run.drafter, config.train.seed, std, embedding_std)
     weights = _model_weights(run, random, adapted, note)
-    if run.standalone and (drafter := _drafter_weights(run, run.standalone, random, note)):
+    if not run.standalone:
+        return weights
+    drafter = _drafter_weights(run, run.standalone, random, note)
+    if drafter:
         return replace(weights, others={**weights.others, f"{run.standalone.name}.": drafter})
     return weights
 
@@ -145,9 +167,10 @@ def _drafter_weights(
     parent = run.source.checkpoint if run.config.model.init == "pretrained" else None
     if drafter.settings.path and not run.config.model.load_optimizer:
         return stored_drafter(drafter)
-    if not (parent and (saved := saved_drafter(parent, run.architecture))):
+    saved = saved_drafter(parent, run.architecture) if parent else None
+    if not parent or not saved:
         return random
-    if (saved.shapes, saved.target_layers) != (drafter.shapes, drafter.target_layers):
+    if saved.shapes != drafter.shapes or saved.target_layers != drafter.target_layers:
         raise UserError(
             f"The drafter in {parent.folder} has other sizes or target layers than `{drafter.name}:` gives. Copy that "
             f"run's `{drafter.name}:` section, or for a new drafter name the model itself as model.path."
@@ -159,23 +182,29 @@ def _drafter_weights(
 def _model_weights(
     run: Run, random: Source, adapted: Mapping[str, Adapted], note: Callable[[str], None]
 ) -> InitialWeights:
-    source, section, mtp = run.source, run.config.model, run.placement.has_mtp
+    source = run.source
+    section = run.config.model
     if section.init == "random":
         origin = random_origin(source.config, run.architecture, section.dtype, bool(run.vision))
         return InitialWeights(random, random, random, origin, False)
-    if checkpoint := source.checkpoint:
+    checkpoint = source.checkpoint
+    if checkpoint:
         note(f"Starting from the weights of {checkpoint.folder}")
         if section.load_optimizer:
             return saved_weights(run, checkpoint, checkpoint.manifest.origin)
         if checkpoint.has_mtp and not run.drafter:
             note("warning: with mtp.num_steps: 0 the checkpoint's MTP head is left behind, and exports will have none.")
-    others = random, section.init_mtp == "random", adapted, run.config.lora.scale
-    weights = pretrained_weights(source, run.architecture, mtp, run.vision, *others)
+    has_mtp = run.placement.has_mtp
+    head_is_random = section.init_mtp == "random"
+    weights = pretrained_weights(
+        source, run.architecture, has_mtp, run.vision, random, head_is_random, adapted, run.config.lora.scale
+    )
     if source.adapter:
         fate = "goes on training. Any part that `lora:` has no room for is merged" if adapted else "is merged"
         note(f"The PEFT adapter in {source.adapter} {fate} into the weights.")
     if not checkpoint and weights.origin.quantised:
         note(f"{source.name} is quantised; it is dequantised to {section.dtype} as it loads.")
-    elif not checkpoint and section.dtype == "bfloat16" != (stored := weights.origin.dtype):
+    elif not checkpoint and section.dtype == "bfloat16" and weights.origin.dtype != "bfloat16":
+        stored = weights.origin.dtype
         note(f"{source.name} is {stored} and is rounded to bfloat16. model.dtype: float32 keeps it exact.")
     return weights

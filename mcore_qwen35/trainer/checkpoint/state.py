@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from mcore_qwen35.compat.fp8_weights import is_quantised
-from mcore_qwen35.compat.optimizer_state import MASTER, allocate_state, owned_states
+from mcore_qwen35.compat.optimizer_state import MASTER, OwnedState, allocate_state, owned_states
 from mcore_qwen35.console import progress_bar
 from mcore_qwen35.trainer.checkpoint.fp8_state import fp8_pieces
 from mcore_qwen35.trainer.step import Trainer
 from mcore_qwen35.weights.checkpoint.writer import Piece
 from mcore_qwen35.weights.hf.boxes import Source
+from mcore_qwen35.weights.shards import ShardedParameter
 
 
 def _state_key(name: str, key: str) -> str:
@@ -22,11 +23,19 @@ def _state_key(name: str, key: str) -> str:
 
 
 def weight_pieces(trainer: Trainer, frozen: bool) -> Iterator[Piece]:
+    """Yields this rank's share of the frozen weights, or else of those that train. FP8 weights are left out."""
     for held in trainer.parameters:
-        if held.is_first_replica and not is_quantised(held.parameter) and held.parameter.requires_grad != frozen:
-            yield from (
-                Piece(shard.key, shard.global_shape, box, view) for shard, box, view in held.views(held.parameter)
-            )
+        is_frozen = not held.parameter.requires_grad
+        if held.is_first_replica and not is_quantised(held.parameter) and is_frozen == frozen:
+            for shard, box, view in held.views(held.parameter):
+                yield Piece(shard.key, shard.global_shape, box, view)
+
+
+def _is_ours_to_save(held: ShardedParameter, state: OwnedState) -> bool:
+    if state.instance is None:  # Every replica has all of this state.
+        return held.is_first_replica
+    # The distributed optimizer has a shard on each replica, and a copy of that in each of its instances.
+    return held.is_original and state.instance == 0
 
 
 def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
@@ -36,12 +45,11 @@ def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
     """
     trainer.pipeline.gather_parameters()
     by_parameter = {held.parameter: held for held in trainer.parameters}
-    states = [
-        (held, state)
-        for state in owned_states(trainer.optimizer)
-        for held in [by_parameter[state.parameter]]
-        if (held.is_first_replica if state.instance is None else held.is_original and state.instance == 0)
-    ]
+    states = []
+    for state in owned_states(trainer.optimizer):
+        held = by_parameter[state.parameter]
+        if _is_ours_to_save(held, state):
+            states.append((held, state))
     for held, state in states:
         if is_quantised(held.parameter):  # It is saved as the run without `fp8_param` would hold it.
             for shard, box, view in held.views(state.read()[MASTER].to(held.parameter.dtype), state.start):
@@ -57,12 +65,13 @@ def pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
 
 
 def pieces_on_host(pieces: Iterable[Piece], copy: bool) -> list[Piece]:
-    """With `copy`, training may go on while they are written."""
+    """Moves the pieces to the CPU. With `copy`, training may go on while they are written."""
     return [piece._replace(values=piece.values.to("cpu", copy=copy)) for piece in pieces]
 
 
 @torch.no_grad()
 def load_optimizer(trainer: Trainer, source: Source, steps_taken: int) -> None:
+    """Reads the master weights and moments from a checkpoint. An optimizer that has taken no step has none."""
     if not steps_taken:
         return
     allocate_state(trainer.optimizer, steps_taken)

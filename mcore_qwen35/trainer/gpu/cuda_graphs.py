@@ -16,11 +16,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import is_te_min_version
 from torch import Tensor, nn
 
+from mcore_qwen35.bridge.description import ModelDescription
 from mcore_qwen35.compat.versions import capturing_graphs, take_router_losses, wait_for_own_parameters
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.model.gdn import GatedDeltaNet
 from mcore_qwen35.pipeline.chunk import ModelChunk
-from mcore_qwen35.trainer.config.run import Run
 
 _MODULES = ("attn", "moe_router")
 _RANDOM = ("attention_dropout", "hidden_dropout", "moe_input_jitter_eps", "moe_router_force_load_balancing")
@@ -28,30 +28,33 @@ _MIXER_PARTS = {"qkv_linear", "core_attn", "attn_proj"}
 
 
 def graphed_modules(config: TransformerConfig) -> set[str]:
+    """Returns the names in `cuda_graph_modules`, or none if CUDA graphs are off."""
     is_on = getattr(config, "cuda_graph_impl", "none") != "none"
     return {module.name for module in config.cuda_graph_modules} if is_on else set()
 
 
-def check_graphs(run: Run, config: TransformerConfig) -> None:
-    modules, trainable = graphed_modules(config), run.config.train.trainable
+def check_graphs(config: TransformerConfig, model: ModelDescription, packed: bool, micro_batch: int) -> None:
+    """Refuses the settings that a replayed graph would get wrong."""
+    modules = graphed_modules(config)
     if config.cuda_graph_impl != "transformer_engine" or not modules or modules - set(_MODULES):
         raise UserError(
             f"CUDA graphs need megatron.cuda_graph_impl: transformer_engine, and cuda_graph_modules from "
             f"{', '.join(_MODULES)}. The experts' and the losses' shapes change with each micro-batch."
         )
-    has_mixers, has_routers = (name in modules for name in _MODULES)
+    has_mixers = "attn" in modules
+    has_routers = "moe_router" in modules
     recomputed = config.recompute_modules if config.recompute_granularity else ()
-    reasons = {
+    conflicts = {
         "data.packing, for attn: flash-linear-attention's delta rule has no backward pass for a graph over documents "
-        "of changing lengths. moe_router works with packing": has_mixers and run.config.data.packing,
+        "of changing lengths. moe_router works with packing": has_mixers and packed,
         "images in a micro-batch above 1, for attn: their positions change shape": (
-            has_mixers and run.vision and run.sizes.micro_batch > 1
+            has_mixers and model.vision and micro_batch > 1
         ),
         "offloading parts of attn: a replay would not start the copies": (
             has_mixers and _MIXER_PARTS.intersection(config.offload_modules or ())
         ),
         "a language model that isn't trained in full: graphs hold its own weights' passes, and no adapters": (
-            trainable.language_model != "full"
+            model.trainable.language_model != "full"
         ),
         "FP8: a replay would not keep its scales and rounded weights up to date": config.fp8 or config.fp4,
         "dropout or a random router: each step seeds new generators, which a graph would not read": any(
@@ -70,14 +73,16 @@ def check_graphs(run: Run, config: TransformerConfig) -> None:
             not config.cuda_graph_warmup_steps
         ),
     }
-    for reason in filter(reasons.get, reasons):
-        raise UserError(f"megatron.cuda_graph_impl can't work with {reason}.")
+    for reason, applies in conflicts.items():
+        if applies:
+            raise UserError(f"megatron.cuda_graph_impl can't work with {reason}.")
 
 
 @contextlib.contextmanager
 def on_a_side_stream() -> Iterator[None]:
     """DDP keeps autograd nodes that belong to the stream that made them, and no capture may touch the default one."""
-    (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         yield
     torch.cuda.current_stream().wait_stream(side)
@@ -98,7 +103,7 @@ class _Boundary(torch.autograd.Function):
 
 
 def _across(values: Any, before_backward: Callable[[], object] = lambda: None) -> Any:
-    """Of a module's inputs or outputs, only the first has a gradient."""
+    """Copies a module's inputs or outputs across a graph's boundary. Only the first of them has a gradient."""
     if isinstance(values, Tensor):
         return _Boundary.apply(values, before_backward)
     return _Boundary.apply(values[0], before_backward), *(x.clone() for x in values[1:])
@@ -110,54 +115,78 @@ def _tensors_of(output: Any) -> Any:
 
 
 class _Captured(nn.Module):
-    def __init__(self, module: nn.Module, eager: Callable[..., Any], delays: bool) -> None:
+    """What Transformer Engine captures of one part: its eager forward pass, with tensors alone in and out."""
+
+    def __init__(self, module: nn.Module, eager: Callable[..., Any], delays_wgrad: bool) -> None:
         super().__init__()
-        self.module, self._eager, self._delays = module, eager, delays
+        self.module = module
+        self._eager = eager
+        self._delays_wgrad = delays_wgrad
 
     def forward(self, hidden: Tensor, *others: Tensor) -> Any:
-        if not self._delays:
+        if not self._delays_wgrad:
             return _tensors_of(self._eager(hidden, *others))
-        # A delayed product reads the input and the output's gradient after other graphs have had their buffers.
-        return _across(_tensors_of(self._eager(hidden.clone(), *others)))
+        # A delayed wgrad GEMM reads the input and the output's gradient after other graphs have reused their buffers.
+        output = self._eager(hidden.clone(), *others)
+        return _across(_tensors_of(output))
+
+
+# Given a part and the arguments of its call, it returns the tensors that the part's graph takes.
+_InputsOf = Callable[..., tuple[Tensor, ...]]
 
 
 def _mixer_inputs(module: nn.Module, hidden: Tensor, rotary_pos_emb: Tensor, **_: Any) -> tuple[Tensor, ...]:
     return (hidden,) if isinstance(module, GatedDeltaNet) else (hidden, rotary_pos_emb)
 
 
-def _router_inputs(_: nn.Module, hidden: Tensor, padding_mask: Tensor | None = None, *__: Any, **___: Any) -> Any:
-    """A micro-batch that has no padding comes with no mask."""
-    return hidden, hidden.new_zeros(hidden.shape[:2], dtype=torch.bool) if padding_mask is None else padding_mask
+def _router_inputs(
+    module: nn.Module, hidden: Tensor, padding_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    if padding_mask is None:  # A micro-batch that has no padding comes with no mask.
+        padding_mask = hidden.new_zeros(hidden.shape[:2], dtype=torch.bool)
+    return hidden, padding_mask
 
 
-def _static_parts(layer: Any, modules: set[str]) -> Iterator[tuple[nn.Module, Callable[..., tuple[Tensor, ...]]]]:
+def _shared_expert_inputs(module: nn.Module, hidden: Tensor) -> tuple[Tensor, ...]:
+    return (hidden,)
+
+
+def _static_parts(layer: Any, modules: set[str]) -> Iterator[tuple[nn.Module, _InputsOf]]:
     if "attn" in modules:
         yield layer.self_attention, _mixer_inputs
     if "moe_router" in modules:
         yield layer.mlp.router, _router_inputs
-        yield layer.mlp.shared_experts, lambda _, hidden: (hidden,)
+        yield layer.mlp.shared_experts, _shared_expert_inputs
 
 
 class LayerGraphs:
-    """An event is numbered as Transformer Engine's `_order` has it.
+    """Replaces the `forward` of each static part. It runs eagerly, is recorded for one step, and is then replayed.
 
-    For the n-th part, n is a forward pass, -n a backward pass, and -n - 0.5 its delayed weight gradients.
+    Parts are numbered from 1, and events as Transformer Engine's `_order` has them: for part n, n is a forward pass,
+    -n a backward pass, and -n - 0.5 its delayed weight gradients. A part has one graph for each micro-batch.
     """
 
     def __init__(self, config: TransformerConfig, stages: Sequence[ModelChunk]) -> None:
-        self._config, self._steps = config, 0
+        self._config = config
+        self._steps = 0
         self._parts: list[_Captured] = []
-        self._order: list[float] = []
-        self._samples: dict[int, tuple[Tensor, ...]] = {}
-        self._graphs: Sequence[Any] = ()
-        self._calls = Counter[float]()  # in this step
+        self._order: list[float] = []  # the events of the recorded step
+        self._samples: dict[int, tuple[Tensor, ...]] = {}  # each part's inputs in that step
+        self._graphs: Sequence[Any] = ()  # by part, and then by micro-batch
+        self._calls: Counter[float] = Counter()  # by event, in this step
         self._is_recording = False
-        for layer in (layer for stage in stages for layer in stage.decoder.layers):
-            for module, inputs_of in _static_parts(layer, graphed_modules(config)):
-                self._parts.append(_Captured(module, module.forward, config.delay_wgrad_compute))
-                module.forward = partial(self._forward, len(self._parts), module.forward, inputs_of)
-                if any(hasattr(each, "wgrad_store") for each in module.modules()):
-                    vars(module).update(replay_backward_dw=partial(self._backward_dw, len(self._parts)))
+        for stage in stages:
+            for layer in stage.decoder.layers:
+                for module, inputs_of in _static_parts(layer, graphed_modules(config)):
+                    self._add_part(module, inputs_of)
+
+    def _add_part(self, module: nn.Module, inputs_of: _InputsOf) -> None:
+        eager = module.forward
+        self._parts.append(_Captured(module, eager, self._config.delay_wgrad_compute))
+        number = len(self._parts)
+        module.forward = partial(self._forward, number, eager, inputs_of)
+        if any(hasattr(inner, "wgrad_store") for inner in module.modules()):
+            vars(module).update(replay_backward_dw=partial(self._backward_dw, number))
 
     def begin_step(self) -> None:
         """Call it before the step's gradients are zeroed, since the capture leaves noise in them."""
@@ -168,18 +197,23 @@ class LayerGraphs:
         self._calls.clear()
 
     def _note(self, event: float) -> None:
+        """Records the event, or checks that it is the one that the record has next."""
+        position = self._calls.total()
         if self._is_recording:
             self._order.append(event)
-        elif self._order[self._calls.total() :][:1] != [event]:
+        elif position >= len(self._order) or self._order[position] != event:
             raise RunError("The layers ran in another order than their CUDA graphs were captured in.")
         self._calls[event] += 1
 
     def _graph_for(self, number: int, event: float) -> Any:
-        return self._graphs[(number - 1) * len(self._graphs) // len(self._parts) + self._calls[event] - 1]
+        """Returns the part's graph for the micro-batch whose `event` was noted last."""
+        first_of_part = (number - 1) * len(self._graphs) // len(self._parts)
+        microbatch = self._calls[event] - 1
+        return self._graphs[first_of_part + microbatch]
 
-    def _forward(self, number: int, eager: Any, inputs_of: Any, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, number: int, eager: Callable[..., Any], inputs_of: _InputsOf, *args: Any, **kwargs: Any) -> Any:
         module = self._parts[number - 1].module
-        if not (module.training and (self._graphs or self._is_recording)):
+        if not module.training or not (self._graphs or self._is_recording):
             return eager(*args, **kwargs)
         hidden, *others = inputs_of(module, *args, **kwargs)
         self._note(number)
@@ -187,36 +221,56 @@ class LayerGraphs:
             self._samples.setdefault(number, tuple(x.detach().clone() for x in (hidden, *others)))
             run = eager
         else:
-            for each in module.modules():  # A replay runs none of the hooks that wait for a weight's gather.
-                wait_for_own_parameters(each)
+            for inner in module.modules():  # A replay runs none of the hooks that wait for a weight's gather.
+                wait_for_own_parameters(inner)
             run = self._graph_for(number, number)
-        output = _across(_tensors_of(run(_across(hidden), *others)), partial(self._note, -number))
-        return (output, None) if inputs_of is _mixer_inputs else output
+        output = _tensors_of(run(_across(hidden), *others))
+        output = _across(output, before_backward=partial(self._note, -number))
+        is_mixer = inputs_of is _mixer_inputs
+        return (output, None) if is_mixer else output
 
     def _backward_dw(self, number: int) -> None:
-        if self._config.delay_wgrad_compute and self._calls[-number] > self._calls[-number - 0.5]:
-            self._note(-number - 0.5)
+        backward_event = -number
+        wgrad_event = -number - 0.5
+        if self._config.delay_wgrad_compute and self._calls[backward_event] > self._calls[wgrad_event]:
+            self._note(wgrad_event)
             if self._graphs:
-                self._graph_for(number, -number - 0.5).backward_dw()
+                self._graph_for(number, wgrad_event).backward_dw()
 
-    def _capture(self) -> None:
-        from transformer_engine.pytorch import make_graphed_callables
+    def _input_buffers(self) -> tuple[tuple[Tensor, ...], ...]:
+        """Returns the static inputs of each graph, by part and then by micro-batch.
 
-        # A part takes over the input buffers of one whose backward pass is done, so few of these stay.
-        buffers, free, busy = list[Any](), dict[Any, list[Any]](), dict[int, list[Any]]()
+        A forward pass takes over the buffers of one whose backward pass is done, so that few of them are needed.
+        """
+        buffers: list[tuple[int, tuple[Tensor, ...]]] = []
+        free: dict[object, list[tuple[Tensor, ...]]] = {}  # by shapes and dtypes
+        busy: dict[int, list[tuple[Tensor, ...]]] = {}  # by part, oldest first
         for event in self._order:
-            sample = self._samples[number := int(abs(event))]
-            spare = free.setdefault(tuple((x.shape, x.dtype) for x in sample), [])
-            if event > 0:
-                inputs = spare.pop(0) if spare else (sample[0].clone().requires_grad_(), *map(Tensor.clone, sample[1:]))
+            number = int(abs(event))
+            sample = self._samples[number]
+            signature = tuple((x.shape, x.dtype) for x in sample)
+            spare = free.setdefault(signature, [])
+            if event == number:
+                if spare:
+                    inputs = spare.pop(0)
+                else:
+                    inputs = tuple(x.clone() for x in sample)
+                    inputs[0].requires_grad_()
                 busy.setdefault(number, []).append(inputs)
                 buffers.append((number, inputs))
             elif event == -number:
                 spare.append(busy[number].pop(0))
+        buffers.sort(key=lambda entry: entry[0])
+        return tuple(inputs for _, inputs in buffers)
+
+    def _capture(self) -> None:
+        from transformer_engine.pytorch import make_graphed_callables
+
+        inputs = self._input_buffers()
         with capturing_graphs():
             self._graphs = make_graphed_callables(
                 tuple(part.train() for part in self._parts),  # A validation may have come last.
-                tuple(inputs for _, inputs in sorted(buffers, key=lambda each: each[0])),
+                inputs,
                 num_warmup_iters=1,
                 allow_unused_input=True,
                 _order=self._order,

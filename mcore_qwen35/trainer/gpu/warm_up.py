@@ -37,7 +37,8 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
     """Runs this rank's chunks forward and backward on noise, with no transfer between stages. It leaves no trace."""
     pipeline = trainer.pipeline
     reset_router_loss_scale(pipeline.device)
-    for inputs in islice(cycle(pipeline.inputs(samples, trainer.consumed_samples, repeat=True)), _MICROBATCHES):
+    microbatches = pipeline.inputs(samples, trainer.consumed_samples, repeat=True)
+    for inputs in islice(cycle(microbatches), _MICROBATCHES):
         losses = torch.zeros(1 + len(inputs.drafts), dtype=torch.float64, device=pipeline.device)
         meter = _meter_of_last_chain(inputs, pipeline)
         accumulator = LossAccumulator([1.0] * len(losses), losses, meter, in_place=True)
@@ -48,8 +49,9 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
                 received = torch.randn(shape, dtype=stage.config.pipeline_dtype, device=losses.device).requires_grad_()
             stage.set_input_tensor([received])
             with chunk.no_sync(), offload.paused(stage.config), _meeting_before_deep_ep(stage):
-                _both_passes(stage, microbatch=inputs, accumulator=accumulator)
+                _both_passes(stage, inputs, accumulator)
         meter.settle()
+    del microbatches  # before the collection below
     for chunk in pipeline.chunks:
         chunk.zero_grad_buffer()
         for router in chunk.modules():
@@ -65,14 +67,16 @@ def warm_up(trainer: Trainer, samples: Sequences) -> None:
 def _meeting_before_deep_ep(stage: ModelChunk) -> Iterator[None]:
     """In the block, an expert group's ranks wait for each other before each dispatch and combine, in both passes.
 
-    DeepEP gives up on a peer after 100 s, and a node that compiles is later than that behind one that has a cache.
+    DeepEP gives up on a peer after 100 s, and a node that compiles can be that far behind one that has a cache.
     """
-    layers = [module for module in stage.modules() if isinstance(module, MoELayer)]
+    uses_deep_ep = stage.config.moe_token_dispatcher_type == "flex"
+    layers = [module for module in stage.modules() if uses_deep_ep and isinstance(module, MoELayer)]
     with ExitStack() as restore:
-        for layer in layers if stage.config.moe_token_dispatcher_type == "flex" else ():
+        for layer in layers:
             dispatcher = layer.token_dispatcher
             for name in ("token_dispatch", "token_combine"):
-                setattr(dispatcher, name, partial(_after_a_barrier, dispatcher.tp_ep_group, getattr(dispatcher, name)))
+                all_to_all = getattr(dispatcher, name)
+                setattr(dispatcher, name, partial(_after_a_barrier, dispatcher.tp_ep_group, all_to_all))
                 restore.callback(delattr, dispatcher, name)
         yield
 
@@ -92,12 +96,15 @@ def _meter_of_last_chain(inputs: MicroBatch, pipeline: Pipeline) -> AcceptanceMe
     return AcceptanceMeter(len(inputs.drafts), pipeline.device, pipeline.sampling, stride=max(2, last))
 
 
-def _both_passes(stage: ModelChunk, **arguments: Any) -> None:
+def _both_passes(stage: ModelChunk, inputs: MicroBatch, accumulator: LossAccumulator) -> None:
     gradient_for = torch.ones_like if stage.plan.has_loss else torch.randn_like
     if stage.config.overlap_moe_expert_parallel_comm:
         set_streams(high_priority=stage.config.high_priority_a2a_comm_stream)
-        plan = stage.build_schedule_plan(**arguments)
+        plan = stage.build_schedule_plan(microbatch=inputs, accumulator=accumulator)
         with get_fp8_context(stage.config) if stage.config.fp8_recipe == "delayed" else nullcontext():
-            plan.run(None, plan, gradient_for(plan.run(plan, None)))
-    elif (output := stage(**arguments)).requires_grad:
-        output.backward(gradient_for(output))
+            gradient = gradient_for(plan.run(plan, None))  # `run` takes a plan to run forward, and one to run backward.
+            plan.run(None, plan, gradient)
+    else:
+        output = stage(microbatch=inputs, accumulator=accumulator)
+        if output.requires_grad:
+            output.backward(gradient_for(output))

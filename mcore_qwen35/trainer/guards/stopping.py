@@ -13,7 +13,10 @@ RESUMABLE = os.EX_TEMPFAIL
 
 
 class StopRequests:
-    """SIGUSR1 is heard from the start. The others end a rank that is still loading, as its launcher means them to."""
+    """SIGUSR1 is a request to stop from the start, and SIGTERM and SIGINT only after `listen`.
+
+    Until then they end a rank that is still loading, as its launcher means them to.
+    """
 
     def __init__(self, minutes: float | None) -> None:
         self._deadline = psutil.Process().create_time() + minutes * 60 if minutes else None
@@ -28,17 +31,22 @@ class StopRequests:
             signal.signal(number, handler)
 
     def _receive(self, number: int, frame: object) -> None:
-        if number == self._signal == signal.SIGINT:
+        if number == signal.SIGINT and self._signal == signal.SIGINT:  # a second Ctrl-C
             raise KeyboardInterrupt
         self._signal = number
 
     def votes(self) -> list[int]:
         """Returns this rank's 0 or 1 for each reason to stop. A step sums them over ranks along with its losses."""
         is_late = self._deadline is not None and time.time() > self._deadline
-        return [*(int(self._signal == number) for number in STOP_SIGNALS), int(is_late)]
+        reasons = [self._signal == number for number in STOP_SIGNALS]
+        reasons.append(is_late)
+        return [1 if applies else 0 for applies in reasons]
 
 
 def reason_to_stop(summed_votes: Iterable[float]) -> str | None:
     """All ranks have the same sums, so they stop after the same iteration."""
-    reasons = [*(number.name for number in STOP_SIGNALS), "train.exit_duration_in_mins"]
-    return next((reason for reason, votes in zip(reasons, summed_votes, strict=False) if votes), None)
+    reasons = [number.name for number in STOP_SIGNALS] + ["train.exit_duration_in_mins"]
+    for reason, votes in zip(reasons, summed_votes, strict=False):
+        if votes:
+            return reason
+    return None

@@ -1,7 +1,8 @@
-"""The model FLOPs of a training step, as MFU counts them: matrix products, without padding or recomputation."""
+"""The model FLOPs of a training step, as MFU counts them: GEMMs, without padding or recomputation."""
 
 from collections.abc import Sequence
 
+from mcore_qwen35.bridge.description import ModelDescription
 from mcore_qwen35.model.architecture.shapes import (
     MIXERS,
     MTP_BLOCKS,
@@ -15,35 +16,65 @@ from mcore_qwen35.trainer.config.run import Run
 
 
 def step_flops(run: Run, sequences: int, tokens: int, context: float, targets: Sequence[int]) -> float:
-    """`context` is the length of the mean token's document. `targets` are the LM loss's, then each draft step's.
+    """Returns the FLOPs of one global batch. A vision tower is left out.
 
-    A vision tower is left out.
+    Args:
+        context: The length of the mean token's document.
+        targets: How many targets the LM loss has, and then each draft step.
     """
-    model, trainable, drafter = run.architecture, run.config.train.trainable, run.drafter
-    learns, lm_head_is_trainable = not run.placement.frozen_trunk, trainable.language_model == "full"
-    trunk: list[Block] = [*(MIXERS[kind] for kind in model.layer_types), *["mlp"] * model.num_layers]  # type: ignore[list-item]
-    flops = tokens * sum(_block_flops(run, block, context, "decoder.", learns) for block in trunk)
-    products = targets[0] * (1 + learns + lm_head_is_trainable)
+    model = run.description
+    trunk: list[Block] = [MIXERS[kind] for kind in model.architecture.layer_types]
+    trunk.extend("mlp" for _ in range(model.architecture.num_layers))
+    trunk_has_backward = not model.placement.frozen_trunk
+    flops = tokens * sum(_block_flops(model, block, context, "decoder.", trunk_has_backward) for block in trunk)
     if run.standalone:
         flops += 3 * run.standalone.work(sequences, tokens, targets[1]).flops
-    elif drafter:
-        flops += (
-            tokens * drafter.num_steps * sum(_block_flops(run, block, context, "mtp.", True) for block in MTP_BLOCKS)
-        )
-    if drafter:
-        products += sum(targets[1:]) * (
-            2 + (lm_head_is_trainable and not drafter.detach) + (drafter.loss != "cross_entropy")
-        )
-    return flops + products * projection_flops(model)
+    elif run.drafter:
+        head_flops = sum(_block_flops(model, block, context, "mtp.", has_backward=True) for block in MTP_BLOCKS)
+        flops += tokens * run.drafter.num_steps * head_flops
+    return flops + _lm_head_gemms(model, targets) * projection_flops(model.architecture)
 
 
-def _block_flops(run: Run, block: Block, context: float, prefix: str, has_backward: bool) -> float:
-    model, lora, mode = run.architecture, run.config.lora, run.config.train.trainable.mode_of(prefix)
-    active = model.experts.num_experts_per_tok if model.experts else 0
-    adapters = sum(
-        2 * lora.rank * each.projections * (each.inputs + each.outputs) * (active if each.target == "experts" else 1)
-        for each in linears(model, block)
-        if mode == "lora" and each.target in lora.targets
-    )
-    weights = weight_flops(model, block) * (1 + has_backward + (mode == "full"))
-    return weights + (mixing_flops(model, block, round(context)) + adapters) * (1 + 2 * has_backward)
+def _lm_head_gemms(model: ModelDescription, targets: Sequence[int]) -> int:
+    """Returns how many times one row is multiplied by the LM head, over all losses and passes."""
+    lm_head_is_trainable = model.trainable.language_model == "full"
+    lm_targets = targets[0]
+    gemms = lm_targets  # forward
+    if not model.placement.frozen_trunk:
+        gemms += lm_targets  # dgrad
+    if lm_head_is_trainable:
+        gemms += lm_targets  # wgrad
+    if model.drafter:
+        draft_targets = sum(targets[1:])
+        gemms += 2 * draft_targets  # forward and dgrad
+        if lm_head_is_trainable and not model.drafter.detach:
+            gemms += draft_targets  # wgrad
+        if model.drafter.loss != "cross_entropy":
+            gemms += draft_targets  # the teacher's logits
+    return gemms
+
+
+def _block_flops(model: ModelDescription, block: Block, context: float, prefix: str, has_backward: bool) -> float:
+    """Returns the FLOPs of one token in a mixer or an MLP, whose parameters' names begin with `prefix`."""
+    mode = model.trainable.mode_of(prefix)
+    weight_passes = 1  # forward
+    if has_backward:
+        weight_passes += 1  # dgrad
+    if mode == "full":
+        weight_passes += 1  # wgrad
+    # Token mixing and adapters take a gradient for both of their operands.
+    other_passes = 3 if has_backward else 1
+    adapters = _adapter_flops(model, block) if mode == "lora" else 0
+    mixing = mixing_flops(model.architecture, block, round(context))
+    return weight_flops(model.architecture, block) * weight_passes + (mixing + adapters) * other_passes
+
+
+def _adapter_flops(model: ModelDescription, block: Block) -> int:
+    experts = model.architecture.experts
+    active_experts = experts.num_experts_per_tok if experts else 0
+    flops = 0
+    for linear in linears(model.architecture, block):
+        if linear.target in model.lora.targets:
+            copies = active_experts if linear.target == "experts" else 1
+            flops += 2 * model.lora.rank * linear.projections * (linear.inputs + linear.outputs) * copies
+    return flops

@@ -1,1 +1,1 @@
-"""The process that a rank runs in: its launch, console, files, environment and failures."""
+"""The process that a rank runs in: its launch, its network, the job's store, and failures."""

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.trainer.runtime.failures.causes import report_failure
+from mcore_qwen35.trainer.runtime.failures.record import FailureContext
 from mcore_qwen35.trainer.runtime.store import Impatient
 from mcore_qwen35.weights.progress import progress_count
 
@@ -31,10 +32,11 @@ class ProgressBarrier:
     It ends the process when the job stalls, so it is for commands, and not for the library.
     """
 
-    def __init__(self, group: dist.ProcessGroup, timeout_minutes: float) -> None:
+    def __init__(self, group: dist.ProcessGroup, timeout_minutes: float, context: FailureContext) -> None:
         self.rank = group.rank()
         self.ranks = group.size()
         self._timeout_minutes = timeout_minutes
+        self._context = context
         self._number = 0  # of the block that this rank is in
         gathered: list[Any] = [None] * self.ranks
         dist.all_gather_object(gathered, (socket.gethostname(), secrets.token_hex(8)), group)
@@ -96,7 +98,8 @@ class ProgressBarrier:
         with contextlib.suppress(dist.DistError):  # The main thread reports a lost store.
             while not has_left.wait(_TICK_SECONDS):
                 latest_own_count = progress_count()
-                latest_job_count = self._store.add("progress", int(latest_own_count != own_count))
+                has_progressed = latest_own_count != own_count
+                latest_job_count = self._store.add("progress", 1 if has_progressed else 0)
                 idle_seconds = idle_seconds + _TICK_SECONDS if latest_job_count == job_count else 0.0
                 own_count = latest_own_count
                 job_count = latest_job_count
@@ -115,4 +118,4 @@ class ProgressBarrier:
             f"(cluster.distributed_timeout_minutes). Rank {rank} on {host} has not finished{others}. "
             "Check the file system there. The same command resumes from the last checkpoint."
         )
-        os._exit(report_failure(error.as_kind("stalled", (rank, host))))
+        os._exit(report_failure(error.as_kind("stalled", (rank, host)), self._context))

@@ -8,6 +8,8 @@ import torch
 
 
 class Clock:
+    """Its marks are CUDA events on a GPU, and readings of the host's clock on a CPU."""
+
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._start = self.mark()

@@ -21,15 +21,17 @@ RENDEZVOUS_VARIABLE = "MCORE_QWEN35_RENDEZVOUS"
 MAX_LOCAL_RANKS = 16
 ENTRY_POINT = ["mcore_qwen35"]  # the module that local ranks run, with its options; the virtual GPU has its own
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-# Files in `node_scratch`: the exit status of the failure that was shown; that the ranks watch each other; and, before a
-# rank's number, the signal that ended it.
-FIRST_FAILURE, WATCHING, ENDED = "first-failure", "watching", "ended-"
+# Files in `node_scratch`.
+FIRST_FAILURE = "first-failure"  # holds the exit status of the failure that was shown
+WATCHING = "watching"  # exists while the ranks watch each other
+ENDED = "ended-"  # with a rank's number after it, says which signal ended that rank
 _SECONDS_TO_REPORT = 20
 
 
 def node_scratch() -> Path | None:
     """Returns a folder that this launch's ranks on this node share, and no other launch does."""
-    if meeting_place := os.environ.get(RENDEZVOUS_VARIABLE):
+    meeting_place = os.environ.get(RENDEZVOUS_VARIABLE)
+    if meeting_place:
         return Path(meeting_place.removeprefix("file://")).parent
     # torchrun gives each local rank <attempt>/<local rank>/error.json.
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
@@ -37,6 +39,7 @@ def node_scratch() -> Path | None:
 
 
 def check_local_ranks(count: int) -> None:
+    """Refuses a job that is too large to start without torchrun."""
     if count > MAX_LOCAL_RANKS:
         raise UserError(
             f"This run needs {count} ranks, and without torchrun at most {MAX_LOCAL_RANKS} are started. "
@@ -45,9 +48,11 @@ def check_local_ranks(count: int) -> None:
 
 
 def run_command_on_ranks(words: Sequence[str], count: int) -> int:
-    """The ranks import this copy of the package, though the working directory may be a clone with another."""
+    """Runs one of our command lines as `count` local ranks, and returns the job's exit status."""
+    # The working directory may be a clone with another copy of the package, and -P keeps it off the ranks' path.
     is_here = Path(__file__).resolve().parents[3] == Path.cwd()
-    return run_local_ranks([*([] if is_here else ["-P"]), "-m", *ENTRY_POINT, *words], count)
+    options = [] if is_here else ["-P"]
+    return run_local_ranks([*options, "-m", *ENTRY_POINT, *words], count)
 
 
 def run_local_ranks(arguments: Sequence[str], count: int) -> int:
@@ -93,19 +98,26 @@ def _wait(ranks: list["subprocess.Popen[bytes]"], scratch: Path) -> int:
         for rank, status in enumerate(statuses):
             if status is not None and status < 0:
                 return _after_a_signal(ranks, rank, signal.Signals(-status), scratch)
-        if any(statuses) or None not in statuses:
-            return next((status for status in statuses if status), 0)
+        failures = [status for status in statuses if status]
+        if failures:
+            return failures[0]
+        if None not in statuses:
+            return 0
         time.sleep(0.05)
 
 
 def _after_a_signal(ranks: list["subprocess.Popen[bytes]"], ended: int, cause: signal.Signals, scratch: Path) -> int:
     """Ranks that watch each other get time to write their stacks and report."""
-    what = f"was ended by {cause.name}" + " (often the kernel, out of memory)" * (cause == signal.SIGKILL)
+    what = f"was ended by {cause.name}"
+    if cause == signal.SIGKILL:
+        what += " (often the kernel, out of memory)"
     (scratch / f"{ENDED}{ended}").write_text(what)
-    deadline = time.monotonic() + _SECONDS_TO_REPORT * (scratch / WATCHING).exists()
+    seconds = _SECONDS_TO_REPORT if (scratch / WATCHING).exists() else 0
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         statuses = [rank.poll() for rank in ranks]
-        if reported := [status for status in statuses if status and status > 0]:
+        reported = [status for status in statuses if status and status > 0]
+        if reported:
             return reported[0]
         if None not in statuses:
             break

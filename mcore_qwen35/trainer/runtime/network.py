@@ -46,7 +46,8 @@ def choose_gloo_interface(ranks: int) -> None:
 def _interface_of_nccl() -> str | None:
     asked = _asked_of_nccl()
     usable = _usable_interfaces()
-    for pattern in (asked,) if asked else _NCCL_DEFAULTS:
+    patterns = (asked,) if asked else _NCCL_DEFAULTS
+    for pattern in patterns:
         for name in usable:
             if _matches(name, pattern):
                 return name
@@ -59,7 +60,9 @@ def _asked_of_nccl() -> str | None:
         return os.environ[_NCCL_VARIABLE]
     users_file = Path(os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf").expanduser()
     for path in (users_file, Path("/etc/nccl.conf")):
-        for line in path.read_text().splitlines() if path.is_file() else ():
+        if not path.is_file():
+            continue
+        for line in path.read_text().splitlines():
             name, _, value = line.partition("=")
             if name == _NCCL_VARIABLE:
                 return value

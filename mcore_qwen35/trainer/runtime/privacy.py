@@ -19,11 +19,14 @@ def keep_as_private(made: Path, sources: Sequence[Path]) -> None:
 
 
 def _can_read(file: Path, group: int | None) -> bool:
-    """Returns whether another user can, who is in this group, or in none."""
+    """Returns whether another user can reach and read the file, if they are in `group` and no other."""
     file = file.resolve()
     for path in (file, *file.parents):
         status = path.stat()
-        for_others, for_group = (stat.S_IROTH, stat.S_IRGRP) if path == file else (stat.S_IXOTH, stat.S_IXGRP)
-        if not status.st_mode & (for_group if status.st_gid == group else for_others):
+        if status.st_gid == group:
+            needed = stat.S_IRGRP if path == file else stat.S_IXGRP
+        else:
+            needed = stat.S_IROTH if path == file else stat.S_IXOTH
+        if not status.st_mode & needed:
             return False
     return True

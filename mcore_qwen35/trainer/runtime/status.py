@@ -15,10 +15,12 @@ _SENTRY = "exec 3<&0; (read line <&3; echo failed >/dev/stdout) &"
 
 
 def set_status(folder: Path, status: Status) -> None:
+    """Replaces the file with a new one, which the shell of `mark_running` no longer reaches."""
     write_whole(folder / STATUS, status + "\n")
 
 
 def read_status(folder: Path) -> str | None:
+    """Returns None if the folder has no status that can be read."""
     try:
         return (folder / STATUS).read_text().strip()
     except (OSError, ValueError):

@@ -100,9 +100,9 @@ def test_a_node_that_has_finished_is_not_taken_for_lost_while_another_closes_its
 
 
 def load_for_ever(folder):
-    from mcore_qwen35.trainer import loop
+    from mcore_qwen35.trainer import startup
 
-    loop.load_optimizer = lambda *_: (folder / os.environ["RANK"]).touch() or time.sleep(600)
+    startup.load_optimizer = lambda *_: (folder / os.environ["RANK"]).touch() or time.sleep(600)
 
 
 @pytest.mark.parametrize("is_one_killed", [True, False])

@@ -51,19 +51,19 @@ def load_and_write_slowly():
 
 
 def resume_flush_and_export_slowly():
-    from mcore_qwen35.trainer import loop
+    from mcore_qwen35.trainer import startup
     from mcore_qwen35.weights import files
     from mcore_qwen35.weights.checkpoint.chunk_archive import ArchiveReader
     from mcore_qwen35.weights.export import tasks as export_tasks
 
-    load_optimizer = loop.load_optimizer
+    load_optimizer = startup.load_optimizer
 
     def load_optimizer_slowly(*arguments):
         slow_down(ArchiveReader, "read")
         load_optimizer(*arguments)
 
     if os.environ["RANK"] == "1":
-        loop.load_optimizer = load_optimizer_slowly
+        startup.load_optimizer = load_optimizer_slowly
     else:
         slow_down(files, "sync")
         slow_down(export_tasks, "write_box")

@@ -15,7 +15,10 @@ from mcore_qwen35.trainer.runtime.launch import FIRST_FAILURE, node_scratch
 from mcore_qwen35.trainer.runtime.status import replace_running
 from mcore_qwen35.weights.files import write_whole
 
-FAILURE, STACKS, EARLIER = "failure.json", "failure-stacks.txt", "failures"
+# In `output.dir`.
+FAILURE = "failure.json"
+STACKS = "failure-stacks.txt"
+EARLIER = "failures"
 
 
 class Failure(NamedTuple):
@@ -28,11 +31,11 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Circumstances:
-    """What a command has told us of itself so far."""
+class FailureContext:
+    """What the report of a failure needs to know. `cli/main.py` makes one, and the command keeps it up to date."""
 
-    folder: Path | None = None  # set only once the folder is known to be this run's
-    iteration: int | None = None
+    folder: Path | None = None  # `output.dir`, set only once it is known to be this run's
+    iteration: int | None = None  # the one that is running
     has_stepped: bool = False  # in this launch
     # Given whether it is the GPU's memory and the bytes in use, it says what holds them and what to change.
     explain_memory: Callable[[bool, int], str] | None = None
@@ -40,54 +43,61 @@ class Circumstances:
     share: Callable[[Failure, BaseException], None] | None = None
 
 
-NOW = Circumstances()
-
-
-def begin_recording(folder: Path) -> None:
+def archive_last_failure(folder: Path) -> None:
     """Moves the last start's failure aside. Only the holder of the folder's lock calls it."""
-    found = [path for path in (folder / FAILURE, folder / STACKS) if path.exists()]
-    for path in found:
+    for path in (folder / FAILURE, folder / STACKS):
+        if not path.exists():
+            continue
         (folder / EARLIER).mkdir(exist_ok=True)
         seconds, nanoseconds = divmod(path.stat().st_mtime_ns, 10**9)
-        stamp = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(seconds))}.{nanoseconds // 10**6:03}Z"
-        path.rename(folder / EARLIER / f"{stamp}-{path.name}")
-    NOW.folder = folder
+        date_and_time = time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))
+        milliseconds = nanoseconds // 10**6
+        path.rename(folder / EARLIER / f"{date_and_time}.{milliseconds:03}Z-{path.name}")
 
 
-def recorded() -> Failure | None:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return Failure(**json.loads((NOW.folder / FAILURE).read_bytes())) if NOW.folder else None
-    return None
+def recorded(folder: Path | None) -> Failure | None:
+    """Returns the failure that some rank has already written to the run's folder."""
+    if folder is None:
+        return None
+    try:
+        return Failure(**json.loads((folder / FAILURE).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
 
 
-def announce(failure: Failure) -> int:
+def announce(failure: Failure, folder: Path | None) -> int:
     """Shows and records it, unless another rank of this node was first. Returns the first one's exit status."""
     scratch = node_scratch()
     if scratch is None or not scratch.is_dir():
-        return _announce(failure)
+        _show(failure)
+        _record(failure, folder)
+        return failure.exit_status
     # The others wait for the lock, since a rank that exits first has the launcher end the one that is printing.
     with (scratch / FIRST_FAILURE).open("a+") as marker:
         fcntl.flock(marker, fcntl.LOCK_EX)
         marker.seek(0)
-        if first := marker.read():
-            _record(failure)  # The first may not have known the folder.
-            return int(first)
-        marker.write(str(_announce(failure)))
+        first_status = marker.read()
+        if first_status:
+            _record(failure, folder)  # The first rank may not have known the folder.
+            return int(first_status)
+        _show(failure)
+        _record(failure, folder)
+        marker.write(str(failure.exit_status))
         marker.flush()
     return failure.exit_status
 
 
-def _announce(failure: Failure) -> int:
+def _show(failure: Failure) -> None:
     if failure.message:
-        sys.stderr.write("error: " * bool(failure.kind) + printable(failure.message) + "\n")
+        prefix = "error: " if failure.kind else ""
+        sys.stderr.write(f"{prefix}{printable(failure.message)}\n")
         sys.stderr.flush()
-    _record(failure)
-    return failure.exit_status
 
 
-def _record(failure: Failure) -> None:
+def _record(failure: Failure, folder: Path | None) -> None:
+    if folder is None:
+        return
     with contextlib.suppress(OSError):  # A full disk may be the failure.
-        if failure.kind and NOW.folder and not (NOW.folder / FAILURE).exists():
-            write_whole(NOW.folder / FAILURE, json.dumps(failure._asdict(), indent=2) + "\n")
-    if NOW.folder:
-        replace_running(NOW.folder)
+        if failure.kind and not (folder / FAILURE).exists():
+            write_whole(folder / FAILURE, json.dumps(failure._asdict(), indent=2) + "\n")
+    replace_running(folder)
