@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiled modules make every rank start several times sooner.
 unexport PYTHONDONTWRITEBYTECODE
+# A file's tests stay in one worker, where they share its trained models.
+SHARED_OUT := --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-gpu test-versions test-te test-te-versions lint benchmark gpu-check bundle docs
+.PHONY: demo test test-all test-slow test-gpu test-versions test-te test-te-versions lint benchmark gpu-check bundle docs
 
 .venv/stamp: setup.cfg requirements/default.txt requirements/references.txt requirements/constraints.txt
 	$(PYTHON) -m venv .venv
@@ -18,13 +20,20 @@ demo: .venv/stamp
 	$(BIN)/python examples/demo/generate.py runs/demo/hf "The class"
 	CUDA_VISIBLE_DEVICES= $(BIN)/mcore-qwen35 generate examples/demo/demo.yaml
 
+# The main job, in a few minutes.
 test: .venv/stamp
-	$(BIN)/pytest -m 'not te and not gpu'
+	$(BIN)/pytest $(SHARED_OUT) -m 'not te and not gpu and not slow'
+
+# All that `test` leaves out. With --jobs, the longest starts first.
+test-all: test-te test-slow test-gpu test-in-megatron-0.21.0
+
+test-slow: .venv/stamp
+	$(BIN)/pytest $(SHARED_OUT) -m 'not te and not gpu and slow'
 
 # The second run is for the one test that needs Triton and no Transformer Engine.
 test-gpu: .venv/stamp
 	VIRTUAL_GPU=1 $(BIN)/pytest -m gpu
-	VIRTUAL_GPU=1 $(MAKE) test-in-megatron-0.21.0 TESTS="tests/rehearsal -k 'hollow_counts and interleaved'"
+	VIRTUAL_GPU=1 $(MAKE) test-in-megatron-0.21.0 TESTS="tests/planner -k 'hollow_counts and interleaved'"
 
 # Each minor release of megatron-core that setup.cfg admits. The `floors` environment has 0.16.1.
 test-versions: test-in-floors test-in-megatron-0.17.1 test-in-megatron-0.18.2 test-in-megatron-0.19.2 \

@@ -19,6 +19,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
 
+def pytest_collection_modifyitems(items):
+    listed = (Path(__file__).parent / "slow.txt").read_text().splitlines()
+    prefixes = tuple(line for line in listed if line and not line.startswith("#"))
+    for item in items:
+        if item.nodeid.startswith(prefixes):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("te") and not HAS_TE:
         pytest.skip("needs Transformer Engine: make test-te")
