@@ -4,30 +4,10 @@ Run it with the Python of `scripts/environment te-0.21.0`.
 """
 
 import argparse
-from typing import Any
 
-import yaml
-
-from benchmarks.rehearsals import CONFIGS, rehearse_ours
-from benchmarks.stock_rehearsal import rehearse_stock
-from harness.scenarios import merged
+from harness.jobs_397b import both_sides, jobs
 
 COUNTS = ("launches", "host_waits", "bytes_moved", "flops")
-# Megatron overlaps no packed sequences with MTP, and our head would be spared the tokens that have no loss.
-_UNPACKED = {"data": {"packing": False}}
-_NO_OVERLAP = {"megatron": {"overlap_moe_expert_parallel_comm": False, "delay_wgrad_compute": False}}
-
-
-def jobs(microbatches: int = 64) -> dict[str, tuple[dict[str, Any], int]]:
-    """Returns each job and its pipeline rank. Only a layout that isn't interleaved gives `mL` a rank to itself."""
-    fast, plain = (yaml.safe_load((CONFIGS / f"397b-pp8{name}.yaml").read_text()) for name in ("-interleaved", ""))
-    fast = merged(fast, _UNPACKED, {"train": {"global_batch_size": 16 * microbatches}})
-    layout = {"pipeline_model_parallel_layout": plain["parallel"]["pipeline_model_parallel_layout"]}
-    return {"decoder": (fast, 6), "mL": (merged(fast, _NO_OVERLAP, {"parallel": layout}), 7)}
-
-
-def both_sides(document: dict[str, Any], pipeline_rank: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    return rehearse_ours(document, [pipeline_rank])[0], rehearse_stock(document, pipeline_rank)
 
 
 def main() -> None:

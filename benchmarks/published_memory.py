@@ -3,8 +3,8 @@
 Run it with the Python of `scripts/environment te-0.21.0`.
 """
 
-from benchmarks.rehearsals import rehearse_ours
-from benchmarks.stock_rehearsal import rehearse_stock
+from harness.jobs_397b import rehearse_ours
+from harness.stock_rehearsal import rehearse_stock
 
 PUBLISHED_GIB = 174.12
 # As its recipe has it: no sequence parallelism, no packing, no fused RoPE, and gradients in bf16.

@@ -3,25 +3,11 @@
 import argparse
 import json
 import sys
-import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from benchmarks.sides import run_process
-
-CONFIGS = Path(__file__).parent.parent / "configs"
-
-
-def rehearse_ours(document: dict[str, Any], pipeline_ranks: list[int]) -> list[dict[str, Any]]:
-    """Returns those ranks' entries of `check --rehearse --json`."""
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "run.yaml").write_text(yaml.safe_dump(document))
-        options = "--rehearse", "--json", "--pipeline-ranks", ",".join(map(str, pipeline_ranks))
-        output, _ = run_process("-m", "mcore_qwen35", "check", path, *options, "cluster.memory_limit_gib=10000")
-    return [json.loads(output)["ranks"][rank] for rank in pipeline_ranks]
+from harness.jobs_397b import CONFIGS
+from harness.processes import run_process
 
 
 def main() -> int:

@@ -11,9 +11,9 @@ import torch
 
 from benchmarks.peak import peak_bytes, peak_growth
 from benchmarks.shapes import BENCHMARK
-from benchmarks.sides import run_process
 from harness import tiny
 from harness.commands import command, into
+from harness.processes import run_process
 from harness.ranks import on_one_rank
 from harness.scenarios import start_trainer
 

@@ -1,10 +1,7 @@
 """Runs whole optimizer steps of one side, in processes of its own, on rows and weights that all sides share."""
 
 import json
-import os
 import random
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from harness.processes import run_process
 from harness.scenarios import merged
 from harness.tiny import write_rows
 from mcore_qwen35.trainer.runtime.launch import run_local_ranks
@@ -24,20 +22,6 @@ class Timing:
     tokens_per_second: list[float]  # of each step after two that warm up
     peak_bytes: int  # of the first rank: on its GPU, else resident
     resting_bytes: int  # between steps: imports, weights, gradients and the optimizer's state
-
-
-def run_process(*words: object, **environment: str) -> tuple[str, int]:
-    """A Python process's output, and the peak resident bytes of it or its largest child."""
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        process = subprocess.Popen(
-            [sys.executable, *map(str, words)], stdout=out, stderr=err, env=os.environ | environment
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = status
-        out.seek(0), err.seek(0)
-        if status:
-            raise RuntimeError(err.read()[-3000:])
-        return out.read(), usage.ru_maxrss * 1024
 
 
 def train(folder: Path, document: dict[str, Any], **environment: str) -> tuple[list[dict[str, Any]], int]:

@@ -14,7 +14,8 @@ from typing import Any
 
 from benchmarks.peak import peak_growth
 from benchmarks.shapes import BENCHMARK
-from benchmarks.sides import run_process, train
+from benchmarks.sides import train
+from harness.processes import run_process
 
 WIDE = BENCHMARK | {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts_per_tok": 2}
 SIZES = [(2, 40), (20, 60)]  # layers, experts

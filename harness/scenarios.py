@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 def merged(*documents):
-    sections = {name for document in documents for name in document}
+    sections = dict.fromkeys(name for document in documents for name in document)
     return {name: {k: v for document in documents for k, v in document.get(name, {}).items()} for name in sections}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.gpu_counts import both_sides, jobs
+from harness.jobs_397b import both_sides, jobs
 
 pytestmark = [pytest.mark.te, pytest.mark.fla]
 MICROBATCHES = 8

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.sides import run_process
+from harness.processes import run_process
 from harness.scenarios import make_run
 from mcore_qwen35.planner.costs.workload import Rows
 from mcore_qwen35.planner.rehearsal.record import Request
@@ -32,7 +32,7 @@ _STOCK = {
 
 def rehearse_stock(document: dict[str, Any], pipeline_rank: int) -> dict[str, Any]:
     """Returns the rank's `peak_bytes` and one step's counts, under the keys of `check --rehearse --json`."""
-    output, _ = run_process("-m", "benchmarks.stock_rehearsal", json.dumps(document), pipeline_rank)
+    output, _ = run_process("-m", "harness.stock_rehearsal", json.dumps(document), pipeline_rank)
     return dict(json.loads(output.splitlines()[-1]))
 
 
