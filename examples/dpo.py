@@ -46,7 +46,8 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
 
 def as_batch(pair: dict[str, list[int]]) -> tuple[Tensor, Tensor]:
     """Returns the tokens and shifted labels of two rows: the chosen reply, and the rejected one."""
-    prompt, replies = pair["prompt"], (pair["chosen"], pair["rejected"])
+    prompt = pair["prompt"]
+    replies = (pair["chosen"], pair["rejected"])
     tokens = [torch.tensor(prompt + reply) for reply in replies]
     labels = [torch.tensor([-100] * (len(prompt) - 1) + reply + [-100]) for reply in replies]
     device = torch.cuda.current_device()
@@ -115,12 +116,14 @@ def main(words: Sequence[str] | None = None) -> tuple[mcore_qwen35.Bridge, list[
     ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     model = [DistributedDataParallel(bridge.config, ddp, chunk) for chunk in chunks]
     adam = OptimizerConfig(lr=args.lr, bf16=bridge.config.bf16, params_dtype=bridge.config.params_dtype, clip_grad=0)
-    optimizer, history = get_megatron_optimizer(adam, model), []
+    optimizer = get_megatron_optimizer(adam, model)
+    history = []
     for first in range(0, len(pairs), args.pairs_per_step):
         optimizer.zero_grad()
         model[0].zero_grad_buffer()
         step = slice(first, first + args.pairs_per_step)
-        if losses := run_pipeline(model, pairs[step], loss_functions[step]):
+        losses = run_pipeline(model, pairs[step], loss_functions[step])
+        if losses:
             history.append(sum(losses) / len(losses))
             print(f"step {len(history)}  dpo_loss {history[-1]:.4f}")
         optimizer.step()

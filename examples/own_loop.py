@@ -59,10 +59,12 @@ def start_megatron(args: argparse.Namespace) -> None:
 def batches(args: argparse.Namespace) -> Iterator[torch.Tensor]:
     """Yields this rank's [tokens and shifted labels, 1, seq / CP], padded on the right."""
     rows = [json.loads(line) for line in args.rows.read_text().splitlines()]
-    dp_rank, dp = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+    dp_rank = parallel_state.get_data_parallel_rank()
+    dp = parallel_state.get_data_parallel_world_size()
     cp_rank = parallel_state.get_context_parallel_rank()
     for row in itertools.islice(itertools.cycle(rows), dp_rank, None, dp):
-        tokens, labels = torch.tensor(row["input_ids"]), torch.tensor(row.get("labels", row["input_ids"]))[1:]
+        tokens = torch.tensor(row["input_ids"])
+        labels = torch.tensor(row.get("labels", row["input_ids"]))[1:]
         both = [F.pad(x, (0, args.seq_length - len(x)), value=value) for x, value in ((tokens, 0), (labels, -100))]
         # Megatron gives a CP rank one piece from each end of the sequence.
         pieces = torch.stack(both)[:, None].chunk(2 * args.cp, dim=-1)
@@ -70,7 +72,8 @@ def batches(args: argparse.Namespace) -> Iterator[torch.Tensor]:
 
 
 def loss_of(mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    total, count = (losses * mask).sum(), mask.sum()
+    total = (losses * mask).sum()
+    count = mask.sum()
     return total, count.int(), torch.stack([total.detach(), count])
 
 
@@ -101,7 +104,8 @@ def main(words: Sequence[str] | None = None) -> tuple[mcore_qwen35.Bridge, list[
     adam = OptimizerConfig(
         lr=args.lr, adam_eps=args.adam_eps, weight_decay=0, use_distributed_optimizer=True, **precision
     )
-    optimizer, data = get_megatron_optimizer(adam, model), [batches(args) for _ in model]
+    optimizer = get_megatron_optimizer(adam, model)
+    data = [batches(args) for _ in model]
     for step in range(1, args.steps + 1):
         optimizer.zero_grad()
         for chunk in model:

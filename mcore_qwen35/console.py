@@ -53,7 +53,8 @@ def note(line: str, on_any_rank: bool = False) -> None:
 
 def show_notes() -> None:
     """Sends all notes to standard error, as the commands do."""
-    _LOG.handlers, _LOG.propagate = [logging.StreamHandler()], False
+    _LOG.handlers = [logging.StreamHandler()]
+    _LOG.propagate = False
     _LOG.setLevel(logging.INFO)
 
 
@@ -74,7 +75,8 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
             task = bar.add_task(title, total=total)
             yield lambda amount: bar.advance(task, amount)
         return
-    done, last_line = 0, time.monotonic()
+    done = 0
+    last_line = time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal done, last_line

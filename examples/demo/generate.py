@@ -11,7 +11,8 @@ from transformers.utils.logging import disable_progress_bar
 def main(folder: str, prompt: str) -> None:
     logging.disable(logging.WARNING)
     disable_progress_bar()
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
     torch.manual_seed(0)
     output = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=60, do_sample=True, top_k=10)
     print(f"transformers, from {folder}:\n{tokenizer.decode(output[0], skip_special_tokens=True)}")

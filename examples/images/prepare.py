@@ -46,7 +46,8 @@ MODEL = {
 
 
 def drawn_row(path: Path, colour: str, generator: random.Random) -> dict[str, object]:
-    image, (left, top) = Image.new("RGB", (48, 48), "white"), generator.choices(range(20), k=2)
+    image = Image.new("RGB", (48, 48), "white")
+    left, top = generator.choices(range(20), k=2)
     ImageDraw.Draw(image).ellipse((left, top, left + 28, top + 28), fill=colour)
     image.save(path)
     messages = [
@@ -58,7 +59,8 @@ def drawn_row(path: Path, colour: str, generator: random.Random) -> dict[str, ob
 
 def main(folder: Path) -> None:
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
-    generator, texts = random.Random(0), ["user", "assistant"]
+    generator = random.Random(0)
+    texts = ["user", "assistant"]
     for split, count in (("train", 200), ("test", 4)):
         paths = (folder / "pictures" / f"{split}-{number}.png" for number in range(count))
         rows = [drawn_row(path, COLOURS[number % 4], generator) for number, path in enumerate(paths)]
@@ -66,7 +68,8 @@ def main(folder: Path) -> None:
         texts += [message["content"].removeprefix("<image>") for row in rows for message in row["messages"]]
 
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     options = {"special_tokens": SPECIAL, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=320, show_progress=False, **options))
     tokenizer.save(str(folder / "tokenizer.json"))

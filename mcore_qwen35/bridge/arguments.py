@@ -118,8 +118,10 @@ def config_for_host(
         raise UserError(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float32.")
     if backend not in ("auto", *get_args(Backend)):
         raise UserError(f"backend is {backend!r}; it must be auto, transformer_engine or torch.")
-    device_type, layout = torch.device(torch.cuda.current_device()).type, placement.layout
-    chosen, tp = choose_backend(backend, device_type), parallel_state.get_tensor_model_parallel_world_size()
+    device_type = torch.device(torch.cuda.current_device()).type
+    layout = placement.layout
+    chosen = choose_backend(backend, device_type)
+    tp = parallel_state.get_tensor_model_parallel_world_size()
     sizes = {
         "tensor_model_parallel_size": tp,
         "sequence_parallel": bool(fields.pop("sequence_parallel", True)) and tp > 1,
@@ -150,6 +152,7 @@ def _not_decided(fields: Mapping[str, Any], decided: Mapping[str, Any]) -> dict[
     for name, value in fields.items():
         if name not in defaults:
             raise UserError(f"TransformerConfig has no field {name}.{did_you_mean(name, defaults)}")
+        reason = why_refused("megatron", name)
         if name in decided:
             if value != decided[name]:
                 raise UserError(
@@ -158,10 +161,10 @@ def _not_decided(fields: Mapping[str, Any], decided: Mapping[str, Any]) -> dict[
                 )
         elif value == defaults[name] and any(fnmatchcase(name, each) for each in _OFF_BY_DEFAULT):
             continue
-        elif name.startswith("cuda_graph_") and not why_refused("megatron", name):
+        elif name.startswith("cuda_graph_") and not reason:
             if value != defaults[name]:
                 raise UserError(f"{name}: only our trainer captures CUDA graphs of these chunks. Remove it.")
-        elif not (reason := why_refused("megatron", name)) or any(fnmatchcase(name, each) for each in _THE_HOSTS_OWN):
+        elif not reason or any(fnmatchcase(name, each) for each in _THE_HOSTS_OWN):
             asked[name] = value
         elif value != defaults[name]:
             raise UserError(f"{name} {reason}. Remove it.")

@@ -18,6 +18,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from mcore_qwen35.bridge.arguments import (
+    LIBRARY_WORDS,
     config_for_host,
     in_the_librarys_words,
     read_layout,
@@ -108,25 +109,31 @@ class Bridge:
         rope_scaling: dict[str, Any] | None = None,
         **fields: Any,
     ) -> "Bridge":
-        """Describes a Hub id, a Hugging Face folder, one of our checkpoints, a config.json or a preset.
-
-        `fields` are those of Megatron's `TransformerConfig`. The parallel sizes come from Megatron's state, and the
-        default layout is an even split. `mtp_num_layers` is the number of draft steps: 1 if the source has a head.
-        `rope_scaling` replaces the config's, as in `{"rope_type": "yarn", "factor": 4}`.
+        """Describes a model and lays it out. The parallel sizes come from Megatron's state.
 
         Only the caller's own loss moves the trunk, unless it names `mtp_loss_scaling_factor` or `moe_aux_loss_coeff`.
+
+        Args:
+            path: A Hub id, a Hugging Face folder, a PEFT adapter, one of our checkpoints, a config.json or a preset.
+            dtype: bfloat16 or float32.
+            pipeline_model_parallel_layout: Megatron's string or list form. The default is an even split.
+            backend: `transformer_engine`, `torch`, or `auto` for the first on a GPU where it is installed.
+            rope_scaling: Replaces the config's, as in `{"rope_type": "yarn", "factor": 4}`.
+            **fields: Those of Megatron's `TransformerConfig`, and `mtp_loss`, `mtp_detach` and `mtp_step_weights`.
+                `mtp_num_layers` is the number of draft steps, and is 1 by default if the source has a head.
         """
         setup()
         if not parallel_state.model_parallel_is_initialized():
             raise UserError("Call Megatron's parallel_state.initialize_model_parallel before Bridge.from_pretrained.")
         with in_the_librarys_words():
-            source = locate_model(os.fspath(path), key="the model's path").with_rope_scaling(
-                read_rope_scaling(rope_scaling)
-            )
-            model, mtp = read_architecture(source.config, source.name), take_mtp_settings(source, fields)
-            layout = read_layout(pipeline_model_parallel_layout, model, mtp.num_steps > 0)
-            description = ModelDescription.of(source, model, layout, drafter=MtpDrafter(mtp) if mtp.num_steps else None)
-            config = config_for_host(model, description.placement, dtype, backend, fields)
+            source = locate_model(os.fspath(path), key=LIBRARY_WORDS["model_path"])
+            source = source.with_rope_scaling(read_rope_scaling(rope_scaling))
+            architecture = read_architecture(source.config, source.name)
+            mtp = take_mtp_settings(source, fields)
+            drafter = MtpDrafter(mtp) if mtp.num_steps else None
+            layout = read_layout(pipeline_model_parallel_layout, architecture, mtp.num_steps > 0)
+            description = ModelDescription.of(source, architecture, layout, drafter=drafter)
+            config = config_for_host(architecture, description.placement, dtype, backend, fields)
         config.mtp_loss_scaling_factor = mtp.loss_scaling_factor
         return cls(description, config)
 
@@ -137,7 +144,13 @@ class Bridge:
     def provider(
         self, pre_process: bool | None = None, post_process: bool | None = None, vp_stage: int | None = None, **_: Any
     ) -> ModelChunk:
-        """Returns one chunk, for a host that calls a model provider. The layout says what the chunk holds."""
+        """Returns one chunk, for a host that calls a model provider. The layout says what the chunk holds.
+
+        Args:
+            pre_process: Whether the host expects the first stage. If given, it must agree with the layout.
+            post_process: Whether it expects the last stage, likewise.
+            vp_stage: Which of this rank's chunks, in an interleaved layout.
+        """
         plans = {plan.vp_stage or 0: plan for plan in self.placement.stages_of(self.groups.pp.rank())}
         plan = plans.get(vp_stage or 0) if vp_stage is not None or len(plans) == 1 else None
         if not plan or pre_process not in (None, plan.embeds_input) or post_process not in (None, plan.has_loss):
@@ -156,12 +169,18 @@ class Bridge:
         return replica_groups(self.placement)
 
     def build_chunk(self, plan: StagePlan, spec: ModelSpec | None = None) -> ModelChunk:
-        """Builds any one stage, uninitialised and with no collective, for measuring or inspecting it."""
+        """Builds any one stage, uninitialised and with no collective, for measuring or inspecting it.
+
+        Args:
+            plan: The stage, from `placement.stages`.
+            spec: The whole model's layer specs. By default, those of this bridge's backend.
+        """
         apply_process_settings(self.config)
         spec = spec or describe_model(self.architecture, backend_of(self.config))
         with quietly():
-            parts = self.architecture, self.placement, plan, spec, self.groups, self.drafter, self.vision
-            chunk = ModelChunk(self.config, *parts).to(self.device)
+            chunk = ModelChunk(
+                self.config, self.architecture, self.placement, plan, spec, self.groups, self.drafter, self.vision
+            ).to(self.device)
         for name, parameter in chunk.named_parameters():
             parameter.requires_grad_(self.trainable.mode_of(name) == "full")
         own = sharded_parameters(chunk)
@@ -184,9 +203,15 @@ class Bridge:
     ) -> MicroBatch:
         """Returns this rank's share of a micro-batch, for a chunk's `microbatch` argument.
 
-        `tokens` and the unshifted `labels` are the whole [batch, seq] on the host. `lengths` are those of each row's
-        documents, which padding follows. `weights` lie as the labels do, and scale each one's losses. A drafter that
-        samples does so by `seed` and the first row's number.
+        Args:
+            tokens: The whole [batch, seq] ids, on the host.
+            labels: Their [batch, seq] labels, unshifted, with -100 for context.
+            lengths: The lengths of each row's documents. Padding follows them.
+            packed: Whether the rows are joined into one sequence of documents that never see each other.
+            weights: A [batch, seq] factor on each label's losses.
+            images: Each row's images.
+            first_sample: The first row's number in the run. A drafter that samples seeds itself with it.
+            seed: The rest of that drafter's seed.
         """
         _check_rows(tokens, labels, lengths, packed)
         if any(images or ()) and not self.vision:
@@ -194,12 +219,22 @@ class Bridge:
         rows, seq = tokens.shape
         spans = [length for row in lengths for length in (*row, seq - sum(row)) if length]
         real = torch.arange(seq) < torch.tensor([sum(row) for row in lengths])[:, None]
-        tokens, labels, real = (x.reshape(1 if packed else rows, -1) for x in (tokens, labels, real))
-        samples, where = (
-            range(first_sample, first_sample + rows),
-            (self.config.sequence_parallel, self.groups, self.device),
+        shape = (1 if packed else rows, -1)
+        tokens = tokens.reshape(shape)
+        labels = labels.reshape(shape)
+        host = HostBatch(
+            tokens,
+            labels,
+            real.reshape(shape),
+            spans,
+            packed,
+            self.config.sequence_parallel,
+            self.groups,
+            self.device,
+            samples=range(first_sample, first_sample + rows),
+            seed=seed,
         )
-        host = HostBatch(tokens, labels, real, spans, packed, *where, samples=samples, seed=seed)
+        # A token's target is the next label, unless that lies in another document.
         host = replace(host, labels=labels.roll(-1, 1).where(host.has_ahead(1), IGNORE))
         if weights is not None:
             host = replace(host, weights=weights.float().reshape(tokens.shape).roll(-1, 1))
@@ -214,25 +249,33 @@ class Bridge:
         totals = torch.zeros(2, 1 + self.placement.mtp_steps, dtype=torch.float64, device=self.device)
         for chunk in unwrapped(chunks):
             if chunk.draft_totals is not None:
-                totals, chunk.draft_totals = totals + chunk.draft_totals, None
+                totals = totals + chunk.draft_totals
+                chunk.draft_totals = None
         dist.all_reduce(totals)
-        return (totals[0] / totals[1]).nan_to_num().tolist()[1:]
+        loss_sums, token_counts = totals
+        means = (loss_sums / token_counts).nan_to_num().tolist()
+        return means[1:]  # The first entry is the LM loss's.
 
     def random_weights(self, seed: int = 1234) -> Source:
         """Returns new weights for `load_weights`. They depend on the seed, and on no layout or parallel size."""
-        deviations = self.config.init_method_std, self.config.embedding_init_method_std
+        std = self.config.init_method_std
+        embedding_std = self.config.embedding_init_method_std
         return random_weights(
-            self.source, self.architecture, self._adapted, self.vision, self.drafter, seed, *deviations
+            self.source, self.architecture, self._adapted, self.vision, self.drafter, seed, std, embedding_std
         )
 
     def load_weights(self, chunks: Sequence[nn.Module], weights: Source | None = None) -> None:
-        """Fills the chunks with the source's weights, or with others. Call it before the optimizer is made."""
+        """Fills the chunks' parameters. Call it before the optimizer is made.
+
+        Args:
+            chunks: This rank's, bare or wrapped.
+            weights: What to load, such as `random_weights()`. By default, the source's weights.
+        """
         parameters = _parameters_of(chunks)
         with contextlib.ExitStack() as opened:
             source = weights or opened.enter_context(contextlib.closing(self._pretrained(self.placement.has_mtp)))
-            advance = opened.enter_context(
-                progress_bar("Loading weights", sum(each.parameter.numel() for each in parameters))
-            )
+            total = sum(held.parameter.numel() for held in parameters)
+            advance = opened.enter_context(progress_bar("Loading weights", total))
             for held in parameters:
                 held.load(source)
                 advance(held.parameter.numel())
@@ -245,7 +288,9 @@ class Bridge:
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields the live weights under the source's Hugging Face names, each whole on every rank, one at a time.
 
-        With `split_experts` each expert has tensors of its own, where the source may stack all of a layer's.
+        Args:
+            chunks: All of this rank's, bare or wrapped.
+            split_experts: Gives each expert its own tensors, where the source may stack all of a layer's.
         """
         live = self._live(chunks)
         if self._origin is None:
@@ -253,12 +298,14 @@ class Bridge:
         assert self._origin
         origin = self._origin.model_copy(update={"fused_experts": []} if split_experts else {})
         table = trained_entries(self.architecture, origin, self.placement.has_mtp, self._tower_shapes)
-        merged, parts = Merged(live, self._adapted, self.lora.scale), defaultdict(list)
+        merged = Merged(live, self._adapted, self.lora.scale)
+        parts = defaultdict(list)  # for each Hugging Face tensor: a key of ours, a box of that, and where the box goes
         for entry in table.values():
             for box, name, theirs in entry.links(Box.whole(entry.shape)):
                 parts[name].append((entry.key, box, theirs))
         for name, shape in hugging_face_shapes(table).items():
-            tensor = torch.empty(shape, dtype=live.dtypes[parts[name][0][0]], device=self.device)
+            first_key, _, _ = parts[name][0]
+            tensor = torch.empty(shape, dtype=live.dtypes[first_key], device=self.device)
             for key, box, theirs in parts[name]:
                 merged.read_into(key, box, tensor[theirs.inside(Box.whole(shape))].view(box.shape))
             yield name, tensor
@@ -268,7 +315,10 @@ class Bridge:
     ) -> None:
         """Writes the live weights as a Hugging Face folder with the source's names and dtypes. Only rank 0 writes.
 
-        It replaces what this bridge saved there before. Any other export is renamed, unless `overwrite` is true.
+        Args:
+            chunks: All of this rank's, bare or wrapped.
+            path: The folder. What this bridge saved there before is replaced.
+            overwrite: Replaces any other export there too. By default, that is renamed.
         """
         live = self._live(chunks)
         if_taken: IfTaken = "replace" if overwrite else "set_aside"
@@ -304,9 +354,9 @@ class Bridge:
         return tower_shapes(self.vision.config) if self.vision else {}
 
     def _live(self, chunks: Sequence[nn.Module]) -> LiveWeights:
-        if sorted(chunk.plan.index for chunk in unwrapped(chunks)) != [
-            plan.index for plan in self.placement.stages_of(self.groups.pp.rank())
-        ]:
+        given = sorted(chunk.plan.index for chunk in unwrapped(chunks))
+        own = [plan.index for plan in self.placement.stages_of(self.groups.pp.rank())]
+        if given != own:
             raise UserError("Pass all of this rank's chunks, since their weights are gathered together.")
         for chunk in chunks:
             gather_parameters(chunk)
@@ -314,17 +364,25 @@ class Bridge:
 
     def _pretrained(self, loads_head: bool) -> InitialWeights:
         with in_the_librarys_words():
-            model, mtp = self.architecture, self.placement.has_mtp
-            others = self.random_weights(), not loads_head, self._adapted, self.lora.scale
-            weights = pretrained_weights(self.source, model, mtp, self.vision, *others)
+            weights = pretrained_weights(
+                self.source,
+                self.architecture,
+                mtp=self.placement.has_mtp,
+                vision=self.vision,
+                random=self.random_weights(),
+                random_head=not loads_head,
+                adapted=self._adapted,
+                lora_scale=self.lora.scale,
+            )
         self._origin = weights.origin
         return weights
 
     def _first_weights(self) -> InitialWeights:
-        """Opens the source for its spelling of names and dtypes, and for the tensors that the model doesn't hold."""
+        """Opens the source for its tensor names and dtypes, and for the tensors that the model doesn't hold."""
         if self._source_had_weights:
             return self._pretrained(loads_head=False)
-        dtype, random = str(self.config.params_dtype).removeprefix("torch."), self.random_weights()
+        dtype = str(self.config.params_dtype).removeprefix("torch.")
+        random = self.random_weights()
         self._origin = random_origin(self.source.config, self.architecture, dtype, bool(self.vision))
         return InitialWeights(random, random, random, self._origin, False)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from mcore_qwen35.errors import UserError
+from mcore_qwen35.errors import SettingError, UserError
 from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.architecture.trainable import VISION_PREFIX, A, B
 from mcore_qwen35.model.architecture.vision import Vision
@@ -13,7 +13,7 @@ from mcore_qwen35.model.drafters.protocol import Drafter, StandaloneDrafter
 from mcore_qwen35.model.vision.tower import tower_shapes
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
 from mcore_qwen35.weights.hf.boxes import Box, Source
-from mcore_qwen35.weights.hf.folder import NO_HEAD_ADVICE, HuggingFaceWeights, stored_tower
+from mcore_qwen35.weights.hf.folder import HuggingFaceWeights, stored_tower
 from mcore_qwen35.weights.hf.origin import origin_tensors, origin_weights, part_of, pretrained_origin
 from mcore_qwen35.weights.hf.table import MTP_PREFIX, Naming, weight_table
 from mcore_qwen35.weights.lora.continued import ContinuedAdapters
@@ -34,8 +34,15 @@ class InitialWeights:
     others: Mapping[str, Source] = field(default_factory=dict)  # by prefix: parts that don't come with the trunk
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
-        source = self.adapters if key.endswith((A, B)) else self.head if key.startswith(MTP_PREFIX) else self.trunk
-        self.others.get(key.partition(".")[0] + ".", source).read_into(key, box, out)
+        self._source_of(key).read_into(key, box, out)
+
+    def _source_of(self, key: str) -> Source:
+        prefix = key.partition(".")[0] + "."
+        if prefix in self.others:
+            return self.others[prefix]
+        if key.endswith((A, B)):
+            return self.adapters
+        return self.head if key.startswith(MTP_PREFIX) else self.trunk
 
     def close(self) -> None:
         if self.checkpoint:
@@ -57,29 +64,34 @@ def pretrained_weights(
     A PEFT adapter goes on in the `adapted` layers, and elsewhere is merged.
     """
     loads_head = mtp and not random_head
-    if not (checkpoint := source.checkpoint):
+    checkpoint = source.checkpoint
+    if not checkpoint:
         found = HuggingFaceWeights(source.weights_folder(), source.config, model, loads_head, source.adapter)
         origin = pretrained_origin(found, model).model_copy(update={"name": source.base_name or source.name})
-        adapters, is_plain = random, True
-        if adapter := found.adapter:
-            adapters = continued = ContinuedAdapters(adapter, adapted, lora_scale, random)
+        adapters = random
+        is_plain = True
+        adapter = found.adapter
+        if adapter:
+            continued = ContinuedAdapters(adapter, adapted, lora_scale, random)
+            adapters = continued
             found.weights = adapter.merged(left_out=continued.names)
             origin.continued = sorted(continued.names)
             # transformers never loads a base without the adapter that lies in its folder.
             is_plain = bool(source.base_name) and not adapter.replaced and continued.names == adapter.updates.keys()
-        tower = (
-            {VISION_PREFIX: stored_tower(found.folder, found.weights, tower_shapes(vision.config))} if vision else {}
-        )
+        tower = {}
+        if vision:
+            tower[VISION_PREFIX] = stored_tower(found.folder, found.weights, tower_shapes(vision.config))
         return InitialWeights(found, found if loads_head else random, adapters, origin, is_plain, others=tower)
     origin = checkpoint.manifest.origin
     if loads_head and not checkpoint.has_mtp:
-        raise UserError(f"The checkpoint {checkpoint.folder} has no MTP head. {NO_HEAD_ADVICE}")
+        raise SettingError("The checkpoint {folder} has no MTP head. {without_a_head}", folder=checkpoint.folder)
     if checkpoint.has_mtp and not mtp:
         # The first source's head is not the one that the checkpoint trained, so it must not be carried over.
         origin = origin.model_copy(update={"others": [name for name in origin.others if part_of(name) != "mtp"]})
     tensors = CheckpointTensors(checkpoint.folder)
-    merged, untouched = Merged.of(tensors, checkpoint, model), checkpoint.trunk_is_untouched
-    weights = InitialWeights(merged, merged if loads_head else random, random, origin, untouched, tensors)
+    merged = Merged.of(tensors, checkpoint, model)
+    head = merged if loads_head else random
+    weights = InitialWeights(merged, head, random, origin, checkpoint.trunk_is_untouched, tensors)
     return with_tower(weights, source, vision)
 
 
