@@ -196,8 +196,10 @@ def test_results_never_replace_the_prompts_or_the_training_data(chat_model, tmp_
     path = write_rows(tmp_path / "generations.jsonl", [{"text": "Hi"}])
     command("generate", chat_model, {"generate": {"prompts": str(path)}}, into(tmp_path)).assert_refused("replace")
     training = {"data": {"train": str(tmp_path / "gen*.jsonl")}}
-    command("generate", chat_model, of_ids(tmp_path), training, into(tmp_path)).assert_refused("which is data.train")
+    command("generate", chat_model, of_ids(tmp_path), training, into(tmp_path)).assert_refused("nothing says how")
     command("eval", chat_model, of_ids(tmp_path), training, into(tmp_path)).succeeded()
+    training = {"data": {"train": str(tmp_path / "eval-gen*.jsonl")}}
+    command("eval", chat_model, of_ids(tmp_path), training, into(tmp_path)).assert_refused("which is data.train")
     assert generations(tmp_path) == [{"text": "Hi"}]
 
 
