@@ -30,7 +30,7 @@ def assert_blamed(result, folder, rank, kind, words, live):
     reports = re.split(r"=== Rank (\d+) on", (folder / "failure-stacks.txt").read_text())
     assert list(map(int, reports[1::2])) == live
     assert all("gloo:" in report and "loop.py" in report for report in reports[2::2])
-    assert (folder / "status").read_text() == "running\n"
+    assert (folder / "status").read_text() == "failed\n"
 
 
 @pytest.mark.parametrize("rank", [0, 1, pytest.param(2, marks=pytest.mark.versions)], ids=["first", "middle", "MTP"])
