@@ -37,7 +37,12 @@ def test_the_397bs_projection_weighs_3_8_layers():
         ({}, {"lm_loss": (3, 0), "both_losses": (6, 0), "mtp_loss": (0, 3)}),
         ({"mtp": {"num_steps": 3, "loss": "kl"}}, {"lm_loss": (3, 0), "both_losses": (15, 0), "mtp_loss": (0, 12)}),
         ({"mtp": {"detach": True}}, {"lm_loss": (3, 0), "both_losses": (5, 0), "mtp_loss": (0, 2)}),
-        ({"train": {"trainable": "mtp"}}, {"lm_loss": (1, 0), "both_losses": (3, 0), "mtp_loss": (0, 2)}),
+        # The head of a frozen model is distilled by default, which adds the teacher's GEMM.
+        ({"train": {"trainable": "mtp"}}, {"lm_loss": (1, 0), "both_losses": (4, 0), "mtp_loss": (0, 3)}),
+        (
+            {"train": {"trainable": "mtp"}, "mtp": {"loss": "cross_entropy"}},
+            {"lm_loss": (1, 0), "both_losses": (3, 0), "mtp_loss": (0, 2)},
+        ),
     ],
     ids=str,
 )

@@ -95,7 +95,7 @@ def on_one_core():
     from mcore_qwen35.planner.profiling import place
 
     measure_briefly()
-    place.cpu_count = lambda: 1
+    place.local_ranks = lambda sizes, world: 1
 
 
 def test_saved_costs_give_the_same_plan_however_the_file_was_saved_since(saved, tmp_path):
