@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 # A URL that has been through `Path` has one slash after its scheme.
-_USER_INFO = re.compile(r"\b((?!hf:)[a-z][a-z0-9+.-]{1,20}:/{1,2})[^\s/]+@", re.IGNORECASE)
+_USER_INFO = re.compile(r"\b((?!hf:)[a-z][a-z0-9+.-]{1,20}:/{1,2})(?:[^\s/:]+:\S+|[^\s/]+)@", re.IGNORECASE)
 _QUERY = re.compile(r"\b([a-z][a-z0-9+.-]{1,20}:/[^\s?]{1,2000}\?)[^\s=]{1,100}=[^\s'\"]*", re.IGNORECASE)
 
 # How a `SettingError` names settings to someone who wrote a YAML file. `bridge.arguments` has the library's words.
@@ -30,7 +30,8 @@ class RunError(Exception):
     culprit: tuple[int, str] | None = None  # the rank at fault and its host, where that is not the one that raises
 
     def as_kind(self, kind: str, culprit: tuple[int, str] | None = None) -> "RunError":
-        self.kind, self.culprit = kind, culprit
+        self.kind = kind
+        self.culprit = culprit
         return self
 
 

@@ -16,8 +16,9 @@ Spellings = dict[str, tuple[str, ...]]  # by meaning
 SWITCHES = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask", "masked")
 WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
 _FLAGS = SWITCHES + WEIGHTS
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_TOOLS = ("tools", "functions")
+_REASONING = ("reasoning_content", "reasoningcontent", "reasoning", "thinking")
+_VERDICTS = ("label", "kto_tag")  # KTO's: false marks a bad answer
+_TOOLS = ("tools", "functions", "available_tools")
 
 SPELLINGS: dict[Place, Spellings] = {
     "role": {
@@ -31,12 +32,13 @@ SPELLINGS: dict[Place, Spellings] = {
         "role": ("role", "from"),
         "content": ("content", "value", "text", "refusal"),
         "reasoning": _REASONING,
-        "calls": ("tool_calls", "function_call", "function_calls", "tool_call"),
+        "calls": ("tool_calls", "function_call", "function_calls", "tool_call", "toolcalls", "functioncall"),
         "tools": _TOOLS,
         "images": ("images",),
         "flag": _FLAGS,
+        "verdict": _VERDICTS,
         "spans": ("train_detail", "training_detail"),
-        "id": ("id", "tool_call_id", "call_id"),
+        "id": ("id", "tool_call_id", "toolcallid", "call_id"),
     },
     # One object that holds a whole turn, such as {"human": ..., "assistant": ...}.
     "pair": {
@@ -76,15 +78,15 @@ SPELLINGS: dict[Place, Spellings] = {
         "prompt": ("prompt", "question", "query", "problem", "input"),
         "response": ("response", "completion", "output", "solution", "answer"),
         "input": ("input", "context"),
-        "system": ("system", "system_prompt", "system_message"),
+        "system": ("system", "system_prompt", "system_message", "system_instruction"),
         "tools": _TOOLS,
         "images": ("images", "image", "image_paths", "image_path"),
-        "verdict": ("label", "kto_tag"),  # KTO's: false marks a bad answer
+        "verdict": _VERDICTS,
         "variable": ("enable_thinking", "preserve_thinking", "reasoning_effort"),  # of the chat template
         "token mask": ("loss_mask", "completion_mask", "assistant_masks"),
         "token weights": ("loss_scale", "loss_weight", "loss_weights", "token_weights", "weight", "weights"),
-        "document lengths": ("seq_lengths", "seq_lens", "document_lengths", "doc_lens"),
-        "document starts": ("cu_seqlens", "cu_seq_lens", "seq_start_id"),
+        "document lengths": ("seq_lengths", "seq_lens", "seqlens", "sequence_lengths", "lengths", "doc_lens"),
+        "document starts": ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens", "cu_seq_lens_q", "seq_start_id"),
         "document ids": ("document_ids", "doc_ids", "segment_ids", "sequence_ids", "seq_idx"),
     },
 }
@@ -108,9 +110,9 @@ _EXCHANGE: Spellings = {**_CHAT, "history": ("history",), "reasoning": ("reasoni
 _TOKENS: Spellings = {
     **IMAGES,
     **_own_names("token mask", "token weights", "document lengths", "document starts", "document ids"),
-    "labels": ("labels",),
+    "labels": ("labels", "label_ids"),
     "attention_mask": ("attention_mask",),
-    "position_ids": ("position_ids",),
+    "position_ids": ("position_ids", "positions"),
 }
 # The parts that each format needs, and those that it may have. The first format that fits a row is the file's.
 FORMATS: dict[Format, tuple[Spellings, Spellings]] = {
@@ -131,16 +133,26 @@ UNPLACED: Spellings = {
         *COLUMNS["prompt"],
         *("instruction", "instructions", "context", "contexts", "passage", "passages", "article", "background"),
         *("document", "documents", "choices", "options", "attachments"),
+        *("sql_context", "schema", "table", "evidence", "story"),
     ),
     "turns": (*COLUMNS["messages"], "history", "chat_history"),
     "reasoning": (
         *_REASONING,
         *("think", "thought", "thoughts", "cot", "complex_cot", "chain_of_thought", "rationale", "explanation"),
+        *("reasoning_trace", "reasoning_details", "thinking_blocks"),
     ),
-    "better answer": ("chosen", "chosen_messages", "chosen_response", "preferred_output", "corrected", "revision"),
+    "better answer": ("chosen", "chosen_messages", "chosen_response", "preferred_output", "corrected"),
     "calls": SPELLINGS["message"]["calls"],
     "media": ("video", "videos", "audio", "audios"),
 }
+# A request to an API has settings under some of those names, as in `thinking: {type: enabled}` or `reasoning: high`.
+SETTING_KEYS = ("type", "enabled", "budget_tokens", "max_tokens", "effort", "summary", "temperature", "top_p", "top_k")
+SETTING_VALUES = ("on", "off", "true", "false", "none", "minimal", "low", "medium", "high", "xhigh")
+# They tell where a token row's answer begins. They are refused where no labels or mask say the same.
+ANSWER_PLACES = (
+    *("prompt_length", "prompt_len", "source_len", "context_length"),
+    *("response_length", "response_start", "answer_start_idx", "completion_start"),
+)
 GROUNDING_PLACEHOLDERS = ("<ref-object>", "<bbox>")  # ms-swift fills them from the column `objects`
 IMAGE_SIZE_VARIABLES = ("max_pixels", "min_pixels")  # ms-swift reads them from `chat_template_kwargs`
 BAD_VERDICTS = ("0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected", "negative", "incorrect")

@@ -7,28 +7,36 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.data.chat.conversations import Conversation
 from mcore_qwen35.trainer.data.chat.masks import looks_like_a_mask, weight_of
 from mcore_qwen35.trainer.data.dialects import (
+    ANSWER_PLACES,
     BAD_VERDICTS,
     COLUMNS,
     GROUNDING_PLACEHOLDERS,
+    SETTING_KEYS,
+    SETTING_VALUES,
     UNPLACED,
     fold,
     meaning_of,
 )
+from mcore_qwen35.trainer.data.images.rows import TAG
 from mcore_qwen35.trainer.data.readers.values import as_bool, brief, is_blank, is_empty, structured, texts_in
+from mcore_qwen35.trainer.data.token_rows import IGNORE
 
 _TOKENIZERS_MASKS = ("attention_mask", "special_tokens_mask")  # They say nothing about the loss.
 _NUMBER = re.compile(r"\s*-?[0-9.]+\s*")
 _KINDS = {name: kind for kind, names in UNPLACED.items() for name in names}
 _REMEDIES = {
-    "question": "To put it after the prompt, give the source `columns: {{input: {name}}}`; or move it into a message",
+    "question": "Move it into the user's message",
     "turns": "Join it with the row's other messages",
-    "reasoning": "To learn it, give the source `columns: {{reasoning: {name}}}`, or move it into the reply",
+    "reasoning": "Move it into the reply, as `reasoning_content`",
     "better answer": "To learn it, name it under the source's `columns`: as `response`, with the turns before it as "
     "`prompt`, or as `messages` if it is a whole conversation",
     "calls": "Move it into the assistant's message",
     "media": "Only text and images are trained on. Drop the row",
     "answer": "To learn it, name it under the source's `columns` as `response`, with the messages as `prompt`",
+    "image": "To use it, name it under the source's `columns` as `images`",
 }
+# A row of a prompt and a response has a place for a text of these kinds, under this name.
+_PARTS = {"question": "input", "reasoning": "reasoning"}
 
 
 def _or_ignore(name: str) -> str:
@@ -54,7 +62,7 @@ def row_weight(columns: dict[str, Any], where: str, has_verdict: bool = True) ->
                 raise UserError(f"{error} {_or_ignore(name)}") from None
         elif has_verdict and fold(name) in COLUMNS["verdict"]:
             weight *= _verdict(name, value, where)
-        elif fold(name) not in _TOKENIZERS_MASKS and _could_be_a_mask(value) and looks_like_a_mask(name):
+        elif fold(name) not in _TOKENIZERS_MASKS and looks_like_a_mask(name) and _could_be_a_mask(name, value):
             raise UserError(
                 f"{where}: `{name[:40]}` looks like a mask or a weight, and isn't one that is read here. "
                 f"Call it `loss_mask` or `loss_scale`. {_or_ignore(name)}"
@@ -62,9 +70,14 @@ def row_weight(columns: dict[str, Any], where: str, has_verdict: bool = True) ->
     return weight
 
 
-def _could_be_a_mask(value: Any) -> bool:
+def _could_be_a_mask(name: str, value: Any) -> bool:
+    """A switch that is on changes nothing, and neither do words."""
     value = structured(value)
-    return not isinstance(value, str) or as_bool(value) is not None or bool(_NUMBER.fullmatch(value))
+    if as_bool(value) is not None:
+        return as_bool(value) is False or "mask" in fold(name)
+    if isinstance(value, list) and all(isinstance(held, str) for held in value):
+        return any(meaning_of("role", held) for held in value)
+    return not isinstance(value, str) or bool(_NUMBER.fullmatch(value))
 
 
 def _verdict(name: str, value: Any, where: str) -> bool:
@@ -75,6 +88,45 @@ def _verdict(name: str, value: Any, where: str) -> bool:
             f"Write false for an answer that must not be learnt. {_or_ignore(name)}"
         )
     return is_good is not False
+
+
+def without_class_labels(columns: dict[str, Any], row: Conversation) -> dict[str, Any]:
+    """Leaves out a `label` that repeats the answer, and so is no verdict on it."""
+    answer = row.messages[-1].content.text.strip().lower().rstrip(".") if row.messages else ""
+    kept = {}
+    for name, value in columns.items():
+        is_label = fold(name) == "label"
+        if is_label and as_bool(value) is False and answer in ("no", "false"):
+            raise UserError(
+                f"{row.where}: `{name}` is false, which may repeat the answer or mark it as bad. "
+                f"Call the column `train` if it marks answers. {_or_ignore(name)}"
+            )
+        if not (is_label and str(value).strip().lower() == answer):
+            kept[name] = value
+    return kept
+
+
+def refuse_unread_targets(columns: dict[str, Any], parts: dict[str, Any], where: str) -> None:
+    """Refuses a token row that would be supervised whole, though another column says which tokens to supervise."""
+    if parts.keys() & {"labels", *COLUMNS["token mask"]}:
+        return
+    for name, value in columns.items():
+        held = structured(value)
+        if (isinstance(held, list) and IGNORE in held) or (fold(name) in ANSWER_PLACES and not is_blank(value)):
+            raise UserError(
+                f"{where}: `{name[:40]}` seems to say which tokens are supervised, and isn't read here. "
+                f"Give `labels`, unshifted and with {IGNORE} for context. {_or_ignore(name)}"
+            )
+
+
+def refuse_unread_answer(columns: dict[str, Any], text: str, where: str) -> None:
+    for name, value in columns.items():
+        is_answer = fold(name) in COLUMNS["response"] and isinstance(value, str)
+        if is_answer and _squeezed(value) not in _squeezed(text):
+            raise UserError(
+                f"{where}: the row has `{name}`, which would be left out of what is learnt. "
+                f"To learn it, give the source `columns: {{prompt: text, response: {name}}}`. {_or_ignore(name)}"
+            )
 
 
 def refuse_marked_media(columns: dict[str, Any], text: str, where: str) -> None:
@@ -91,8 +143,14 @@ def refuse_marked_media(columns: dict[str, Any], text: str, where: str) -> None:
             )
 
 
-def refuse_unplaced(columns: dict[str, Any], row: Conversation) -> None:
-    """Refuses a row whose conversation lacks a part that stands in another column."""
+def refuse_unplaced(columns: dict[str, Any], row: Conversation, is_exchange: bool) -> None:
+    """Refuses a row whose conversation lacks a part that stands in another column.
+
+    Args:
+        columns: Those that the row's format has no place for.
+        row: What was read from the other columns.
+        is_exchange: Whether those were a prompt and a response, and not a list of messages.
+    """
     for name, value in columns.items():
         if is_empty(value):
             continue
@@ -101,8 +159,12 @@ def refuse_unplaced(columns: dict[str, Any], row: Conversation) -> None:
         kind = _KINDS.get(fold(name))
         if fold(name) in COLUMNS["response"] and row.messages and not row.messages[-1].is_assistants:
             kind = "answer"
+        if fold(name).startswith(("image", "img")) and any(TAG in message.content.text for message in row.messages):
+            kind = "image"
         if kind and not _is_accounted_for(kind, name, structured(value), row):
-            remedy = _REMEDIES[kind].format(name=name)
+            remedy = _REMEDIES[kind]
+            if is_exchange and kind in _PARTS and isinstance(value, str):
+                remedy = f"To use it, give the source `columns: {{{_PARTS[kind]}: {name}}}`"
             raise UserError(
                 f"{row.where}: the row has `{name}`, which would be left out of what is learnt. "
                 f"{remedy}. {_or_ignore(name)}"
@@ -120,10 +182,14 @@ def _refuse_grounding(row: Conversation) -> None:
 
 def _is_accounted_for(kind: str, name: str, value: Any, row: Conversation) -> bool:
     """Datasets often repeat the question or the answer in a column of its own."""
-    if kind == "reasoning" and (as_bool(value) is not None or isinstance(value, dict) or value in ("on", "off")):
-        return True  # a request's setting
-    said = [_squeezed(message.reasoning.text + message.content.text) for message in row.messages]
-    said += [_squeezed(text) for message in row.messages for call in message.calls for text in texts_in(vars(call))]
+    if isinstance(value, dict) and value.keys() <= set(SETTING_KEYS):
+        return True
+    if kind == "reasoning" and str(value).strip().lower() in SETTING_VALUES:
+        return True
+    # An answer may quote its question, and the model must still be asked it.
+    messages = [message for message in row.messages if kind != "question" or not message.is_assistants]
+    said = [_squeezed(message.reasoning.text + message.content.text) for message in messages]
+    said += [_squeezed(text) for message in messages for call in message.calls for text in texts_in(vars(call))]
     texts = [_squeezed(text) for text in texts_in(_contents(value))]
     if all(any(text in spoken for spoken in said) for text in texts):
         return True

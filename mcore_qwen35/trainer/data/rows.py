@@ -9,7 +9,14 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.config.data_section import DataSection
 from mcore_qwen35.trainer.data.chat.conversations import Conversation, read_conversation
 from mcore_qwen35.trainer.data.dialects import fold
-from mcore_qwen35.trainer.data.other_columns import refuse_marked_media, refuse_unplaced, row_weight
+from mcore_qwen35.trainer.data.other_columns import (
+    refuse_marked_media,
+    refuse_unplaced,
+    refuse_unread_answer,
+    refuse_unread_targets,
+    row_weight,
+    without_class_labels,
+)
 from mcore_qwen35.trainer.data.readers.arrow_records import dataset_records, parquet_records
 from mcore_qwen35.trainer.data.readers.columns import Table, fitting_shapes
 from mcore_qwen35.trainer.data.readers.csv_records import csv_records
@@ -42,14 +49,17 @@ class RawRow:
     file_number: int
 
     def documents(self, location: Location, vocab_size: int) -> list[Tokens]:
+        refuse_unread_targets(self.other_columns, self.parts, self.where)
         weight = row_weight(self.other_columns, self.where)
         documents = read_documents(self.parts, self.where, vocab_size, weight)
         return [beside(document, location, self.file_number) for document in documents]
 
     def conversation(self, location: Location) -> Conversation:
-        weight = row_weight(self.other_columns, self.where)
-        row = replace(read_conversation(self.parts, self.where), weight=weight)
-        refuse_unplaced(self.other_columns, row)
+        row = read_conversation(self.parts, self.where)
+        if self.other_columns:
+            others = without_class_labels(self.other_columns, row)
+            row = replace(row, weight=row_weight(others, self.where))
+            refuse_unplaced(others, row, is_exchange="messages" not in self.parts)
         return beside(row, location, self.file_number)
 
 
@@ -200,6 +210,8 @@ def _row(table: Table, record: Record, file_number: int) -> Row:
         return RawRow(where, parts, others, file_number)
     text = checked_text(parts["text"], where, "`text`")
     refuse_marked_media(others, text, where)
+    if table.source.format == "auto" and not table.source.columns.text:
+        refuse_unread_answer(others, text, where)
     weight = row_weight(others, where, has_verdict=False)
     if weight not in (0, 1):
         raise UserError(

@@ -62,7 +62,7 @@ def _race(signals, flock):
 
     if _rank():
         _await(signals / "half")
-    tokens = (cached(signals / "cache", "corpus", build) / "tokens").read_bytes()
+    tokens = (cached(signals / "cache", "corpus", build, []) / "tokens").read_bytes()
     (signals / "read").touch()
     return tokens
 
@@ -78,7 +78,7 @@ def _die_while_writing(root, identity):
         (folder / "left").touch()
         signal.raise_signal(signal.SIGKILL)
 
-    cached(root, identity, build)
+    cached(root, identity, build, [])
 
 
 def _age(root):
@@ -91,10 +91,10 @@ def test_killed_writers_folder_goes_once_its_cache_is_built_or_a_day_has_passed(
         with started_ranks(1, _die_while_writing, tmp_path, identity) as ranks:
             assert wait_for(ranks) == -signal.SIGKILL
     (mine := tmp_path / "notes.partial").touch()
-    assert {path.stem for path in cached(tmp_path, "built later", _write_tokens).iterdir()} == {"tokens", "sizes"}
+    assert {path.stem for path in cached(tmp_path, "built later", _write_tokens, []).iterdir()} == {"tokens", "sizes"}
     assert len(list(tmp_path.glob("*/left"))) == 1
     _age(tmp_path)
-    assert (cached(tmp_path, "built later", None) / "tokens").read_text() == "abcd"
+    assert (cached(tmp_path, "built later", None, []) / "tokens").read_text() == "abcd"
     assert not list(tmp_path.glob("*/left")) and mine.exists()
 
 
@@ -107,11 +107,11 @@ def _stall_and_be_cleared(signals):
 
     if _rank():
         _await(signals / "stalled")
-        cached(signals / "cache", "another", _write_tokens)
+        cached(signals / "cache", "another", _write_tokens, [])
         (signals / "cleared").touch()
         return
     with pytest.raises(UserError, match="Can't write the data cache"):
-        cached(signals / "cache", "corpus", stall)
+        cached(signals / "cache", "corpus", stall, [])
 
 
 def test_live_writer_that_is_taken_for_dead_publishes_nothing(tmp_path):
@@ -121,7 +121,7 @@ def test_live_writer_that_is_taken_for_dead_publishes_nothing(tmp_path):
 
 def test_cache_of_an_earlier_release_is_used_as_it_is(tmp_path):
     (folder := tmp_path / "bb93215a29db6fa22abf").mkdir()
-    assert cached(tmp_path, "corpus", None) == folder
+    assert cached(tmp_path, "corpus", None, []) == folder
 
 
 def _rename_when_both_have_written(signals):

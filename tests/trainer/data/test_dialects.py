@@ -191,6 +191,27 @@ SAME_AS_CLEAN = {
         {"messages": [U, A]},
     ),
     "a good answer": ({"messages": [U, A], "label": True, "rejected_response": "Rain."}, {"messages": [U, A]}),
+    "results out of order": (
+        with_messages(
+            CALLING | {"tool_calls": [call(**OSLO) | {"id": "a"}, call(**ROME) | {"id": "b"}]},
+            say("tool", "sun", tool_call_id="b"),
+            say("tool", "rain", tool_call_id="a"),
+        ),
+        CALLED,
+    ),
+    "camel case": (
+        with_messages(say("assistant", "So.", reasoningContent="Ask.", toolCalls=CALLING["tool_calls"]), *RESULTS),
+        CALLED,
+    ),
+    "a message in a cell": ({"prompt": json.dumps([U]), "response": json.dumps(A)}, {"messages": [U, A]}),
+    "a label that is the answer": (
+        {"instruction": U["content"], "output": "bad", "label": "bad"},
+        {"messages": [U, say("assistant", "bad")]},
+    ),
+    "a request's settings": (
+        {"messages": [U, A], "reasoning": "high", "options": {"temperature": 0.7}, "is_train": True},
+        {"messages": [U, A]},
+    ),
     "a class": ({"messages": [U, A], "label": "weather", "training_set": "first"}, {"messages": [U, A]}),
     "padded nulls": (calling({"city": "Oslo", "days": None}), calling({"city": "Oslo"})),
     "a null that the schema allows": (calling({"unit": None, "days": None}), calling({"unit": None})),
@@ -227,6 +248,13 @@ def test_arrows_padding_and_widening_are_undone(data, clean, think, tmp_path, su
         write_rows(path, table.to_pylist())
     found = [tokens for tokens, _ in documents(data(train=path, chat_template=think).train)]
     assert found == [clean(row, think) for row in rows]
+
+
+def test_a_null_that_is_required_or_lies_in_a_free_form_object_is_kept(chat, clean, think):
+    schema = {"type": "object", "properties": {"data": {"type": "object"}, "any": {}, "v": {"type": "string"}}}
+    row = calling({"data": {"deleted_at": None}, "any": None, "v": None})
+    row["tools"] = [{"type": "function", "function": {"name": "weather", "parameters": schema | {"required": ["v"]}}}]
+    assert documents(chat(row, chat_template=think).train)[0][0] == clean(row, think)
 
 
 def test_arguments_can_be_kept_as_they_are_written(chat, clean, think):
@@ -287,11 +315,25 @@ def call_message(written, **flags):
             [call_message(OSLO, loss=False), call_message(ROME), say("tool", "x"), A],
             f"{EMPTY}{OSLO_TEXT}\n{ROME_TEXT}]\n[user\n{typed_result('x')}]\n[assistant\n«{EMPTY}It is fine.]»",
         ),
+        (
+            [say("assistant", "It", loss=False), say("assistant", " is", label=False), say("assistant", " fine.")],
+            f"{EMPTY}It is« fine.]»",
+        ),
         ([call_message(OSLO, loss=False), call_message(ROME, loss=True)], f"{EMPTY}{OSLO_TEXT}«\n{ROME_TEXT}]»"),
         ([say("assistant", "So", loss=False), call_message(OSLO)], f"{EMPTY}So«\n\n{OSLO_TEXT}]»"),
         ([say("assistant", "So", tool_calls=[OSLO | {"loss": False}])], f"«{EMPTY}So»\n\n{OSLO_TEXT}«]»"),
     ],
-    ids=["first", "second", "reasoning", "prefill", "parallel calls", "one call", "text before", "listed call"],
+    ids=[
+        "first",
+        "second",
+        "reasoning",
+        "prefill",
+        "parallel calls",
+        "three",
+        "one call",
+        "text before",
+        "listed call",
+    ],
 )
 def test_each_part_of_a_split_reply_has_its_own_mark(chat, marked, any_template, replies, expected):
     (text,) = marked(chat({"messages": [U, *replies]}, chat_template=any_template).train)
@@ -357,6 +399,18 @@ REFUSED = {
     "`documents`": {"messages": [U, A], "documents": [{"title": "Oslo", "text": "Sunny."}]},
     "`history`": {"messages": [U, A], "history": [["Hi", "Hello"]]},
     "`response`": {"messages": [U, A, U], "response": "Sun."},
+    "`story`": {"prompt": "Go on.", "story": "Once", "response": "Once upon a time"},
+    "`thinking`": {"prompt": "Who?", "thinking": {"step": "Hm."}, "response": "Ann"},
+    "`completion`": {"text": "Who?", "completion": "Ann"},
+    "`image_url`": {"messages": [say("user", "<image>"), A], "image_url": "a.png"},
+    "`label` is false": {"question": "Is it green?", "answer": "No", "label": False},
+    "`shift_labels`": {"input_ids": [5, 6, 7], "shift_labels": [-100, 7, -100]},
+    "`prompt_length`": {"input_ids": [5, 6, 7], "prompt_length": 2},
+    "has `reasoning_details`": {"messages": [U, A | {"reasoning_details": [{"text": "Hm."}]}]},
+    "an object that is no part": {"messages": [U, CALLING, say("tool", [{"title": "T", "content": "rain"}]), A]},
+    "Remove what stands before": {
+        "messages": [U, say("assistant", f"<tool_call>```json\n{json.dumps(OSLO)}\n```</tool_call>")]
+    },
     "`videos`": {"messages": [U, A], "videos": ["a.mp4"]},
     "`label` is 0": {"messages": [U, B], "label": 0},
     "`train_on_turns` looks like a mask": {"messages": [U, A], "train_on_turns": [1]},
@@ -411,6 +465,12 @@ def test_the_remedy_that_a_refusal_gives_works(data, clean, think, tmp_path, wor
     path = write_rows(tmp_path / "rows.jsonl", [REFUSED[words]])
     train = data(train={"path": path, **source}, chat_template=think).train
     assert documents(train)[0][0] == clean({"messages": expected}, think)
+
+
+def test_naming_the_messages_does_not_pass_over_a_chosen_answer(data, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [REFUSED["`chosen`"]])
+    with pytest.raises(UserError, match="`chosen`"):
+        data(train={"path": path, "columns": {"messages": "conversations"}})
 
 
 @pytest.mark.parametrize(

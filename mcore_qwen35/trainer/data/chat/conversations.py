@@ -141,7 +141,7 @@ def _messages_in_cell(value: Any, first_roles: tuple[str, ...], where: str) -> l
     if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
         raise UserError(f"{where}: a cell holds messages as Python prints them. Write it as JSON, with json.dumps.")
     held = structured(value)
-    listed = [held] if isinstance(value, dict) else held
+    listed = [held] if isinstance(held, dict) else held
     if not (isinstance(listed, list) and listed and all(isinstance(entry, dict) for entry in listed)):
         return []
     entries = [Fields("message", entry, where) for entry in listed]

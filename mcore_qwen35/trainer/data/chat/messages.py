@@ -9,7 +9,7 @@ from mcore_qwen35.trainer.data.chat.tools import Call, Schema, read_calls, read_
 from mcore_qwen35.trainer.data.chat.typed import split_calls, split_reasoning
 from mcore_qwen35.trainer.data.dialects import SPELLINGS, UNPLACED, Fields, fold, meaning_of
 from mcore_qwen35.trainer.data.images.rows import PLACEHOLDER, TAG, counted, image_source, listed_sources
-from mcore_qwen35.trainer.data.readers.values import as_objects, brief, is_blank, is_empty, structured
+from mcore_qwen35.trainer.data.readers.values import as_bool, as_objects, brief, is_blank, is_empty, structured
 
 _NEEDS_A_PLACE = {name for names in UNPLACED.values() for name in names}
 
@@ -98,6 +98,8 @@ def _read_message(fields: Fields) -> list[Message]:
             f"{where} has the role {brief(fields.one('role'))}. The roles are system, user, assistant and tool."
         )
     flags = fields.all("flag")
+    if as_bool(fields.one("verdict")) is False:
+        flags = flags | {"loss": False}
     spans = fields.one("spans")
     message = Message(where, role, has_flag=bool(flags), extra=_extra_fields(fields))
     if message.is_assistants or flags:
@@ -130,7 +132,8 @@ def _extra_fields(fields: Fields) -> dict[str, Any]:
     extra = {fold(name): value for name, value in (fields.all("id") | fields.unknown).items()}
     refuse_unknown_masks(fields.unknown, fields.where)
     for name, value in fields.unknown.items():
-        if fold(name) in _NEEDS_A_PLACE and not is_empty(value):
+        repeats_reasoning = fold(name) in UNPLACED["reasoning"] and not is_empty(fields.one("reasoning"))
+        if fold(name) in _NEEDS_A_PLACE and not (is_empty(value) or repeats_reasoning):
             raise UserError(
                 f"{fields.where} has `{name}`, which a message has no place for. Move it into the content, or drop it."
             )
@@ -191,9 +194,14 @@ def _add_part(message: Message, part: dict[str, Any]) -> list[Message]:
         message.calls += read_calls(value if is_wrapped else part, weight if is_wrapped else message.weight, where)
         return []
     refuse_unknown_masks(fields.unknown, where)
-    message.unread += [name for name, held in fields.unknown.items() if not is_empty(held)]
+    unread = [name for name, held in fields.unknown.items() if not is_empty(held)]
+    if unread and kind == "text" and not fields.all("type"):
+        raise UserError(f"{where} holds an object that is no part, {repr(part)[:60]}. Write it as a JSON string.")
+    message.unread += unread
     if kind == "result":
-        return read_content("tool", value, where)
+        results = read_content("tool", value, where)
+        results[0].extra["tool_call_id"] = part.get("tool_use_id", part.get("call_id"))
+        return results
     reasoning = fields.one("reasoning")
     if kind == "reasoning" and reasoning is None:
         reasoning = value

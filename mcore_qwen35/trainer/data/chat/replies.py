@@ -1,10 +1,13 @@
 """Brings a conversation into the form that a server would hand to one chat template."""
 
 from dataclasses import replace
+from functools import reduce
+from typing import Any
 
 from mcore_qwen35.trainer.data.chat.masks import Passage
 from mcore_qwen35.trainer.data.chat.messages import Message
 from mcore_qwen35.trainer.data.chat.typed import split_calls, split_reasoning, typed_results
+from mcore_qwen35.trainer.data.dialects import SPELLINGS
 
 
 def as_served(messages: list[Message], template: str) -> list[Message]:
@@ -19,6 +22,7 @@ def as_served(messages: list[Message], template: str) -> list[Message]:
             served[-1] = _with_calls_joined(served[-1], reply)
         else:
             served.append(replace(reply, role="assistant") if reply.role == "call" else reply)
+    served = _with_results_in_order(served)
     if "reasoning_content" in template:
         return served
     return [_with_reasoning_inline(message) for message in served]
@@ -26,20 +30,42 @@ def as_served(messages: list[Message], template: str) -> list[Message]:
 
 def _with_continuations_joined(messages: list[Message]) -> list[Message]:
     """ms-swift splits a reply into several messages, to give each part of it another weight."""
-    joined: list[Message] = []
-    was_split = False
+    runs: list[list[Message]] = []  # Each is one message, or several of the assistant's with no call between them.
     for message in messages:
-        last = joined[-1] if joined else None
-        follows_text = last is not None and last.role == message.role == "assistant" and not last.calls
-        if last and follows_text and (was_split or last.weight != message.weight or _is_only_reasoning(last)):
-            content = last.content + message.content
-            reasoning = last.reasoning + message.reasoning
-            joined[-1] = replace(message, content=content, reasoning=reasoning)
-            was_split = True
+        last = runs[-1][-1] if runs else None
+        if last and last.role == message.role == "assistant" and not last.calls:
+            runs[-1].append(message)
         else:
-            joined.append(message)
-            was_split = False
+            runs.append([message])
+    joined = []
+    for run in runs:
+        is_one_reply = len({message.weight for message in run}) > 1 or _is_only_reasoning(run[0])
+        joined += [reduce(_continued, run)] if is_one_reply else run
     return joined
+
+
+def _continued(first: Message, second: Message) -> Message:
+    return replace(second, content=first.content + second.content, reasoning=first.reasoning + second.reasoning)
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """A template shows no ids, so a result belongs to the call at its place."""
+    ordered = list(messages)
+    for index, message in enumerate(messages):
+        if len(message.calls) < 2:
+            continue
+        places = slice(index + 1, index + 1 + len(message.calls))
+        results = {_id_of(result.extra): result for result in messages[places] if result.role == "tool"}
+        asked = [_id_of(call.extra) for call in message.calls]
+        if sorted(asked) == sorted(results):
+            ordered[places] = [results[name] for name in asked]
+    return ordered
+
+
+def _id_of(fields: dict[str, Any]) -> str:
+    """Where an item has both, its `call_id` pairs it, and its `id` is its own."""
+    names = [name for name in SPELLINGS["message"]["id"] if fields.get(name) is not None]
+    return str(fields[names[-1]]) if names else ""
 
 
 def _is_only_reasoning(message: Message) -> bool:

@@ -117,11 +117,17 @@ def conformed(call: Call, tools: list[Schema], keeps_allowed_nulls: bool) -> Cal
             return [conform(held, items) for held in value]
         if not isinstance(value, dict):
             return _narrowed(value) if _is_integer(schemas) else value
+        is_free_form = bool(schemas) and not any(_properties(schema) for schema in schemas)
+        if keeps_allowed_nulls and is_free_form and value is not call.arguments:
+            return value
+        required = [
+            name for schema in schemas if isinstance(schema.get("required"), list) for name in schema["required"]
+        ]
         kept = {}
         for name, held in value.items():
-            candidates = [_properties(schema).get(name) or schema.get("additionalProperties") for schema in schemas]
+            candidates = [_properties(schema).get(name, schema.get("additionalProperties")) for schema in schemas]
             of_field = _alternatives(candidates, root)
-            if held is not None or (keeps_allowed_nulls and _allows_null(of_field)):
+            if held is not None or (keeps_allowed_nulls and (name in required or _allows_null(of_field))):
                 kept[name] = conform(held, of_field)
         return kept
 
@@ -170,4 +176,5 @@ def _is_integer(schemas: list[Schema]) -> bool:
 def _allows_null(schemas: list[Schema]) -> bool:
     is_nullable = any(schema.get("nullable") is True for schema in schemas)
     lists_null = any(isinstance(schema.get("enum"), list) and None in schema["enum"] for schema in schemas)
-    return "null" in _types(schemas) or is_nullable or lists_null
+    takes_anything = bool(schemas) and not any({"type", "enum", "const"} & schema.keys() for schema in schemas)
+    return "null" in _types(schemas) or is_nullable or lists_null or takes_anything

@@ -12,6 +12,7 @@ _OPENING_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _BLOCK_WITHOUT_OPENING = re.compile(r"((?:(?!<think>).)*?)</think>\s*", re.DOTALL)
 # Qwen3's syntax. Qwen3.5's has `<function=` after the tag, and is left as it is typed.
 _JSON_CALL_START = re.compile(r"<tool_call>\s*(?=[{\[])")
+_UNREADABLE_CALL = re.compile(r"""<tool_call>[^<{]*\{[^<]*["']name\\?["'][^<]*</tool_call>""")  # as in a code fence
 _CALL_END = re.compile(r"\s*</tool_call>\s*")
 _RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*(?=<tool_response>|\Z)", re.DOTALL)
 
@@ -59,6 +60,8 @@ def split_calls(content: Passage, where: str) -> tuple[Passage, list[Call]]:
     """Returns a reply's text up to its first `<tool_call>` of JSON, and the calls from there on."""
     text = content.text
     first = _JSON_CALL_START.search(text)
+    if not first and _UNREADABLE_CALL.search(text):
+        raise UserError(f"{where} has a <tool_call> that is not valid JSON. Remove what stands before its `{{`.")
     if not first:
         return content, []
     calls = []

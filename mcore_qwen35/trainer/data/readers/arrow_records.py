@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.trainer.data.dialects import SPELLINGS
+from mcore_qwen35.trainer.data.dialects import SPELLINGS, meaning_of
 from mcore_qwen35.trainer.data.readers.locations import HUB, Location
 from mcore_qwen35.trainer.data.readers.streams import Record
 from mcore_qwen35.trainer.data.readers.values import without_nulls
@@ -98,7 +98,11 @@ def _numbered(name: str, rows: Iterator[dict[str, Any]], keeps_null_arguments: b
     """Arrow gives every object of a column the fields of all, so a null field is read as absent."""
     kept = _ARGUMENTS if keeps_null_arguments else ()
     for number, row in enumerate(rows, start=1):
-        yield f"{name}, row {number}", {column: without_nulls(value, kept) for column, value in row.items()}
+        columns = {}
+        for column, value in row.items():
+            holds_schemas = meaning_of("column", column) == "tools"
+            columns[column] = without_nulls(value, () if holds_schemas else kept)
+        yield f"{name}, row {number}", columns
 
 
 def _first_line(error: Exception) -> str:

@@ -135,7 +135,9 @@ class Table:
         self._accounted_for = shape.columns
         named = self.source.columns
         if named.messages or (named.prompt and named.response):
-            self._accounted_for.update(COLUMNS["messages"], COLUMNS["response"], UNPLACED["better answer"])
+            self._accounted_for.update(COLUMNS["messages"])
+        if named.response:
+            self._accounted_for.update(COLUMNS["response"], UNPLACED["better answer"])
         if named.prompt:
             self._accounted_for.update(set(COLUMNS["prompt"]) - set(COLUMNS["input"]))
         if named.reasoning:
