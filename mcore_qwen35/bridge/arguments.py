@@ -71,7 +71,7 @@ def take_mtp_settings(source: ModelSource, fields: dict[str, Any]) -> MtpSection
     except ValidationError as error:
         first = error.errors()[0]
         argument = next(argument for argument, name in names.items() if name == first["loc"][0])
-        raise UserError(f"{argument} is {first['input']!r}: {problem_of(first)}.") from None
+        raise UserError(f"{argument} is {first['input']!r}: {problem_of(first, LIBRARY_WORDS)}.") from None
 
 
 def _has_head(source: ModelSource) -> bool:

@@ -272,7 +272,7 @@ class Bridge:
             weights: What to load, such as `random_weights()`. By default, the source's weights.
         """
         parameters = _parameters_of(chunks)
-        with contextlib.ExitStack() as opened:
+        with in_the_librarys_words(), contextlib.ExitStack() as opened:
             source = weights or opened.enter_context(contextlib.closing(self._pretrained(self.placement.has_mtp)))
             total = sum(held.parameter.numel() for held in parameters)
             advance = opened.enter_context(progress_bar("Loading weights", total))

@@ -91,7 +91,7 @@ def pretrained_weights(
     tensors = CheckpointTensors(checkpoint.folder)
     merged = Merged.of(tensors, checkpoint, model)
     head = merged if loads_head else random
-    weights = InitialWeights(merged, head, random, origin, checkpoint.trunk_is_untouched, tensors)
+    weights = InitialWeights(merged, head, random, origin, checkpoint.trunk_unchanged_from_source, tensors)
     return with_tower(weights, source, vision)
 
 

@@ -296,7 +296,7 @@ def average_router_losses(router: Any, calls: int) -> None:
         router.config.moe_z_loss_coeff /= calls
 
 
-def log_after_the_decoder(router: Any) -> None:
+def number_mtp_router(router: Any) -> None:
     """Numbers the MTP layer's router after the decoder's. 0.16 would log its losses as the first decoder layer's."""
     if not _ROUTER_KNOWS_MTP_LAYERS:
         router.layer_number = router.config.num_layers + 1

@@ -33,7 +33,7 @@ def scaled_swiglu(projected: Tensor, scales: Tensor) -> Tensor:
     return _ScaledSwiglu.apply(projected, scales[:, None])
 
 
-def times_weights(x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
+def per_expert_gemm(x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
     """Multiplies [tokens, in] by [experts, in, out] weights, with one GEMM for each expert and no gradient."""
     output = x.new_empty(len(x), weights.shape[-1])
     # In decoding most experts have no token.
@@ -74,7 +74,7 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, counts: list[int], weights: Tensor) -> Tensor:
         ctx.save_for_backward(x if weights.requires_grad else None, weights)
         ctx.counts = counts
-        return times_weights(x, counts, weights.mT)
+        return per_expert_gemm(x, counts, weights.mT)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
@@ -86,7 +86,7 @@ class _GroupedLinear(torch.autograd.Function):
             d_weights = torch.empty_like(weights)
             for grads, rows, out in zip(grad.T.split(counts, dim=1), x.split(counts), d_weights.unbind(), strict=True):
                 torch.mm(grads, rows, out=out)
-        d_x = times_weights(grad, counts, weights)
+        d_x = per_expert_gemm(grad, counts, weights)
         return d_x, None, d_weights
 
 

@@ -187,7 +187,7 @@ def check_tp_overlap(values: Mapping[str, Any], dtype: torch.dtype) -> None:
     """Checks `tp_comm_overlap` against all of the config's `values`."""
     if values["tensor_model_parallel_size"] == 1 or not values["sequence_parallel"]:
         raise SettingError(
-            "{megatron}tp_comm_overlap needs TP above 1, with sequence_parallel: it hides their exchanges."
+            "{megatron}tp_comm_overlap needs TP above 1, with sequence_parallel: it hides their collectives."
         )
     if dtype != torch.bfloat16:
         raise SettingError("{megatron}tp_comm_overlap needs model.dtype: bfloat16, the only one that Userbuffers sums.")

@@ -97,7 +97,7 @@ def _asked_fields(run: Run) -> dict[str, Any]:
         )
     if asked.get("moe_shared_expert_overlap") and trainable.has_adapters:
         raise UserError(
-            "megatron.moe_shared_expert_overlap would bypass the TP exchanges of LoRA's adapters. Remove it."
+            "megatron.moe_shared_expert_overlap would bypass the TP collectives of LoRA's adapters. Remove it."
         )
     if asked.get("apply_rope_fusion") and _rows_have_own_positions(run):
         raise UserError("megatron.apply_rope_fusion with images needs data.packing, or train.micro_batch_size: 1.")

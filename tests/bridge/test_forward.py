@@ -53,7 +53,7 @@ def packed_step(folder, layout, sizes, with_labels):
         plan = chunk.module.plan  # As in Megatron-LM's own loop, a stage gets only what it reads.
         given = {"labels": labels, "loss_mask": mask} if with_labels else {"loss_mask": packed(weights, 0)}
         given = given | {"runtime_gather_output": True} if plan.has_loss else {}
-        ids = tokens if plan.needs_tokens or not with_labels else None
+        ids = tokens if plan.has_embedding or not with_labels else None
         return chunk(ids, None, None, packed_seq_params=packing, **given), loss_of
 
     outputs = host.run_schedule(bridge, chunks, [None] * 2, forward_step, sum(PADDED))

@@ -16,7 +16,9 @@ SIX_LAYERS = (GDN, ATTENTION, GDN, GDN, ATTENTION, GDN)
 
 
 def test_a_stage_adds_its_layers_outputs_and_the_drafter_takes_them_off():
-    stages = Placement(Layout.parse("Ett|t|tt|m|L"), frozen_trunk=True, dflash_layers=(4, 0, 3)).stages
+    stages = Placement(
+        Layout.parse("Ett|t|tt|m|L"), frozen_trunk=True, standalone_drafter="DFlash", target_layers=(4, 0, 3)
+    ).stages
     assert [stage.sends[1:] for stage in stages] == [("layer_0",)] * 2 + [("layer_0", "layer_3", "layer_4"), (), ()]
     assert [stage.runs_backward for stage in stages] == [False, False, False, True, False]
 
@@ -26,13 +28,16 @@ def test_image_embeddings_go_only_as_far_as_an_mtp_head():
         return ["image_embeddings" in stage.sends for stage in Placement(Layout.parse(layout), **options).stages]
 
     assert carried("Et|t|m|L", vision=True) == [True, True, False, False]
-    assert not any(carried("Et|t|L", vision=True) + carried("Et|t|mL", vision=True, dflash_layers=(0,)))
+    assert not any(
+        carried("Et|t|L", vision=True)
+        + carried("Et|t|mL", vision=True, standalone_drafter="DFlash", target_layers=(0,))
+    )
 
 
 def read_by_the_drafter(document):
     """On the drafter's ranks: their share of the sequence, and what `fc` read of each micro-batch."""
     (trainer, data), read = start_trainer(document), []
-    for stage in (stage for stage in trainer.stages if stage.plan.has_dflash):
+    for stage in (stage for stage in trainer.stages if stage.plan.standalone_drafter):
         stage.dflash.fc.register_forward_pre_hook(lambda module, arguments: read.append(arguments[0].clone()))
     trainer.step(data.train)
     return read and (

@@ -11,7 +11,7 @@ HEAD_ONLY = {"train": {"trainable": "mtp"}}
 
 
 def test_the_head_gets_the_gradients_of_full_training_and_the_trunk_stays(base, one_rank):
-    outcome, full = one_rank(base(tied=True), HEAD_ONLY), one_rank(base(tied=True))
+    outcome, full = one_rank(base(tied=True), HEAD_ONLY, {"mtp": {"loss": "cross_entropy"}}), one_rank(base(tied=True))
     assert outcome.metrics[0]["lm_loss"] == pytest.approx(full.metrics[0]["lm_loss"], rel=1e-6)
     assert_close(
         assemble(outcome.gradients), {key: g for key, g in assemble(full.gradients).items() if key.startswith("mtp.")}

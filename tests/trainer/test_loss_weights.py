@@ -55,7 +55,8 @@ def test_losses_and_gradients_are_those_worked_out_with_transformers(base, tmp_p
 def test_a_dflash_slots_loss_has_the_weight_of_its_own_target(base, tmp_path):
     def loss(weights):
         rows = [{"input_ids": list(range(20, 32)), "loss_scale": weights}]
-        return train(base(), DFLASH, on_rows(tmp_path, rows), {"train": {"global_batch_size": 1}}, steps=1).metrics[0]
+        own = {"train": {"global_batch_size": 1}, "dflash": {"loss": "cross_entropy"}}
+        return train(base(), DFLASH, on_rows(tmp_path, rows), own, steps=1).metrics[0]
 
     # The last token is the only target.
     half, whole = (loss([0] * 11 + [weight])["dflash_loss"] for weight in (0.5, 1))

@@ -93,6 +93,24 @@ def test_other_weights_under_the_same_path_are_refused(small, tmp_path):
     command("train", run, until(3, change_at_resume="model.path")).succeeded()
 
 
+def test_a_model_that_differs_only_in_its_last_tokens_is_another_model(small, tmp_path):
+    config = text_config(moe=False)
+    tensors = random_tensors(config)
+    run = merged(small, until(0), {"model": {"path": str(tmp_path / "model")}}, into(tmp_path / "run"))
+    write_checkpoint(tmp_path / "model", config, tensors)
+    command("train", run).succeeded()
+    tensors["model.embed_tokens.weight"][-16:-8] += 1
+    write_checkpoint(tmp_path / "model", config, tensors)
+    command("train", run).assert_refused("holds other weights")
+
+
+def test_a_run_that_died_before_its_first_save_is_not_decoded_as_the_base_model(small, trained, tmp_path):
+    shutil.rmtree(trained / "checkpoints")
+    (trained / "status").write_text("failed\n")
+    prompts = {"generate": {"prompts": str(write_rows(tmp_path / "prompts.jsonl", [{"input_ids": [1, 2]}]))}}
+    command("eval", small, prompts, into(trained)).assert_refused("has trained", "generate.model")
+
+
 def test_a_finished_branch_does_not_pass_for_one_of_its_parents_later_model(small, trained, tmp_path):
     branch = merged(small, {"model": {"path": str(trained)}}, into(tmp_path / "branch"))
     command("train", branch).succeeded()
@@ -135,7 +153,14 @@ def test_a_status_that_a_lost_node_left_is_corrected_by_the_next_start(small, tr
     assert (trained / "status").read_text() == "failed\n"
 
 
-@pytest.mark.parametrize("url", ["https://ann:hunter2@127.0.0.1/a.png", "https://127.0.0.1/a.png?token=hunter2"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://ann:hunter2@127.0.0.1/a.png",
+        "s3://ann:a/hunter2@127.0.0.1/a.png",
+        "https://127.0.0.1/a.png?token=hunter2",
+    ],
+)
 def test_a_password_in_a_url_is_neither_shown_nor_stored(small, tmp_path, url):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": url}])
     for data in ({"train": url}, {"train": str(rows)}):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
-from mcore_qwen35.kernels.experts import times_weights
+from mcore_qwen35.kernels.experts import per_expert_gemm
 from mcore_qwen35.model.backends import NormColumnLinear, RMSNorm
 from mcore_qwen35.model.cached.attention import CachedAttention
 from mcore_qwen35.model.cached.batch import Batch
@@ -58,10 +58,10 @@ def _routed_experts(moe: Any, x: Tensor) -> Tensor:
     order = order[first_choice : first_choice + sum(counts)]
     tokens = order // top_k
 
-    gate, up = times_weights(x.index_select(0, tokens), counts, fc1.mT).chunk(2, dim=-1)
+    gate, up = per_expert_gemm(x.index_select(0, tokens), counts, fc1.mT).chunk(2, dim=-1)
     activated = F.silu(gate).mul_(up)
     activated.mul_(logits.softmax(-1).take(order)[:, None])
-    outputs = times_weights(activated, counts, fc2.mT)
+    outputs = per_expert_gemm(activated, counts, fc2.mT)
     total = torch.zeros_like(x, dtype=torch.float32).index_add_(0, tokens, outputs.float())
     if experts.groups.tp_ep.size() > 1:
         dist.all_reduce(total, group=experts.groups.tp_ep)

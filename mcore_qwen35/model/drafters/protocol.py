@@ -103,6 +103,7 @@ class StandaloneDrafter(Drafter):
     """
 
     title: ClassVar[str]  # its name in messages
+    path_key: str  # the setting that named its folder, for messages
     target_layers: tuple[int, ...] = ()  # the decoder layers whose outputs it reads, beside the final hidden state
     shapes: Mapping[str, tuple[int, ...]]  # of each parameter, by its name in the module and in the file
     config: dict[str, Any]  # its config.json

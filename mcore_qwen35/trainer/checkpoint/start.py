@@ -21,7 +21,7 @@ from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
 from mcore_qwen35.weights.drafters.files import stored_drafter
 from mcore_qwen35.weights.drafters.finding import saved_drafter
 from mcore_qwen35.weights.hf.boxes import Source
-from mcore_qwen35.weights.hf.origin import adapter_fingerprints, fingerprints, random_origin
+from mcore_qwen35.weights.hf.origin import adapter_fingerprints, ends_fingerprint, fingerprints, random_origin
 from mcore_qwen35.weights.hf.tensor_files import list_tensors
 from mcore_qwen35.weights.lora.table import Adapted, adapted_layers
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint, Origin
@@ -97,13 +97,15 @@ def _same_origin(run: Run, resumed: Checkpoint) -> Origin:
     folder = source.weights_folder()
     adapter = source.adapter.resolve() if source.adapter else None
     try:
-        found_weights = fingerprints(list_tensors(folder))
+        stored = list_tensors(folder)
+        has_same_ends = origin.ends_fingerprint in (None, ends_fingerprint(stored))
+        has_same_weights = has_same_ends and fingerprints(stored) == origin.fingerprints
         found_adapter = adapter_fingerprints(adapter)
     except UserError:
         if has_moved:
             raise
         return origin
-    if found_weights == origin.fingerprints and found_adapter == origin.adapter_fingerprints:
+    if has_same_weights and found_adapter == origin.adapter_fingerprints:
         return origin.model_copy(update={"folder": folder.resolve(), "adapter": adapter})
     if "model.path" in run.config.train.change_at_resume:
         return origin

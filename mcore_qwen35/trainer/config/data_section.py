@@ -130,6 +130,6 @@ class DataSection(Section):
         None, "Where relative image paths begin. Default: the data file's folder, else the working directory."
     )
     image_max_pixels: Positive | None = key(
-        None, "Larger [images](images.md) are scaled down to this many pixels. Default: the model's processor's."
+        None, "Larger [images](data.md#images) are scaled down to this many pixels. Default: the model's processor's."
     )
     cache_dir: UserPath | None = key(None, "Where tokenised data is kept. Default: `output.dir/cache`.")

@@ -146,11 +146,18 @@ def _source(config: RunConfig) -> tuple[ModelSource, bool]:
     # A standalone drafter's checkpoint has no MTP head, and its model is the one that it began from.
     if checkpoint and not (checkpoint.trainable.drafter and _wants_mtp(config)):
         return locate_model(str(checkpoint.folder)), False
-    if output_dir and not checkpoint and read_status(output_dir) in ("finished", "resumable"):
+    if output_dir and not checkpoint and _has_trained(output_dir):
         raise UserError(
-            f"The run in {output_dir} has trained, and its checkpoints are gone. Name the model in generate.model."
+            f"The run in {output_dir} has trained, and its checkpoints are gone or not yet saved. "
+            "Name the model in generate.model."
         )
     return locate_model(config.model.path), config.model.init == "random"
+
+
+def _has_trained(output_dir: Path) -> bool:
+    metrics = output_dir / "metrics.jsonl"
+    has_stepped = metrics.is_file() and metrics.stat().st_size > 0
+    return has_stepped or read_status(output_dir) in ("finished", "resumable")
 
 
 def _layout(

@@ -60,7 +60,8 @@ class GenerateSection(Section):
     seed: Annotated[Count, Field(lt=2**31)] = key(1234, "For sampling.")
     drafter: str | None = key(
         None,
-        "`mtp`, `none`, a [DFlash](dflash.md) folder or Hub id, or `dflash`: the checkpoint's. Default: the run's.",
+        "`mtp`, `none`, a [DFlash](head.md#dflash) folder or Hub id, or `dflash`: the checkpoint's. "
+        "Default: the run's.",
     )
     num_speculative_tokens: Annotated[Count, Field(le=MAX_DRAFTS)] | None = key(
         None, f"Tokens drafted in a round, up to {MAX_DRAFTS}. Default: 3, or DFlash's whole block."

@@ -33,10 +33,6 @@ def _open_weights(job: Decoding) -> InitialWeights:
         return initial_weights(run, std, std, report)
     except SettingError as error:
         raise UserError(error.worded(_DECODING_WORDS)) from None
-    except UserError as error:
-        if not run.standalone:
-            raise
-        raise UserError(str(error).replace(f"{run.standalone.name}.path", "generate.drafter")) from None
 
 
 def start_engine(job: Decoding, device: torch.device) -> Engine:
@@ -105,9 +101,10 @@ def _settings(job: Decoding, prompts: Prompts, weights: InitialWeights) -> dict[
     checkpoint = run.source.checkpoint
     origin = weights.origin
     drafter = run.standalone
+    fingerprints = [origin.fingerprints, origin.ends_fingerprint, origin.adapter_fingerprints]
     return {
         "model": str(checkpoint.folder) if checkpoint else run.source.name,
-        "weights": checkpoint.manifest.id if checkpoint else [origin.fingerprints, origin.adapter_fingerprints],
+        "weights": checkpoint.manifest.id if checkpoint else fingerprints,
         "model.dtype": run.config.model.dtype,
         "model.rope_scaling": str(run.architecture.yarn),
         **{f"generate.{name}": value for name, value in vars(job.sampling).items()},

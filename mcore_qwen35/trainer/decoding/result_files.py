@@ -170,10 +170,10 @@ def _read_rows(path: Path) -> Iterator[Row]:
                 row = json.loads(line)
             except ValueError:
                 row = None
-            is_row = isinstance(row, dict) and row.keys() >= _FIELDS
+            is_row = isinstance(row, dict) and row.keys() >= _FIELDS and isinstance(row["index"], int)
             if not line.endswith(b"\n"):
                 end = file.seek(0, os.SEEK_END)
-                if not is_row:
+                if row is None:
                     file.truncate(end - len(line))
                     return
                 file.write(b"\n")

@@ -24,7 +24,7 @@ _LEFT_OUT = ("auto_map", "quantization_config", "torch_dtype")
 
 def stored_drafter(drafter: StandaloneDrafter) -> Renamed:
     """Opens the weights in the folder or Hub id that its settings name."""
-    key = f"{drafter.name}.path"
+    key = drafter.path_key
     folder = drafter_folder(drafter.settings.path, key, weights=True)
     if not any(folder.glob("*.safetensors")):
         raise UserError(f"{key}: {folder} holds no model.safetensors. No other kind of file is read as weights.")

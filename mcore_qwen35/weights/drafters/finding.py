@@ -35,6 +35,7 @@ def open_drafter(name: str, key: str, model: Architecture, settings: DflashSecti
     config = read_json_object(drafter_folder(name, key) / "config.json", key)
     where = f"{key} ({name}): "
     drafter = DFlashDrafter(config, settings or DflashSection(path=name), model, where)
+    drafter.path_key = key
     refuse_unknown_keys(config, where)
     return drafter
 

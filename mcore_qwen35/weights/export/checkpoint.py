@@ -42,7 +42,7 @@ def export(
     with contextlib.closing(CheckpointTensors(checkpoint.folder, origin)) as tensors:
         # A run of no steps was asked to convert, so it gets plain weights.
         has_trained = manifest.optimizer_steps > 0 or manifest.iteration > 0
-        trunk_is_unchanged = checkpoint.trunk_is_untouched and has_trained
+        trunk_is_unchanged = checkpoint.trunk_unchanged_from_source and has_trained
         tower = tensors.shapes_under(VISION_PREFIX)
         plan = ExportPlan(checkpoint.model_config(), origin, checkpoint.has_mtp, trunk_is_unchanged, tower)
         exact = Unrounded.of(tensors, checkpoint, plan.trained.values(), accept_rounding)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mcore_qwen35.errors import YAML_WORDS, SettingError, UserError
+from mcore_qwen35.errors import SettingError, UserError
 from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.weights.hf.adapter import Adapter
@@ -21,7 +21,6 @@ from mcore_qwen35.weights.sources.adapters import MERGE_ADVICE
 _MISPLACED_TOWER = "model.language_model.visual."  # where one release of transformers saved it
 VISION_PREFIXES = ("model.visual.", "visual.", _MISPLACED_TOWER)
 HEAD = "lm_head.weight"
-NO_HEAD_ADVICE = YAML_WORDS["without_a_head"]
 
 
 def require_tensors(folder: Path, found: Mapping[str, Weight], expected: Shapes) -> None:

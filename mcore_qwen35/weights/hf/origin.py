@@ -21,6 +21,7 @@ from mcore_qwen35.weights.sources.checkpoints import Origin
 _FP32_IN_RELEASES = ("linear_attn.A_log", "linear_attn.norm.weight")  # but not in Qwen3-Next's
 ADAPTER_PART = "adapter"  # among an origin's checksums
 _SAMPLED_BYTES = 1024
+_SAMPLED_VOCABULARY_BYTES = 2**24
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
@@ -52,6 +53,7 @@ def pretrained_origin(source: HuggingFaceWeights, model: Architecture) -> Origin
     return Origin(
         folder=source.folder.resolve(),
         fingerprints=fingerprints(source.stored),
+        ends_fingerprint=ends_fingerprint(source.stored),
         **_naming_fields(source.naming),
         dtype=usual,
         other_dtypes={name: dtype for name, dtype in dtypes.items() if dtype != usual},
@@ -141,3 +143,15 @@ def fingerprints(stored: dict[str, StoredTensor]) -> dict[str, str]:
             sample = tensor.read_bytes(0, min(_SAMPLED_BYTES, tensor.num_bytes))
             digest.update(sample.numpy().tobytes())
     return {part: digest.hexdigest() for part, digest in digests.items()}
+
+
+def ends_fingerprint(stored: dict[str, StoredTensor]) -> str:
+    """Digests each tensor's last bytes, and many rows at the end of the vocabulary, where added tokens are trained."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(stored.items()):
+        if _LATER_EXPERT.search(name):
+            continue
+        spans_vocabulary = name.endswith((HEAD, "embed_tokens.weight"))
+        count = min(_SAMPLED_VOCABULARY_BYTES if spans_vocabulary else _SAMPLED_BYTES, tensor.num_bytes)
+        digest.update(tensor.read_bytes(tensor.num_bytes - count, count).numpy().tobytes())
+    return digest.hexdigest()

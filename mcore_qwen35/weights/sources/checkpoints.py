@@ -31,6 +31,7 @@ class Origin(BaseModel):
     name: str | None = None  # `model.path` as it was written
     folder: Path | None = None  # None for random weights
     fingerprints: dict[str, str] = {}  # of its trunk, MTP head and vision tower
+    ends_fingerprint: str | None = None  # of other bytes than those. f7c981d and earlier releases took none.
     checksums: dict[str, str] = {}  # of every byte of the parts that an export copies, and of the adapter
     # The next three are the fields of `hf.table.Naming`.
     prefix: str
@@ -118,7 +119,7 @@ class Checkpoint:
         return LoraSection.model_validate(self.manifest.config["lora"])
 
     @property
-    def trunk_is_untouched(self) -> bool:
+    def trunk_unchanged_from_source(self) -> bool:
         """Returns whether the trunk, with any adapters merged, is still the origin's."""
         return self.manifest.trunk_is_the_origins and self.trainable.language_model != "lora"
 

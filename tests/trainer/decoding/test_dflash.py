@@ -2,6 +2,7 @@
 
 import json
 import random
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def tuned(base, trained, folder, drafter, iterations):
 
 @pytest.fixture(scope="module")
 def run(base, trained, tmp_path_factory):
-    return tuned(base, trained, tmp_path_factory.mktemp("dflash"), {"block_size": 4, "num_hidden_layers": 2}, 15)
+    return tuned(base, trained, tmp_path_factory.mktemp("dflash"), {"block_size": 4, "num_hidden_layers": 2}, 40)
 
 
 def assert_theirs(generations, trained, folder, block_size=None):
@@ -74,7 +75,7 @@ def test_a_dflash_run_decodes_with_its_own_drafter_or_the_models_head(run, tmp_p
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"input_ids": prompt} for prompt in PROMPTS])
 
     def summary(**keys):
-        own = {"generate": {"prompts": str(prompts), "output_dir": str(tmp_path), **keys}}
+        own = {"generate": {"prompts": str(prompts), "output_dir": tempfile.mkdtemp(dir=tmp_path), **keys}}
         return json.loads(command("generate", run, SETTINGS, own, arguments=["--json"]).succeeded().out)
 
     own, exported, head = summary(), summary(drafter=run["output"]["dir"] + "/dflash"), summary(drafter="mtp")

@@ -51,6 +51,14 @@ def test_generate_finishes_the_rows_that_a_kill_left(run, tmp_path):
         assert (tmp_path / "out" / name).read_text() == (whole / name).read_text()
 
 
+def test_a_whole_line_that_is_not_ours_is_never_taken_for_a_cut_one(run, tmp_path):
+    command("generate", run).succeeded()
+    path = tmp_path / "out" / "generations.jsonl"
+    path.write_text(path.read_text() + '{"text": "mine"}')
+    command("generate", run).assert_refused("line 7")
+    assert '{"text": "mine"}' in path.read_text()
+
+
 def test_a_reply_is_not_cut_at_256_tokens_and_those_that_are_cut_are_counted(model_folder, tmp_path):
     folder = model_folder(moe=False, max_position_embeddings=300, vocab_size=2000)
     written = AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([[1, 2]]), max_new_tokens=298)

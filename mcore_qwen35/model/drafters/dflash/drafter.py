@@ -31,6 +31,7 @@ class DFlashDrafter(StandaloneDrafter):
 
     name = "dflash"
     title = "DFlash"
+    path_key = "dflash.path"
     step_name = "slot"
 
     def __init__(self, config: dict[str, Any], settings: DflashSection, model: Architecture, where: str) -> None:

@@ -20,7 +20,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock, MultiTokenPredictionLayer
 from torch import Tensor
 
-from mcore_qwen35.compat.versions import average_router_losses, layer_inside_mtp, log_after_the_decoder
+from mcore_qwen35.compat.versions import average_router_losses, layer_inside_mtp, number_mtp_router
 from mcore_qwen35.layout.placement import HIDDEN, IMAGE_EMBEDDINGS
 from mcore_qwen35.model.drafters.protocol import DraftLayer
 from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
@@ -41,7 +41,7 @@ def build_head(chunk: ModelChunk, steps: int) -> MultiTokenPredictionBlock:
     config.tp_comm_overlap = tp_comm_overlap
     for module in block.modules():
         if isinstance(module, TopKRouter):
-            log_after_the_decoder(module)
+            number_mtp_router(module)
     if steps > 1:
         _prepare_for_steps(block, steps)
     return block

@@ -16,13 +16,13 @@ def _operand(tensor: Any, sums_over_columns: bool) -> Tensor:
         return tensor.float()
     values = stored_values(tensor, rowwise=sums_over_columns)
     summed = values.shape[-1] if sums_over_columns else math.prod(values.shape[:-1])
-    require(summed % 16 == 0, "An FP8 product must sum over a multiple of 16 elements")
+    require(summed % 16 == 0, "An FP8 GEMM must sum over a multiple of 16 elements")
     return values
 
 
 def _gemm(a: Any, transa: bool, b: Any, transb: bool) -> Tensor:
     """Returns op(B) op(A) in fp32."""
-    require(is_fp8(a) == is_fp8(b) and (is_fp8(a) or a.dtype == b.dtype), "A product's operands differ in dtype")
+    require(is_fp8(a) == is_fp8(b) and (is_fp8(a) or a.dtype == b.dtype), "A GEMM's operands differ in dtype")
     right = _operand(a, transa).flatten(0, -2)
     left = _operand(b, not transb)
     if transb:
@@ -34,7 +34,7 @@ def _gemm(a: Any, transa: bool, b: Any, transb: bool) -> Tensor:
 
 def _store(output: Tensor, result: Tensor, beta: float) -> Tensor:
     require_contiguous(output)
-    require(output.shape == result.shape, f"A product of {list(result.shape)} is stored in {list(output.shape)}")
+    require(output.shape == result.shape, f"A GEMM of {list(result.shape)} is stored in {list(output.shape)}")
     if beta:
         result = result + beta * output.float()
     return output.copy_(result)
@@ -66,16 +66,16 @@ def generic_gemm(
 ) -> list[Any]:
     refuse(bias=bias, gelu=gelu, gelu_in=gelu_in, D=is_fp8(D), quantizer=D is not None and quantizer)
     beta = float(accumulate) if beta is None else beta
-    require(accumulate or not beta, "A product has a beta but doesn't accumulate")
+    require(accumulate or not beta, "A GEMM has a beta but doesn't accumulate")
 
     def multiply() -> Any:
         result = alpha * _gemm(A, transA, B, transB)
         if D is None:
-            require(not accumulate, "A product accumulates into memory that was never written")
+            require(not accumulate, "A GEMM accumulates into memory that was never written")
             dtype = A.dtype if output_dtype is None else torch_dtype(output_dtype)
             output = result.to(dtype)
             return output if quantizer is None else quantize(output, quantizer)
-        require(output_dtype is None or torch_dtype(output_dtype) == D.dtype, "A product's output has another dtype")
+        require(output_dtype is None or torch_dtype(output_dtype) == D.dtype, "A GEMM's output has another dtype")
         return _store(D, result, beta)
 
     if comm_overlap is None:
@@ -109,7 +109,7 @@ def te_general_grouped_gemm(
     refuse(bias=any(map(torch.numel, bias)), pre_gelu_out=any(map(torch.numel, pre_gelu_out)), D=D is None)
     results = [_gemm(a, transa, b, transb) for a, b in zip(A, B, strict=True)]
     if single_output:
-        require(D[0].dtype == torch_dtype(D_type), "A grouped product's output has another dtype")
+        require(D[0].dtype == torch_dtype(D_type), "A grouped GEMM's output has another dtype")
         rows = D[0].view(-1, results[0].shape[-1])
         D = list(rows.split([len(result) for result in results]))
     for output, result in zip(D, results, strict=True):
