@@ -16,7 +16,7 @@ from harness.ranks import on_one_rank, on_ranks
 from mcore_qwen35.trainer.config.schema import sections
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_configuration_page_is_what_make_docs_writes():
@@ -47,11 +47,16 @@ def test_each_headline_figure_is_in_the_table_that_it_links_to():
 
 
 def test_the_keys_that_other_trainers_flags_become_exist():
-    ours = "".join(
-        line.split("|")[3] for line in (ROOT / "docs" / "migrating.md").read_text().splitlines() if line[:2] == "| "
-    )
+    section = (ROOT / "docs" / "ms-swift.md").read_text().partition("## Translating flags")[2]
+    ours = "".join(line.split("|")[3] for line in section.splitlines() if line[:2] == "| ")
     keys = [(section, key) for section, key in re.findall(r"`(\w+)\.(\w+)", ours) if section not in ("megatron", "ddp")]
     assert len(keys) > 30 and not [key for section, key in keys if key not in sections()[section].model_fields]
+
+
+def test_the_files_that_the_contributors_guide_names_exist():
+    named = re.findall(r"`([\w/]+/[\w/]*(?:\.py|\.txt|/))`", (ROOT / "CONTRIBUTING.md").read_text())
+    missing = [name for name in named if not ((ROOT / name).exists() or (ROOT / "mcore_qwen35" / name).exists())]
+    assert len(named) > 20 and not missing
 
 
 def test_readmes_run_passes_check():

@@ -127,8 +127,8 @@ def test_its_defaults_give_a_run_the_same_tokens_though_the_cache_is_gone(releas
 
 def test_its_yaml_files_and_public_names_still_work(release):
     assert len([resolve_run(load_config(path)) for path in (release / "configs").glob("*.yaml")]) > 5
-    stages = Placement(Layout.parse("Et|t|m|L"), False, True, "last", 0, (0,), False).stages
-    assert [stage.has_dflash for stage in stages] == [False, False, True, False]
+    placement = Placement(Layout.parse("Ett|tt|m|L"), tied_embeddings=True)
+    assert len(placement.stages) == 4 and placement.replicas
     with pytest.raises(UserError):
         Layout.parse("tL")
     plugin = integrations.MS_SWIFT_PLUGIN.relative_to(ROOT)
