@@ -20,10 +20,10 @@ def time_the_metrics(record: Path) -> None:
     """Appends the seconds of each iteration's metrics to `record`."""
     from mcore_qwen35.pipeline.acceptance import AcceptanceMeter
     from mcore_qwen35.trainer import loop
-    from mcore_qwen35.trainer import step as trainer
     from mcore_qwen35.trainer.monitoring.metrics import MetricsLog
-    from mcore_qwen35.trainer.monitoring.routing import RoutingStatistics
     from mcore_qwen35.trainer.monitoring.timeline import Timers
+    from mcore_qwen35.trainer.step import trainer
+    from mcore_qwen35.trainer.step.routing import RoutingStatistics
 
     spent: list[float] = []
 

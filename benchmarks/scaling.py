@@ -35,7 +35,7 @@ def gdn_layer(document: dict[str, Any], seq: int) -> tuple[float, int]:
 
 
 def show_memory_as_it_trains() -> None:
-    from mcore_qwen35.trainer.step import Trainer
+    from mcore_qwen35.trainer.step.trainer import Trainer
 
     step = Trainer.step
 

@@ -34,7 +34,7 @@ def own_documents(run: Run, data: Sequences, first: int, device: torch.device) -
 def ours(run: Run, device: torch.device) -> Step:
     from mcore_qwen35.trainer.checkpoint.start import initial_weights
     from mcore_qwen35.trainer.settings import megatron_settings
-    from mcore_qwen35.trainer.step import Trainer
+    from mcore_qwen35.trainer.step.trainer import Trainer
 
     trainer = Trainer(run, megatron_settings(run, device.type), initial_weights(run, 0.02, 0.02))
     return lambda data, first: trainer.step(data)

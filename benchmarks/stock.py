@@ -26,8 +26,8 @@ from benchmarks.sides import MTP_FACTOR
 from mcore_qwen35.compat.device import quietly
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.groups import create_groups
-from mcore_qwen35.trainer.optimizer import build_optimizer
 from mcore_qwen35.trainer.settings import megatron_settings
+from mcore_qwen35.trainer.step.optimizer import build_optimizer
 
 
 def _model(run: Run, config: Any) -> GPTModel:

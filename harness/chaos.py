@@ -33,7 +33,7 @@ PHASES = ("step", "save", "export")
 def die_in(phase: str, call: int, victim: int, delay: float) -> None:
     """The rank dies a while after it has entered the phase for the `call`-th time, and at the latest as it leaves."""
     from mcore_qwen35.trainer.checkpoint import saving
-    from mcore_qwen35.trainer.step import Trainer
+    from mcore_qwen35.trainer.step.trainer import Trainer
     from mcore_qwen35.weights.export import checkpoint as export
 
     places = {"step": (Trainer, "step"), "save": (saving.Saver, "_write"), "export": (export, "write_model")}

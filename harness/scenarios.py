@@ -43,7 +43,7 @@ def start_trainer(document):
     from mcore_qwen35.trainer.data.datasets import open_datasets
     from mcore_qwen35.trainer.groups import join_world
     from mcore_qwen35.trainer.settings import megatron_settings
-    from mcore_qwen35.trainer.step import Trainer
+    from mcore_qwen35.trainer.step.trainer import Trainer
 
     run, device = make_run(document), start_device()
     data = open_datasets(run)

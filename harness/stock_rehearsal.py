@@ -82,8 +82,8 @@ def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
     from mcore_qwen35.planner.rehearsal.routing import force_routing
     from mcore_qwen35.planner.virtual_gpu.counts import COUNTS, MEMORY
     from mcore_qwen35.trainer.groups import create_groups
-    from mcore_qwen35.trainer.optimizer import build_optimizer
     from mcore_qwen35.trainer.settings import megatron_settings
+    from mcore_qwen35.trainer.step.optimizer import build_optimizer
 
     sizes, seq = run.sizes, run.config.data.seq_length
     rank = pipeline_rank * sizes.world // sizes.pp

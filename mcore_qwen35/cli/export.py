@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> int:
 
 def export_finished(checkpoint: Checkpoint, output_dir: Path) -> None:
     """Carries out `output.export`: writes the model or drafter, and after LoRA the PEFT adapter too."""
-    from mcore_qwen35.weights.lora.export import why_no_adapter
+    from mcore_qwen35.weights.export.adapter import why_no_adapter
 
     reason = why_no_adapter(checkpoint)
     if not reason:
@@ -64,8 +64,8 @@ def _export(
     accept_rounding: bool = False,
 ) -> None:
     from mcore_qwen35.weights.drafters.files import export_drafter
+    from mcore_qwen35.weights.export.adapter import export_adapter
     from mcore_qwen35.weights.export.checkpoint import export
-    from mcore_qwen35.weights.lora.export import export_adapter
 
     if as_adapter:
         export_adapter(checkpoint, destination, source, if_taken, accept_rounding)

@@ -1,7 +1,7 @@
 """The training loop, on one rank.
 
-A step goes on in `step.py` (gradients, then the update) and `forward_backward.py` (Megatron's schedule). What happens
-before the first step is in `startup.py`.
+A step goes on in `step/trainer.py` (gradients, then the update) and `step/forward_backward.py` (Megatron's
+schedule). What happens before the first step is in `startup.py`.
 """
 
 import contextlib
@@ -23,13 +23,13 @@ from mcore_qwen35.trainer.guards import not_finite
 from mcore_qwen35.trainer.guards.stopping import RESUMABLE, StopRequests, reason_to_stop
 from mcore_qwen35.trainer.monitoring.display import training_progress
 from mcore_qwen35.trainer.monitoring.metrics import MetricsLog, wandb_run
-from mcore_qwen35.trainer.monitoring.step_metrics import Metrics, peak_tflops, rank_metrics, speed_metrics
 from mcore_qwen35.trainer.monitoring.timeline import timed
 from mcore_qwen35.trainer.runtime.failures.record import FailureContext
 from mcore_qwen35.trainer.runtime.failures.watch import watching
 from mcore_qwen35.trainer.runtime.status import set_status
 from mcore_qwen35.trainer.settings import megatron_settings
-from mcore_qwen35.trainer.step import NotFiniteError, Trainer
+from mcore_qwen35.trainer.step.metrics import Metrics, peak_tflops, rank_metrics, speed_metrics
+from mcore_qwen35.trainer.step.trainer import NotFiniteError, Trainer
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint
 
 _WARM_ITERATIONS = 2

@@ -26,7 +26,7 @@ from mcore_qwen35.trainer.config.loading import suggest_key
 from mcore_qwen35.trainer.config.run import LAYOUT_KEY, Run
 from mcore_qwen35.trainer.config.schema import OptimizerSection
 from mcore_qwen35.trainer.config.sizes import Sizes
-from mcore_qwen35.trainer.gpu.cuda_graphs import check_graphs
+from mcore_qwen35.trainer.cuda_graphs import check_graphs
 
 _KINDS = {"megatron": TransformerConfig, "optimizer": OptimizerConfig, "ddp": DistributedDataParallelConfig}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "uint8"}  # as Megatron-LM's flags have it

@@ -22,8 +22,8 @@ from mcore_qwen35.trainer.checkpoint.state import load_optimizer
 from mcore_qwen35.trainer.config.cuda_environment import describe_cuda_environment
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.config.sampling import served_sampling
+from mcore_qwen35.trainer.connections import connect_ranks
 from mcore_qwen35.trainer.data.datasets import Datasets, Sequences
-from mcore_qwen35.trainer.gpu.connections import connect_ranks
 from mcore_qwen35.trainer.gpu.kernel_check import check_kernels
 from mcore_qwen35.trainer.gpu.warm_up import warm_up
 from mcore_qwen35.trainer.groups import first_to_differ
@@ -33,7 +33,7 @@ from mcore_qwen35.trainer.monitoring.display import show_layout
 from mcore_qwen35.trainer.runtime.barrier import ProgressBarrier
 from mcore_qwen35.trainer.runtime.failures.record import FailureContext
 from mcore_qwen35.trainer.settings import Settings, megatron_settings
-from mcore_qwen35.trainer.step import Trainer
+from mcore_qwen35.trainer.step.trainer import Trainer
 from mcore_qwen35.weights.export.folder import check_destination
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint
 

@@ -20,7 +20,7 @@ def record_collectives(folder):
     from mcore_qwen35.planner.virtual_gpu import nccl
     from mcore_qwen35.planner.virtual_gpu.stand_ins import deep_ep
     from mcore_qwen35.trainer import startup
-    from mcore_qwen35.trainer import step as trainer
+    from mcore_qwen35.trainer.step import trainer
 
     def record(*event):
         with (folder / os.environ["RANK"]).open("a") as log:

@@ -133,7 +133,7 @@ def test_swapped_gate_and_up_halves_in_the_fused_call_fail_the_comparison(job, t
 def send_the_output_itself():
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
-    from mcore_qwen35.trainer import forward_backward as pipeline
+    from mcore_qwen35.trainer.step import forward_backward as pipeline
 
     pipeline.PlannedCommunicator = lambda group, config, *others: P2PCommunicator(group, config)
     P2PCommunicator.wait_for_sends = lambda communicator: None

@@ -54,8 +54,8 @@ def record_events(folder):
     from triton.runtime.interpreter import GridExecutor
 
     from mcore_qwen35.trainer import startup
-    from mcore_qwen35.trainer import step as trainer
     from mcore_qwen35.trainer.checkpoint import saving
+    from mcore_qwen35.trainer.step import trainer
 
     seen = set()
 

@@ -10,7 +10,7 @@ from harness.commands import command, into, read_metrics
 from harness.reference import Reference
 from harness.scenarios import make_run, parallel
 from harness.tiny import SEQ, write_rows
-from mcore_qwen35.trainer.monitoring.flops import step_flops
+from mcore_qwen35.trainer.step.flops import step_flops
 
 
 def slow_down_rank_1():

@@ -88,7 +88,7 @@ def _our_step(config: dict[str, Any]) -> Callable[[], object]:
     from mcore_qwen35.trainer.groups import join_world
     from mcore_qwen35.trainer.megatron_config import attention_kernel_of
     from mcore_qwen35.trainer.settings import megatron_settings
-    from mcore_qwen35.trainer.step import Trainer
+    from mcore_qwen35.trainer.step.trainer import Trainer
 
     join_world(device, timeout_minutes=10)
     settings = megatron_settings(run, device.type)

@@ -26,9 +26,9 @@ from mcore_qwen35.trainer.config.cluster_section import DEVICES
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.groups import join_world, temporary_groups
 from mcore_qwen35.trainer.megatron_config import attention_kernel_of
-from mcore_qwen35.trainer.optimizer import build_optimizer
 from mcore_qwen35.trainer.runtime.clock import Clock
 from mcore_qwen35.trainer.settings import megatron_settings
+from mcore_qwen35.trainer.step.optimizer import build_optimizer
 
 MAX_ROUND_SECONDS = 120
 _ROUNDS = (3, 15)  # the fewest and the most

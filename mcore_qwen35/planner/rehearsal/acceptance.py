@@ -12,7 +12,7 @@ from mcore_qwen35.model.output_layer import OutputLayer
 from mcore_qwen35.pipeline.acceptance import AcceptanceMeter, training_stride
 from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
 from mcore_qwen35.trainer.data.datasets import Sequences
-from mcore_qwen35.trainer.forward_backward import Pipeline
+from mcore_qwen35.trainer.step.forward_backward import Pipeline
 
 
 @contextmanager

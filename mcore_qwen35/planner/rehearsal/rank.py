@@ -26,7 +26,7 @@ from mcore_qwen35.trainer.gpu.garbage import collections_paused
 from mcore_qwen35.trainer.gpu.warm_up import warm_up
 from mcore_qwen35.trainer.megatron_config import attention_kernel_of
 from mcore_qwen35.trainer.settings import megatron_settings
-from mcore_qwen35.trainer.step import Trainer
+from mcore_qwen35.trainer.step.trainer import Trainer
 from mcore_qwen35.weights.checkpoint.writer import split_into_chunks
 
 _NO_WEIGHTS = SimpleNamespace(read_into=lambda key, box, out: None)

@@ -14,7 +14,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mcore_qwen35.model.parameters import is_routed_expert
 from mcore_qwen35.pipeline.chunk import ModelChunk
-from mcore_qwen35.trainer.step import Trainer
+from mcore_qwen35.trainer.step.trainer import Trainer
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
 from mcore_qwen35.weights.checkpoint.writer import Piece
 from mcore_qwen35.weights.hf.boxes import Box

@@ -12,7 +12,7 @@ from mcore_qwen35.trainer.checkpoint.start import Start
 from mcore_qwen35.trainer.checkpoint.state import pieces_on_host, pieces_to_save
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.runtime.barrier import ProgressBarrier
-from mcore_qwen35.trainer.step import Trainer
+from mcore_qwen35.trainer.step.trainer import Trainer
 from mcore_qwen35.weights.checkpoint.reader import INDEX, sha256_of
 from mcore_qwen35.weights.checkpoint.referred import CHECKSUMS
 from mcore_qwen35.weights.checkpoint.writer import Piece, collect_index, write_index, write_pieces

@@ -14,9 +14,9 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.trainer.config.resuming import OPTIMIZER_STATE_KEYS, changed_keys, unmeant_change
 from mcore_qwen35.trainer.config.run import Run
-from mcore_qwen35.trainer.data.chat.stop_token import GENERATION_CONFIG, supervised_end_of_turn, with_stop_token
 from mcore_qwen35.trainer.data.chat.tokenizer import with_chat_template
 from mcore_qwen35.trainer.data.corpus import Corpus
+from mcore_qwen35.trainer.data.stop_token import GENERATION_CONFIG, supervised_end_of_turn, with_stop_token
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
 from mcore_qwen35.weights.drafters.files import stored_drafter
 from mcore_qwen35.weights.drafters.finding import saved_drafter

@@ -12,7 +12,7 @@ from mcore_qwen35.compat.fp8_weights import is_quantised
 from mcore_qwen35.compat.optimizer_state import MASTER, OwnedState, allocate_state, owned_states
 from mcore_qwen35.console import progress_bar
 from mcore_qwen35.trainer.checkpoint.fp8_state import fp8_pieces
-from mcore_qwen35.trainer.step import Trainer
+from mcore_qwen35.trainer.step.trainer import Trainer
 from mcore_qwen35.weights.checkpoint.writer import Piece
 from mcore_qwen35.weights.hf.boxes import Source
 from mcore_qwen35.weights.shards import ShardedParameter

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.config.data_section import Format
-from mcore_qwen35.trainer.data.readers.values import is_blank, is_empty, structured
+from mcore_qwen35.trainer.data.values import is_blank, is_empty, structured
 
 Place = Literal["role", "message", "pair", "part type", "part", "call", "tool", "column"]
 Spellings = dict[str, tuple[str, ...]]  # by meaning

@@ -11,7 +11,7 @@ import numpy as np
 from mcore_qwen35.trainer.data.chat.conversations import Conversation
 from mcore_qwen35.trainer.data.chat.template import Rendered, Renderer
 from mcore_qwen35.trainer.data.chat.tokenizer import chat_template, end_of_document, leading_part, load_tokenizer
-from mcore_qwen35.trainer.data.images.placeholders import place_images
+from mcore_qwen35.trainer.data.image_tokens import place_images
 from mcore_qwen35.trainer.data.images.rows import IMAGE_TOKEN
 from mcore_qwen35.trainer.data.readers.locations import Location
 from mcore_qwen35.trainer.data.readers.notes import Notes

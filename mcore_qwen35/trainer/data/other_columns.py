@@ -18,8 +18,8 @@ from mcore_qwen35.trainer.data.dialects import (
     meaning_of,
 )
 from mcore_qwen35.trainer.data.images.rows import TAG
-from mcore_qwen35.trainer.data.readers.values import as_bool, brief, is_blank, is_empty, structured, texts_in
 from mcore_qwen35.trainer.data.token_rows import IGNORE
+from mcore_qwen35.trainer.data.values import as_bool, brief, is_blank, is_empty, structured, texts_in
 
 _TOKENIZERS_MASKS = ("attention_mask", "special_tokens_mask")  # They say nothing about the loss.
 _NUMBER = re.compile(r"\s*-?[0-9.]+\s*")

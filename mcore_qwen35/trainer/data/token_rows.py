@@ -12,7 +12,7 @@ from mcore_qwen35.trainer.data.dialects import COLUMNS
 from mcore_qwen35.trainer.data.images.files import ImageFile
 from mcore_qwen35.trainer.data.images.patches import Image
 from mcore_qwen35.trainer.data.images.rows import column_images
-from mcore_qwen35.trainer.data.readers.values import as_bool, brief, structured
+from mcore_qwen35.trainer.data.values import as_bool, brief, structured
 
 IGNORE = -100
 

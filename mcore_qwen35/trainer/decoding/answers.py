@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.trainer.data.readers.values import structured
+from mcore_qwen35.trainer.data.values import structured
 
 LETTERS = string.ascii_uppercase
 _TAIL_CHARACTERS = 20_000  # Only the end of a reply is searched.

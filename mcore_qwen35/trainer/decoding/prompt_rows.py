@@ -14,9 +14,9 @@ from mcore_qwen35.trainer.data.readers.columns import without_ignored
 from mcore_qwen35.trainer.data.readers.locations import Location
 from mcore_qwen35.trainer.data.readers.notes import Notes
 from mcore_qwen35.trainer.data.readers.streams import Record, checked_text
-from mcore_qwen35.trainer.data.readers.values import is_blank
 from mcore_qwen35.trainer.data.rows import Text, beside, read_parts
 from mcore_qwen35.trainer.data.token_rows import Tokens, read_documents
+from mcore_qwen35.trainer.data.values import is_blank
 from mcore_qwen35.trainer.decoding.answers import LETTERS, Choices, reference
 
 # The usual columns for each part of a row. The first of these parts that a row has is its prompt.

@@ -19,8 +19,8 @@ from mcore_qwen35.trainer.data.chat.tokenizer import (
     leading_part,
     load_tokenizer,
 )
+from mcore_qwen35.trainer.data.image_tokens import place_images
 from mcore_qwen35.trainer.data.images.patches import Image
-from mcore_qwen35.trainer.data.images.placeholders import place_images
 from mcore_qwen35.trainer.data.readers.locations import Location, locate
 from mcore_qwen35.trainer.data.readers.notes import Notes
 from mcore_qwen35.trainer.data.settings import DataSettings

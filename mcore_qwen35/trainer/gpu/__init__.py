@@ -1,1 +1,1 @@
-"""What only a GPU run needs: its start-up checks, warm-up, CUDA graphs and communication buffers."""
+"""What a GPU run does around its steps: the kernel check, the warm-up and garbage collection."""

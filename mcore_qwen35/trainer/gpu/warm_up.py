@@ -26,8 +26,8 @@ from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.trainer.checkpoint.fp8_state import reset_fp8_state
 from mcore_qwen35.trainer.data.datasets import Sequences
-from mcore_qwen35.trainer.forward_backward import Pipeline
-from mcore_qwen35.trainer.step import Trainer
+from mcore_qwen35.trainer.step.forward_backward import Pipeline
+from mcore_qwen35.trainer.step.trainer import Trainer
 
 # torch.compile compiles a function again, for any size, when it meets a second one, as the experts' inputs have.
 _MICROBATCHES = 2

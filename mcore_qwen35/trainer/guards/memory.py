@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mcore_qwen35.compat.optimizer_state import owned_states
 from mcore_qwen35.trainer.runtime.failures.causes import in_units
-from mcore_qwen35.trainer.step import Trainer
+from mcore_qwen35.trainer.step.trainer import Trainer
 
 _PLAN = "`mcore-qwen35 plan` predicts each rank's memory, and searches for a job that fits."
 _SPREAD = "the model over more ranks, by PP, TP or EP, or train less of it with train.trainable."

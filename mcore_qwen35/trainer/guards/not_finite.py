@@ -19,7 +19,7 @@ from mcore_qwen35.layout.placement import HIDDEN, mtp_hiddens
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.trainer.groups import gathered
-from mcore_qwen35.trainer.step import NotFiniteError, Trainer
+from mcore_qwen35.trainer.step.trainer import NotFiniteError, Trainer
 
 _SHOWN_ROWS = 20
 

@@ -1,6 +1,6 @@
 """Writes the metrics to metrics.jsonl, and to TensorBoard and Weights & Biases where they are asked for.
 
-The values come from `step_metrics.py`.
+The values come from `step/metrics.py`.
 """
 
 import contextlib

@@ -15,7 +15,7 @@ from mcore_qwen35.layout import Placement
 from mcore_qwen35.layout.schedule import chunk_order
 from mcore_qwen35.trainer.config.sizes import Sizes
 from mcore_qwen35.trainer.runtime.clock import Clock
-from mcore_qwen35.trainer.step import Trainer
+from mcore_qwen35.trainer.step.trainer import Trainer
 from mcore_qwen35.weights.files import write_whole
 
 TRACE = "trace.json"

@@ -1,1 +1,1 @@
-"""LoRA's tensors: which layers get adapters, merging, and the PEFT export. `model.lora` has the modules."""
+"""LoRA's tensors: which layers get adapters, and merging. `model.lora` has the modules."""

@@ -17,7 +17,7 @@ from mcore_qwen35.planner.costs.workload import Rows
 from mcore_qwen35.planner.rehearsal.launch import rehearse
 from mcore_qwen35.planner.rehearsal.record import Request
 from mcore_qwen35.planner.rehearsal.samples import FullSequences
-from mcore_qwen35.trainer.monitoring.flops import step_flops
+from mcore_qwen35.trainer.step.flops import step_flops
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 COUNTED = ("flops", "bytes_moved", "launches", "host_waits", "bytes_sent")

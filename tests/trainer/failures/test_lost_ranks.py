@@ -55,7 +55,7 @@ def test_a_node_that_is_lost_is_named(base, tmp_path):
 
 
 def in_the_second_step(rank, action):
-    from mcore_qwen35.trainer.step import Trainer
+    from mcore_qwen35.trainer.step.trainer import Trainer
 
     step = Trainer.step
 

@@ -11,7 +11,7 @@ from mcore_qwen35.trainer.data.chat.tools import Schema, read_tools
 from mcore_qwen35.trainer.data.dialects import COLUMNS, IMAGE_SIZE_VARIABLES, Fields, meaning_of
 from mcore_qwen35.trainer.data.images.files import ImageFile
 from mcore_qwen35.trainer.data.images.rows import IMAGE_TOKEN, PLACEHOLDER, TAG, column_images, counted
-from mcore_qwen35.trainer.data.readers.values import as_bool, brief, structured
+from mcore_qwen35.trainer.data.values import as_bool, brief, structured
 
 _PYTHON_MESSAGES = re.compile(r"\s*\[\{'(role|from|content|value)': ")  # as pandas writes a list into a CSV cell
 

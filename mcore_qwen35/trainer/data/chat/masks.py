@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.data.dialects import WEIGHTS, Fields, fold
-from mcore_qwen35.trainer.data.readers.values import as_bool, as_objects, brief
+from mcore_qwen35.trainer.data.values import as_bool, as_objects, brief
 
 MAX_WEIGHT = 1000
 _LIKE_A_MASK = re.compile(

@@ -9,7 +9,7 @@ from mcore_qwen35.trainer.data.chat.tools import Call, Schema, read_calls, read_
 from mcore_qwen35.trainer.data.chat.typed import split_calls, split_reasoning
 from mcore_qwen35.trainer.data.dialects import SPELLINGS, UNPLACED, Fields, fold, meaning_of
 from mcore_qwen35.trainer.data.images.rows import PLACEHOLDER, TAG, counted, image_source, listed_sources
-from mcore_qwen35.trainer.data.readers.values import as_bool, as_objects, brief, is_blank, is_empty, structured
+from mcore_qwen35.trainer.data.values import as_bool, as_objects, brief, is_blank, is_empty, structured
 
 _NEEDS_A_PLACE = {name for names in UNPLACED.values() for name in names}
 

@@ -6,7 +6,7 @@ from typing import Any
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.data.chat.masks import refuse_unknown_masks, weight_of
 from mcore_qwen35.trainer.data.dialects import Fields, meaning_of, only_value
-from mcore_qwen35.trainer.data.readers.values import as_objects, brief, is_blank, is_empty, structured, without_nulls
+from mcore_qwen35.trainer.data.values import as_objects, brief, is_blank, is_empty, structured, without_nulls
 
 Schema = dict[str, Any]
 _INTEGER_TYPES = {"integer", "int"}

@@ -5,7 +5,7 @@ from typing import Any
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.data.dialects import SPELLINGS
 from mcore_qwen35.trainer.data.images.files import ImageFile
-from mcore_qwen35.trainer.data.readers.values import brief, is_blank, structured
+from mcore_qwen35.trainer.data.values import brief, is_blank, structured
 
 IMAGE_TOKEN = "<|image_pad|>"
 PLACEHOLDER = f"<|vision_start|>{IMAGE_TOKEN}<|vision_end|>"

@@ -8,7 +8,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.data.dialects import SPELLINGS, meaning_of
 from mcore_qwen35.trainer.data.readers.locations import HUB, Location
 from mcore_qwen35.trainer.data.readers.streams import Record
-from mcore_qwen35.trainer.data.readers.values import without_nulls
+from mcore_qwen35.trainer.data.values import without_nulls
 from mcore_qwen35.weights.sources.hub import download_once
 
 _BATCH_ROWS = 256

@@ -8,7 +8,7 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.config.data_section import Format, Source
 from mcore_qwen35.trainer.data.dialects import COLUMNS, FORMATS, SPELLINGS, UNPLACED, Spellings, fold, only_value
 from mcore_qwen35.trainer.data.readers.notes import Notes
-from mcore_qwen35.trainer.data.readers.values import is_blank
+from mcore_qwen35.trainer.data.values import is_blank
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,17 @@ import torch
 from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.trainer.config.run import Run
+from mcore_qwen35.trainer.connections import start_userbuffers
+from mcore_qwen35.trainer.cuda_graphs import LayerGraphs, graphed_modules
 from mcore_qwen35.trainer.data.datasets import Sequences
 from mcore_qwen35.trainer.data.validation import ValidationSample
-from mcore_qwen35.trainer.forward_backward import Pipeline, Totals
-from mcore_qwen35.trainer.gpu.connections import start_userbuffers
-from mcore_qwen35.trainer.gpu.cuda_graphs import LayerGraphs, graphed_modules
 from mcore_qwen35.trainer.groups import create_groups, seed_generators
-from mcore_qwen35.trainer.guards.spikes import SpikeGuard
-from mcore_qwen35.trainer.monitoring.flops import step_flops
-from mcore_qwen35.trainer.monitoring.step_metrics import Metrics, acceptance_metrics, loss_metrics, update_metrics
-from mcore_qwen35.trainer.optimizer import Update, build_optimizer, build_schedule
 from mcore_qwen35.trainer.settings import Settings
+from mcore_qwen35.trainer.step.flops import step_flops
+from mcore_qwen35.trainer.step.forward_backward import Pipeline, Totals
+from mcore_qwen35.trainer.step.metrics import Metrics, acceptance_metrics, loss_metrics, update_metrics
+from mcore_qwen35.trainer.step.optimizer import Update, build_optimizer, build_schedule
+from mcore_qwen35.trainer.step.spikes import SpikeGuard
 from mcore_qwen35.weights.hf.boxes import Source
 
 _METRICS_OF_A_LISTED_SKIP: Metrics = {

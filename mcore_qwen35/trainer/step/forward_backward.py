@@ -27,10 +27,10 @@ from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.pipeline.relay import packed_shape
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.config.sampling import served_sampling
+from mcore_qwen35.trainer.cuda_graphs import on_a_side_stream
 from mcore_qwen35.trainer.data.datasets import Sequences
-from mcore_qwen35.trainer.gpu.cuda_graphs import on_a_side_stream
-from mcore_qwen35.trainer.monitoring.routing import RoutingStatistics
 from mcore_qwen35.trainer.settings import Settings
+from mcore_qwen35.trainer.step.routing import RoutingStatistics
 
 
 @dataclass(frozen=True)

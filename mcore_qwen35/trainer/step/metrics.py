@@ -18,8 +18,8 @@ import torch.distributed as dist
 from mcore_qwen35.model.drafters.protocol import Drafter, StandaloneDrafter
 from mcore_qwen35.pipeline.acceptance import SUMS
 from mcore_qwen35.trainer.config.cluster_section import DEVICES, ClusterSection
-from mcore_qwen35.trainer.forward_backward import Totals
-from mcore_qwen35.trainer.optimizer import Update
+from mcore_qwen35.trainer.step.forward_backward import Totals
+from mcore_qwen35.trainer.step.optimizer import Update
 
 Metrics = dict[str, Any]  # numbers, None for one that was not measured, and the text of `skipped`
 

@@ -17,7 +17,7 @@ from megatron.core.transformer import TransformerConfig
 from mcore_qwen35.trainer.config.sizes import Sizes
 
 if TYPE_CHECKING:
-    from mcore_qwen35.trainer.step import Trainer
+    from mcore_qwen35.trainer.step.trainer import Trainer
 
 # The attributes in which a bucket group of Megatron's DDP may hold a process group.
 _BUCKET_GROUPS = (
