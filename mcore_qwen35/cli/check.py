@@ -45,9 +45,9 @@ def run(arguments: Namespace) -> int:
     records = rehearse_as(job, replace(request, run=built), costs_of) if request else []
     if arguments.json:
         limit = Planner(job, costs_of(job)).limit
-        print(json.dumps(with_records(report, job, records, limit), indent=2))
+        print(json.dumps(with_records(report, job.sizes.microbatches, records, limit), indent=2))
     elif records:
-        for part in as_text(job, records):
+        for part in as_text(job.sizes.microbatches, records):
             if isinstance(part, str):
                 say(part)
             else:
@@ -191,7 +191,7 @@ def _check_files(job: Run) -> None:
 
 
 def _show(job: Run, report: dict[str, Any]) -> None:
-    show_layout(job)
+    show_layout(job.placement, job.sizes)
     rows = [
         (
             rank["pp_rank"],

@@ -62,7 +62,7 @@ def _high_bits(weight: Tensor) -> Tensor:
 def _remainder(master: Tensor, weight: Tensor) -> Tensor:
     """Returns the int16 that, added to the bf16 weight's `_high_bits`, gives the fp32 master weight."""
     difference = master.view(torch.int32) - _high_bits(weight)
-    return difference.clamp(-(2**15), 2**15 - 1).short()
+    return difference.clamp_(-(2**15), 2**15 - 1).short()
 
 
 def owned_states(optimizer: Any) -> Iterator[OwnedState]:

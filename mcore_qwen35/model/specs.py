@@ -50,8 +50,8 @@ def describe_model(model: Architecture, backend: Backend) -> ModelSpec:
     provider = spec_provider(backend)
     return ModelSpec(
         layers=tuple(_layer(kind, model, provider) for kind in model.layer_types),
-        # The final layer's spec in every release. The head's checkpoint format has no GDN layer, so a model that
-        # ends on one gets this spec too.
+        # Every Qwen release ends on an attention layer, and its head is one more. The head's checkpoint format has no
+        # GDN layer, so a model that ends on one gets this spec too.
         mtp_layer=_layer("full_attention", model, provider),
         provider=provider,
     )

@@ -54,7 +54,8 @@ class Planner:
 
     def __init__(self, run: Run, costs: Costs) -> None:
         options = read_options(run.config)
-        image_side = largest_image(run, costs.work.context) if run.vision else 0
+        max_pixels = run.config.data.image_max_pixels
+        image_side = largest_image(run.description, max_pixels, costs.work.context) if run.vision else 0
         self.run = run
         self.pricing = Pricing(costs, run.description, run.sizes, options, image_side)
         self.limit = _memory_limit(run.config.cluster, costs)

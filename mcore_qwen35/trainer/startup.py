@@ -126,7 +126,7 @@ def introduce(run: Run, settings: Settings, data: Datasets, device: torch.device
             "warning: model.init is random and train.trainable leaves the language model's weights as they are, so "
             "they stay random. To build on a trained model, name it in model.path, with model.init: pretrained."
         )
-    show_layout(run)
+    show_layout(run.placement, run.sizes)
     say(f"train.trainable is {run.config.train.trainable}")
     if run.standalone:
         note(f"m holds the {run.standalone.title} drafter, so the MTP head and the `mtp:` keys are unused.")
@@ -134,7 +134,8 @@ def introduce(run: Run, settings: Settings, data: Datasets, device: torch.device
             note(warning)
         say(f"The drafter has {run.standalone}")
     if run.drafter:
-        say(f"{run.drafter.name}.loss is {run.drafter.loss}. The logged acceptance is for {served_sampling(run)}")
+        sampling = served_sampling(run.config.generate, run.source)
+        say(f"{run.drafter.name}.loss is {run.drafter.loss}. The logged acceptance is for {sampling}")
     for line in data.summary:
         say(line)
 

@@ -2,20 +2,19 @@
 
 import math
 
+from mcore_qwen35.bridge.description import ModelDescription
 from mcore_qwen35.model.architecture.vision import Vision, tower_widths
 from mcore_qwen35.planner.costs.parts import Cost, memory_only
 from mcore_qwen35.planner.costs.workload import Workload
-from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.weights.sources.image_processor import pixel_bounds, processor_config
 
 
-def largest_image(run: Run, document_length: int) -> int:
+def largest_image(model: ModelDescription, max_pixels: int | None, document_length: int) -> int:
     """Returns the side, in tokens, of the largest square image that the config allows and a document holds."""
-    assert run.vision
-    max_pixels = run.config.data.image_max_pixels
+    assert model.vision
     if not max_pixels:
-        _, max_pixels = pixel_bounds(processor_config(run.vision, run.source.folder))
-    pixels_per_token = (run.vision.patch_size * run.vision.spatial_merge_size) ** 2
+        _, max_pixels = pixel_bounds(processor_config(model.vision, model.source.folder))
+    pixels_per_token = (model.vision.patch_size * model.vision.spatial_merge_size) ** 2
     tokens = min(max_pixels // pixels_per_token, document_length - 1)
     return max(1, math.isqrt(tokens))
 

@@ -12,7 +12,7 @@ from mcore_qwen35.model.output_layer import OutputLayer
 from mcore_qwen35.pipeline.acceptance import AcceptanceMeter, training_stride
 from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
 from mcore_qwen35.trainer.data.datasets import Sequences
-from mcore_qwen35.trainer.step.forward_backward import Pipeline
+from mcore_qwen35.trainer.step.forward_backward import PipelineRunner
 
 
 @contextmanager
@@ -48,7 +48,7 @@ class UncountedMeter(AcceptanceMeter):
             super().settle()
 
 
-def count_meter(pipeline: Pipeline, samples: Sequences) -> None:
+def count_meter(pipeline: PipelineRunner, samples: Sequences) -> None:
     """Runs the meter alone over the job's second global batch, if this rank has the drafter's loss."""
     if UncountedMeter.last_call is None:
         return

@@ -8,13 +8,14 @@ from typing import Any
 from mcore_qwen35.planner.rehearsal.record import KINDS, MODELLED, RankRecord
 from mcore_qwen35.planner.remedies import in_units
 from mcore_qwen35.planner.report import Table
-from mcore_qwen35.trainer.config.run import Run
 
 _COUNTS = ("flops", "bytes_moved", "launches", "host_waits")
 _LISTED = 10
 
 
-def with_records(report: dict[str, Any], run: Run, records: Sequence[RankRecord], limit: float) -> dict[str, Any]:
+def with_records(
+    report: dict[str, Any], microbatches: int, records: Sequence[RankRecord], limit: float
+) -> dict[str, Any]:
     """Returns `check`'s report, with the counts of each rank that was rehearsed. `limit` is a GPU's, in bytes."""
     ranks = list(report["ranks"])
     for record in records:
@@ -31,7 +32,7 @@ def with_records(report: dict[str, Any], run: Run, records: Sequence[RankRecord]
             "save_chunks": record.save_chunks,
             "save_bytes": record.save_bytes,
         }
-    return report | {"ranks": ranks, "microbatches": run.sizes.microbatches, "memory_limit_bytes": int(limit)}
+    return report | {"ranks": ranks, "microbatches": microbatches, "memory_limit_bytes": int(limit)}
 
 
 def _bytes(size: float) -> str:
@@ -39,14 +40,14 @@ def _bytes(size: float) -> str:
     return sign + in_units(abs(size))
 
 
-def as_text(run: Run, records: Sequence[RankRecord]) -> Iterator[str | Table]:
+def as_text(microbatches: int, records: Sequence[RankRecord]) -> Iterator[str | Table]:
     """Yields the lines and tables that `check --rehearse` prints."""
     yield "\nCounted on the virtual GPU, which is no GPU. Peak memory of one process of each pipeline rank:"
     yield _memory_table(records)
     if any(record.modelled_bytes for record in records):
         yield f"These include the {MODELLED}."
 
-    yield f"\nOne step of {run.sizes.microbatches} micro-batches, and a save:"
+    yield f"\nOne step of {microbatches} micro-batches, and a save:"
     yield _work_table(records)
 
     groups = sorted({group for record in records for group in record.counts["bytes_sent"]})

@@ -45,7 +45,7 @@ class FullSequences:
         self.images: list[Any] = []
         vision = run.vision
         if vision:
-            side = largest_image(run, length)
+            side = largest_image(run.description, run.config.data.image_max_pixels, length)
             patches_per_token = vision.spatial_merge_size**2
             values_per_patch = 3 * vision.temporal_patch_size * vision.patch_size**2
             self.images = [_BlankImage(0, (side, side), patches_per_token, values_per_patch)]

@@ -11,7 +11,6 @@ from mcore_qwen35.kernels.distribution import Distribution
 from mcore_qwen35.model.architecture.language_model import text_config
 from mcore_qwen35.model.architecture.values import problem_of
 from mcore_qwen35.trainer.config.generate_section import GenerateSection
-from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.weights.sources.models import ModelSource
 from mcore_qwen35.weights.sources.text_files import read_json_object
 
@@ -67,14 +66,13 @@ def decoding_sampling(section: GenerateSection, source: ModelSource, can_stop: b
     return Sampling(**values)
 
 
-def served_sampling(run: Run) -> Distribution:
+def served_sampling(section: GenerateSection, source: ModelSource) -> Distribution:
     """Returns the sampling that training's logged acceptance rates assume.
 
     As in vLLM, a model samples unless it sets `do_sample: false`.
     """
-    section = run.config.generate
-    published = _published(run.source) if section.use_generation_config else {}
-    values = _checked(published, _DISTRIBUTION_KEYS, run.source)
+    published = _published(source) if section.use_generation_config else {}
+    values = _checked(published, _DISTRIBUTION_KEYS, source)
     if published.get("do_sample") is False:
         values["temperature"] = 0
     values |= section.model_dump(include=_DISTRIBUTION_KEYS, exclude_none=True)

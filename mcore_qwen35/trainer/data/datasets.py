@@ -10,7 +10,6 @@ import numpy as np
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.config.data_section import DataSection
-from mcore_qwen35.trainer.config.defaults import CURRENT_DEFAULTS
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.data.blend import Blend
 from mcore_qwen35.trainer.data.cache import digest_of
@@ -64,7 +63,7 @@ def open_datasets(run: Run, resumed_digest: str | None = None) -> Datasets:
         resumed_digest: The data's digest in the checkpoint that the run resumes from. A run that began on an earlier
             release's tokens goes on with them, if their cache still exists.
     """
-    if resumed_digest and run.defaults < CURRENT_DEFAULTS:
+    if resumed_digest:
         # A cache folder that runs share may hold both readings.
         for readings in permutations(EARLIER_READINGS):
             train, valid = open_corpora(run, readings)
@@ -110,8 +109,8 @@ def arrange(run: Run, train: Corpora, valid: Corpora) -> Datasets:
     data = run.config.data
     seed = run.config.train.seed
     if data.split:
-        # A run that an earlier release began keeps its boundary.
-        train, valid = _split_all(train, data.split, keeps_rows_whole=run.defaults == CURRENT_DEFAULTS)
+        # A run of the first generation of defaults keeps its boundary.
+        train, valid = _split_all(train, data.split, keeps_rows_whole=run.defaults > 1)
     if len(valid) == 1:
         valid = {corpus.location.source.name or "valid": corpus for corpus in valid.values()}
 

@@ -26,7 +26,7 @@ from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.trainer.checkpoint.fp8_state import reset_fp8_state
 from mcore_qwen35.trainer.data.datasets import Sequences
-from mcore_qwen35.trainer.step.forward_backward import Pipeline
+from mcore_qwen35.trainer.step.forward_backward import PipelineRunner
 from mcore_qwen35.trainer.step.trainer import Trainer
 
 # torch.compile compiles a function again, for any size, when it meets a second one, as the experts' inputs have.
@@ -90,7 +90,7 @@ def _after_a_barrier(group: dist.ProcessGroup, all_to_all: Callable[..., Any], *
     return result
 
 
-def _meter_of_last_chain(inputs: MicroBatch, pipeline: Pipeline) -> AcceptanceMeter:
+def _meter_of_last_chain(inputs: MicroBatch, pipeline: PipelineRunner) -> AcceptanceMeter:
     """The meter has kernels of its own, and a step's stride may choose none of a micro-batch's chains."""
     last = max((int(step.origins.max()) for step in inputs.drafts if len(step.origins)), default=0)
     return AcceptanceMeter(len(inputs.drafts), pipeline.device, pipeline.sampling, stride=max(2, last))
@@ -102,8 +102,8 @@ def _both_passes(stage: ModelChunk, inputs: MicroBatch, accumulator: LossAccumul
         set_streams(high_priority=stage.config.high_priority_a2a_comm_stream)
         plan = stage.build_schedule_plan(microbatch=inputs, accumulator=accumulator)
         with get_fp8_context(stage.config) if stage.config.fp8_recipe == "delayed" else nullcontext():
-            gradient = gradient_for(plan.run(plan, None))  # `run` takes a plan to run forward, and one to run backward.
-            plan.run(None, plan, gradient)
+            # `run` takes a plan to run forward, and one to run backward. With no name, the gradient is freed early.
+            plan.run(None, plan, gradient_for(plan.run(plan, None)))
     else:
         output = stage(microbatch=inputs, accumulator=accumulator)
         if output.requires_grad:

@@ -11,19 +11,20 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 
 from mcore_qwen35.console import global_rank, plain_console, say, show_table
+from mcore_qwen35.layout import Placement
 from mcore_qwen35.model.drafters.protocol import Drafter
-from mcore_qwen35.trainer.config.run import Run
+from mcore_qwen35.trainer.config.sizes import Sizes
 
 _RECENT_STEPS = 20  # that the speed and the time left are averaged over
 
 
-def show_layout(run: Run) -> None:
+def show_layout(placement: Placement, sizes: Sizes) -> None:
     """Prints the layout, and a table of what each stage holds and sends."""
-    ranks = "ranks" if run.sizes.world > 1 else "rank"
-    say(f"Layout {run.placement.layout} on {run.sizes.world} {ranks} ({run.sizes})")
+    ranks = "ranks" if sizes.world > 1 else "rank"
+    say(f"Layout {placement.layout} on {sizes.world} {ranks} ({sizes})")
     rows = [
         (stage.index, stage.pp_rank, stage.vp_stage or 0, stage.describe(), ", ".join(stage.sends))
-        for stage in run.placement.stages
+        for stage in placement.stages
     ]
     show_table(("Stage", "PP rank", "Chunk", "Holds", "Sends"), rows)
 

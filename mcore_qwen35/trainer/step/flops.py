@@ -12,26 +12,25 @@ from mcore_qwen35.model.architecture.shapes import (
     projection_flops,
     weight_flops,
 )
-from mcore_qwen35.trainer.config.run import Run
+from mcore_qwen35.model.drafters.protocol import StandaloneDrafter
 
 
-def step_flops(run: Run, sequences: int, tokens: int, context: float, targets: Sequence[int]) -> float:
+def step_flops(model: ModelDescription, sequences: int, tokens: int, context: float, targets: Sequence[int]) -> float:
     """Returns the FLOPs of one global batch. A vision tower is left out.
 
     Args:
         context: The length of the mean token's document.
         targets: How many targets the LM loss has, and then each draft step.
     """
-    model = run.description
     trunk: list[Block] = [MIXERS[kind] for kind in model.architecture.layer_types]
     trunk.extend("mlp" for _ in range(model.architecture.num_layers))
     trunk_has_backward = not model.placement.frozen_trunk
     flops = tokens * sum(_block_flops(model, block, context, "decoder.", trunk_has_backward) for block in trunk)
-    if run.standalone:
-        flops += 3 * run.standalone.work(sequences, tokens, targets[1]).flops
-    elif run.drafter:
+    if isinstance(model.drafter, StandaloneDrafter):
+        flops += 3 * model.drafter.work(sequences, tokens, targets[1]).flops
+    elif model.drafter:
         head_flops = sum(_block_flops(model, block, context, "mtp.", has_backward=True) for block in MTP_BLOCKS)
-        flops += tokens * run.drafter.num_steps * head_flops
+        flops += tokens * model.drafter.num_steps * head_flops
     return flops + _lm_head_gemms(model, targets) * projection_flops(model.architecture)
 
 

@@ -54,7 +54,7 @@ class Totals:
         )
 
 
-class Pipeline:
+class PipelineRunner:
     """This rank's stages, each wrapped in Megatron's DDP, and the passes over a global batch."""
 
     meter_type = AcceptanceMeter
@@ -68,7 +68,7 @@ class Pipeline:
         self.device = bridge.device
         with on_a_side_stream() if self.config.cuda_graph_impl != "none" else nullcontext():
             self.chunks = [DistributedDataParallel(self.config, settings.ddp, stage) for stage in stages]
-        self.sampling = served_sampling(run)
+        self.sampling = served_sampling(run.config.generate, run.source)
         self.routing = RoutingStatistics(
             run.architecture, run.placement.has_mtp, run.config.mtp.num_steps, self.config, stages
         )

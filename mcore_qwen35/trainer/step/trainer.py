@@ -20,7 +20,7 @@ from mcore_qwen35.trainer.data.validation import ValidationSample
 from mcore_qwen35.trainer.groups import create_groups, seed_generators
 from mcore_qwen35.trainer.settings import Settings
 from mcore_qwen35.trainer.step.flops import step_flops
-from mcore_qwen35.trainer.step.forward_backward import Pipeline, Totals
+from mcore_qwen35.trainer.step.forward_backward import PipelineRunner, Totals
 from mcore_qwen35.trainer.step.metrics import Metrics, acceptance_metrics, loss_metrics, update_metrics
 from mcore_qwen35.trainer.step.optimizer import Update, build_optimizer, build_schedule
 from mcore_qwen35.trainer.step.spikes import SpikeGuard
@@ -66,7 +66,7 @@ class Trainer:
         with loading or nullcontext():
             bridge.load_weights(self.stages, weights)
         self.parameters = [held for stage in self.stages for held in stage.sharded_parameters]
-        self.pipeline = Pipeline(run, settings, bridge, self.stages)
+        self.pipeline = PipelineRunner(run, settings, bridge, self.stages)
         self._graphs = LayerGraphs(config, self.stages) if graphed_modules(config) else None
 
         self.optimizer = build_optimizer(settings.optimizer, self.pipeline.chunks)
@@ -141,7 +141,7 @@ class Trainer:
         metrics |= acceptance_metrics(self.run.drafter, totals)
         metrics["tokens"] = totals.tokens
         metrics["supervised_tokens"] = targets[0]
-        metrics["flops"] = step_flops(self.run, self._global_batch, totals.tokens, mean_context, targets)
+        metrics["flops"] = step_flops(self.run.description, self._global_batch, totals.tokens, mean_context, targets)
         return metrics
 
     def validate(self, sources: Mapping[str, ValidationSample]) -> Metrics:

@@ -79,7 +79,9 @@ def test_the_flops_that_a_run_logs_are_within_2_percent_of_the_count(options):
     targets = [
         int((batch.labels.reshape(4, -1)[:, step + 1 :] != -100).sum()) for step in range(1 + run.drafter.num_steps)
     ]
-    assert step_flops(run, 1, 4096, 1024, targets) == pytest.approx(sum(record.counts["flops"].values()), rel=0.02)
+    assert step_flops(run.description, 1, 4096, 1024, targets) == pytest.approx(
+        sum(record.counts["flops"].values()), rel=0.02
+    )
 
 
 def _counted_with_values(document):
