@@ -25,7 +25,7 @@ test: .venv/stamp
 	$(BIN)/pytest $(SHARED_OUT) -m 'not te and not gpu and not slow'
 
 # All that `test` leaves out. With --jobs, the longest starts first.
-test-all: test-te test-slow test-gpu test-in-megatron-0.21.0
+test-all: test-slow test-te test-gpu test-in-megatron-0.21.0
 
 test-slow: .venv/stamp
 	$(BIN)/pytest $(SHARED_OUT) -m 'not te and not gpu and slow'

@@ -59,7 +59,7 @@ def test_batched_transfers_between_two_interleaved_ranks_are_refused_where_they_
     if on_one_rank(version) >= (0, 20):
         assert_same_training(train(*documents), one_rank(base()))
         return
-    with pytest.raises(RankError, match="UserError: megatron.batch_p2p_comm"):
+    with pytest.raises(RankError, match="SettingError: megatron.batch_p2p_comm"):
         train(*documents)
     assert wrong_gradients(train(*documents, steps=1, prepare=allow_batched_transfers), one_rank(base()))
 
