@@ -50,7 +50,7 @@ def test_expert_loads_and_z_losses_are_those_of_transformers_routers(base, tmp_p
         assert row[f"moe/z_loss_layer_{layer}"] == pytest.approx(logits.logsumexp(-1).square().mean().item(), rel=1e-4)
     names = ("load_balancing_loss", "z_loss", "max_expert_load")
     balance, z, load = ([row[f"moe/{name}_layer_{layer}"] for layer in range(5)] for name in names)
-    assert row["flops"] == step_flops(make_run(base()), 4, 4 * SEQ, SEQ, [4 * (SEQ - 1), 4 * (SEQ - 2)])
+    assert row["flops"] == step_flops(make_run(base()).description, 4, 4 * SEQ, SEQ, [4 * (SEQ - 1), 4 * (SEQ - 2)])
     assert min(balance) > 0 and row["num_zeros_in_grad"] >= 0
     assert (row["router_loss"], row["z_loss"], row["max_expert_load"]) == pytest.approx(
         (sum(balance), sum(z), max(load))

@@ -84,7 +84,9 @@ def test_a_source_whose_last_byte_of_a_tensor_has_changed_is_refused(referring, 
     kept = read_safetensors(tmp_path / "source")
     kept[name][-1, -1, -1] += 1
     write_release(tmp_path / "source", config, {key: kept[key] for key in tensors})
-    for words in (("train", referring, until(2)), ("export", referring)):
+    command("train", referring, until(2)).assert_refused("holds other weights than the run began from")
+    insisting = {"train": {"change_at_resume": "model.path"}}
+    for words in (("train", referring, until(2), insisting), ("export", referring)):
         command(*words).assert_refused(f"tensor {name} has changed", "train.save_frozen: false")
     assert len(read_metrics(tmp_path / "run")) == 1 and not (tmp_path / "run" / "hf").exists()
 
