@@ -12,6 +12,7 @@ import torch
 from mcore_qwen35.kernels import flash_linear
 from mcore_qwen35.kernels.cross_entropy import linear_cross_entropy, linear_total_variation
 from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.kernels.log_probs import log_probs_and_entropy
 from mcore_qwen35.model.architecture.presets import RELEASES
 from mcore_qwen35.planner.virtual_gpu import cuda_runtime, python_view, triton_kernels
 
@@ -45,6 +46,12 @@ def main(card):
         *(
             linear_cross_entropy(leaf(8, 16), leaf(model["vocab_size"] // 2, 16), targets, leaf(8).detach().float())[0]
             for targets in (torch.zeros(8, dtype=torch.int64, device="cuda"), leaf(8, 16).detach())
+        ),
+        log_probs_and_entropy(
+            leaf(8, 16),
+            leaf(model["vocab_size"] // 2, 16),
+            torch.zeros(8, dtype=torch.int64, device="cuda"),
+            torch.ones(8, device="cuda"),
         ),
         linear_total_variation(
             *(leaf(rows, 16) for rows in (8, model["vocab_size"] // 2, 8)),

@@ -21,12 +21,13 @@ from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.architecture.parallel_sizes import check_parallel_sizes
 from mcore_qwen35.model.architecture.refused import why_refused
 from mcore_qwen35.model.architecture.rope import checked_override
+from mcore_qwen35.model.architecture.trainable import LoraSection
 from mcore_qwen35.model.architecture.values import problem_of
 from mcore_qwen35.model.config import decided_fields, make_config
 from mcore_qwen35.model.drafters.mtp.settings import MtpSection
 from mcore_qwen35.weights.hf.table import MTP_PREFIX
 from mcore_qwen35.weights.hf.tensor_files import list_tensors
-from mcore_qwen35.weights.sources.adapters import ADAPTER_HEAD
+from mcore_qwen35.weights.sources.adapters import ADAPTER_HEAD, read_adapter_config
 from mcore_qwen35.weights.sources.models import ModelSource, tensor_names_on_hub
 
 # Our trainer sets these by itself, and a host may.
@@ -63,7 +64,7 @@ def take_mtp_settings(source: ModelSource, fields: dict[str, Any]) -> MtpSection
     given = {name: fields.pop(argument) for argument, name in names.items() if argument in fields}
     given.setdefault("detach", "loss_scaling_factor" not in given)
     if "num_steps" not in given:
-        given["num_steps"] = int(_has_head(source))
+        given["num_steps"] = int(has_head(source))
     elif given["num_steps"] is None:  # Megatron's way to say that there is no head
         given["num_steps"] = 0
     try:
@@ -74,7 +75,19 @@ def take_mtp_settings(source: ModelSource, fields: dict[str, Any]) -> MtpSection
         raise UserError(f"{argument} is {first['input']!r}: {problem_of(first, LIBRARY_WORDS)}.") from None
 
 
-def _has_head(source: ModelSource) -> bool:
+def read_lora(written: Any, source: ModelSource, model: Architecture) -> LoraSection:
+    """Reads `lora`. An adapter that is the source gives its own rank and scale as the defaults, and so trains on."""
+    if not isinstance(written, Mapping):
+        raise UserError(f'lora is {written!r}; it must be a dict, such as {{"rank": 16, "alpha": 32}}.')
+    defaults = read_adapter_config(source.adapter).as_lora_section(model.num_layers) if source.adapter else {}
+    try:
+        return LoraSection.model_validate(defaults | dict(written))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"lora[{first['loc'][0]!r}]: {problem_of(first, LIBRARY_WORDS)}.") from None
+
+
+def has_head(source: ModelSource) -> bool:
     """Qwen3-Next ships a head that its config doesn't mention, so the weights decide where there are any."""
     if source.checkpoint:
         return source.checkpoint.has_mtp

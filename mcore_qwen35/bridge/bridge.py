@@ -3,8 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,41 +21,43 @@ from mcore_qwen35.bridge.arguments import (
     config_for_host,
     in_the_librarys_words,
     read_layout,
+    read_lora,
     read_rope_scaling,
     take_mtp_settings,
 )
 from mcore_qwen35.bridge.description import ModelDescription
+from mcore_qwen35.bridge.exporting import Destination, Exporter
 from mcore_qwen35.bridge.initial import InitialWeights, pretrained_weights, random_weights
 from mcore_qwen35.compat.device import quietly, setup
 from mcore_qwen35.compat.versions import gather_parameters
 from mcore_qwen35.console import progress_bar
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout import StagePlan
+from mcore_qwen35.layout.placement import VALUE_HEAD
 from mcore_qwen35.model.architecture.language_model import read_architecture
-from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
+from mcore_qwen35.model.architecture.trainable import Trainable
 from mcore_qwen35.model.config import apply_process_settings, backend_of
 from mcore_qwen35.model.drafters.mtp.drafter import MtpDrafter
 from mcore_qwen35.model.microbatch import IGNORE, HostBatch, MicroBatch
 from mcore_qwen35.model.specs import ModelSpec, describe_model
 from mcore_qwen35.model.vision.inputs import Image, with_images
-from mcore_qwen35.model.vision.tower import tower_shapes
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.replicas import finalize_model_grads, replica_groups, unwrapped
-from mcore_qwen35.weights.export.folder import IfTaken, Provenance, check_destination, replacing
-from mcore_qwen35.weights.export.model import ExportPlan, trained_entries, write_model
-from mcore_qwen35.weights.export.unrounded import Unrounded
-from mcore_qwen35.weights.hf.boxes import Box, Source
+from mcore_qwen35.pipeline.routed_experts import take_records
+from mcore_qwen35.weights.export.folder import Provenance
+from mcore_qwen35.weights.hf.boxes import Source
 from mcore_qwen35.weights.hf.origin import random_origin
-from mcore_qwen35.weights.hf.table import Shapes, hugging_face_shapes
+from mcore_qwen35.weights.hf.table import MTP_PREFIX
 from mcore_qwen35.weights.live import LiveWeights
 from mcore_qwen35.weights.lora.attach import attach_adapters
-from mcore_qwen35.weights.lora.table import Merged, adapted_layers
+from mcore_qwen35.weights.lora.table import adapted_layers
 from mcore_qwen35.weights.masters import mark_stale
 from mcore_qwen35.weights.progress import note_progress
 from mcore_qwen35.weights.replaced import current_parameters
 from mcore_qwen35.weights.shards import ShardedParameter, sharded_parameters
 from mcore_qwen35.weights.sources.checkpoints import Origin
-from mcore_qwen35.weights.sources.models import copy_adapters_files, locate_model
+from mcore_qwen35.weights.sources.models import locate_model
+from mcore_qwen35.weights.value_head import stored_value_head
 
 
 class Bridge:
@@ -107,6 +108,8 @@ class Bridge:
         pipeline_model_parallel_layout: str | Sequence[Sequence[str]] | None = None,
         backend: str = "auto",
         rope_scaling: dict[str, Any] | None = None,
+        lora: Mapping[str, Any] | None = None,
+        value_head: bool = False,
         **fields: Any,
     ) -> "Bridge":
         """Describes a model and lays it out. The parallel sizes come from Megatron's state.
@@ -119,6 +122,8 @@ class Bridge:
             pipeline_model_parallel_layout: Megatron's string or list form. The default is an even split.
             backend: `transformer_engine`, `torch`, or `auto` for the first on a GPU where it is installed.
             rope_scaling: Replaces the config's, as in `{"rope_type": "yarn", "factor": 4}`.
+            lora: Freezes the trunk and trains adapters on it, as in `{"rank": 16, "alpha": 32}`.
+            value_head: Makes a critic, whose last stage gives a value for each token. It has no MTP head.
             **fields: Those of Megatron's `TransformerConfig`, and `mtp_loss`, `mtp_detach` and `mtp_step_weights`.
                 `mtp_num_layers` is the number of draft steps, and is 1 by default if the source has a head.
         """
@@ -129,10 +134,20 @@ class Bridge:
             source = locate_model(os.fspath(path), key=LIBRARY_WORDS["model_path"])
             source = source.with_rope_scaling(read_rope_scaling(rope_scaling))
             architecture = read_architecture(source.config, source.name)
+            if value_head and fields.setdefault("mtp_num_layers", 0):
+                raise UserError("A model with a value head has no output projection for an MTP head to draft with.")
             mtp = take_mtp_settings(source, fields)
             drafter = MtpDrafter(mtp) if mtp.num_steps else None
             layout = read_layout(pipeline_model_parallel_layout, architecture, mtp.num_steps > 0)
-            description = ModelDescription.of(source, architecture, layout, drafter=drafter)
+            description = ModelDescription.of(
+                source,
+                architecture,
+                layout,
+                drafter=drafter,
+                trainable=None if lora is None else Trainable(language_model="lora"),
+                lora=None if lora is None else read_lora(lora, source, architecture),
+                value_head=value_head,
+            )
             config = config_for_host(architecture, description.placement, dtype, backend, fields)
         config.mtp_loss_scaling_factor = mtp.loss_scaling_factor
         return cls(description, config)
@@ -162,6 +177,8 @@ class Bridge:
         chunk.replica_groups = self._replica_groups
         for parameter in chunk.parameters():
             parameter.data.fill_(torch.nan)
+        if self.drafter and self.drafter.detach:
+            _clip_head_apart(chunk.sharded_parameters)
         return chunk
 
     @cached_property
@@ -256,6 +273,25 @@ class Bridge:
         means = (loss_sums / token_counts).nan_to_num().tolist()
         return means[1:]  # The first entry is the LM loss's.
 
+    def take_routed_experts(self, chunks: Sequence[nn.Module]) -> list[Tensor]:
+        """Returns what the routers chose in each micro-batch that ran with `record_experts` since the last call.
+
+        Each is int16 on the host, in the shape that `routed_experts` takes, and is the same on all stages.
+        """
+        return take_records(unwrapped(chunks))
+
+    @contextlib.contextmanager
+    def adapters_disabled(self, chunks: Sequence[nn.Module]) -> Iterator[None]:
+        """In the block, the chunks compute without LoRA. That is the reference model of an RL run."""
+        adapters = [adapter for chunk in unwrapped(chunks) for adapter in chunk.adapters]
+        for adapter in adapters:
+            vars(adapter).update(is_enabled=False)
+        try:
+            yield
+        finally:
+            for adapter in adapters:
+                vars(adapter).update(is_enabled=True)
+
     def random_weights(self, seed: int = 1234) -> Source:
         """Returns new weights for `load_weights`. They depend on the seed, and on no layout or parallel size."""
         std = self.config.init_method_std
@@ -284,31 +320,24 @@ class Bridge:
             chunk.stale_masters = mark_stale(chunk.parameters())
 
     def export_weights(
-        self, chunks: Sequence[nn.Module], *, split_experts: bool = False
+        self, chunks: Sequence[nn.Module], *, split_experts: bool = False, from_source: Collection[str] = ()
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields the live weights under the source's Hugging Face names, each whole on every rank, one at a time.
 
         Args:
             chunks: All of this rank's, bare or wrapped.
             split_experts: Gives each expert its own tensors, where the source may stack all of a layer's.
+            from_source: Any of `mtp` and `vision`. Where the model doesn't hold that part, the source's follows.
         """
-        live = self._live(chunks)
+        if not set(from_source) <= {"mtp", "vision"}:
+            raise UserError(f'from_source is {from_source!r}; it must be a list of "mtp", "vision" or both.')
+        exporter = self._exporter(chunks)
         if self._origin is None:
             self._first_weights().close()
         assert self._origin
-        origin = self._origin.model_copy(update={"fused_experts": []} if split_experts else {})
-        table = trained_entries(self.architecture, origin, self.placement.has_mtp, self._tower_shapes)
-        merged = Merged(live, self._adapted, self.lora.scale)
-        parts = defaultdict(list)  # for each Hugging Face tensor: a key of ours, a box of that, and where the box goes
-        for entry in table.values():
-            for box, name, theirs in entry.links(Box.whole(entry.shape)):
-                parts[name].append((entry.key, box, theirs))
-        for name, shape in hugging_face_shapes(table).items():
-            first_key, _, _ = parts[name][0]
-            tensor = torch.empty(shape, dtype=live.dtypes[first_key], device=self.device)
-            for key, box, theirs in parts[name]:
-                merged.read_into(key, box, tensor[theirs.inside(Box.whole(shape))].view(box.shape))
-            yield name, tensor
+        yield from exporter.tensors(self._origin.model_copy(update={"fused_experts": []} if split_experts else {}))
+        if from_source:
+            yield from exporter.source_tensors(self._origin, from_source)
 
     def save_weights(
         self, chunks: Sequence[nn.Module], path: str | os.PathLike[str], *, overwrite: bool = False
@@ -320,47 +349,42 @@ class Bridge:
             path: The folder. What this bridge saved there before is replaced.
             overwrite: Replaces any other export there too. By default, that is renamed.
         """
-        live = self._live(chunks)
-        if_taken: IfTaken = "replace" if overwrite else "set_aside"
-
-        def write(weights: Source) -> None:
-            tower = self._tower_shapes
-            entries = trained_entries(self.architecture, first.origin, self.placement.has_mtp, tower)
-            frozen = {key: entry for key, entry in entries.items() if key in live.frozen}
-            exact = Unrounded(weights, live.dtypes.__getitem__, first.origin, self.source.config, frozen)
-            merged: Source = Merged(exact, self._adapted, self.lora.scale)
-            dtypes = {key: exact.dtype_of(key) for key in live.dtypes}
-            if first.checkpoint and not tower:  # A tower that the checkpoint trained goes with the model.
-                tower = first.checkpoint.shapes_under(VISION_PREFIX)
-                dtypes = dtypes | {
-                    VISION_PREFIX + name: first.checkpoint.dtype_of(VISION_PREFIX + name) for name in tower
-                }
-                merged = replace(first, trunk=merged, head=merged, others={VISION_PREFIX: first.checkpoint})
-            check_destination(
-                Path(path),
-                (self.source.folder if self.source.has_weights else None, first.origin.folder, self.source.adapter),
-            )
-            plan = ExportPlan(self.source.config, first.origin, self.placement.has_mtp, False, tower)
-            with replacing(Path(path), Provenance(iteration=0, run=self._run_id), if_taken) as folder:
-                write_model(plan, merged, dtypes.__getitem__, self.source.folder, folder, progress_bar)
-                if self.source.adapter:
-                    copy_adapters_files(self.source.adapter, folder)
-
+        exporter = self._exporter(chunks)
         with contextlib.closing(self._first_weights()) as first:
-            live.on_first_rank(write)
+            exporter.save_model(first, self._destination(path, overwrite))
 
-    @property
-    def _tower_shapes(self) -> Shapes:
-        return tower_shapes(self.vision.config) if self.vision else {}
+    def export_adapter(self, chunks: Sequence[nn.Module]) -> Iterator[tuple[str, Tensor]]:
+        """Yields LoRA's factors under PEFT's names, as `export_weights` yields the merged weights."""
+        self._require_lora()
+        yield from self._exporter(chunks).adapter_tensors(self.config.params_dtype)
 
-    def _live(self, chunks: Sequence[nn.Module]) -> LiveWeights:
+    def save_adapter(
+        self, chunks: Sequence[nn.Module], path: str | os.PathLike[str], *, overwrite: bool = False
+    ) -> None:
+        """Writes a PEFT adapter, with the whole MTP head beside it. The arguments are those of `save_weights`."""
+        self._require_lora()
+        exporter = self._exporter(chunks)
+        with contextlib.closing(self._first_weights()) as first:
+            exporter.save_adapter(first, self.config.params_dtype, self._destination(path, overwrite))
+
+    def _require_lora(self) -> None:
+        if self.trainable.language_model != "lora":
+            raise UserError("This model has no adapters. Pass `lora` to from_pretrained.")
+
+    def _destination(self, path: str | os.PathLike[str], overwrite: bool) -> Destination:
+        return Destination(
+            Path(path), Provenance(iteration=0, run=self._run_id), "replace" if overwrite else "set_aside"
+        )
+
+    def _exporter(self, chunks: Sequence[nn.Module]) -> Exporter:
         given = sorted(chunk.plan.index for chunk in unwrapped(chunks))
         own = [plan.index for plan in self.placement.stages_of(self.groups.pp.rank())]
         if given != own:
             raise UserError("Pass all of this rank's chunks, since their weights are gathered together.")
         for chunk in chunks:
             gather_parameters(chunk)
-        return LiveWeights(lambda: _parameters_of(chunks), self.device)
+        live = LiveWeights(lambda: _parameters_of(chunks), self.device)
+        return Exporter(self.description, self._adapted, live, self.device)
 
     def _pretrained(self, loads_head: bool) -> InitialWeights:
         with in_the_librarys_words():
@@ -375,7 +399,11 @@ class Bridge:
                 lora_scale=self.lora.scale,
             )
         self._origin = weights.origin
-        return weights
+        if not self.placement.value_head:
+            return weights
+        folder = self.source.adapter or weights.origin.folder
+        value_head = stored_value_head(folder, self.architecture.hidden_size) or self.random_weights()
+        return replace(weights, others={**weights.others, VALUE_HEAD.removesuffix("weight"): value_head})
 
     def _first_weights(self) -> InitialWeights:
         """Opens the source for its tensor names and dtypes, and for the tensors that the model doesn't hold."""
@@ -385,6 +413,13 @@ class Bridge:
         random = self.random_weights()
         self._origin = random_origin(self.source.config, self.architecture, dtype, bool(self.vision))
         return InitialWeights(random, random, random, self._origin, False)
+
+
+def _clip_head_apart(parameters: Sequence[ShardedParameter]) -> None:
+    """Gives the head a gradient norm of its own, so that it can't change how the trunk's gradient is clipped."""
+    for held in parameters:
+        if held.shards[0].key.startswith(MTP_PREFIX):
+            vars(held.parameter).update(grad_norm_group="mtp")
 
 
 def _parameters_of(chunks: Sequence[nn.Module]) -> list[ShardedParameter]:

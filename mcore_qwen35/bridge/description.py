@@ -36,6 +36,7 @@ class ModelDescription:
         trainable: Trainable | None = None,
         lora: LoraSection | None = None,
         loss_stage: LossStage = "last",
+        value_head: bool = False,
     ) -> "ModelDescription":
         """Lays the model out over the stages.
 
@@ -48,6 +49,7 @@ class ModelDescription:
             trainable: Which parts train. By default all do.
             lora: The adapters' settings, where `trainable` asks for LoRA.
             loss_stage: Whether the head's loss runs on the `last` stage or on the `mtp` stage.
+            value_head: Whether the last stage holds a value head, in place of the output projection.
         """
         trainable = trainable or Trainable()
         standalone = drafter if isinstance(drafter, StandaloneDrafter) else None
@@ -60,6 +62,7 @@ class ModelDescription:
             vision=bool(vision),
             standalone_drafter=standalone.title if standalone else "",
             target_layers=standalone.target_layers if standalone else (),
+            value_head=value_head,
         )
         return cls(source, architecture, placement, drafter, vision, trainable, lora or LoraSection())
 

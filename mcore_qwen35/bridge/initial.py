@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from mcore_qwen35.errors import SettingError, UserError
+from mcore_qwen35.layout.placement import VALUE_HEAD
 from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.architecture.trainable import VISION_PREFIX, A, B
 from mcore_qwen35.model.architecture.vision import Vision
@@ -123,6 +124,7 @@ def random_weights(
     """Returns new weights for every part of the model, which are the same under any layout."""
     table = weight_table(model, Naming.of_config(source.config, model.num_layers), mtp=True)
     shapes = {key: entry.shape for key, entry in table.items()}
+    shapes[VALUE_HEAD] = (1, model.hidden_size)
     for layer in adapted.values():
         shapes |= layer.shapes
     if vision:

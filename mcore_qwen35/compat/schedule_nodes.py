@@ -73,10 +73,6 @@ def _compute_delayed_gradients(module: Any) -> None:
         module.backward_dw()
 
 
-def _plain_opening(attend_and_route: _AttendAndRoute, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    return attend_and_route(hidden)
-
-
 class LayerPlan(megatron_plan.TransformerLayerSchedulePlan):
     """One call of a layer, as four nodes: up to the router, the dispatch, the experts, and the combine."""
 
@@ -87,7 +83,7 @@ class LayerPlan(megatron_plan.TransformerLayerSchedulePlan):
         angles: Tensor,
         packing: Any,
         padding: Tensor | None,
-        opening: Opening = _plain_opening,
+        opening: Opening,
         precision: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
     ) -> None:
         """Makes the nodes.

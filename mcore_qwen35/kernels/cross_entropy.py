@@ -255,7 +255,7 @@ def _block_losses(
     return losses, scales[:, None] / denominator
 
 
-def _accumulate_gemm(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
+def accumulate_gemm(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
     """Adds `left @ right` to `total`, which may be fp32 where they are not. With `overwrite` it need not be zeroed."""
     beta = 0 if overwrite else 1
     if total.dtype == left.dtype:
@@ -318,10 +318,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if main_grad is not None:
                 assert backward_scale is not None
                 scaled_hidden = _scale_rows(hidden[rows], factor * backward_scale)
-                _accumulate_gemm(main_grad, logits.T, scaled_hidden, overwrite=False)
+                accumulate_gemm(main_grad, logits.T, scaled_hidden, overwrite=False)
             elif d_weight is not None:
                 scaled_hidden = _scale_rows(hidden[rows], factor)
-                _accumulate_gemm(d_weight, logits.T, scaled_hidden, overwrite=start == 0)
+                accumulate_gemm(d_weight, logits.T, scaled_hidden, overwrite=start == 0)
 
         ctx.gradients = (d_hidden, d_weight)
         ctx.dtype = weight.dtype

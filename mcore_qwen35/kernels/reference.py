@@ -60,6 +60,11 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, scales
     return (losses * scales).sum(), losses
 
 
+def log_probs_and_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor) -> Tensor:
+    distribution = torch.distributions.Categorical(logits=hidden @ weight.T / temperatures[:, None])
+    return torch.stack([distribution.log_prob(labels), distribution.entropy()])
+
+
 def linear_kl(hidden: Tensor, weight: Tensor, teacher: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     log_q = (hidden @ weight.T).log_softmax(-1)
     log_p = (teacher @ weight.T).detach().log_softmax(-1)

@@ -14,7 +14,7 @@ from torch import Tensor
 _TILE = 8192  # the logits that a program holds at a time
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     """How the kernels cut up this rank's [tokens, vocabulary] logits. A program holds [rows, columns] at a time."""
 
     tokens: int
@@ -24,7 +24,7 @@ class _Tiling(NamedTuple):
     columns: int
 
     @classmethod
-    def of(cls, logits: Tensor, group: dist.ProcessGroup | None) -> "_Tiling":
+    def of(cls, logits: Tensor, group: dist.ProcessGroup | None) -> "Tiling":
         tokens, vocabulary = logits.shape
         first_label = group.rank() * vocabulary if group else 0
         columns = min(_TILE, triton.next_power_of_2(vocabulary))
@@ -52,7 +52,7 @@ def losses_and_gradient(
         group: The TP group.
         needs_gradient: Whether to overwrite each row of `logits` with its loss's gradient.
     """
-    tiling = _Tiling.of(logits, group)
+    tiling = Tiling.of(logits, group)
     targets = targets.contiguous()
     has_teacher = targets.is_floating_point()
     totals = _totals(logits, targets, group)
@@ -66,7 +66,7 @@ def distances_and_gradient(
     logits: Tensor, teacher_logits: Tensor, group: dist.ProcessGroup | None, needs_gradient: bool
 ) -> Tensor:
     """Computes `total_variation.distances_and_gradient`."""
-    tiling = _Tiling.of(logits, group)
+    tiling = Tiling.of(logits, group)
     sizes = (tiling.tokens, tiling.vocabulary, tiling.rows, tiling.columns)
     totals = _totals(logits, teacher_logits, group)
     sums = logits.new_empty(2, tiling.tokens, dtype=torch.float32)
@@ -80,7 +80,7 @@ def distances_and_gradient(
 
 def _totals(logits: Tensor, targets: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """Returns the [3, tokens] that `_row_totals` writes, over the whole vocabulary."""
-    tiling = _Tiling.of(logits, group)
+    tiling = Tiling.of(logits, group)
     has_teacher = targets.is_floating_point()
     totals = logits.new_empty(3, tiling.tokens, dtype=torch.float32)
     _row_totals[tiling.row_grid](logits, targets, totals, *tiling, has_teacher, num_warps=16)

@@ -16,6 +16,8 @@ IMAGE_EMBEDDINGS = "image_embeddings"
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 
+VALUE_HEAD = "value_head.weight"  # A critic has it in place of the output projection.
+
 LossStage = Literal["last", "mtp"]
 
 
@@ -50,6 +52,7 @@ class StagePlan:
     standalone_drafter: str = ""  # the title of a drafter that it holds in the MTP head's place, with its loss
     has_vision: bool = False
     taps: tuple[int, ...] = ()  # its layers whose outputs the drafter reads
+    has_value_head: bool = False
 
     @property
     def has_drafter(self) -> bool:
@@ -64,7 +67,7 @@ class StagePlan:
     @property
     def projects(self) -> bool:
         """Returns whether it runs the vocabulary projection."""
-        return self.has_loss or self.has_draft_loss
+        return (self.has_loss or self.has_draft_loss) and not self.has_value_head
 
     @property
     def has_embedding(self) -> bool:
@@ -84,7 +87,8 @@ class StagePlan:
             "embedding copy": self.has_embedding and not self.embeds_input,
             "output projection copy": self.has_output_weight and not self.has_loss,
             "MTP loss": self.has_mtp_loss and not self.has_loss,
-            "output projection and loss": self.has_loss,
+            "output projection and loss": self.has_loss and not self.has_value_head,
+            "value head": self.has_value_head,
         }
         return ", ".join(name for name, held in parts.items() if held) or "nothing"
 
@@ -109,6 +113,7 @@ class Placement:
     vision: bool = False
     standalone_drafter: str = ""  # the title of the drafter that `m` holds in the MTP head's place
     target_layers: tuple[int, ...] = ()  # the decoder layers whose outputs that drafter reads
+    value_head: bool = False  # `L` holds a value head in place of the output projection
 
     @cached_property
     def has_drafter(self) -> bool:
@@ -157,7 +162,7 @@ class Placement:
         has_final_norm = has_last_layer if self.has_drafter else has_loss
 
         has_draft_loss = has_drafter if self._drafter_computes_its_loss else has_loss
-        projects = has_loss or has_draft_loss
+        projects = (has_loss or has_draft_loss) and not self.value_head
         projects_with_embedding = self.tied_embeddings and (embeds_input or has_drafter)
 
         sends: tuple[str, ...]
@@ -192,6 +197,7 @@ class Placement:
             standalone_drafter=self.standalone_drafter if has_drafter else "",
             has_vision=embeds_input and self.vision,
             taps=tuple(layer for layer in layers if layer in self.target_layers),
+            has_value_head=has_loss and self.value_head,
         )
 
     def _drafter_inputs(self, layers_run: int) -> tuple[str, ...]:

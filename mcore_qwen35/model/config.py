@@ -109,7 +109,7 @@ def decided_fields(model: Architecture, placement: Placement, dtype: torch.dtype
     if not placement.has_mtp:
         # The layout's `m` may hold a standalone drafter, of which Megatron knows nothing.
         stages = [[name for name in stage if name != "mtp"] for stage in stages]
-    return _architecture_fields(model) | {
+    return architecture_fields(model) | {
         "pipeline_model_parallel_size": placement.layout.pp_size,
         "pipeline_model_parallel_layout": [list(stage) for stage in stages],
         "mtp_num_layers": 1 if placement.has_mtp else None,
@@ -123,7 +123,8 @@ def decided_fields(model: Architecture, placement: Placement, dtype: torch.dtype
     }
 
 
-def _architecture_fields(model: Architecture) -> dict[str, Any]:
+def architecture_fields(model: Architecture) -> dict[str, Any]:
+    """Returns the fields that describe the model."""
     values = {
         "num_layers": model.num_layers,
         "hidden_size": model.hidden_size,

@@ -46,6 +46,7 @@ class Adapter(nn.Module):
         self.splits_rows = splits_rows
         self.scale = lora.scale
         self.dropout = lora.dropout
+        self.is_enabled = True
         self.A = new_parameter(*a_shape, dtype=config.params_dtype)
         self.B = new_parameter(*b_shape, dtype=config.params_dtype)
 
@@ -64,6 +65,8 @@ class Adapter(nn.Module):
         """Has every call of `linear` add this adapter's output to its own."""
 
         def add(module: nn.Module, arguments: tuple[Any, ...], output: tuple[Tensor, None]) -> tuple[Tensor, None]:
+            if not self.is_enabled:
+                return output
             return output[0] + self(module, *arguments), output[1]
 
         linear.register_forward_hook(add)

@@ -12,6 +12,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.model.router_replay import LayerChoices
 
 IGNORE = -100
 
@@ -95,6 +96,7 @@ class MicroBatch:
     attended: int = 0  # the sum of the squares of the documents' lengths, or this CP rank's part of it
     first_sample: int = 0  # the position in the run of its first row
     share: int = 0  # which of the sequence's equal runs this rank's hidden states hold
+    expert_choices: Sequence[LayerChoices] | None = None  # for each layer of one stage, to record or replay
 
     @property
     def image_length(self) -> int:

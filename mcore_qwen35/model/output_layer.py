@@ -20,6 +20,7 @@ from mcore_qwen35.kernels.cross_entropy import (
     without_padding,
 )
 from mcore_qwen35.kernels.distribution import Distribution
+from mcore_qwen35.kernels.log_probs import log_probs_and_entropy
 from mcore_qwen35.kernels.sampling import acceptance_rates
 from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.backends import new_parameter
@@ -118,6 +119,10 @@ class OutputLayer(nn.Module):
     def token_losses(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """Returns each row's cross-entropy."""
         return token_losses(hidden, weight, labels, self.tp_group, self.padding)
+
+    def log_probs_and_entropy(self, hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor) -> Tensor:
+        """Returns [2, rows]: each label's log-probability at its row's temperature, and that row's entropy."""
+        return log_probs_and_entropy(hidden, weight, labels, temperatures, self.tp_group, self.padding)
 
     def logits(self, hidden: Tensor, weight: Tensor, gathered: bool) -> Tensor:
         """Returns this TP rank's share of the padded vocabulary, or if `gathered` all of the real one."""

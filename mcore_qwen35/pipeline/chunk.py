@@ -41,14 +41,17 @@ from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.model.output_layer import OutputLayer
 from mcore_qwen35.model.parameters import adopt, mark_parameters
 from mcore_qwen35.model.rope import rotary_angles
+from mcore_qwen35.model.router_replay import choose_again_in_backward, choosing
 from mcore_qwen35.model.specs import ModelSpec
+from mcore_qwen35.model.value_head import ValueHead
 from mcore_qwen35.model.vision.inputs import put_images
 from mcore_qwen35.model.vision.tower import build_tower
 from mcore_qwen35.pipeline import relay
-from mcore_qwen35.pipeline.gpt_arguments import GptArguments
+from mcore_qwen35.pipeline.gpt_arguments import GptArguments, Returns
 from mcore_qwen35.pipeline.gpt_forward import prepare_gpt_forward
 from mcore_qwen35.pipeline.objective import LossAccumulator, Objective
 from mcore_qwen35.pipeline.replicas import weight_for_stock_sum
+from mcore_qwen35.weights.lora.sharded import sharded_factor
 from mcore_qwen35.weights.masters import require_reloaded
 from mcore_qwen35.weights.shards import ShardedParameter
 
@@ -83,6 +86,7 @@ class ModelChunk(MegatronModule):
     dflash: "DFlash"  # if plan.has_drafter, and the drafter is DFlash
     output_layer: OutputLayer  # if plan.projects
     objective: Objective  # if plan.projects
+    value_head: ValueHead  # if plan.has_value_head
 
     def __init__(
         self,
@@ -123,6 +127,7 @@ class ModelChunk(MegatronModule):
         self.received: Tensor | None = None  # from the stage before, until `preprocess` takes it
         # The loss sums and token counts behind `Bridge.take_mtp_losses`. The LM loss's entry comes first, and stays 0.
         self.draft_totals: Tensor | None = None
+        self.expert_records: list[Tensor] = []  # one for each micro-batch, until `Bridge.take_routed_experts`
 
         if plan.has_vision and vision:
             self.vision = build_tower(vision, config)
@@ -137,6 +142,8 @@ class ModelChunk(MegatronModule):
         if plan.projects:
             self.output_layer = OutputLayer(config, architecture, groups.tp, plan.has_output_weight)
             self.objective = Objective(self.output_layer, groups.cp, drafter, placement.frozen_trunk)
+        if plan.has_value_head:
+            self.value_head = ValueHead(config)
         mark_parameters(self, config, self.copies)
         self.adapters = nn.ModuleList()  # LoRA's, once they are attached
 
@@ -161,6 +168,12 @@ class ModelChunk(MegatronModule):
         *,
         padding_mask: Tensor | None = None,
         runtime_gather_output: bool | None = None,
+        returns: Returns | None = None,
+        temperature: float | Tensor | None = None,
+        routed_experts: Tensor | None = None,
+        record_experts: bool = False,
+        loss_mask_is_shifted: bool = False,
+        mtp_num_tokens: float | None = None,
         microbatch: MicroBatch | None = None,
         accumulator: LossAccumulator | None = None,
         **unsupported: Any,
@@ -180,13 +193,20 @@ class ModelChunk(MegatronModule):
             packed_seq_params: The documents of a packed row, in the `thd` format. Pass the same on every stage.
             padding_mask: [batch, seq], true for padding.
             runtime_gather_output: Whether logits cover the whole vocabulary, or only this TP rank's share of it.
+            returns: What the last stage returns, if not the losses of `labels`, or without them the logits.
+            temperature: For log-probabilities and entropy: a number, [batch, 1] or [batch, seq]. The default is 1.
+            routed_experts: [batch, seq, decoder layers, top-k], the experts that the routers are to choose.
+            record_experts: Keeps the routers' choices for `Bridge.take_routed_experts`.
+            loss_mask_is_shifted: Without `labels`, whether `loss_mask` marks the positions that predict supervised
+                tokens. By default it marks those tokens themselves.
+            mtp_num_tokens: What each draft step's summed loss is divided by, in place of the micro-batch's own count.
             microbatch: From `Bridge.make_microbatch`, in place of all the arguments above.
             accumulator: Gives each loss's scale, and collects the sums. It goes with `microbatch`.
             unsupported: Hosts pass `GPTModel`'s other arguments too. Each must be None.
 
         Returns:
             On any stage but the last, the tensor for the next stage. The last stage returns the scalar objective if it
-            was given `microbatch`, the [batch, seq] LM losses if it was given `labels`, and otherwise the logits.
+            was given `microbatch`, and otherwise what `returns` names.
         """
         if self.config.delay_wgrad_compute and torch.is_grad_enabled():
             raise UserError("With delay_wgrad_compute, only build_schedule_plan computes the weights' gradients.")
@@ -199,6 +219,12 @@ class ModelChunk(MegatronModule):
             packed_seq_params=packed_seq_params,
             padding_mask=padding_mask,
             runtime_gather_output=bool(runtime_gather_output),
+            returns=returns,
+            temperature=temperature,
+            routed_experts=routed_experts,
+            record_experts=record_experts,
+            loss_mask_is_shifted=loss_mask_is_shifted,
+            mtp_num_tokens=mtp_num_tokens,
         )
         inputs, finish = self._read_arguments(arguments, microbatch, accumulator, unsupported)
         return finish(self.hidden_states(inputs))
@@ -250,19 +276,23 @@ class ModelChunk(MegatronModule):
         if not (self.plan.layers or self.plan.has_final_norm):
             return states
         layers = self.decoder.layers
+        layers_input = states[HIDDEN]
         angles = rotary_angles(self.architecture, inputs.positions)
         with (
             self._trunk_grad_mode(),
             relay.tapping(layers, self.plan, states),
             passing_padding_mask(layers, inputs.padding),
+            choosing(layers, inputs.expert_choices),
         ):
             states[HIDDEN] = self.decoder(
-                states[HIDDEN],
+                layers_input,
                 attention_mask=None,
                 rotary_pos_emb=angles,
                 packed_seq_params=inputs.packing,
                 padding_mask=inputs.padding,
             )
+        if inputs.expert_choices and layers_input.requires_grad and torch.is_grad_enabled():
+            choose_again_in_backward(layers, inputs.expert_choices, layers_input, states[HIDDEN])
         return states
 
     def _trunk_grad_mode(self) -> AbstractContextManager[Any]:
@@ -321,6 +351,12 @@ class ModelChunk(MegatronModule):
         *,
         padding_mask: Tensor | None = None,
         runtime_gather_output: bool | None = None,
+        returns: Returns | None = None,
+        temperature: float | Tensor | None = None,
+        routed_experts: Tensor | None = None,
+        record_experts: bool = False,
+        loss_mask_is_shifted: bool = False,
+        mtp_num_tokens: float | None = None,
         microbatch: MicroBatch | None = None,
         accumulator: LossAccumulator | None = None,
         **unsupported: Any,
@@ -330,6 +366,7 @@ class ModelChunk(MegatronModule):
         Args:
             input_ids, position_ids, attention_mask, labels, loss_mask, packed_seq_params, padding_mask,
                 runtime_gather_output: `GPTModel`'s arguments, as in `forward`.
+            returns, temperature, routed_experts, record_experts, loss_mask_is_shifted, mtp_num_tokens: As in `forward`.
             microbatch, accumulator: In place of those, as in `forward`.
             unsupported: `GPTModel`'s other arguments. Each must be None.
         """
@@ -344,6 +381,12 @@ class ModelChunk(MegatronModule):
             packed_seq_params=packed_seq_params,
             padding_mask=padding_mask,
             runtime_gather_output=bool(runtime_gather_output),
+            returns=returns,
+            temperature=temperature,
+            routed_experts=routed_experts,
+            record_experts=record_experts,
+            loss_mask_is_shifted=loss_mask_is_shifted,
+            mtp_num_tokens=mtp_num_tokens,
         )
         inputs, finish = self._read_arguments(arguments, microbatch, accumulator, unsupported)
         return SchedulePlan(self, inputs, finish)
@@ -357,14 +400,15 @@ class ModelChunk(MegatronModule):
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         """Every copy of a replicated tensor has the original's key, so a checkpoint holds it once."""
-        if len(self.adapters):
-            raise UserError("Megatron's sharded state dict can't describe LoRA adapters. Use `sharded_parameters`.")
         metadata = {"dp_cp_group": self.pg_collection.dp_cp, **(metadata or {})}
         state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
         for name, (original, copy_number) in self.copies.items():
             shard = state[prefix + name]
             shard.key = prefix + original
             shard.replica_id = (copy_number, *shard.replica_id[1:])
+        for sharded, name in self.parameter_names.items():
+            if name.startswith("adapters."):
+                state[prefix + name] = sharded_factor(sharded, prefix)
         return state
 
 

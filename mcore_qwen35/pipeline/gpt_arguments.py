@@ -8,7 +8,7 @@ Megatron's order.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -20,10 +20,13 @@ from torch import Tensor
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.microbatch import IGNORE, HostBatch
 
+Returns = Literal["losses", "logits", "log_probs", "log_probs_and_entropy", "hidden_states", "values"]
+
 
 class Gathered(NamedTuple):
     batch: HostBatch  # its labels are those that `loss_mask` leaves
-    own_places: Tensor  # [seq / CP]: where this CP rank's tokens lie in the whole sequence
+    order: Tensor  # [CP, seq / CP]: where each CP rank's tokens lie in the whole sequence
+    own_places: Tensor  # this CP rank's row of that
     own_labels: Tensor | None  # [batch, seq / CP], as the host gave them
 
 
@@ -44,6 +47,13 @@ class GptArguments:
     packed_seq_params: PackedSeqParams | None
     padding_mask: Tensor | None
     runtime_gather_output: bool
+    # `GPTModel` has none of the rest. `ModelChunk.forward` says what they are.
+    returns: Returns | None = None
+    temperature: float | Tensor | None = None
+    routed_experts: Tensor | None = None
+    record_experts: bool = False
+    loss_mask_is_shifted: bool = False
+    mtp_num_tokens: float | None = None
 
     def require_causal(self) -> None:
         """Refuses an unpacked row that is not one document from its first token on. GDN can honour no other mask."""
@@ -67,7 +77,7 @@ class GptArguments:
         seq = local_seq * cp_group.size()
         documents = _documents(self.packed_seq_params, batch, seq)
         padded_lengths = [document.padded_length for document in documents] or [seq]
-        order = _megatron_order(padded_lengths, cp_group.size())
+        order = context_parallel_order(padded_lengths, cp_group.size())
 
         def gather(name: str, given: Tensor | None) -> Tensor | None:
             if given is None:
@@ -100,11 +110,11 @@ class GptArguments:
         )
         for axis in self._position_axes(shape):
             _require_consecutive(gather("position_ids", axis), host)
-        host = _with_labels(host, labels, loss_mask)
+        host = _with_labels(host, labels, loss_mask, self.loss_mask_is_shifted)
 
         own_places = order[cp_group.rank()]
         own_labels = None if labels is None else labels[:, own_places].long()
-        return Gathered(host, own_places, own_labels)
+        return Gathered(host, order, own_places, own_labels)
 
     def _padding(self, shape: tuple[int, int]) -> Tensor | None:
         """Returns `padding_mask`, or else the padding that `attention_mask` marks."""
@@ -143,7 +153,7 @@ def _documents(packing: PackedSeqParams | None, batch: int, seq: int) -> list[_D
     return documents
 
 
-def _megatron_order(lengths: Sequence[int], cp: int) -> Tensor:
+def context_parallel_order(lengths: Sequence[int], cp: int) -> Tensor:
     """Returns [CP, seq / CP]: the places in the whole sequence of each CP rank's tokens."""
     places = torch.arange(sum(lengths))
     if cp == 1:
@@ -192,7 +202,7 @@ def _require_consecutive(positions: Tensor | None, host: HostBatch) -> None:
     )
 
 
-def _with_labels(host: HostBatch, labels: Tensor | None, loss_mask: Tensor | None) -> HostBatch:
+def _with_labels(host: HostBatch, labels: Tensor | None, loss_mask: Tensor | None, mask_is_shifted: bool) -> HostBatch:
     """Returns the batch with the labels and weights that the MTP loss is to use."""
     if labels is None:
         if loss_mask is None:
@@ -201,7 +211,8 @@ def _with_labels(host: HostBatch, labels: Tensor | None, loss_mask: Tensor | Non
         else:
             # As in megatron-core 0.21, the tokens are then their own labels, and the mask is one of tokens too.
             labels = host.tokens.roll(-1, 1).where(host.has_ahead(1), IGNORE)
-            loss_mask = loss_mask.roll(-1, 1)
+            if not mask_is_shifted:
+                loss_mask = loss_mask.roll(-1, 1)
     weights = (labels >= 0).float()
     if loss_mask is not None:
         weights = weights * loss_mask.float()

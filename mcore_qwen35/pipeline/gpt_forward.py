@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from torch import Tensor
 
@@ -18,8 +18,9 @@ from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.layout.placement import HIDDEN, mtp_hiddens
 from mcore_qwen35.model.drafters.protocol import Drafter
 from mcore_qwen35.model.microbatch import HostBatch, MicroBatch
-from mcore_qwen35.pipeline import relay
-from mcore_qwen35.pipeline.gpt_arguments import Gathered, GptArguments
+from mcore_qwen35.pipeline import relay, routed_experts
+from mcore_qwen35.pipeline.gpt_arguments import GptArguments
+from mcore_qwen35.pipeline.gpt_outputs import last_stage_output, what_to_return
 from mcore_qwen35.pipeline.objective import LossAccumulator
 from mcore_qwen35.pipeline.replicas import check_finalize_function
 
@@ -42,6 +43,7 @@ def prepare_gpt_forward(
     drafter = chunk.drafter if torch.is_grad_enabled() else None
     arguments.require_causal()
     _check_arguments(chunk, arguments, trains_drafter=drafter is not None)
+    returns = what_to_return(chunk, arguments)
     gathered = arguments.on_host(_local_shape(chunk, arguments), chunk.config, chunk.pg_collection, chunk.device)
     host = gathered.batch
     _require_same_documents(host.spans, plan, chunk.pg_collection.pp)
@@ -51,21 +53,25 @@ def prepare_gpt_forward(
         inputs = host.microbatch(drafts, drafter_inputs)
     else:
         inputs = host.microbatch()
+    choices = routed_experts.layer_choices(chunk, arguments, gathered)
+    inputs = replace(inputs, expert_choices=choices)
 
     def finish(states: dict[str, Tensor]) -> Tensor:
+        if arguments.record_experts and choices is not None:
+            chunk.expert_records.append(routed_experts.recorded(chunk, choices, gathered))
         if plan.has_drafter and not drafter:
             # The head was skipped, but the next stage expects as many tensors as ever.
             states = states | dict.fromkeys(mtp_hiddens(chunk.placement.mtp_steps), states[HIDDEN])
         output = states[HIDDEN] if plan.has_loss else relay.pack(plan.sends, states)
         drafted = chunk.drafts_with_loss_here(states)
         if drafter and drafted:
-            accumulator = _gpt_accumulator(chunk, host, drafter)
+            accumulator = _gpt_accumulator(chunk, host, drafter, arguments.mtp_num_tokens)
             output = chunk.objective.attach_draft_losses(
                 output, states[HIDDEN], drafted, chunk.output_weight, inputs, accumulator
             )
         if not plan.has_loss:
             return output
-        return _losses_or_logits(chunk, output, gathered, arguments.runtime_gather_output)
+        return last_stage_output(chunk, output, gathered, arguments, returns)
 
     return inputs, finish
 
@@ -133,11 +139,12 @@ def _require_in_vocabulary(tokens: Tensor, vocab_size: int) -> None:
         raise UserError(f"The token {int(outside[0])} is outside the vocabulary of {vocab_size}.")
 
 
-def _gpt_accumulator(chunk: ModelChunk, host: HostBatch, drafter: Drafter) -> LossAccumulator:
+def _gpt_accumulator(chunk: ModelChunk, host: HostBatch, drafter: Drafter, num_tokens: float | None) -> LossAccumulator:
     """Scales the MTP loss as `GPTModel` does.
 
     With `calculate_per_token_loss` it is a sum, which Megatron goes on to divide by the host's count of tokens.
     Without, it is a mean over the micro-batch, and Megatron averages the gradients of the CP ranks' parts.
+    In both cases, the host's `num_tokens` replaces what the sum is divided by here.
     """
     assert host.weights is not None
     cp = chunk.pg_collection.cp.size()
@@ -148,7 +155,9 @@ def _gpt_accumulator(chunk: ModelChunk, host: HostBatch, drafter: Drafter) -> Lo
     shares = drafter.shares([round(count) for count in counts])
     scales = [0.0]  # The LM loss is the host's.
     for share, count in zip(shares, counts, strict=True):
-        divisor = 1.0 if chunk.config.calculate_per_token_loss else (count or 1.0) / cp
+        divisor = num_tokens or 1.0
+        if not chunk.config.calculate_per_token_loss:
+            divisor = (num_tokens or count or 1.0) / cp
         scales.append(chunk.config.mtp_loss_scaling_factor * share / divisor)
     if chunk.draft_totals is None:
         chunk.draft_totals = torch.zeros(2, len(scales), dtype=torch.float64, device=chunk.device)
@@ -160,25 +169,3 @@ def _gpt_accumulator(chunk: ModelChunk, host: HostBatch, drafter: Drafter) -> Lo
         return MTPLossAutoScaler.main_loss_backward_scale
 
     return LossAccumulator(scales, loss_sums, schedule_scale=count_and_scale)
-
-
-def _losses_or_logits(chunk: ModelChunk, hidden: Tensor, gathered: Gathered, gathers_logits: bool) -> Tensor:
-    """Both are for the tokens that the host gave this CP rank, in its order."""
-    host, own_places, labels = gathered
-    batch = len(host.tokens)
-    weight = chunk.output_weight
-    output_layer = chunk.output_layer
-    whole = gather_from_sequence_parallel_region(output_layer.flattened(hidden), group=chunk.pg_collection.cp)
-    # `whole` is a flattened [seq, batch], and the host's order is [batch, seq / CP].
-    rows = (own_places * batch + torch.arange(batch)[:, None]).flatten()
-    if labels is None:
-        logits = output_layer.logits(whole.index_select(0, host.to_device(rows)), weight, gathers_logits)
-        return logits.unflatten(0, (batch, -1))
-    if labels.max() >= chunk.architecture.vocab_size:
-        raise UserError(f"The label {int(labels.max())} is outside the vocabulary of {chunk.architecture.vocab_size}.")
-    supervised = (labels.flatten() >= 0).nonzero()[:, 0]
-    places = host.to_device(supervised)
-    supervised_rows = host.to_device(rows[supervised])
-    supervised_labels = host.to_device(labels.flatten()[supervised])
-    losses = output_layer.token_losses(whole.index_select(0, supervised_rows), weight, supervised_labels)
-    return losses.new_zeros(labels.numel()).index_copy(0, places, losses).view(labels.shape)

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.pipeline_parallel import utils
-from torch import Tensor
+from torch import Tensor, nn
 
 from mcore_qwen35.compat.schedule_nodes import DelayedWeightGradients, LayerPlan, recompute, stage_node
 from mcore_qwen35.layout.placement import HIDDEN, mtp_hiddens
 from mcore_qwen35.model.drafters.protocol import DraftLayer
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.model.rope import rotary_angles
+from mcore_qwen35.model.router_replay import LayerChoices, choosing
 
 if TYPE_CHECKING:
     from mcore_qwen35.pipeline.chunk import ModelChunk
@@ -126,6 +127,14 @@ class _Stage:
         return output if norm is None else norm(output)
 
 
+def _open_layer(
+    layer: nn.Module, choices: Sequence[LayerChoices] | None, attend_and_route: Callable[..., Any], hidden: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A decoder layer's first node."""
+    with choosing([layer], choices):
+        return attend_and_route(hidden)
+
+
 class SchedulePlan(utils.AbstractSchedulePlan):
     def __init__(self, chunk: ModelChunk, inputs: MicroBatch, finish: Callable[[States], Tensor]) -> None:
         """`finish` turns the stage's named tensors into what its forward pass returns."""
@@ -139,8 +148,10 @@ class SchedulePlan(utils.AbstractSchedulePlan):
         self._layers: list[LayerPlan] = []
         if stage.trunk_has_nodes and chunk.plan.layers:
             angles = rotary_angles(chunk.architecture, inputs.positions)
-            for layer in chunk.decoder.layers:
-                self._layers.append(LayerPlan(layer, self.event, angles, inputs.packing, inputs.padding))
+            for index, layer in enumerate(chunk.decoder.layers):
+                choices = [inputs.expert_choices[index]] if inputs.expert_choices else None
+                opening = partial(_open_layer, layer, choices)
+                self._layers.append(LayerPlan(layer, self.event, angles, inputs.packing, inputs.padding, opening))
         if chunk.config.recompute_granularity == "full":
             recompute(self._layers, chunk.config)
         for number, step in enumerate(stage.steps):

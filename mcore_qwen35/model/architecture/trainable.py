@@ -52,7 +52,12 @@ class Trainable(Section):
         """Returns how the parameter with this name or checkpoint key trains."""
         if name.endswith(".router.weight") and self.router:
             return self.router
-        modes: dict[str | None, Mode] = {"vision": self.vision, "mtp": self.mtp, self.drafter: "full"}
+        modes: dict[str | None, Mode] = {
+            "vision": self.vision,
+            "mtp": self.mtp,
+            "value_head": "full",
+            self.drafter: "full",
+        }
         top_module = name.partition(".")[0]
         return modes.get(top_module, self.language_model)
 

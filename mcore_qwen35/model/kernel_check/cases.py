@@ -23,6 +23,7 @@ from mcore_qwen35.kernels import (
 )
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.draft_attention import draft_attention
+from mcore_qwen35.kernels.log_probs import log_probs_and_entropy
 from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.kernel_check import transformer_engine
 from mcore_qwen35.model.kernel_check.comparison import Comparison
@@ -264,6 +265,25 @@ def _loss(setup: KernelSetup, kind: str) -> Comparison:
     return Comparison("our fused", kernel, plain, inputs)
 
 
+def _log_probs(setup: KernelSetup) -> Comparison:
+    made = _Inputs(setup)
+    vocabulary = setup.model.padded_vocab_size(setup.tp) // setup.tp
+    inputs = {
+        "the hidden states": made.noise(made.length, _LOSS_HIDDEN_SIZE).sign(),
+        "the weight": made.noise(vocabulary, _LOSS_HIDDEN_SIZE).sign() * _LOSS_HIDDEN_SIZE**-0.5,
+    }
+    labels = torch.linspace(0, vocabulary - 1, made.length).long().to(setup.device)
+    temperatures = 0.5 + made.noise(made.length, dtype=torch.float32).sigmoid()
+
+    def kernel(hidden: Tensor, weight: Tensor) -> Tensor:
+        return log_probs_and_entropy(hidden, weight, labels, temperatures)
+
+    def plain(hidden: Tensor, weight: Tensor) -> Tensor:
+        return reference.log_probs_and_entropy(hidden, weight, labels, temperatures)
+
+    return Comparison("our fused", kernel, plain, inputs)
+
+
 GDN_KERNELS = ("delta rule", "convolution", "gated norm")
 LOSS_KERNELS = {"cross_entropy": "cross-entropy loss", "kl": "KL loss", "tv": "total variation loss"}
 KERNELS: dict[str, Callable[[KernelSetup], Comparison]] = {
@@ -276,4 +296,5 @@ KERNELS: dict[str, Callable[[KernelSetup], Comparison]] = {
     **{name: partial(_loss, kind=kind) for kind, name in LOSS_KERNELS.items()},
     "draft attention": _draft_attention,
     "grouped GEMM of LoRA": _expert_adapters,
+    "log-probabilities": _log_probs,
 }
