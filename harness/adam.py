@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from harness import tiny
-from mcore_qwen35.planner.gpu_check.reference import WholeModel, keep_transformers_off_the_gpu_kernels, run_head
+from mcore_qwen35.planner.gpu_check.reference import WholeModel, run_head
 
 # With a tiny epsilon, Adam turns the rounding noise in a near-zero gradient into a whole step.
 LR, EPSILON, BETAS = 1e-2, 1e-2, (0.8, 0.95)
@@ -16,7 +16,6 @@ class ReferenceRun:
     """The model of `tiny.text_config(**options)`, with the weights of `tiny.random_tensors`."""
 
     def __init__(self, **options):
-        keep_transformers_off_the_gpu_kernels()
         config = tiny.text_config(**options)
         self.model = WholeModel(config, torch.float32)
         if config["tie_word_embeddings"]:

@@ -10,6 +10,8 @@ import time
 import traceback
 from pathlib import Path
 
+import psutil
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["harness.preload"])
 
@@ -23,6 +25,13 @@ def _as_rank(rank, count, scratch, function, arguments):
 
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(count), RENDEZVOUS_VARIABLE: f"file://{scratch}/store"}
     function(*arguments)
+
+
+def _end_children(pid):
+    """Megatron's checkpoints start a process. Left behind by a rank that is ended, it would keep pytest from ending."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(pid).children(recursive=True):
+            child.kill()
 
 
 @contextlib.contextmanager
@@ -39,6 +48,8 @@ def started_ranks(count, function, *arguments):
         finally:
             for rank in ranks:
                 if rank.pid:
+                    if rank.is_alive():
+                        _end_children(rank.pid)
                     rank.kill()
                     rank.join()
 
@@ -64,6 +75,7 @@ def _report(folder, function, arguments):
             dist.barrier()
     except BaseException:
         (folder / f"error-{time.monotonic_ns()}").write_text(f"rank {os.environ['RANK']}\n{traceback.format_exc()}")
+        _end_children(os.getpid())
         os._exit(1)
 
 

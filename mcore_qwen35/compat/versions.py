@@ -8,13 +8,12 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import megatron.core
 import torch
 from megatron.core.distributed import DistributedDataParallel
-from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.transformer import TransformerConfig, multi_token_prediction
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe import moe_utils, shared_experts
@@ -34,6 +33,7 @@ _ROUTER_KNOWS_MTP_LAYERS = _MINOR >= (0, 17)
 _MLP_SLOT_TAKES_A_BUILDER = _MINOR >= (0, 18)
 _HAS_MOE_METRICS_TRACKER = _MINOR >= (0, 18)
 _HAS_FUSED_SHARED_EXPERT = _MINOR >= (0, 19)
+CLIPS_HEAD_APART = _MINOR >= (0, 19)  # The optimizer reads a parameter's `grad_norm_group`.
 
 # Faults, each with the first release that is free of it.
 _UNIFORM_RECOMPUTE_OVERRUNS = _MINOR < (0, 17)
@@ -41,8 +41,9 @@ _BLOCK_RECOMPUTE_DROPS_PADDING_MASK = _MINOR < (0, 18)
 _FREES_OUTPUT_DURING_SEND = _MINOR < (0, 18)
 _OVERLAP_DROPS_PADDING_MASK = _MINOR < (0, 20)
 _BATCHED_P2P_SWAPS_DIRECTIONS = _MINOR < (0, 20)
-_FP32_SHARDS_ARE_ATTACHED = _MINOR < (0, 20)
-_OPTIMIZER_MISINDEXES_MIXED_GROUPS = _MINOR < (0, 20)
+FP32_SHARDS_ARE_ATTACHED = _MINOR < (0, 20)
+OPTIMIZER_MISINDEXES_MIXED_GROUPS = _MINOR < (0, 20)
+OPTIMIZER_SAVES_PAST_A_BUCKET = _MINOR < (0, 21)
 _OFFLOAD_SKIPS_FP32_SHARDS = _MINOR < (0, 21)
 
 # Settings that older releases can't run: the first release that can, and what those before it do.
@@ -151,28 +152,6 @@ def mend_missing_transformer_engine() -> None:
     # From 0.20 this calls isinstance with a mock. We never build the inference layers that it looks for.
     if hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
         multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
-
-
-@cache
-def mend_optimizer_index() -> None:
-    """Makes the distributed optimizer's checkpoints right for a group of fp32 and bf16 parameters, as GDN's is.
-
-    Before 0.20 it numbers a group's parameters in the order of DDP's buffers, and then moves the fp32 ones to the
-    front. Sorting them first changes nothing else, and nothing at all for a group of one dtype.
-    """
-    if not _OPTIMIZER_MISINDEXES_MIXED_GROUPS:
-        return
-    build_ranges = DistributedOptimizer._build_optimizer_group_ranges
-
-    def build_with_fp32_first(*arguments: Any, **named: Any) -> tuple[dict[Any, tuple[int, int]], list[Any]]:
-        index, groups = build_ranges(*arguments, **named)
-        for group_number, group in enumerate(groups):
-            group["params"].sort(key=lambda parameter: parameter.dtype != torch.float32)
-            for position, parameter in enumerate(group["params"]):
-                index[parameter] = (group_number, position)
-        return index, groups
-
-    DistributedOptimizer._build_optimizer_group_ranges = staticmethod(build_with_fp32_first)
 
 
 # Specs.
@@ -403,7 +382,7 @@ def detached_fp32_shards(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 
     Before 0.20 the distributed optimizer takes attached views of fp32 parameters, which CPU offload refuses.
     """
-    if not _FP32_SHARDS_ARE_ATTACHED:
+    if not FP32_SHARDS_ARE_ATTACHED:
         yield
         return
     fp32_parameters = [parameter for parameter in parameters if parameter.dtype == torch.float32]

@@ -120,6 +120,11 @@ def replace_cuda_runtime(card: Card) -> None:
         "memory_allocated": lambda device=None: MEMORY.allocated,
         "max_memory_allocated": lambda device=None: MEMORY.peak,
         "reset_peak_memory_stats": _reset_peak,
+        # There is no caching allocator, so just what is allocated is reserved.
+        "memory_reserved": lambda device=None: MEMORY.allocated,
+        "max_memory_reserved": lambda device=None: MEMORY.peak,
+        "device_memory_used": lambda device=None: MEMORY.allocated,
+        "mem_get_info": lambda device=None: (card.total_memory - MEMORY.allocated, card.total_memory),
         # With these two, torch's and Megatron's own code seeds, saves and restores the device's generator.
         "_initialized": True,
         "default_generators": (GENERATOR,) * count,

@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mcore_qwen35.planner.virtual_gpu.counts import COUNTS, Allocation, source_line
 from mcore_qwen35.planner.virtual_gpu.flops import flops_of
 from mcore_qwen35.planner.virtual_gpu.hollow import ShapesOnly, tensors_in
 
-_storage_of = Tensor.untyped_storage  # An FP8 tensor overrides it, to make up a new storage for each caller.
+
+def _storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    if type(tensor) is NestedTensor:
+        tensor = tensor._values
+    return Tensor.untyped_storage(tensor)  # An FP8 tensor overrides it, to make up a new storage for each caller.
 
 
 class Launch(NamedTuple):

@@ -87,10 +87,10 @@ class DeviceDispatch(TorchDispatchMode):
         return False  # Nothing is compiled here, and the guard against it costs time in every operator.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator = _describe(func)
         kwargs = kwargs or {}
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A subclass, such as an FP8 tensor, turns it into operators on plain tensors.
+        operator = _describe(func)
         if operator.python_body:
             with self, self._seen_by_python():
                 return operator.python_body(*args, **kwargs)

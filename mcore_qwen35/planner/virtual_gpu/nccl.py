@@ -20,6 +20,7 @@ from mcore_qwen35.planner.virtual_gpu.hollow import tensors_in
 
 _VERSION = (2, 30, 7)
 _NCCL_GROUPS: set[str] = set()
+_WITH_GLOO_FOR_THE_HOST: set[str] = set()  # those among them whose backend is "cpu:gloo,cuda:nccl"
 
 
 def _is_nccl(group: dist.ProcessGroup | None) -> bool:
@@ -63,6 +64,8 @@ def check_collective(name: str, args: Any) -> None:
     if not _is_nccl(group):
         if any(on_device) and name in ("send", "recv_"):
             raise VirtualGpuError(f"gloo can't send or receive a GPU tensor, at {source_line()}.")
+        return
+    if group.group_name in _WITH_GLOO_FOR_THE_HOST and not any(on_device):
         return
     if name == "barrier":
         COUNTS.host_wait()
@@ -121,7 +124,8 @@ def make_groups_of(stand_in: str) -> None:
 
     def make_stand_in(size: int, rank: int, ranks: Any, backend: str, store: Any, name: Any, **options: Any) -> Any:
         _NCCL_GROUPS.discard(name)
-        if backend != "nccl":
+        _WITH_GLOO_FOR_THE_HOST.discard(name)
+        if "nccl" not in backend:
             if stand_in == "fake":
                 backend = dist.Backend(stand_in)
             return make_group(size, rank, ranks, backend, store, name, **options)
@@ -129,6 +133,8 @@ def make_groups_of(stand_in: str) -> None:
         group, prefix_store = make_group(size, rank, ranks, dist.Backend(stand_in), store, name, **options)
         if isinstance(group, dist.ProcessGroup):
             _NCCL_GROUPS.add(name)
+            if "gloo" in backend:
+                _WITH_GLOO_FOR_THE_HOST.add(name)
             # `get_backend` reads this, and so does `new_group` for its default.
             distributed_c10d._world.pg_map[group] = (backend, prefix_store)
         return group, prefix_store

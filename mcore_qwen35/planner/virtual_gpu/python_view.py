@@ -9,6 +9,8 @@ import torch
 import torch.utils._device
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.nested._internal.nested_tensor import NestedTensor, _tensor_symint_registry
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from mcore_qwen35.planner.virtual_gpu.counts import COUNTS, Allocation, source_line
@@ -17,6 +19,7 @@ from mcore_qwen35.planner.virtual_gpu.device_tensors import VirtualGpuError, is_
 from mcore_qwen35.planner.virtual_gpu.dispatch import DeviceDispatch
 
 _CPU = torch.device("cpu")
+_DEVICE_ARGUMENT = 7  # of `Tensor._make_wrapper_subclass`
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 # What these answer for a tensor on the device.
 _ANSWERS: dict[Any, Callable[[], Any]] = {
@@ -63,7 +66,7 @@ class PythonView(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         answer = _ANSWERS.get(func)
-        if answer and is_on_device(args[0]):
+        if answer and not isinstance(args[0], ShardedTensor) and is_on_device(args[0]):  # That asks its shards.
             return answer()
         special = self._special.get(func)
         if special:
@@ -117,7 +120,7 @@ class PythonView(TorchFunctionMode):
             other = args[0]
             device = "cuda" if is_on_device(other) else other.device
             args = (device, other.dtype, *args[1:])
-        names_a_device = not isinstance(args[0], torch.dtype) if args else "device" in kwargs
+        names_a_device = not isinstance(args[0], torch.dtype | type) if args else "device" in kwargs
         if not names_a_device:
             args = (None, *args)
         return self._move(tensor, *args, **kwargs)
@@ -136,7 +139,13 @@ class PythonView(TorchFunctionMode):
             device = _CPU
             copy = copy or to_device != is_on_device(tensor)
         options = {"device": device, "dtype": dtype, "non_blocking": non_blocking, "copy": copy, **others}
-        return self._call(Tensor.to, to_device, (tensor,), options)
+        moved = self._call(Tensor.to, to_device, (tensor,), options)
+        if isinstance(moved, NestedTensor) and is_on_device(moved._offsets) != is_on_device(moved):
+            # torch found the offsets on the CPU like the values, and left them. It knows a shape by their identity.
+            ragged_size = _tensor_symint_registry[moved._offsets]
+            moved._offsets = self._move(moved._offsets, "cuda" if to_device else _CPU)
+            _tensor_symint_registry[moved._offsets] = ragged_size
+        return moved
 
     def _type(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         answer = self._call(Tensor.type, None, (tensor, *args), kwargs)
@@ -189,7 +198,7 @@ def show_the_device_to_python() -> None:
     """Switches both modes on for the rest of this thread's life, and in every thread that starts later."""
     view = PythonView()
     run_backward = torch.autograd._engine_run_backward
-    make_wrapper = Tensor._make_wrapper_subclass
+    make_wrapper: Callable[..., Tensor] = Tensor._make_wrapper_subclass
     run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def backward_in_view(*args: Any, **kwargs: Any) -> Any:
@@ -198,6 +207,10 @@ def show_the_device_to_python() -> None:
 
     def wrapper_subclass(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
         """FP8 tensors and the inputs of Megatron's nodes are made by this call, which no mode sees."""
+        if issubclass(args[0], NestedTensor):  # It is wherever its values are.
+            stated = args[_DEVICE_ARGUMENT]
+            where = _CPU if _names_the_gpu(stated) else stated
+            return make_wrapper(*args[:_DEVICE_ARGUMENT], where, *args[_DEVICE_ARGUMENT + 1 :], **kwargs)
         on_device = _names_the_gpu(device)
         kwargs["device"] = _CPU if on_device else device
         made = make_wrapper(*args, **kwargs)
