@@ -39,10 +39,10 @@ test-gpu: .venv/stamp
 test-versions: test-in-floors test-in-megatron-0.17.1 test-in-megatron-0.18.2 test-in-megatron-0.19.2 \
 	test-in-megatron-0.20.1 test-in-megatron-0.21.0
 
-test-te: test-in-te test-in-te-0.21.0 test-in-ms-swift test-in-te-0.16.1
+test-te: test-in-te test-in-te-0.21.0 test-in-verl test-in-ms-swift test-in-te-0.16.1
 
 # The releases that test-te leaves out.
-test-te-versions: test-in-te-floors test-in-te-0.17.1 test-in-te-0.18.2 test-in-te-0.20.1
+test-te-versions: test-in-te-floors test-in-te-0.17.1 test-in-te-0.18.2 test-in-te-0.20.1 test-in-ms-swift-bridge-1.6.5
 
 # What each of the cached environments runs. The `te` one has megatron-core 0.19.2.
 test-in-floors: TESTS = -m 'versions and not te and not gpu'
@@ -50,7 +50,9 @@ test-in-megatron-%: TESTS = -m 'versions and not te and not gpu'
 test-in-te: TESTS = -m 'te and not fla or gpu and versions'
 test-in-te-%: TESTS = -m 'te and versions'
 test-in-te-0.21.0: TESTS = -m 'te and versions or fla'
-test-in-ms-swift: TESTS = -m te tests/integrations
+test-in-ms-swift: TESTS = -m te tests/integrations --ignore tests/integrations/megatron_lm
+test-in-ms-swift-bridge-1.6.5: TESTS = tests/integrations/test_megatron_sft.py
+test-in-verl: TESTS = tests/integrations/verl
 test-in-%:
 	environment=$$(scripts/environment $*) && $$environment/bin/python -m pytest $(TESTS)
 

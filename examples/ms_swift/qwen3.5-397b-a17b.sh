@@ -2,12 +2,10 @@
 # Fine-tunes Qwen3.5-397B-A17B and its MTP head with ms-swift on 32 nodes of 8 GPUs. See docs/ms-swift.md.
 # On each node: NODE_RANK=0..31 MASTER_ADDR=HOST DATASET=chat.jsonl bash qwen3.5-397b-a17b.sh [more options]
 set -euo pipefail
-export NNODES=32 NPROC_PER_NODE=8 NODE_RANK=${NODE_RANK:?} MASTER_ADDR=${MASTER_ADDR:?}
 export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
-plugin=$(python -c 'from mcore_qwen35.integrations import MS_SWIFT_PLUGIN; print(MS_SWIFT_PLUGIN)')
 
-megatron sft \
-  --external_plugins "$plugin" \
+torchrun --nnodes 32 --nproc-per-node 8 --node-rank "${NODE_RANK:?}" --master-addr "${MASTER_ADDR:?}" \
+  -m mcore_qwen35.integrations.ms_swift sft \
   --model Qwen/Qwen3.5-397B-A17B \
   --dataset "${DATASET:?}" \
   --output_dir runs/qwen3.5-397b-a17b \

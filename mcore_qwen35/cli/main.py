@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mcore_qwen35 import __version__
-from mcore_qwen35.cli import gpu_check, plan, prepare
+from mcore_qwen35.cli import export_megatron, gpu_check, plan, prepare
 from mcore_qwen35.cli.rows import add_row_options
 from mcore_qwen35.console import show_notes
 from mcore_qwen35.trainer.config.loading import UnknownKeysError
@@ -54,6 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--rounded", action="store_true", help="write frozen tensors as the run held them, without an fp32 source"
     )
+    description = "Write a checkpoint of Megatron-LM or verl as a Hugging Face folder."
+    export_megatron.add_options(commands.add_parser("export-megatron", help=description, description=description))
     for name, description in (
         ("generate", "Decode prompts, speculatively, on the run's layout."),
         ("eval", "Decode as `generate` does, and measure accuracy, acceptance length and speed."),

@@ -67,10 +67,10 @@ def replace_embedding_group(pp_ranks: Sequence[int]) -> None:
     MTP head between them, that leaves the head's copy out, and takes in an untied output projection.
     """
     # The last lines write globals that are private to Megatron.
-    if versions.VERSION.release[:2] != (0, 19):
+    if versions.VERSION.release[:2] < (0, 19):
         raise UserError(
-            f"This pipeline_model_parallel_layout needs megatron-core 0.19.x, and this is {versions.VERSION}. "
-            "Install megatron-core==0.19.2, or keep the final decoder layer, m and L on one stage, as in ...tmL."
+            f"This pipeline_model_parallel_layout needs megatron-core 0.19 or later, and this is {versions.VERSION}. "
+            "Upgrade it, or keep the final decoder layer, m and L on one stage, as in ...tmL."
         )
     if not _claim(list(pp_ranks)):
         return

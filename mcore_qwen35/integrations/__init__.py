@@ -27,7 +27,7 @@ def register(*model_types: str) -> None:
     from mcore_bridge.model.register import MODEL_MAPPING, register_model
 
     from mcore_qwen35.integrations.mcore_bridge.bridge import OwnershipBridge
-    from mcore_qwen35.integrations.mcore_bridge.loader import WholeModelLoader, watch_other_models
+    from mcore_qwen35.integrations.mcore_bridge.loader import SplitLoader, watch_other_models
 
     for name in model_types or ("qwen3_5", "qwen3_next"):
         if name not in MODEL_MAPPING:
@@ -35,7 +35,7 @@ def register(*model_types: str) -> None:
             hint = f" It lists that model under {entries[0]!r}." if entries else did_you_mean(name, MODEL_MAPPING)
             raise UserError(f"mcore-bridge's registry has no entry {name!r}.{hint}")
         meta = MODEL_MAPPING[name]
-        loader = _with_mixin(WholeModelLoader, meta.loader)
+        loader = _with_mixin(SplitLoader, meta.loader)
         bridge = _with_mixin(OwnershipBridge, meta.bridge_cls)
         register_model(dataclasses.replace(meta, loader=loader, bridge_cls=bridge), exist_ok=True)
     watch_other_models()

@@ -29,6 +29,7 @@ def _qwen3_5(moe, tied):
 
     text = tiny.text_config(moe=moe, tied=tied, full_attention_interval=4)
     text["rope_parameters"] |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    text["partial_rotary_factor"] = 0.5  # mcore-bridge reads this, which transformers 5.19 would fill in with 0.25.
     config = {
         "model_type": text["model_type"].removesuffix("_text"),
         "architectures": [text["architectures"][0].replace("CausalLM", "ConditionalGeneration")],

@@ -3,13 +3,12 @@
 import functools
 import importlib
 import importlib.util
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from harness import ranks
+from harness.forking import on_ranks_after
+from mcore_qwen35.integrations.mcore_bridge.releases import let_ms_swift_import
 
 HAS_SWIFT = importlib.util.find_spec("swift") is not None
 # make test-te runs this folder in two environments. Each test runs in one of them.
@@ -22,21 +21,13 @@ def _prepare():
     from tests.integrations.stand_ins import stand_in_for_gdn_kernels
 
     stand_in_for_gdn_kernels()
+    let_ms_swift_import()
     swift = ("swift.megatron.pipelines.train.sft", "swift.megatron.trainers.trainer") if HAS_SWIFT else ()
     for name in ("mcore_bridge.model", "transformers.models.qwen3_5.modeling_qwen3_5", *swift):
         importlib.import_module(name)
-    # Leaves what is loaded out of the collections that mcore-bridge asks for, and so shared between the ranks.
-    importlib.import_module("gc").freeze()
-    ranks.CONTEXT = multiprocessing.get_context("fork")
 
 
-@functools.cache
-def _host():
-    return ProcessPoolExecutor(1, ranks.CONTEXT, initializer=_prepare)
-
-
-def on_ranks(count, function, *arguments):
-    return _host().submit(ranks.on_ranks, count, function, *arguments, timeout=300).result()
+on_ranks = functools.partial(on_ranks_after, _prepare)
 
 
 def on_one_rank(function, *arguments):

@@ -1,12 +1,12 @@
 """What the plugin builds, what it leaves alone, and what it refuses."""
 
 import dataclasses
-import pkgutil
 import shutil
 
 import pytest
 import torch
 
+from harness.ranks import RankError
 from mcore_qwen35 import UserError
 from tests.integrations import bridged
 from tests.integrations.bridged import Case
@@ -172,7 +172,7 @@ def register_after(change, *model_types):
 
     from mcore_qwen35.integrations import register
 
-    if change == "rewritten":
+    if change == "other arguments":
         GPTModel._postprocess = GPTModel._preprocess
     if change == "removed":
         del GPTBridge._convert_mtp_layer
@@ -182,8 +182,8 @@ def register_after(change, *model_types):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["rewritten"], "GPTModel._postprocess is missing or different"),
-        (["removed"], "GPTBridge._convert_mtp_layer is missing or different"),
+        (["other arguments"], "GPTModel._postprocess is missing or takes other"),
+        (["removed"], "GPTBridge._convert_mtp_layer is missing or takes other"),
         ([None, "glm4_moe"], "under 'gpt'"),
         ([None, "qwen3.5"], "Did you mean qwen3_5?"),
     ],
@@ -192,32 +192,40 @@ def test_unknown_hooks_and_names_are_refused(arguments, words):
     assert words in on_one_rank(refusal, register_after, *arguments)
 
 
-def register_with_another(owner, name):
-    from mcore_qwen35.integrations import register
+def step_on_a_later_release(case, change):
+    """Each change keeps every name and signature."""
+    from mcore_bridge import GPTBridge
+    from mcore_bridge.model import GPTModel, gpt_model
 
-    setattr(pkgutil.resolve_name(f"mcore_bridge.model.{owner}"), name, describe)
-    register()
+    postprocess = GPTModel._postprocess
+
+    def rewritten(self, hidden_states, input_ids, position_ids, labels, **others):
+        return postprocess(self, hidden_states, input_ids, position_ids, labels, **others)
+
+    GPTModel._postprocess = rewritten
+    if change == "the norm is not loaded":
+        GPTBridge._set_final_layernorm = lambda self, lm_model, hf_state_dict, to_mcore: None
+    if change == "the MTP loss has moved":
+        gpt_model.process_mtp_loss = lambda hidden_states, **_: hidden_states.chunk(2)[0]
+    return bridged.load_and_step(case)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"),
+    ("change", "words"),
     [
-        ("gpt_model:GPTModel", "__init__"),
-        ("modules.transformer_block", "TransformerBlock"),
-        ("modules.mtp_layer:MultiTokenPredictionLayer", "forward"),
-        *[
-            (loader, name)
-            for loader in (
-                "gpts.qwen3_next_gdn:Qwen3NextLoader",
-                "gpts.qwen3_next:Qwen3NextLoader",
-                "mm_gpts.qwen3_5:Qwen3_5Loader",
-            )
-            for name in ("build_model", "get_mtp_block_spec")
-        ],
+        ("the norm is not loaded", "left decoder.final_layernorm.weight unloaded"),
+        ("the MTP loss has moved", "gives the MTP head no gradient"),
     ],
 )
-def test_other_model_code_is_refused(owner, name):
-    assert name in on_one_rank(refusal, register_with_another, owner, name)
+def test_a_release_that_would_train_wrongly_is_refused_before_any_update(checkpoint, change, words):
+    with pytest.raises(RankError, match=f"UserError: .*{words}"):
+        on_ranks(2, step_on_a_later_release, Case(checkpoint("qwen3-next"), "Ettttm|L", 2), change)
+
+
+def test_a_release_that_only_reads_differently_is_accepted(checkpoint):
+    case = Case(checkpoint("qwen3-next"), "Ettttm|L", 2)
+    expected = on_ranks(1, bridged.load_and_step, case.single_stage())
+    bridged.assert_same_step(on_ranks(2, step_on_a_later_release, case, None), expected)
 
 
 def build_on_megatron(version, case):
@@ -230,8 +238,7 @@ def build_on_megatron(version, case):
     return len(bridged.build(case))
 
 
-@pytest.mark.parametrize("version", ["0.18.2", "0.20.0rc0"])
-def test_another_megatron_is_refused_only_where_the_plugin_acts(checkpoint, version):
+def test_an_older_megatron_is_refused_only_where_the_plugin_acts(checkpoint):
     split, whole = (Case(checkpoint("qwen3-next"), layout, 2) for layout in ("Etttt|mL", "Ettt|tmL"))
-    assert f"megatron-core 0.19.x, and this is {version}" in on_one_rank(refusal, build_on_megatron, version, split)
-    assert on_one_rank(build_on_megatron, version, whole) == on_one_rank(build_on_megatron, "0.19.5", split) == 1
+    assert "0.19 or later, and this is 0.18.2" in on_one_rank(refusal, build_on_megatron, "0.18.2", split)
+    assert on_one_rank(build_on_megatron, "0.18.2", whole) == 1

@@ -43,31 +43,20 @@ def start_swift(case):
     return args
 
 
-def mend_only_the_spec():
-    """The plugin's loader beside mcore-bridge's own bridge."""
-    from mcore_bridge.model.register import MODEL_MAPPING
-
-    meta = MODEL_MAPPING["qwen3_5"]
-    meta.bridge_cls = meta.bridge_cls.__bases__[-1]
-
-
 def built_heads(case):
     start_swift(case)
     return [bridged.language_model(model).mtp_process for model in bridged.build(case)]
 
 
-def test_head_builds_on_a_stage_without_layers(checkpoint):
-    case = Case(checkpoint("qwen3.5-moe"), "E|tt|tt|mL", 2)
-    with pytest.raises(RankError, match="(?s)get_mtp_block_spec.*IndexError"):
-        on_ranks(2, built_heads, dataclasses.replace(case, plugin=False))
+@pytest.mark.parametrize("plugin", [False, True])
+def test_head_builds_on_a_stage_without_layers(checkpoint, plugin):
+    case = Case(checkpoint("qwen3.5-moe"), "E|tt|tt|mL", 2, plugin=plugin)
     assert on_ranks(2, built_heads, case) == [[False, False], [False, True]]
 
 
-def left_unloaded(case, prepare=None):
+def left_unloaded(case):
     """The parameters that loading leaves as they were, or the assertion that it stops at."""
     start_swift(case)
-    if prepare:
-        prepare()
     try:
         models = bridged.loaded(case)
     except AssertionError as error:
@@ -77,13 +66,13 @@ def left_unloaded(case, prepare=None):
 
 def test_final_norm_is_loaded_by_its_owner(checkpoint):
     case, norm = Case(checkpoint("qwen3.5-moe"), "Etttt|mL", 2), "decoder.final_layernorm.weight"
-    assert on_ranks(2, left_unloaded, case, mend_only_the_spec) == [{norm}, norm]
+    assert on_ranks(2, left_unloaded, dataclasses.replace(case, plugin=False)) == [{norm}, norm]
     assert on_ranks(2, left_unloaded, case) == [set(), set()]
 
 
 @pytest.fixture(scope="module")
 def split(checkpoint):
-    """`split(family, plugin)`: the one kind of split layout that mcore-bridge builds by itself."""
+    """`split(family, plugin)`: a layout whose head is on another stage than the loss."""
     return lambda family, plugin: Case(checkpoint(family), "Ett|ttm|L", 3, plugin=plugin)
 
 
@@ -169,13 +158,13 @@ def test_head_output_takes_the_place_of_the_embeddings_at_the_boundary(runs):
     assert torch.equal(second_half(runs.mended[1]), runs.mended[1].seen["head"])
 
 
-def start_with_another_batch_function(case):
-    from swift.megatron.trainers import utils
+def start_without_a_function_that_the_plugin_wraps(case):
+    from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    utils.get_batch_on_this_pp_rank = utils.prepare_batch
+    del BaseMegatronTrainer._initialize_embedding
     start_swift(case)
 
 
 def test_unknown_ms_swift_is_refused_as_the_plugin_loads(checkpoint):
-    with pytest.raises(RankError, match="UserError: .* this ms-swift: get_batch_on_this_pp_rank is"):
-        on_one_rank(start_with_another_batch_function, Case(checkpoint("qwen3-next")))
+    with pytest.raises(RankError, match="UserError: .* this ms-swift: BaseMegatronTrainer._initialize_embedding is"):
+        on_one_rank(start_without_a_function_that_the_plugin_wraps, Case(checkpoint("qwen3-next")))

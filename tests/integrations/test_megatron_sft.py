@@ -5,16 +5,18 @@ import os
 import re
 import shlex
 import string
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from harness import tiny
+from harness import adam, tiny
 from harness.compare import assert_close
 from harness.ranks import RankError
-from mcore_qwen35.integrations import MS_SWIFT_PLUGIN
+from mcore_qwen35.integrations.ms_swift.__main__ import main
 from tests.integrations import bridged
 from tests.integrations.families import FAMILIES, IMAGE, VIDEO
 from tests.integrations.host import WITH_SWIFT, on_ranks
@@ -46,22 +48,39 @@ def write_processor(folder, multimodal):
 
 
 def example_options():
-    words = shlex.split(EXAMPLE.read_text().partition("megatron sft \\")[2].replace("\\\n", " "))
+    words = shlex.split(EXAMPLE.read_text().partition("ms_swift sft \\")[2].replace("\\\n", " "))
     return dict(zip(words[:-1:2], words[1::2], strict=True))
 
 
 def sft(options):
+    """Returns the ids and the shifted labels of each micro-batch that this rank was given."""
     from swift.megatron.pipelines.train.sft import MegatronSft
-    from swift.megatron.trainers import base
+    from swift.megatron.trainers import MegatronTrainer, base
 
-    # These compile CUDA kernels and read the GPU's memory.
+    # It compiles CUDA kernels.
     base.warmup_jit_function = lambda config, args: None
-    torch.cuda.max_memory_reserved = lambda device=None: 0
     os.environ |= {"LOCAL_RANK": os.environ["RANK"], "LOCAL_WORLD_SIZE": os.environ["WORLD_SIZE"]}
     torch.cuda.device_count = lambda: int(os.environ["WORLD_SIZE"])  # it would spread each rank over the spare GPUs
     torch.cuda.set_device(int(os.environ["RANK"]))
     bridged.join_world()
-    MegatronSft([str(word) for pair in options.items() if pair[1] is not None for word in pair]).main()
+    batches = []
+    get_batch = MegatronTrainer.get_batch
+
+    def keep(*arguments, **named):
+        batch = get_batch(*arguments, **named)
+        if batch.get("labels") is not None:
+            batches.append((batch["input_ids"].cpu().clone(), batch["labels"].cpu().clone()))
+        return batch
+
+    MegatronTrainer.get_batch = keep
+    uses_plugin = options.pop("plugin", True)
+    words = [str(word) for pair in options.items() if pair[1] is not None for word in pair]
+    if uses_plugin:
+        sys.argv[1:] = ["sft", *words]
+        main()
+    else:
+        MegatronSft(words).main()
+    return batches
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +93,12 @@ def train(tmp_path_factory):
         data, [{"messages": [{"role": r, "content": c} for r, c in zip(roles, turn, strict=True)]} for turn in turns]
     )
 
-    def run(family, ranks, changes):
-        model, output = tmp_path_factory.mktemp("model"), tmp_path_factory.mktemp("output")
+    def run(family, ranks, changes, output=None, saved_step=2):
+        model, output = tmp_path_factory.mktemp("model"), output or tmp_path_factory.mktemp("output")
         config, tensors = FAMILIES[family]()
+        config.get("text_config", config).update(adam.STEADY)
         write_processor(tiny.write_checkpoint(model, config, tensors), "vision_config" in config)
         small = {
-            "--external_plugins": MS_SWIFT_PLUGIN,
             "--model": model,
             "--model_type": config["model_type"],
             "--template": "qwen3_5" if "vision_config" in config else "qwen3",
@@ -109,11 +128,11 @@ def train(tmp_path_factory):
             "--no_save_optim": "true",
             "--no_save_rng": "true",
         }
-        on_ranks(ranks, sft, example_options() | small | changes)
+        run.batches = on_ranks(ranks, sft, example_options() | small | changes)[-1]
         rows = [json.loads(line) for line in (output / "logging.jsonl").read_text().splitlines()]
         names = re.compile("loss|mtp_._loss|grad_norm|load_balancing_loss")
         logged = [{name: row[name] for name in row if names.fullmatch(name)} for row in rows if "loss" in row]
-        (saved,) = (output / "checkpoint-2").glob("*.safetensors")
+        (saved,) = (output / f"checkpoint-{saved_step}").glob("*.safetensors")
         return logged, load_file(saved), tensors
 
     return run
@@ -123,7 +142,7 @@ def pipeline(layout, pp):
     return {"--pipeline_model_parallel_layout": layout, "--pipeline_model_parallel_size": pp}
 
 
-ONE_STAGE = pipeline(None, 1) | {"--external_plugins": None}
+ONE_STAGE = pipeline(None, 1) | {"plugin": False}
 PACKED = {"--packing": "true", "--micro_batch_size": 1, "--global_batch_size": 4}
 OVERLAPPED = {"--overlap_grad_reduce": "true", "--overlap_param_gather": "true", "--split_dataset_ratio": 0.5}
 
@@ -144,6 +163,46 @@ def test_two_steps_log_and_save_what_one_stage_does_without_the_plugin(train, fa
         assert row == pytest.approx(expected_row, rel=1e-5)
     assert_close(saved, expected, tolerance=1e-5)
     assert not torch.equal(saved["mtp.fc.weight"], source["mtp.fc.weight"])
+
+
+def test_three_steps_with_a_resume_are_transformers(train, tmp_path):
+    options = pipeline("Etttt|m|L", 3) | {
+        "--micro_batch_size": 1,
+        "--global_batch_size": 4,
+        "--train_iters": 3,
+        "--save_steps": 2,
+        "--no_save_optim": "false",
+        "--no_save_rng": "false",
+        "--moe_aux_loss_coeff": 0,
+        "--lr_decay_style": "constant",
+        "--weight_decay": 0,
+        "--clip_grad": 0,
+        "--adam_eps": adam.EPSILON,
+        "--adam_beta1": adam.BETAS[0],
+        "--adam_beta2": adam.BETAS[1],
+    }
+    rows, saved, _ = train("qwen3.5-moe", 3, options, tmp_path / "unbroken", saved_step=3)
+    reference = adam.ReferenceRun(**adam.STEADY)
+    for step, row in enumerate(rows):
+        sums, counts = [], []
+        for (ids,), (labels,) in train.batches[4 * step : 4 * step + 4]:
+            lm = F.cross_entropy(reference.logits(ids), labels, reduction="sum")
+            sums.append(torch.stack([lm, reference.head_losses(ids, labels).sum()]))
+            counts.append([(labels >= 0).sum(), (labels[1:] >= 0).sum()])
+        sums, counts = torch.stack(sums), torch.tensor(counts)
+        reference.step((sums[:, 0].sum() + 0.1 * sums[:, 1].sum()) / counts[:, 0].sum())
+        # ms-swift logs the head's loss as the mean of each micro-batch's.
+        expected = [(sums[:, 0].sum() / counts[:, 0].sum()).item(), (sums / counts)[:, 1].mean().item()]
+        assert [row["loss"], row["mtp_1_loss"]] == pytest.approx(expected, rel=1e-4)
+    assert len(rows) == 3
+    expected = tiny.one_by_one(reference.weights(), lambda name: name.startswith("mtp."))
+    expected = {name.replace("model.", "model.language_model.", 1): weight for name, weight in expected.items()}
+    assert_close({name: saved[name] for name in expected}, expected)
+
+    resume = {"--mcore_model": tmp_path / "unbroken" / "checkpoint-2", "--finetune": "false"}
+    rows, resumed, _ = train("qwen3.5-moe", 3, options | resume, saved_step=3)
+    assert len(rows) == 1
+    assert_close({name: resumed[name] for name in expected}, expected)
 
 
 def test_lora_trains_and_saves_the_adapters_of_one_stage(train):

@@ -1,5 +1,6 @@
 """A mixin for any mcore-bridge bridge: each weight is loaded into, and saved from, the stage that owns it."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -8,7 +9,9 @@ from mcore_bridge.bridge import GPTBridge
 from mcore_bridge.utils import is_master
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from mcore_qwen35.integrations.mcore_bridge.behaviour import loading_every_weight
 from mcore_qwen35.integrations.mcore_bridge.placement import local_stage, split_placement
+from mcore_qwen35.integrations.mcore_bridge.releases import deferred_tensors
 from mcore_qwen35.layout import Placement, StagePlan
 from mcore_qwen35.layout.placement import EMBEDDING
 
@@ -29,12 +32,17 @@ class OwnershipBridge(GPTBridge):
         if placement is None:
             yield from super()._convert(mg_models, hf_state_dict, hf_prefix, to_mcore, tqdm_desc)
             return
-        source: Tensors = {}
         if to_mcore:
             source = self._convert_hf_state_dict(self._remove_prefix(hf_state_dict, hf_prefix), True)
-        for saved in self._convert_parts(placement, mg_models, source, to_mcore, tqdm_desc):
-            if not to_mcore:
-                yield from self._add_prefix(self._convert_hf_state_dict(saved, False), hf_prefix).items()
+            (model,) = mg_models
+            language_model = model.language_model if self.is_multimodal else model
+            with contextlib.nullcontext() if self._peft_format else loading_every_weight(language_model):
+                for _ in self._convert_parts(placement, mg_models, source, True, tqdm_desc):
+                    pass
+            return
+        for saved in self._convert_parts(placement, mg_models, {}, False, tqdm_desc):
+            yield from deferred_tensors(self, hf_prefix)
+            yield from self._add_prefix(self._convert_hf_state_dict(saved, False), hf_prefix).items()
 
     def _convert_parts(
         self, placement: Placement, models: Sequence[Any], source: Tensors, loading: bool, title: str
@@ -70,7 +78,8 @@ class OwnershipBridge(GPTBridge):
         for model in owners(lambda stage: stage.has_mtp, otherwise=models[-1]):
             if loading and not model.pre_process:
                 self._set_state_dict(language_model(model), EMBEDDING, source, self.hf_embed_key, loading)
-            for index in range(self.config.mtp_num_layers):
+            num_heads = 1 if self.config.mtp_use_repeated_layer else self.config.mtp_num_layers
+            for index in range(num_heads):
                 yield self._convert_mtp_layer(language_model(model), source, f"{self.hf_mtp_prefix}.", index, loading)
 
         for model in owners(lambda stage: stage.has_loss):

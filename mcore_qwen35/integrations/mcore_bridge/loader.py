@@ -1,9 +1,6 @@
-"""A mixin for any mcore-bridge loader: the MTP head is described by the whole model, not by its own stage."""
+"""A mixin for any mcore-bridge loader: it builds chunks that may hold the MTP head or the loss alone."""
 
-import contextlib
-import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 from mcore_bridge.model import GPTModel, MultimodalGPTModel
@@ -12,36 +9,21 @@ from mcore_bridge.model.register import ModelLoader
 from mcore_qwen35.compat.groups import keep_embedding_group, replace_embedding_group
 from mcore_qwen35.integrations.mcore_bridge.model import SplitGPTModel, SplitMultimodalGPTModel
 from mcore_qwen35.integrations.mcore_bridge.placement import check_supported, refusal, split_placement
+from mcore_qwen35.integrations.mcore_bridge.releases import spec_for_the_head
 from mcore_qwen35.layout.placement import EMBEDDING
 
 _SPLIT_MODELS = {GPTModel: SplitGPTModel, MultimodalGPTModel: SplitMultimodalGPTModel}
-_NO_PIPELINE = {
-    "pipeline_model_parallel_layout": None,
-    "pipeline_model_parallel_size": 1,
-    "virtual_pipeline_model_parallel_size": None,
-}
 
 
-@contextlib.contextmanager
-def _without_pipeline(config: Any) -> Iterator[None]:
-    """Changes the config itself, since a spec may keep the config that it was made with."""
-    kept = {name: getattr(config, name) for name in _NO_PIPELINE}
-    vars(config).update(_NO_PIPELINE)
-    try:
-        yield
-    finally:
-        vars(config).update(kept)
-
-
-class WholeModelLoader(ModelLoader):
-    """Gives the MTP block the spec of the whole model's last layer, so that its stage needs no layer of its own."""
+class SplitLoader(ModelLoader):
+    """Chooses the split model's class, and puts the ranks that hold the embedding in Megatron's embedding group."""
 
     model_cls: type
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         placement = split_placement(config)
-        self._placement = placement
+        self._is_split = placement is not None
         if placement is None:
             return
         check_supported(config, placement)
@@ -56,20 +38,9 @@ class WholeModelLoader(ModelLoader):
         replace_embedding_group(embedding_ranks)
 
     def get_mtp_block_spec(self, transformer_layer_spec: Any, vp_stage: int | None = None) -> Any:
-        if self._placement is not None:
-            whole = self._whole_model_spec()
-            transformer_layer_spec = dataclasses.replace(whole, layer_specs=whole.layer_specs[-1:])
+        if self._is_split:
+            transformer_layer_spec = spec_for_the_head(self, transformer_layer_spec)
         return super().get_mtp_block_spec(transformer_layer_spec, vp_stage=vp_stage)
-
-    def _whole_model_spec(self) -> Any:
-        """Returns every decoder layer, after the replacements that `build_model` makes in a stage's own."""
-        with _without_pipeline(self.config):
-            spec = self.get_transformer_layer_spec(vp_stage=None)
-        self._set_shared_expert_gate(spec)
-        self._set_transformer_layer(spec)
-        self._replace_mla_attention(spec)
-        self._replace_router(spec)
-        return spec
 
 
 @functools.cache
@@ -83,7 +54,7 @@ def watch_other_models() -> None:
     @functools.wraps(initialize)
     def initialize_and_keep_group(loader: ModelLoader, config: Any) -> None:
         initialize(loader, config)
-        if isinstance(loader, WholeModelLoader) and split_placement(config) is not None:
+        if isinstance(loader, SplitLoader) and split_placement(config) is not None:
             return
         # Megatron sums nothing over the group for a model with one copy of the embedding.
         has_copies = config.mtp_num_layers or not config.untie_embeddings_and_output_weights

@@ -4,43 +4,38 @@ Up to the head's stage a boundary carries what mcore-bridge sends: the hidden st
 embeddings too. From there on it carries the hidden state and the output of each MTP step.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from mcore_bridge.model import GPTModel, MultimodalGPTModel
 from torch import Tensor
 
+from mcore_qwen35.integrations.mcore_bridge.behaviour import check_head_output, expect_head_gradient, misbehaviour
 from mcore_qwen35.integrations.mcore_bridge.placement import local_stage, refusal, split_placement
 from mcore_qwen35.layout.placement import MTP_HIDDEN
 
-_HEAD_ARGUMENTS = (
-    "input_ids",
-    "position_ids",
-    "attention_mask",
-    "inference_params",
-    "rotary_pos_emb",
-    "rotary_pos_cos",
-    "rotary_pos_sin",
-    "packed_seq_params",
-    "sequence_len_offset",
-)
+
+class _HeadHasRunError(Exception):
+    """Carries the head's output out of mcore-bridge's `_postprocess`, which would go on to the losses."""
 
 
-class _WithRemoteHead:
-    """The loss stage as if it held the MTP head, so that the MTP loss is mcore-bridge's own."""
+class _WholeLastStage:
+    """A stage as mcore-bridge expects the last one, with the head and the loss. `mtp` is called for the head.
 
+    So the head's arguments and the MTP loss are always those of mcore-bridge's own code.
+    """
+
+    post_process = True
     mtp_process = True
-    embedding = None
 
-    def __init__(self, model: GPTModel, head_output: Tensor) -> None:
+    def __init__(self, model: GPTModel, mtp: Callable[..., Tensor], **others: Any) -> None:
         self._model = model
-        self._head_output = head_output
+        self.mtp = mtp
+        vars(self).update(others)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
-
-    def mtp(self, hidden_states: Tensor, **_: Any) -> Tensor:
-        return torch.cat([hidden_states, self._head_output])
 
 
 class SplitGPTModel(GPTModel):
@@ -51,6 +46,7 @@ class SplitGPTModel(GPTModel):
         placement = split_placement(config)
         assert placement is not None
         self.plan = local_stage(placement, self.vp_stage)
+        self._head_gradient_is_checked = not config.mtp_loss_scaling_factor
         if self.plan.has_loss and not self.plan.has_output_weight:
             # Megatron allocates this beside the embedding that it projects with, and then refuses to save it.
             self.output_layer.weight = None
@@ -76,25 +72,52 @@ class SplitGPTModel(GPTModel):
                 return self._losses(hidden_states, decoder_input, inputs)
             return torch.cat([hidden_states, decoder_input])
         if plan.has_mtp and not plan.has_loss:
-            # The head reads no labels, and ms-swift gives this stage none.
-            return self.mtp(
-                hidden_states=hidden_states,
-                embedding=self.embedding,
-                decoder_input=decoder_input if self.config.is_multimodal else None,
-                **{name: inputs[name] for name in _HEAD_ARGUMENTS},
-                **(inputs["extra_block_kwargs"] or {}),
-            )
+            return self._head_output(hidden_states, inputs | {"decoder_input": decoder_input})
         return super()._postprocess(hidden_states=hidden_states, decoder_input=decoder_input, **inputs)
 
+    def _head_output(self, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
+        """Runs mcore-bridge's last stage as far as its head."""
+
+        def run_head(**arguments: Any) -> Tensor:
+            raise _HeadHasRunError(self.mtp(**arguments))
+
+        if inputs["input_ids"] is None:
+            raise refusal(self.config, "this trainer gives the MTP head's stage no input_ids.")
+        stage = _WholeLastStage(self, run_head, share_embeddings_and_output_weights=False)
+        try:
+            # mcore-bridge runs the head only beside labels. The head reads none, and ms-swift gives this stage none.
+            GPTModel._postprocess(stage, hidden_states=hidden, **inputs | {"labels": inputs["input_ids"]})
+        except _HeadHasRunError as ending:
+            (output,) = ending.args
+        else:
+            raise misbehaviour("doesn't run the MTP head")
+        check_head_output(output, hidden, self.config.mtp_unroll_steps)
+        return cast(Tensor, output)
+
     def _losses(self, hidden: Tensor, head_output: Tensor, inputs: dict[str, Any]) -> Tensor:
-        if inputs["labels"] is None and self.training and torch.is_grad_enabled():
-            # mcore-bridge skips the head without labels. Here it has run, and its router loss would move the trunk.
+        """Runs mcore-bridge's last stage, with the head's output as it was received."""
+        is_training = self.training and torch.is_grad_enabled()
+        labels = inputs["labels"]
+        if is_training and labels is None and inputs.get("loss_mask") is None:
+            # mcore-bridge then skips the head. Here it has run, and its router loss would move the trunk.
             raise refusal(
                 self.config,
                 "this trainer gives the model no labels, so it trains no MTP head. "
                 "Put m and L on one stage, or remove m and mtp_num_layers.",
             )
-        return GPTModel._postprocess(_WithRemoteHead(self, head_output), hidden_states=hidden, **inputs)
+        calls = []
+
+        def received_output(hidden_states: Tensor, **_: Any) -> Tensor:
+            calls.append(hidden_states)
+            return torch.cat([hidden_states, head_output])
+
+        if is_training and labels is not None and not self._head_gradient_is_checked:
+            self._head_gradient_is_checked = expect_head_gradient(head_output, labels)
+        stage = _WholeLastStage(self, received_output, embedding=None)
+        output: Tensor = GPTModel._postprocess(stage, hidden_states=hidden, **inputs)
+        if is_training and len(calls) != 1:
+            raise misbehaviour(f"calls the MTP head {len(calls)} times for a micro-batch's losses")
+        return output
 
 
 class SplitMultimodalGPTModel(MultimodalGPTModel):

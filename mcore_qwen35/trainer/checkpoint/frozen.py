@@ -16,7 +16,7 @@ from mcore_qwen35.trainer.checkpoint.state import weight_pieces
 from mcore_qwen35.trainer.groups import gathered
 from mcore_qwen35.trainer.runtime.barrier import ProgressBarrier
 from mcore_qwen35.trainer.step.trainer import Trainer
-from mcore_qwen35.weights.checkpoint.reader import Index
+from mcore_qwen35.weights.checkpoint.chunks import Index
 from mcore_qwen35.weights.checkpoint.referred import CHECKSUMS, referable_tensors, referred_tensors
 from mcore_qwen35.weights.checkpoint.writer import Piece, collect_index, write_pieces
 from mcore_qwen35.weights.files import remove

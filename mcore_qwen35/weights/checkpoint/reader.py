@@ -5,32 +5,25 @@ Reading goes by a JSON index, so it needs no ranks, no Megatron and none of the 
 
 import functools
 import hashlib
-import io
 import json
 import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mcore_qwen35.console import note
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.weights.checkpoint.chunk_archive import ArchiveReader
+from mcore_qwen35.weights.checkpoint.chunks import ADVICE, ChunkedTensors
 from mcore_qwen35.weights.checkpoint.referred import CHECKSUMS, OriginTensors, referred_tensors
 from mcore_qwen35.weights.files import lock
 from mcore_qwen35.weights.hf.boxes import Box
 from mcore_qwen35.weights.hf.table import MTP_PREFIX
-from mcore_qwen35.weights.progress import note_progress
 from mcore_qwen35.weights.sources.checkpoints import FROZEN_PREFIX, MANIFEST, MODEL_FILES, Origin
 from mcore_qwen35.weights.sources.text_files import read_json_object
 
 INDEX = "tensors.json"
-_ADVICE = "Restore it, or move that checkpoint away to use an earlier one."
-# By key: its shape, dtype and chunks, and if it is frozen their CRCs. One that is left in the source has no chunks.
-# A chunk is [offset, shape, file name, first byte, length in bytes].
-Index = dict[str, dict[str, Any]]
 
 
 def sha256_of(path: Path) -> str:
@@ -42,24 +35,20 @@ def crc_of(values: Tensor) -> int:
     return zlib.crc32(raw.numpy().data)
 
 
-class CheckpointTensors:
+class CheckpointTensors(ChunkedTensors):
     """A checkpoint as a source of weights. Until it is closed, its lock stops the run from deleting the checkpoint."""
 
     def __init__(self, folder: Path, origin: Origin | None = None) -> None:
         """`origin` says where the checkpoint's source is now, if it has moved."""
-        self.folder = folder
         self._guard = (folder / MANIFEST).open("rb")
         lock(self._guard, shared=True, wait=True)
         manifest = json.load(self._guard)
         self.origin = origin or Origin.model_validate(manifest["origin"])
         for name, digest in manifest["sha256"].items():
             if sha256_of(folder / name) != digest:
-                raise UserError(f"{folder / name} is damaged or was edited. {_ADVICE}")
-        self.index = read_json_object(folder / INDEX, "the checkpoint")
+                raise UserError(f"{folder / name} is damaged or was edited. {ADVICE}")
+        super().__init__(folder, read_json_object(folder / INDEX, "the checkpoint"))
         self.has_recovered = False  # whether a damaged frozen chunk has been read from the run's source instead
-        self._archives = ArchiveReader()
-        self._extents = functools.lru_cache(maxsize=8)(self._find_extents)
-        self._chunk = functools.lru_cache(maxsize=2)(self._read_chunk)
 
     def close(self) -> None:
         self._guard.close()
@@ -78,62 +67,21 @@ class CheckpointTensors:
     def _model_config(self) -> dict[str, Any]:
         return read_json_object(self.folder / MODEL_FILES / "config.json", "the checkpoint")
 
-    def dtype_of(self, key: str) -> torch.dtype:
-        return getattr(torch, self.index[key]["dtype"])
-
-    def shapes_under(self, prefix: str) -> dict[str, tuple[int, ...]]:
-        """Returns the shapes of the tensors whose keys begin with `prefix`, by the rest of the key."""
-        keys = [key for key in self.index if key.startswith(prefix)]
-        return {key.removeprefix(prefix): tuple(self.index[key]["shape"]) for key in keys}
-
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
-        if key not in self.index:
-            raise UserError(f"The checkpoint {self.folder} lacks the tensor {key}.")
-        if not self.index[key]["chunks"] and self.referred:
+        if key in self.index and not self.index[key]["chunks"] and self.referred:
             for block in box.blocks():
                 # Going through the checkpoint's dtype rounds the values as they were when the run loaded them.
                 values = torch.empty(block.shape, dtype=self.dtype_of(key))
                 self.referred.read_into(key, block, values)
                 out[block.inside(box)] = values
             return
-        starts, ends = self._extents(key)
-        overlaps_on_axis = (starts < box.end) & (ends > box.offset)
-        filled = 0
-        for number in np.flatnonzero(overlaps_on_axis.all(axis=1)):
-            offset, shape, *_ = self.index[key]["chunks"][number]
-            stored = Box(tuple(offset), tuple(shape))
-            part = stored.intersection(box)
-            if part:
-                out[part.inside(box)] = self._chunk(key, int(number))[part.inside(stored)]
-                filled += part.size
-        if filled != box.size:
-            raise UserError(f"The checkpoint {self.folder} holds {key} as {self.index[key]['shape']}, without {box}.")
+        super().read_into(key, box, out)
 
-    def _find_extents(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """Returns where each chunk starts and ends, as two arrays of [chunk, axis]."""
-        chunks = self.index[key]["chunks"]
-        offsets = np.array([offset for offset, *_ in chunks])
-        shapes = np.array([shape for _, shape, *_ in chunks])
-        return offsets, offsets + shapes
-
-    def _read_chunk(self, key: str, number: int) -> Tensor:
-        _, shape, name, start, length = self.index[key]["chunks"][number]
-        path = self.folder / Path(name).name
-        archive = io.BytesIO()
-        # What zipfile and torch raise for a damaged archive is documented nowhere, and is of a dozen kinds.
-        try:
-            with path.open("rb") as file:
-                file.seek(start)
-                archive = io.BytesIO(file.read(length))
-            note_progress()
-            return self._archives.read(archive, self.dtype_of(key), tuple(shape))
-        except MemoryError:
-            raise
-        except Exception:
-            damage = f"{path} is damaged between bytes {start:,} and {start + length:,}"
+    def _recover(self, key: str, number: int, damaged_archive: bytes, damage: str) -> Tensor:
+        _, _, name, _, _ = self.index[key]["chunks"][number]
         if not (name.startswith(FROZEN_PREFIX) and self.origin.folder):
-            raise UserError(f"{damage}. {_ADVICE}")
-        recovered = self._from_origin(key, number, archive.getvalue())
+            raise UserError(f"{damage}. {ADVICE}")
+        recovered = self._from_origin(key, number, damaged_archive)
         if recovered is None:
             raise UserError(
                 f"{damage}, and {self.origin.folder}, which the run began from, doesn't hold those frozen weights. "

@@ -14,7 +14,8 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mcore_qwen35.weights.checkpoint.reader import INDEX, Index, crc_of
+from mcore_qwen35.weights.checkpoint.chunks import Index
+from mcore_qwen35.weights.checkpoint.reader import INDEX, crc_of
 from mcore_qwen35.weights.hf.boxes import Box
 from mcore_qwen35.weights.progress import FLUSH_BYTES, note_progress
 
