@@ -174,6 +174,7 @@ def test_three_steps_with_a_resume_are_transformers(train, tmp_path):
         "--no_save_optim": "false",
         "--no_save_rng": "false",
         "--moe_aux_loss_coeff": 0,
+        "--cross_entropy_loss_fusion": "false",  # Megatron's fused loss rounds its gradient to bf16.
         "--lr_decay_style": "constant",
         "--weight_decay": 0,
         "--clip_grad": 0,
