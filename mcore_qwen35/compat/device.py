@@ -144,11 +144,11 @@ def import_megatron() -> None:
     with quietly():
         for module in ("core", "core.optimizer", "core.models.backends", "core.transformer.multi_token_prediction"):
             _import_from_megatron(module)
-        from mcore_qwen35.compat.optimizer_checkpoints import mend_optimizer_checkpoints
+        from mcore_qwen35.compat.fp32_parameters import mend_optimizer
         from mcore_qwen35.compat.versions import mend_missing_transformer_engine
 
     mend_missing_transformer_engine()
-    mend_optimizer_checkpoints()
+    mend_optimizer()
 
 
 def keep_triton_cache_on_the_node() -> None:

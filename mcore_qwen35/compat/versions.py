@@ -44,7 +44,7 @@ _BATCHED_P2P_SWAPS_DIRECTIONS = _MINOR < (0, 20)
 FP32_SHARDS_ARE_ATTACHED = _MINOR < (0, 20)
 OPTIMIZER_MISINDEXES_MIXED_GROUPS = _MINOR < (0, 20)
 OPTIMIZER_SAVES_PAST_A_BUCKET = _MINOR < (0, 21)
-_OFFLOAD_SKIPS_FP32_SHARDS = _MINOR < (0, 21)
+OFFLOAD_SKIPS_FP32_SHARDS = _MINOR < (0, 21)
 
 # Settings that older releases can't run: the first release that can, and what those before it do.
 _FIRST_RELEASES = {
@@ -371,37 +371,3 @@ def capturing_graphs() -> Iterator[None]:
         yield
     finally:
         cuda_graphs._set_capture_end()
-
-
-# The optimizer's CPU offload, for fp32 parameters.
-
-
-@contextlib.contextmanager
-def detached_fp32_shards(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Makes `view` of each fp32 parameter return a detached tensor. Build the optimizer in this block.
-
-    Before 0.20 the distributed optimizer takes attached views of fp32 parameters, which CPU offload refuses.
-    """
-    if not FP32_SHARDS_ARE_ATTACHED:
-        yield
-        return
-    fp32_parameters = [parameter for parameter in parameters if parameter.dtype == torch.float32]
-    for parameter in fp32_parameters:
-        vars(parameter).update(view=parameter.detach().view)
-    try:
-        yield
-    finally:
-        for parameter in fp32_parameters:
-            del parameter.view
-
-
-def update_fp32_shards_under_offload(optimizer: Any) -> None:
-    """Gives a gradient to each fp32 shard that the offloading optimizer keeps on the GPU. Before 0.21 they get none."""
-
-    def hand_over_gradients(*_: Any) -> None:
-        for shard, updated in optimizer.param_to_inner_param.items():
-            if updated is shard:
-                shard.grad = shard.decoupled_grad
-
-    if _OFFLOAD_SKIPS_FP32_SHARDS and getattr(optimizer, "gpu_optimizer", None):
-        optimizer.gpu_optimizer.register_step_pre_hook(hand_over_gradients)

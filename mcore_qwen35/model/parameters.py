@@ -27,6 +27,9 @@ def mark_parameters(stage: nn.Module, config: TransformerConfig, copies: dict[st
     experts_have_own_group = (
         config.expert_model_parallel_size > 1 or config.expert_tensor_parallel_size != config.tensor_model_parallel_size
     )
+    for tensor in (*stage.parameters(), *stage.buffers()):
+        # From megatron-core 0.20, `Float16Module` rounds every tensor that lacks this mark.
+        vars(tensor).update(keep_in_fp32=tensor.dtype == torch.float32)
     for name, parameter in stage.named_parameters():
         is_split = name.startswith((*TRUNK_PREFIXES, "mtp.")) and not name.endswith(_WHOLE_ON_EACH_TP_RANK)
         partition_dim = -1

@@ -395,7 +395,7 @@ class ModelChunk(MegatronModule):
         return weight_for_stock_sum(self)
 
     def bfloat16(self) -> "ModelChunk":
-        """Megatron's `Float16Module` calls this, which would round the parameters that GDN keeps in fp32."""
+        """Before megatron-core 0.20, `Float16Module` calls this, which would round GDN's fp32 parameters."""
         return self if self.config.bf16 else super().bfloat16()
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:

@@ -24,6 +24,7 @@ def round_trip(folder, out, layout, sizes, dtype):
     return host.exported(bridge, chunks), host.exported(bridge, chunks, split_experts=True)
 
 
+@pytest.mark.versions
 def test_a_release_comes_back_to_the_bit(tmp_path):
     tensors = one_by_one(random_tensors(config := text_config()), lambda name: name.startswith("mtp."))
     tensors = {name: x if name.endswith(("A_log", "attn.norm.weight")) else x.bfloat16() for name, x in tensors.items()}

@@ -221,6 +221,11 @@ def _check_data(given: dict[str, Any]) -> None:
         raise UserError(
             "--dataloader-inter-document-masking doesn't pad documents for --context-parallel-size. Remove one."
         )
+    if given.get("sft") and "sft_tokenizer_prompt_format" not in given:
+        raise UserError(
+            "--sft would use Nemotron's chat template. --sft-tokenizer-prompt-format default uses the model's, but "
+            "trains on the prompts too. `mcore-qwen35 train` uses the model's and trains on the replies."
+        )
     has_data = any(_matches(name, "*data_path *data_args_path mock_data") for name in given)
     if not has_data:  # Some releases would train on mock data.
         raise UserError("Name the data with --data-path or --train-data-path, or pass --mock-data.")

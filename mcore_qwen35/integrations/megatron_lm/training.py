@@ -20,6 +20,7 @@ from torch import Tensor
 from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.compat.megatron_lm import build_datasets, start_run_config, use_the_wheels_dataset_helpers
 from mcore_qwen35.integrations.megatron_lm.flags import Flags, read_flags
+from mcore_qwen35.integrations.optimizers import check_host_optimizer
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.pipeline.gpt_arguments import context_parallel_order
 
@@ -31,6 +32,8 @@ def train(words: Sequence[str]) -> None:
     flags = read_flags(words)
     sys.argv[1:] = flags.words
     args = parse_and_validate_args(flags.add_to)
+    has_bf16_gradients = args.bf16 and not args.accumulate_allreduce_grads_in_fp32
+    check_host_optimizer(args.optimizer, args.use_precision_aware_optimizer, has_bf16_gradients)
     use_the_wheels_dataset_helpers()
     job = _Job(flags)
     run, store = inprocess_restart.maybe_wrap_for_inprocess_restart(pretrain)

@@ -111,7 +111,8 @@ def supervised_labels(batch: Any, lengths: Sequence[int]) -> list[Tensor]:
 def replayed_experts(batch: Any, lengths: Sequence[int], from_rollout: bool) -> list[Tensor]:
     """Returns each sample's [length, layers, top-k].
 
-    A rollout never runs its last token, and has no choices for a sample without a response. There the routers choose.
+    A rollout never runs its last token, and has no choices for a sample without a response. After the last turn that
+    it generated, verl leaves zeros. There the routers choose.
     """
     if batch.get("routed_experts") is None:
         raise UserError("router_replay is on, and the batch has no routed_experts.")
@@ -124,5 +125,7 @@ def replayed_experts(batch: Any, lengths: Sequence[int], from_rollout: bool) -> 
         row = torch.full((length, *given.shape[1:]), OWN_CHOICE)
         if responded:
             row[:known] = given[:known]
+        if from_rollout:
+            row[(row == 0).flatten(1).all(1)] = OWN_CHOICE
         rows.append(row)
     return rows

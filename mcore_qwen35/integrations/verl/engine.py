@@ -12,13 +12,14 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 from verl.utils import tensordict_utils
-from verl.utils.megatron.optimizer import is_muon_layer_wise_config
 from verl.utils.megatron_utils import load_megatron_model_to_gpu, wrap_model_chunks_with_layerwise_aware_ddp
 from verl.utils.model import extract_multi_modal_inputs
 from verl.workers.engine import EngineRegistry, MegatronEngineWithLMHead
 
+from mcore_qwen35.bridge.arguments import has_head
 from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.integrations.optimizers import check_host_optimizer
 from mcore_qwen35.integrations.verl import STRATEGY, batches
 from mcore_qwen35.integrations.verl.arguments import bridge_arguments, trains_head
 from mcore_qwen35.integrations.verl.checkpoints import HuggingFaceExport
@@ -65,6 +66,9 @@ class Engine(MegatronEngineWithLMHead):
 
     def _build_tf_config(self) -> None:
         self._bridge = Bridge.from_pretrained(self.model_config.local_path, **self._arguments)
+        is_actor = not (self.engine_config.forward_only or self._bridge.placement.value_head)
+        if is_actor and self._syncs_head and not (self._trains_head or has_head(self._bridge.source)):
+            raise UserError("mtp.enable is set, and the model has no MTP head. Turn it off, or set mtp.enable_train.")
         # The rest of verl's engine reads these.
         self.tf_config = self._bridge.config
         self.param_dtype = self.tf_config.params_dtype
@@ -79,12 +83,16 @@ class Engine(MegatronEngineWithLMHead):
         self._bridge.load_weights(chunks)
         if self.engine_config.forward_only:
             return chunks
+        ddp_settings = self._resolve_override_ddp_config()
+        optimizer = vars(self.optimizer_config) | dict(self.optimizer_config.override_optimizer_config or {})
+        has_bf16_gradients = self.tf_config.bf16 and not ddp_settings["grad_reduce_in_fp32"]
+        check_host_optimizer(optimizer["optimizer"], optimizer["use_precision_aware_optimizer"], has_bf16_gradients)
         return wrap_model_chunks_with_layerwise_aware_ddp(
             chunks,
             self.tf_config,
             use_distributed_optimizer=self.engine_config.use_distributed_optimizer,
-            use_layer_wise_distributed_optimizer=is_muon_layer_wise_config(self.optimizer_config),
-            override_ddp_config=self._resolve_override_ddp_config(),
+            use_layer_wise_distributed_optimizer=False,
+            override_ddp_config=ddp_settings,
         )
 
     def _maybe_enable_fused_kernels(self) -> None:
@@ -133,7 +141,8 @@ class Engine(MegatronEngineWithLMHead):
         self, batch_iter: Iterator[Any], model: Any, logits_processor_func: Any, postprocess_micro_batch_func: Any
     ) -> tuple[Any, Callable[..., Any]]:
         batch = next(batch_iter)
-        if extract_multi_modal_inputs(batch.get("multi_modal_inputs", [])):
+        processed = extract_multi_modal_inputs(batch.get("multi_modal_inputs", []))
+        if any(name.startswith("pixel_values") for name in processed):
             raise UserError("The mcore_qwen35 engine takes text only, and this batch has images or videos.")
         tokens = batches.rows_of(batch["input_ids"])
         layout = self._layout_of(batch, [len(row) for row in tokens])

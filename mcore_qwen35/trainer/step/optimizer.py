@@ -12,7 +12,6 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from mcore_qwen35.compat.device import quietly
 from mcore_qwen35.compat.gradient_norm import use_torch_for_gradient_norm
 from mcore_qwen35.compat.muon import leave_to_adam
-from mcore_qwen35.compat.versions import detached_fp32_shards, update_fp32_shards_under_offload
 from mcore_qwen35.trainer.config.schema import OptimizerSection
 
 # Megatron's Muon would take a table of positions, and the shared expert's gate of one row, for matrices.
@@ -71,8 +70,7 @@ class GuardedOptimizer(ChainedOptimizer):
 def build_optimizer(config: OptimizerConfig, chunks: list[DistributedDataParallel]) -> GuardedOptimizer:
     """Returns Megatron's optimizer for this rank's chunks."""
     use_torch_for_gradient_norm()
-    parameters = (parameter for chunk in chunks for parameter in chunk.parameters())
-    with quietly(), detached_fp32_shards(parameters):
+    with quietly():
         if config.optimizer == "muon":
             leave_to_adam(_NOT_MATRICES)
         megatrons = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
@@ -80,7 +78,6 @@ def build_optimizer(config: OptimizerConfig, chunks: list[DistributedDataParalle
     assert type(megatrons) is ChainedOptimizer
     optimizer = GuardedOptimizer(megatrons.chained_optimizers)
     for part in optimizer.chained_optimizers:
-        update_fp32_shards_under_offload(part.optimizer)
         # Without Transformer Engine or apex, Megatron takes torch's AdamW in its slowest form.
         if isinstance(part.optimizer, torch.optim.Adam):
             for group in part.optimizer.param_groups:

@@ -28,6 +28,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "megatron_lm" / "qwen3.5-397b
 END_OF_DOCUMENT = tiny.VOCABULARY - 1
 MTP_FACTOR = 0.3
 BATCH = 6
+PRECISION_AWARE = "--use-distributed-optimizer --use-precision-aware-optimizer"
 
 
 def prepare():
@@ -163,6 +164,19 @@ def test_the_examples_flags_log_the_routers_loss_and_each_draft_step_in_bf16(mod
     assert 1 <= balance <= 8 / 3
 
 
+@pytest.mark.versions
+def test_gdns_fp32_parameters_stay_fp32_and_train_under_the_optimizers_offload(model_folder, data, tmp_path):
+    model = model_folder(moe=False)
+    offload = f"--bf16 {PRECISION_AWARE} --optimizer-cpu-offload --optimizer-offload-fraction 0.1"
+    words = flags(model, data, offload, "--train-iters 1 --eval-iters 0 --global-batch-size 1 --adam-eps 1e-15")
+    on_ranks_after(prepare_without_fla, 1, pretrain, [*words, "--save", str(tmp_path), "--save-interval=1"], tmp_path)
+    assert run_command(["export-megatron", str(tmp_path), "--source", str(model), "--to", str(tmp_path / "hf")]) == 0
+    before, after = (load_file(next(folder.glob("*.safetensors"))) for folder in (model, tmp_path / "hf"))
+    steps = torch.cat([after[name] - before[name] for name in before if name.endswith(("A_log", "attn.norm.weight"))])
+    # Adam's first step moves every weight by the learning rate. Rounding to bf16 would change that.
+    assert steps.abs().tolist() == pytest.approx([adam.LR] * len(steps), rel=1e-2)
+
+
 def prepare_without_fla():
     from harness.device import hide
 
@@ -190,6 +204,9 @@ def refusal(words):
         ("--reset-attention-mask", "--dataloader-inter-document-masking"),
         ("--decoder-first-pipeline-num-layers 1", "--pipeline-model-parallel-layout"),
         ("--mtp-num-layers 2", "--mtp-use-repeated-layer"),
+        ("--sft", "Nemotron's chat template"),
+        ("--optimizer muon", "'muon' is not supported"),
+        (f"--bf16 --grad-reduce-in-bf16 {PRECISION_AWARE}", "reduced in fp32"),
         ("--fp16", "--fp16 is not supported"),
         ("--ckpt-format torch", "torch_dist"),
         ("--perform-rl-step", "--perform-rl-step is for another"),

@@ -196,7 +196,8 @@ def test_a_rollouts_experts_are_replayed(model_with_tokenizer):
     generator = torch.Generator().manual_seed(1)
     given = [torch.rand(len(row) - 1, 4, 8, generator=generator).argsort()[..., :3].to(torch.uint8) for row in ROWS]
     words = [*overrides(model_with_tokenizer(), "Etttt|mL"), f"{ACTOR}.megatron.router_replay.mode=R3"]
-    outcome = host.on_ranks(2, grpo_update, words, given)[0]
+    given[0] = given[0][:-3]  # This sample ends with a tool's answer, for which verl leaves zeros.
+    outcome = host.on_ranks(2, grpo_update, words, [F.pad(given[0], (0, 0, 0, 0, 0, 3)), *given[1:]])[0]
     reference = adam.ReferenceRun()
     ref_log_probs = response_scores(reference)[0].detach()
     current = []
@@ -207,7 +208,7 @@ def test_a_rollouts_experts_are_replayed(model_with_tokenizer):
 
     def replay(index, gate, inputs, output):
         logits = F.linear(inputs[0].flatten(0, -2), gate.weight)
-        experts = torch.cat([current[0][:, index], output[2][-1:]])
+        experts = torch.cat([current[0][:, index], output[2][len(current[0]) :]])
         return logits, logits.gather(1, experts).softmax(-1), experts
 
     reference.model.model.embed_tokens.register_forward_pre_hook(note_row)
@@ -250,6 +251,7 @@ def test_a_critics_update_is_transformers(model_with_tokenizer):
     [
         (f"{ACTOR}.megatron.use_megatron_fsdp=True", "use_megatron_fsdp"),
         ("+actor_rollout_ref.model.override_config.num_hidden_layers=2", "num_hidden_layers"),
+        (f"{ACTOR}.optim.optimizer=muon", "'muon' is not supported"),
         ("actor_rollout_ref.model.lora_rank=8", "Use lora.rank"),
         ("actor_rollout_ref.model.lora.rank=2", "lora.merge"),
         (f"+{ACTOR}.megatron.override_transformer_config.num_layers=2", "num_layers is 2"),

@@ -1,4 +1,4 @@
-"""Mends the distributed optimizer's own checkpoints for GDN's small fp32 parameters. Hosts save and load with those."""
+"""Mends Megatron's distributed optimizer for GDN's small fp32 parameters, whether our trainer or a host builds it."""
 
 from functools import cache
 from typing import Any
@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from mcore_qwen35.compat import versions
 
 
 @cache
-def mend_optimizer_checkpoints() -> None:
+def mend_optimizer() -> None:
     """Applies the patches that the installed release needs."""
     _mend_index()
-    _mend_loading()
+    _detach_shards()
+    _mend_offload()
     _mend_bucket_ends()
 
 
@@ -40,11 +42,42 @@ def _mend_index() -> None:
     DistributedOptimizer._build_optimizer_group_ranges = staticmethod(build_with_fp32_first)
 
 
-def _mend_loading() -> None:
-    """Lets the distributed optimizer load fp32 parameters. Before 0.20 it writes into attached views of them."""
-    if versions.FP32_SHARDS_ARE_ATTACHED:
-        load = DistributedOptimizer._set_main_param_and_optimizer_states
-        DistributedOptimizer._set_main_param_and_optimizer_states = torch.no_grad()(load)
+def _detach_shards() -> None:
+    """Before 0.20 the optimizer takes attached views of fp32 parameters, which CPU offload and loading both refuse."""
+    if not versions.FP32_SHARDS_ARE_ATTACHED:
+        return
+    build_groups = DistributedOptimizer._build_model_and_main_param_groups
+
+    def build_from_detached_views(buffer_ranges: Any, buffer_of: Any, *arguments: Any, **named: Any) -> Any:
+        fp32_parameters = [parameter for parameter in buffer_of if parameter.dtype == torch.float32]
+        for parameter in fp32_parameters:
+            vars(parameter).update(view=parameter.detach().view)
+        try:
+            return build_groups(buffer_ranges, buffer_of, *arguments, **named)
+        finally:
+            for parameter in fp32_parameters:
+                del parameter.view
+
+    DistributedOptimizer._build_model_and_main_param_groups = staticmethod(build_from_detached_views)
+
+
+def _mend_offload() -> None:
+    """Gives a gradient to each fp32 shard that the offloading optimizer keeps on the GPU. Before 0.21 they get none."""
+    if not versions.OFFLOAD_SKIPS_FP32_SHARDS:
+        return
+    build_parts = HybridDeviceOptimizer._init_sub_optimizers  # Loading a state dict calls it again.
+
+    def build_parts_with_a_hook(optimizer: Any) -> None:
+        def hand_over_gradients(*_: Any) -> None:
+            for shard, updated in optimizer.param_to_inner_param.items():
+                if updated is shard and hasattr(shard, "decoupled_grad"):
+                    shard.grad = shard.decoupled_grad
+
+        build_parts(optimizer)
+        if optimizer.gpu_optimizer:
+            optimizer.gpu_optimizer.register_step_pre_hook(hand_over_gradients)
+
+    HybridDeviceOptimizer._init_sub_optimizers = build_parts_with_a_hook
 
 
 def _mend_bucket_ends() -> None:
