@@ -70,6 +70,7 @@ benchmark: .venv/stamp
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.layouts --memory
+	$(BIN)/python -m benchmarks.published_steps
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.weights_io
 	$(BIN)/python -m benchmarks.acceptance

@@ -8,7 +8,7 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 4
-  pipeline_model_parallel_layout: "Et*12|t*12|t*11|t*5mL"
+  pipeline_model_parallel_layout: "Et*11|t*11|t*11|t*7mL"
   expert_model_parallel_size: 8
 data:
   train: data/chat/train-*.jsonl

@@ -6,7 +6,7 @@ cluster:
   world_size: 32
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*12|t*12|t*12|t*4mL"
+  pipeline_model_parallel_layout: "Et*11|t*11|t*11|t*7mL"
   expert_model_parallel_size: 8
 data:
   train: data/train.jsonl

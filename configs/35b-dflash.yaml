@@ -1,4 +1,4 @@
-# Trains a DFlash drafter for the frozen 35B, on 8 GPUs. Five layers' outputs reach it from the first two stages.
+# Trains a DFlash drafter for the frozen 35B, on 8 GPUs. Five layers' outputs reach it from the stages before.
 # It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
@@ -6,7 +6,7 @@ cluster:
   world_size: 8
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*20|t*20|m|L"
+  pipeline_model_parallel_layout: "Et*12|t*12|t*12|t*4mL"
 data:
   train: data/generations.jsonl   # best, the model's own replies
   valid: data/valid.jsonl

@@ -1,5 +1,4 @@
-# Tunes only the 35B's MTP head, on 4 GPUs. The frozen layers run no backward pass, so the loss
-# alone weighs as much as a stage of them.
+# Tunes only the 35B's MTP head, on 4 GPUs. The frozen layers run no backward pass.
 # It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
@@ -7,7 +6,7 @@ cluster:
   world_size: 4
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*15|t*15|t*10m|L"
+  pipeline_model_parallel_layout: "Et*12|t*12|t*11|t*5mL"
 data:
   train: data/train.jsonl
   valid: data/valid.jsonl

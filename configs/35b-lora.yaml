@@ -6,7 +6,7 @@ cluster:
   world_size: 8
   device: h100
 parallel:
-  pipeline_model_parallel_layout: "Et*24|t*16mL"
+  pipeline_model_parallel_layout: "Et*22|t*18mL"
   expert_model_parallel_size: 4
 data:
   train: data/train.jsonl

@@ -1,4 +1,4 @@
-# The 35B on 32 GPUs. MTP and the loss weigh about seven layers.
+# The 35B on 32 GPUs. MTP and the loss weigh about four layers.
 # It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # to fine-tune instead: Qwen/Qwen3.5-35B-A3B, and remove `init`
@@ -9,7 +9,7 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 4
-  pipeline_model_parallel_layout: "Et*12|t*12|t*11|t*5mL"
+  pipeline_model_parallel_layout: "Et*11|t*11|t*11|t*7mL"
   expert_model_parallel_size: 8
 data:
   train: data/train.jsonl

@@ -1,4 +1,4 @@
-# The 397B on 256 GPUs, with Megatron's fast settings and nothing recomputed. The last chunk holds only MTP and the loss.
+# The 397B on 256 GPUs, with Megatron's fast settings and little recomputed. The last chunk holds only the losses.
 # It needs Transformer Engine, DeepEP, and megatron-core 0.19.2 or later.
 # It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
 model:
@@ -10,7 +10,7 @@ cluster:
   device: h100
 parallel:
   pipeline_model_parallel_size: 8
-  pipeline_model_parallel_layout: "Et*3|(t*4|)*6t*3|t*4|t*3|t*4|(t*5|)*3t*4|mL"
+  pipeline_model_parallel_layout: "Et|(tt|)*29tm|L"
   tensor_model_parallel_size: 2
   expert_model_parallel_size: 32
 data:
@@ -40,5 +40,7 @@ megatron:
   delay_wgrad_compute: true
   moe_token_dispatcher_type: flex
   moe_router_fusion: true
+  recompute_granularity: selective
+  recompute_modules: [moe_act, layernorm, shared_experts]
 output:
   dir: runs/397b-pp8-interleaved

@@ -15,7 +15,7 @@ from mcore_qwen35.compat.packages import is_installed
 from mcore_qwen35.console import note, say, show_table
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.planner.auto import costs_for_any_sizes, settle_by_estimates
-from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.costs.workload import Rows, imbalance_of
 from mcore_qwen35.planner.planner import Planner
 from mcore_qwen35.planner.rehearsal.record import Request
 from mcore_qwen35.planner.rehearsal.report import as_text, with_records
@@ -37,6 +37,8 @@ def run(arguments: Namespace) -> int:
     if job.open_keys:
         job = settle_by_estimates(job, newest_checkpoint(job.output_dir), note, rows, must_fit=not arguments.rehearse)
     request = _request(arguments, job, rows)
+    if request and arguments.imbalance is not None:
+        job = job.varied({"cluster.expert_imbalance": request.imbalance})
     with contextlib.redirect_stdout(sys.stderr):
         built, report = _inspect(job)
     costs_of = costs_for_any_sizes(None, job.config.cluster.device, rows)
@@ -81,7 +83,7 @@ def _request(arguments: Namespace, job: Run, rows: Rows) -> Request | None:
         if not re.fullmatch(r"[0-9]{1,6}(, ?[0-9]{1,6})*", written):
             raise UserError(f"--pipeline-ranks is {written!r}. Write numbers with commas between them, such as 0,7.")
         ranks = sorted(set(map(int, written.split(","))))
-    imbalance = 1.0 if arguments.imbalance is None else arguments.imbalance
+    imbalance = imbalance_of(job) if arguments.imbalance is None else arguments.imbalance
     return Request(job, tuple(ranks), rows, imbalance)
 
 

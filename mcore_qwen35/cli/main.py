@@ -37,7 +37,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print only JSON")
     check.add_argument("--rehearse", action="store_true", help="run whole steps at full size, and count what they take")
     check.add_argument(
-        "--imbalance", type=float, metavar="FACTOR", help="rehearse the busiest expert rank's load over the mean"
+        "--imbalance",
+        type=float,
+        metavar="FACTOR",
+        help="the busiest EP rank's load; default: cluster.expert_imbalance",
     )
     check.add_argument("--pipeline-ranks", metavar="N,N", help="rehearse only these; default: all")
     add_row_options(check)

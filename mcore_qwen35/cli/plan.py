@@ -8,6 +8,8 @@ import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,6 +43,7 @@ class _Outcome(NamedTuple):
     plan: "Plan"
     ranking: list["PlannedJob"]  # the fastest jobs, if more than the layout was searched; the first is planned
     faster: "PlannedJob | None"  # than a job that was planned as it stands
+    by_gpus: Sequence["PlannedJob"] = ()  # with --fewest-gpus; the first is planned
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -55,6 +58,7 @@ def add_options(parser: ArgumentParser) -> None:
     scope.add_argument("--vp", type=int, metavar="N", help="search only layouts with N stages on each rank")
     scope.add_argument("--no-search", action="store_true", help="only predict the config's own layout")
     scope.add_argument("--sizes", action="store_true", help="search TP, PP and EP even though the config gives them")
+    scope.add_argument("--fewest-gpus", action="store_true", help="search the number of GPUs, and TP, PP and EP")
     add_row_options(parser)
 
 
@@ -84,7 +88,7 @@ def run(arguments: Namespace) -> int:
             return run_command_on_ranks(arguments.words, ranks)
         measured = _profile(job, rows, arguments.save_costs)
     if global_rank() == 0:
-        outcome = _search(job, given, measured, rows, arguments)
+        outcome = _search(config, job, given, measured, rows, arguments)
         _report(job, document, measured, outcome, arguments)
     return 0
 
@@ -98,7 +102,8 @@ def _starting_point(config: RunConfig, arguments: Namespace) -> tuple[Run, Chang
     parallel = config.parallel
     has_pipeline = is_given(config, SIZE_KEYS["PP"]) or parallel.pipeline_model_parallel_layout not in (None, "auto")
     has_one_rank = world in (None, 1)
-    if not arguments.sizes and (has_pipeline or has_one_rank or arguments.vp or arguments.no_search):
+    searches_sizes = arguments.sizes or arguments.fewest_gpus
+    if not searches_sizes and (has_pipeline or has_one_rank or arguments.vp or arguments.no_search):
         return resolve_run(config), {}
 
     # The config's own sizes need not work on this many ranks, nor with this batch.
@@ -106,12 +111,18 @@ def _starting_point(config: RunConfig, arguments: Namespace) -> tuple[Run, Chang
     any_world = config.cluster.model_copy(update={"world_size": None})
     any_batch = train.model_copy(update={"global_batch_size": train.micro_batch_size * expert_ranks * MAX_STAGES})
     job = resolve_run(config.model_copy(update={"cluster": any_world, "train": any_batch}))
-    world = world or job.sizes.world
-    batch = train.global_batch_size
+    given = _given_on(config, world or job.sizes.world)
     if not is_given(config, _BATCH):
-        batch = _SEQUENCES_A_RANK * world * train.micro_batch_size
+        batch = f"{_SEQUENCES_A_RANK} micro-batches a GPU" if arguments.fewest_gpus else given[_BATCH]
         note(f"{_BATCH} is not given, so the plan is for {batch}.")
-    return job, {WORLD: world, _BATCH: batch}
+    return job, given
+
+
+def _given_on(config: RunConfig, world: int) -> Changes:
+    """Returns the changes that every searched job on so many GPUs has."""
+    train = config.train
+    batch = train.global_batch_size if is_given(config, _BATCH) else _SEQUENCES_A_RANK * world * train.micro_batch_size
+    return {WORLD: world, _BATCH: batch}
 
 
 def _check_options(arguments: Namespace) -> None:
@@ -163,11 +174,14 @@ def _sizes_to_search(config: RunConfig, all_sizes: bool, open_pipeline: bool) ->
     return names
 
 
-def _search(job: Run, given: Changes, measured: "Measurements | None", rows: "Rows", arguments: Namespace) -> _Outcome:
+def _search(
+    config: RunConfig, job: Run, given: Changes, measured: "Measurements | None", rows: "Rows", arguments: Namespace
+) -> _Outcome:
     from mcore_qwen35.planner.auto import DEFAULT_DEVICE, costs_for_any_sizes
     from mcore_qwen35.planner.costs.measurements import measured_costs
     from mcore_qwen35.planner.costs.parts import Costs
     from mcore_qwen35.planner.costs.workload import Workload
+    from mcore_qwen35.planner.fewest_gpus import jobs_by_gpus
     from mcore_qwen35.planner.plan import describe, make_plan, require_interleaving
     from mcore_qwen35.planner.planner import Planner
     from mcore_qwen35.planner.ranking import JobSearch
@@ -185,7 +199,11 @@ def _search(job: Run, given: Changes, measured: "Measurements | None", rows: "Ro
             return measured_costs(measured, Workload.of(variant, rows), variant.sizes, device)
         return remedy_costs(variant)
 
-    sizes = _sizes_to_search(job.config, arguments.sizes, open_pipeline=bool(given))
+    sizes = _sizes_to_search(job.config, arguments.sizes or arguments.fewest_gpus, open_pipeline=bool(given))
+    if arguments.fewest_gpus:
+        jobs = jobs_by_gpus(job, costs_of, partial(_given_on, config), sizes, config.cluster.world_size)
+        planner = jobs[0].planner
+        return _Outcome(planner, make_plan(planner, remedy_costs), jobs[:1], None, jobs)
     if not given:
         planner = Planner(job, costs_of(job))
         require_interleaving(planner, arguments.vp)
@@ -209,9 +227,9 @@ def _search(job: Run, given: Changes, measured: "Measurements | None", rows: "Ro
 def _report(
     job: Run, document: dict[str, Any], measured: "Measurements | None", outcome: _Outcome, arguments: Namespace
 ) -> None:
-    from mcore_qwen35.planner import report
+    from mcore_qwen35.planner import recommendation, report
 
-    planner, plan, ranking, faster = outcome
+    planner, plan, ranking, faster, by_gpus = outcome
     costs = planner.pricing.costs
     searched = not arguments.no_search
     choices = report.all_choices(ranking[0].changes if ranking else {}, plan.best.placement)
@@ -238,9 +256,15 @@ def _report(
             "config": report.with_choices(document, choices),
             "faster": report.job_as_json(faster) if faster else None,
         }
+        if by_gpus:
+            chosen |= recommendation.by_gpus_as_json(by_gpus)
         print(json.dumps(report.as_json(planner, plan, ranking, warnings) | chosen, indent=2, default=str))
         return
-    for part in report.as_text(planner, plan, ranking, searched):
+    parts: list[str | report.Table] = [*recommendation.recommendation(planner, plan.best, choices, searched)]
+    if by_gpus:
+        parts += recommendation.by_gpus_as_text(by_gpus)
+    parts += report.as_text(planner, plan, ranking, searched)
+    for part in parts:
         if isinstance(part, str):
             say(part)
         else:

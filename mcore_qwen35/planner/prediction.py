@@ -18,6 +18,9 @@ from mcore_qwen35.planner.simulation import DURATIONS, Schedule, Span, simulatio
 MAX_STAGES = 256
 MAX_PASSES = 2**19
 _ENOUGH_PASSES = 1024
+# Of a rank's bytes: the libraries' workspaces and the small tensors that no formula counts. A search fills memory to
+# the limit, so an estimate that fell short would recommend a job that fails its rehearsal.
+UNCOUNTED = 0.02
 _FIELD = {name: index for index, name in enumerate(StageCost._fields)}
 
 
@@ -107,7 +110,9 @@ def activation_bytes(stages: np.ndarray, schedule: Schedule) -> np.ndarray:
     ranks = np.arange(schedule.pp)[:, None]
     during_passes = in_flight @ kept + workspace[ranks, running_chunk]  # [ranks, moments, layouts]
     during_update = by_rank(stages, schedule, "upcast_gradients")
-    return np.maximum(during_passes.max(1).T, during_update)
+    counted = np.maximum(during_passes.max(1).T, during_update)
+    state = by_rank(stages, schedule, "weights", "gradients", "optimizer")
+    return counted + UNCOUNTED * (state + counted)
 
 
 @dataclass(frozen=True)

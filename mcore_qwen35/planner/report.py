@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import yaml
@@ -15,6 +16,7 @@ from mcore_qwen35.planner.plan import Plan
 from mcore_qwen35.planner.planner import Planner, is_bare
 from mcore_qwen35.planner.prediction import Prediction
 from mcore_qwen35.planner.remedies import PlannedJob, as_overrides, in_units
+from mcore_qwen35.planner.throughput import throughput_of
 from mcore_qwen35.trainer.config.cluster_section import Device
 from mcore_qwen35.trainer.config.run import LAYOUT_KEY, LOSS_STAGE_KEY, Run
 
@@ -30,7 +32,7 @@ class Table(NamedTuple):
 def caveats(run: Run, costs: Costs) -> list[str]:
     """Returns a warning for each thing that the run asks for, and that a plan leaves out or only approximates."""
     options = read_options(run.config)
-    accounted_for = {"megatron.moe_token_dispatcher_type"}
+    accounted_for = {"megatron.moe_token_dispatcher_type", "megatron.fp8", "megatron.fp8_recipe"}
     if costs.source != "estimated":
         accounted_for.update(costs.work.settings)
     ignored = [key for key in other_settings(run.config) if key not in accounted_for]
@@ -45,7 +47,11 @@ def caveats(run: Run, costs: Costs) -> list[str]:
     if recomputes_uniformly and options.recompute_num_layers > 1:
         lines.append("megatron-core before 0.17 refuses a stage whose layers recompute_num_layers doesn't divide.")
     if options.overlap_moe_expert_parallel_comm and not costs.expert_all_to_all:
-        lines.append("measured costs don't tell the experts' exchanges apart, so the plan hides none of them.")
+        lines.append("measured costs don't tell the experts' all-to-all apart, so the plan hides none of it.")
+    if costs.work.fp8_scaling and costs.source == "estimated":
+        lines.append("the plan prices FP8's time, and takes its memory to be that of bf16.")
+    if options.graphed_modules:
+        lines.append("the plan doesn't count the pool of memory that CUDA graphs keep.")
     if options.offloaded_modules:
         lines.append("the plan takes the copies of offloaded activations to cost no time.")
     if options.optimizer == "muon":
@@ -94,6 +100,7 @@ def as_json(planner: Planner, plan: Plan, ranking: Sequence[PlannedJob], warning
         "world_size": sizes.world,
         "global_batch_size": sizes.global_batch,
         "memory_limit_bytes": int(planner.limit),
+        "expert_imbalance": costs.work.imbalance,
         "given": if_any(plan.given),
         "even": if_any(plan.even),
         "other_loss_stage": if_any(plan.other_loss_stage),
@@ -125,6 +132,7 @@ def _prediction_as_json(planner: Planner, prediction: Prediction) -> dict[str, A
         "virtual_pipeline_model_parallel_size": placement.layout.vp_size,
         "loss_stage": placement.mtp_loss_stage,
         "step_seconds": prediction.step_seconds,
+        **asdict(throughput_of(planner, prediction)),
         "fits": planner.fits(prediction),
         "ranks": [
             {
@@ -168,7 +176,7 @@ def as_text(planner: Planner, plan: Plan, ranking: Sequence[PlannedJob], searche
         yield from _ranking(ranking)
     yield f"\n{sizes}, world size {sizes.world}, {sizes.microbatches} {microbatches} a step."
     yield f"A rank's tensors may take {in_units(planner.limit)}.\n"
-    yield "One micro-batch, with nothing recomputed. A fused loss makes its gradients along with the loss."
+    yield "One micro-batch on the device, with nothing recomputed. A fused loss makes its gradients with the loss."
     yield _parts_table(costs)
     yield ""
     yield _comparison_table(planner, columns)
@@ -256,10 +264,9 @@ def _advice(planner: Planner, plan: Plan) -> Iterator[str]:
             f"{1 - other.step_seconds / plan.best.step_seconds:.1%} less time. mtp.loss_stage: auto allows it."
         )
     if plan.portable:
-        yield (
-            "Megatron-LM and ms-swift can't train m in a later chunk of the first rank. The best layout for them, "
-            f"{beside_the_best(plan.portable)}."
-        )
+        behind_embedding = plan.best.placement.has_head_behind_embedding
+        lack = "train m in a later chunk of the first rank" if behind_embedding else "run the head's loss on m"
+        yield f"Megatron-LM and ms-swift can't {lack}. The best layout for them, {beside_the_best(plan.portable)}."
     if plan.other_kind or plan.other_loss_stage or plan.portable:
         yield ""
 

@@ -240,6 +240,8 @@ class Search:
         else:
             holders = candidates.head if kind == "bare" else candidates.head + 1
             balanced = self._price(candidates.balanced(holders, last_holds_one=kind == "shared"))
+            if kind == "any" and candidates.head:  # Moving one layer at a time may never empty the stage of `m`.
+                balanced = balanced.joined(self._price(candidates.balanced(candidates.head, last_holds_one=False)))
             leanest = self._descend(balanced, lambda priced: priced.overflow, enough=0)
             self._start = balanced.joined(leanest)
 

@@ -70,7 +70,7 @@ def test_shipped_config_fits_and_is_within_3_percent_of_the_best_at_its_vp(plan,
     if document["data"].get("images"):  # it leaves room for the tower, whose time no plan counts
         assert given["ranks"][0]["busy_seconds"] < best["ranks"][0]["busy_seconds"]
     elif path.stem == "397b-pp8":  # It shows the MTP-only stage, and says that another layout is faster.
-        assert best["layout"].endswith("|t*4mL") and given["step_seconds"] < given["even"]["step_seconds"]
+        assert best["layout"].endswith("|t*5mL") and given["step_seconds"] < given["even"]["step_seconds"]
     else:
         assert given["step_seconds"] <= 1.03 * best["step_seconds"]
 
@@ -96,8 +96,8 @@ def test_the_text_sets_the_best_beside_the_users_and_ends_with_yaml_that_gives_i
 
 
 def test_it_says_whether_a_stage_without_decoder_layers_pays(plan):
-    """On the 397B, MTP and the loss weigh about four layers: a quarter of a rank's share at PP4, and all at PP16."""
-    document = {"model": {"path": "qwen3.5-397b-a17b"}, "train": {"global_batch_size": 1024}}
+    """On the 397B, two MTP steps and the losses weigh five layers: a third of a rank's share at PP4, all at PP16."""
+    document = {"model": {"path": "qwen3.5-397b-a17b"}, "train": {"global_batch_size": 1024}, "mtp": {"num_steps": 2}}
     for pp, ep, verdict in ((4, 16, "does not pay"), (16, 8, "pays")):
         result = plan(merged(document, parallel(pp=pp, tp=2, ep=ep, world=512), FULL), "--vp", 1).succeeded()
         assert f"A stage for MTP without decoder layers {verdict}" in result.out
@@ -106,6 +106,7 @@ def test_it_says_whether_a_stage_without_decoder_layers_pays(plan):
 
 def test_where_the_projection_outweighs_all_else_its_two_losses_get_a_stage_each(plan, tmp_path):
     document = merged(weightless(tmp_path, vocab_size=2**16), parallel(pp=2), {"data": {"seq_length": 128}})
+    document["cluster"] = {"device": {"name": "h100", "launch_microseconds": 1e-6}}  # Launches would outweigh it.
     last, own = (report(plan(document, "--json", "--vp", 1, f"mtp.loss_stage={key}")) for key in ("last", "auto"))
     assert (last["loss_stage"], own["loss_stage"], own["layout"]) == ("last", "mtp", "Et*4m|L")
     saved = 1 - own["step_seconds"] / last["step_seconds"]
@@ -226,11 +227,51 @@ def test_the_job_offered_on_more_gpus_is_the_one_that_a_search_there_finds(plan)
     assert float(seconds) == pytest.approx(searched["step_seconds"], rel=0.02)
 
 
+def test_it_leads_with_the_job_and_what_the_whole_run_takes(plan):
+    document = merged(ON_32, FULL, {"train": {"train_iters": 900}, "data": {"seq_length": 4096}})
+    found = report(plan(document, "--json"))
+    seconds = found["step_seconds"]
+    assert found["tokens_per_second"] == pytest.approx(256 * 4096 / seconds)
+    assert (found["hours"], found["gpu_hours"]) == pytest.approx((seconds / 4, 8 * seconds))
+    # NVIDIA's 280.97 TFLOP/s, at 20.966 s for 1,024 sequences on 16 GPUs, is 22.47 GFLOP a token.
+    assert found["mfu"] == pytest.approx(22.47e9 * found["tokens_per_second"] / (32 * 989e12), rel=0.01)
+    first, step, run = plan(document).succeeded().out.splitlines()[:3]
+    assert first.startswith("Recommended:") and found["layout"] in first
+    assert f"{found['tokens_per_second']:,.0f} tokens/s" in step and "900 steps take" in run
+    by_epochs = merged(ON_32, FULL, {"train": {"epochs": 1}})
+    assert report(plan(by_epochs, "--json"))["hours"] is None and "A billion tokens take" in plan(by_epochs).out
+
+
+def test_uneven_routing_is_the_default_and_a_runs_own_load_replaces_it(plan):
+    def planned(*overrides):
+        found = report(plan(ON_32, "--json", "--no-search", "data.seq_length=4096", *overrides))
+        return found["step_seconds"], found["ranks"][0]["activations_bytes"]
+
+    even, default, worse = planned("cluster.expert_imbalance=1"), planned(), planned("cluster.expert_imbalance=2")
+    assert even[0] < default[0] < worse[0]
+    routed = 13 * 4 * 4096 * 8  # layers, micro-batches in flight, tokens, and experts for each
+    assert default[1] - even[1] == pytest.approx(0.5 * routed * 2 * (2048 + 3 * 512), rel=0.06)
+    assert planned("megatron.moe_router_force_load_balancing=true") == even
+
+
+def test_the_fewest_gpus_fit_and_fewer_do_not(plan):
+    document = merged(THE_35B, {"model": {"backend": "torch"}, "train": {"global_batch_size": 64}})
+    found = report(plan(document, "--json", "--fewest-gpus", "cluster.world_size=32"))
+    jobs = {job["world_size"]: job for job in found["by_gpus"]}
+    assert list(jobs) == [16, 32] and found["world_size"] == found["fewest_gpus"] == 16
+    assert jobs[found["cheapest_gpus"]]["gpu_hours"] == min(job["gpu_hours"] for job in jobs.values())
+    assert jobs[found["fastest_gpus"]]["hours"] == min(job["hours"] for job in jobs.values())
+    assert report(plan(found["config"], "--json", "--no-search"))["fits"]
+    plan(document, "cluster.world_size=8").assert_refused("No TP, PP and EP fit on 8")
+    plan(document, "--fewest-gpus", "cluster.world_size=8").assert_refused("No job fits on up to 8 GPUs")
+
+
 def test_given_figures_replace_a_named_devices(plan):
     def seconds(device):
         return report(plan(merged(ON_32, {"cluster": {"device": device}}), "--json", "--no-search"))["step_seconds"]
 
     twice = {"tflops": 1978, "memory_gb_per_second": 6700, "link_gb_per_second": 900, "network_gb_per_second": "100"}
+    twice["launch_microseconds"] = 12
     assert seconds({"name": "h100", **twice}) == pytest.approx(seconds("h100") / 2)
     assert seconds({"memory_gib": 80, "tflops": 989}) == seconds("h100")
 
@@ -246,10 +287,10 @@ def test_the_picture_has_every_pass_and_keeps_a_users_words_as_text(plan, tmp_pa
 
 
 def test_what_is_not_modelled_is_said(plan, shared_data):
-    settings = {"fp8": "hybrid", "moe_aux_loss_coeff": 0.1, "recompute_granularity": "selective"}
+    settings = {"fp4": "e2m1", "moe_aux_loss_coeff": 0.1, "recompute_granularity": "selective"}
     result = plan(merged(ON_32, {"megatron": settings}), "--json", "--no-search")
     assert report(result)["warnings"] == result.err.splitlines()
-    assert "megatron.fp8." in result.err and "core_attn" in result.err and "aux_loss" not in result.err
+    assert "megatron.fp4." in result.err and "core_attn" in result.err and "aux_loss" not in result.err
     path = shared_data / "configs" / "Qwen3.5-397B-A17B.json"
     config = json.loads(path.read_text())
     assert tower_size(read_vision(config, read_architecture(config, ""), "")) == 456_010_480

@@ -15,6 +15,7 @@ from mcore_qwen35.planner.costs.estimates import estimate
 from mcore_qwen35.planner.costs.parts import Cost, Rates
 from mcore_qwen35.planner.costs.workload import Rows, Workload
 from mcore_qwen35.planner.planner import Planner
+from mcore_qwen35.planner.prediction import UNCOUNTED
 from mcore_qwen35.trainer.config.cluster_section import Device
 
 THE_397B = {"model": {"path": "qwen3.5-397b-a17b"}}
@@ -59,7 +60,7 @@ def priced(tmp_path, layout, loss_stage="last", pp=None, **sections):
     mixer, others = Cost(0.25, 0.5, 4e5, 0), {"mlp": Cost(0.75, 1.5, 6e5, 5e4), "embedding": Cost(0, 0, 0, 0)}
     losses = {"lm_loss": Cost(100, 0, 0, 0), "both_losses": Cost(300, 0, 0, 0), "mtp_loss": Cost(0, 200, 0, 0)}
     parts = {"gdn": mixer, "attention": mixer, "mtp": Cost(10, 20, 0, 0), **others, **losses}
-    costs = replace(ON_H100(run), parts=parts, rates=Rates(1 / (8 * 32 * 4), 0, 0, 0, 0))
+    costs = replace(ON_H100(run), parts=parts, rates=Rates(1 / (8 * 32 * 4), 0, 0, 0, 0), launch_seconds=0)
     return Planner(run, costs).predict(Layout.parse(layout, pp), loss_stage)
 
 
@@ -78,8 +79,11 @@ def test_a_stage_costs_what_placement_gives_it(tmp_path):
 
 
 def test_a_rank_keeps_the_activations_of_each_micro_batch_in_flight(tmp_path):
+    def counted(rank):
+        return rank.activations - rank.memory_bytes * UNCOUNTED / (1 + UNCOUNTED)
+
     def in_layers(*arguments, **options):
-        return [round(rank.activations / 1e6, 1) for rank in priced(tmp_path, *arguments, **options).ranks][:2]
+        return [round(counted(rank) / 1e6, 1) for rank in priced(tmp_path, *arguments, **options).ranks][:2]
 
     assert in_layers("Et|ttt|m|L") == [pytest.approx(4.05, abs=0.06), pytest.approx(9.05, abs=0.06)]
     assert in_layers("Et|ttt|m|L", train={"global_batch_size": 2})[1] == pytest.approx(6.05, abs=0.06)
@@ -130,6 +134,6 @@ def test_state_is_what_megatron_allocates(base, tied, sizes, options):
         assert rank.optimizer == pytest.approx(sum(optimizer) / each, abs=1)
 
 
-def test_the_fast_config_is_modelled_as_faster_than_recomputing_and_than_an_even_split():
-    fast, _, even, recomputing = (step.step_seconds for step in modelled_steps().values())
-    assert recomputing > 1.3 * fast and even > 1.1 * fast
+def test_the_fast_config_is_modelled_as_faster_than_each_job_that_the_docs_set_beside_it():
+    fast, *others = (step.step_seconds for step in modelled_steps().values())
+    assert fast < min(others)

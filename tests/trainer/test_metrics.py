@@ -44,10 +44,14 @@ def test_expert_loads_and_z_losses_are_those_of_transformers_routers(base, tmp_p
     }
     command("train", base(), parallel("Ett|ttmL", tp=2, ep=2), own, into(tmp_path)).succeeded()
     (row,), model = read_metrics(tmp_path), Reference(base()["model"]["path"]).model
+    on_two_ranks = []
     for layer, logits in enumerate(model(ids, output_router_logits=True).router_logits):
         loads = logits.topk(3).indices.flatten().bincount(minlength=8)
         assert row[f"moe/max_expert_load_layer_{layer}"] == pytest.approx(loads.max() / loads.float().mean())
         assert row[f"moe/z_loss_layer_{layer}"] == pytest.approx(logits.logsumexp(-1).square().mean().item(), rel=1e-4)
+        on_two_ranks.append(int(loads.view(2, 4).sum(1).max()) / int(loads.sum() / 2))
+    # The head's layer is in the mean too, and its busier rank has between one and two times the mean.
+    assert sum(on_two_ranks) + 1 <= 5 * row["expert_imbalance"] + 1e-6 < sum(on_two_ranks) + 2
     names = ("load_balancing_loss", "z_loss", "max_expert_load")
     balance, z, load = ([row[f"moe/{name}_layer_{layer}"] for layer in range(5)] for name in names)
     assert row["flops"] == step_flops(make_run(base()).description, 4, 4 * SEQ, SEQ, [4 * (SEQ - 1), 4 * (SEQ - 2)])

@@ -1,6 +1,6 @@
 """The whole model, as a Hugging Face config describes it. Nothing here depends on a layout."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import (
     BaseModel,
@@ -52,6 +52,8 @@ class Architecture(BaseModel):
     """Fields have transformers' names and defaults."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    # Every model that we train has one. The planner is also held against published runs of Qwen3, which doesn't.
+    has_attention_gate: ClassVar[bool] = True
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

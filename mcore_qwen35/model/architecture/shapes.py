@@ -53,8 +53,9 @@ def linears(model: Architecture, block: Block) -> list[Linear]:
         up = 2 * (width.gdn_keys + width.gdn_values + model.linear_num_value_heads)
         return up_and_down("gdn", up, projections=4, down=width.gdn_values)
     if block == "attention":
-        # Queries and their gates, keys and values.
-        return up_and_down("attention", 2 * (width.queries + width.keys), projections=3, down=width.queries)
+        gates = width.queries if model.has_attention_gate else 0
+        up = width.queries + gates + 2 * width.keys
+        return up_and_down("attention", up, projections=3, down=width.queries)
     if block == "join":
         return [Linear(2 * hidden, hidden, "mlp")]
     layers = up_and_down("mlp", 2 * width.mlp, projections=2, down=width.mlp)

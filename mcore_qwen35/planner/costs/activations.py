@@ -98,17 +98,17 @@ def _mlp(work: Workload, on_gpu: bool) -> Bytes:
     kept = dense + work.state_bytes + router + expert_inputs + 3 * expert_intermediate
     # A GPU's dispatcher permutes the tokens, runs the all-to-all and sorts them again, each time into a new tensor.
     input_copies = 4 if on_gpu else 2.5
-    return Bytes(kept, input_copies * expert_inputs)
+    sent = expert_inputs / work.imbalance  # One of the copies is of what the rank sends, which its load doesn't change.
+    return Bytes(kept, sent + (input_copies - 1) * expert_inputs)
 
 
-def routed_bytes(work: Workload) -> tuple[int, int]:
+def routed_bytes(work: Workload) -> tuple[float, float]:
     """Returns the bytes of the routed experts' inputs, and of their activation's outputs."""
     experts = work.model.experts
     if not experts:
         return 0, 0
-    routed_tokens = work.own_tokens * experts.num_experts_per_tok
-    inputs = routed_tokens * work.model.hidden_size * work.etp * work.itemsize
-    intermediate = routed_tokens * experts.moe_intermediate_size * work.itemsize
+    inputs = work.routed_tokens * work.model.hidden_size * work.etp * work.itemsize
+    intermediate = work.routed_tokens * experts.moe_intermediate_size * work.itemsize
     return inputs, intermediate
 
 

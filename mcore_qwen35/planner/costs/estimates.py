@@ -6,18 +6,24 @@ from mcore_qwen35.model.architecture.shapes import (
     MTP_BLOCKS,
     Block,
     Widths,
+    linears,
     mixing_flops,
     projection_flops,
     weight_flops,
 )
 from mcore_qwen35.planner.costs.activations import block_bytes, later_step_bytes, loss_bytes, routed_bytes
+from mcore_qwen35.planner.costs.constants import FITTED, Constants
 from mcore_qwen35.planner.costs.parts import Cost, Costs, Part, Rates, in_turn, memory_only, parts_of
 from mcore_qwen35.planner.costs.state import block_parameters
 from mcore_qwen35.planner.costs.workload import Workload
 from mcore_qwen35.trainer.config.cluster_section import Device
 from mcore_qwen35.trainer.config.sizes import Sizes
 
-_BANDWIDTH_REACHED = 0.8
+_BANDWIDTH_REACHED = 0.8  # by NCCL's rings and sends
+_TILE_ROWS = 128  # A GEMM computes whole tiles, so an expert's last one is half empty on average.
+_FP8_SPEEDUP = 1.5  # of a large GEMM, assumed. The tensor cores' own is 2.
+# For each element that is cast to FP8: it is read, and written in two layouts. A tensor's scale takes a read more.
+_FP8_CAST_BYTES = {"block": 4, "tensor": 6}
 _FP32_SLOWDOWN = 15  # torch's fp32 GEMMs don't use the tensor cores
 _MIXING_BACKWARD = 2.5  # the FLOPs of attention's or the delta rule's backward pass, over those of its forward pass
 # How often a pass reads or writes the bytes that its block keeps.
@@ -30,9 +36,9 @@ _ACCUMULATION_BYTES = 8  # for each parameter: its fp32 gradient is read and wri
 _ADAM_BYTES = 44  # for each parameter: clearing, the norm, clipping, the moments and both weights
 
 
-def estimate(work: Workload, sizes: Sizes, device: Device) -> Costs:
+def estimate(work: Workload, sizes: Sizes, device: Device, constants: Constants = FITTED) -> Costs:
     """Returns the costs of a workload on a kind of GPU, with nothing measured."""
-    estimator = Estimator(work, device)
+    estimator = Estimator(work, device, constants=constants)
     # The pipeline is Megatron's outermost dimension, so it is the first to leave a node.
     pipeline_stride = device.linked_ranks if sizes.world > device.linked_ranks else 1
     along_pipeline = 2 * estimator.collective_rate(2, pipeline_stride)
@@ -51,16 +57,20 @@ def estimate(work: Workload, sizes: Sizes, device: Device) -> Costs:
         device=device.name,
         memory_bytes=device.memory_gib * 2**30,
         expert_all_to_all=estimator.expert_all_to_all(),
+        launch_seconds=device.launch_microseconds * 1e-6,
+        peak_tflops=device.tflops,
+        constants=constants,
     )
 
 
 @dataclass(frozen=True)
 class Estimator:
-    """Estimates each part's cost for one micro-batch on one rank. Routing is taken to be even, and nothing overlaps."""
+    """Estimates what each part costs one rank's device for one micro-batch. Nothing overlaps or waits for the host."""
 
     work: Workload
     device: Device
     on_gpu: bool = True
+    constants: Constants = FITTED
 
     def compute_seconds(self, flops: float) -> float:
         slowdown = _FP32_SLOWDOWN if self.work.dtype == "float32" and self.on_gpu else 1
@@ -68,7 +78,7 @@ class Estimator:
 
     def memory_seconds(self, size: float) -> float:
         """Returns the seconds to read or write so many bytes of the device's memory."""
-        return size / (self.device.memory_gb_per_second * 1e9 * _BANDWIDTH_REACHED)
+        return size / (self.device.memory_gb_per_second * 1e9 * self.constants.memory_share)
 
     def collective_rate(self, ranks: int, stride: int, all_to_all: bool = False) -> float:
         """Returns seconds for each byte that is gathered or scattered among `ranks` that lie `stride` apart."""
@@ -139,18 +149,58 @@ class Estimator:
         weight_bytes = sum(parameter.size * parameter.itemsize for parameter in parameters)
         in_each_pass = self._collectives(block) + self.memory_seconds(weight_bytes)
 
-        forward_gemms = self.compute_seconds(weight_flops(work.model, block) * work.tokens / work.tp)
-        mixing = self.compute_seconds(mixing_flops(work.model, block, work.context) * work.tokens / work.tp)
-        forward_traffic = self.memory_seconds(_FORWARD_TRAFFIC * kept)
+        forward_gemms = self._gemms(block)
+        mixing = self._mixing(block)
+        input_casts, gradient_casts = self._fp8_cast_bytes(block)
+        forward_traffic = self.memory_seconds(_FORWARD_TRAFFIC * kept + input_casts)
         forward = in_each_pass + forward_gemms + mixing + forward_traffic
 
         trains_in_full = work.trainable.mode_of("mtp." if in_mtp else "decoder.") == "full"
         dgrad_gemms = forward_gemms
         wgrad_gemms = forward_gemms if trains_in_full else 0
         backward_gemms = dgrad_gemms + wgrad_gemms
-        backward_traffic = self.memory_seconds(_BACKWARD_TRAFFIC * kept + _ACCUMULATION_BYTES * sum(gradient_sizes))
+        accumulation = _ACCUMULATION_BYTES * sum(gradient_sizes)
+        backward_traffic = self.memory_seconds(_BACKWARD_TRAFFIC * kept + gradient_casts + accumulation)
         backward = in_each_pass + backward_gemms + _MIXING_BACKWARD * mixing + backward_traffic
         return Cost(forward, backward, kept, workspace)
+
+    def _gemms(self, block: Block) -> float:
+        """Returns the seconds of a forward pass's arithmetic. Reading its operands is counted apart."""
+        work = self.work
+        experts = work.model.experts
+        flops = weight_flops(work.model, block) * work.tokens / work.tp
+        expert_flops = 0.0
+        if block == "mlp" and experts:
+            of_one_row = 2 * 3 * work.model.hidden_size * experts.moe_intermediate_size
+            flops -= of_one_row * experts.num_experts_per_tok * work.tokens / work.tp
+            empty_rows = experts.num_experts / work.ep / work.etp * _TILE_ROWS / 2 if self.on_gpu else 0
+            expert_flops = of_one_row * (work.routed_tokens + empty_rows)
+        if work.fp8_scaling:
+            flops /= _FP8_SPEEDUP
+            expert_flops /= self.constants.fp8_expert_speedup if work.fp8_scaling == "tensor" else _FP8_SPEEDUP
+        return self.compute_seconds(flops + expert_flops)
+
+    def _mixing(self, block: Block) -> float:
+        """Returns the seconds of attention's or the delta rule's forward pass."""
+        work = self.work
+        flops = mixing_flops(work.model, block, work.context) * work.tokens / work.tp
+        if block == "gdn" and self.on_gpu:
+            return flops / (self.device.tflops * 1e12 * self.constants.delta_rule_share)
+        return self.compute_seconds(flops)
+
+    def _fp8_cast_bytes(self, block: Block) -> tuple[float, float]:
+        """Returns the bytes moved to cast the linear layers' inputs, and their outputs' gradients."""
+        work = self.work
+        if not work.fp8_scaling:
+            return 0, 0
+        inputs = 0.0
+        outputs = 0.0
+        for linear in linears(work.model, block):
+            rows = work.routed_tokens if linear.target == "experts" else work.tokens / work.tp
+            inputs += rows * linear.inputs
+            outputs += rows * linear.outputs
+        size = _FP8_CAST_BYTES[work.fp8_scaling]
+        return size * inputs, size * outputs
 
     def _collectives(self, block: Block) -> float:
         """Returns the seconds of a block's CP, EP and TP collectives in one pass."""
@@ -166,7 +216,7 @@ class Estimator:
         seconds = cp_bytes * self.collective_rate(work.cp, work.tp, all_to_all=True)
 
         if block == "mlp" and work.model.experts:
-            routed = 2 * work.state_bytes * work.model.experts.num_experts_per_tok
+            routed = 2 * work.routed_tokens * work.model.hidden_size * work.itemsize
             expert_tp = routed * work.etp * self.collective_rate(work.etp, 1)
             seconds += self.expert_all_to_all() + expert_tp
         return seconds + 2 * self._tp_collective()
@@ -177,17 +227,21 @@ class Estimator:
         if not work.model.experts:
             return 0.0
         top_k = work.model.experts.num_experts_per_tok
-        if work.settings.get("megatron.moe_token_dispatcher_type") != "flex":
-            return 2 * work.state_bytes * top_k * self.collective_rate(work.ep, work.etp, all_to_all=True)
+        nodes = max(1, work.ep * work.etp / self.device.linked_ranks)
 
-        # The flex dispatcher sends a token to a rank or a node once, however many of its experts are there.
         def others_reached(places: float) -> float:
             return (places - 1) * (1 - (1 - 1 / places) ** top_k)
 
-        nodes = max(1, work.ep * work.etp / self.device.linked_ranks)
-        over_links = others_reached(work.ep) / self.device.link_gb_per_second
-        over_network = others_reached(nodes) / self.device.network_gb_per_second
-        return 2 * work.state_bytes * max(over_links, over_network) / (1e9 * _BANDWIDTH_REACHED)
+        # Each is the time for a token's byte, at full bandwidth.
+        if work.uses_flex_dispatcher:
+            # A token goes to a node once, however many of its experts are there, and then once to each rank.
+            over_links = others_reached(work.ep) / self.device.link_gb_per_second
+            over_network = others_reached(nodes) / self.device.network_gb_per_second
+        else:
+            over_links = top_k * (1 - 1 / work.ep) / self.device.link_gb_per_second
+            over_network = top_k * (1 - 1 / nodes) / self.device.network_gb_per_second
+        nanoseconds = max(over_links, over_network)
+        return 2 * work.state_bytes * work.imbalance * nanoseconds / (1e9 * self.constants.dispatch_share)
 
     def _losses(self, with_lm_loss: bool, mtp_steps: int) -> Cost:
         """Returns the cost of the fused loss, which makes its gradients in the forward pass."""

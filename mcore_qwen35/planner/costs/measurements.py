@@ -10,7 +10,7 @@ from mcore_qwen35.model.architecture.values import Positive, Real, Section, prob
 from mcore_qwen35.planner.costs.estimates import Estimator, estimate
 from mcore_qwen35.planner.costs.parts import Cost, Costs, Part, Rates, all_reduce_traffic, parts_of
 from mcore_qwen35.planner.costs.workload import Workload
-from mcore_qwen35.trainer.config.cluster_section import Device
+from mcore_qwen35.trainer.config.cluster_section import DEVICES, Device
 from mcore_qwen35.trainer.config.sizes import Sizes
 from mcore_qwen35.weights.sources.text_files import read_json_object
 
@@ -110,10 +110,14 @@ def measured_costs(measured: Measurements, work: Workload, sizes: Sizes, device:
             raise UserError(
                 f"{first} Measure them for this run, or give cluster.device to scale them by its estimates."
             )
-        parts = _scaled(measured, work, device)
+        parts = _scaled(measured, work.evenly_routed, device)
         source = "scaled"
+    parts = _unevenly_routed(parts, work, device or DEVICES["h100"], measured.on_gpu)
     rates = _rates(measured, work, sizes, device)
-    return Costs(work, parts, rates, source, measured.device, measured.memory_bytes, measured.on_gpu)
+    peak_tflops = device.tflops if device and measured.on_gpu else None
+    return Costs(
+        work, parts, rates, source, measured.device, measured.memory_bytes, measured.on_gpu, peak_tflops=peak_tflops
+    )
 
 
 def _differences(measured: Workload, wanted: Workload) -> dict[str, str]:
@@ -154,13 +158,30 @@ def _rates(measured: Measurements, work: Workload, sizes: Sizes, device: Device 
 
 def _scaled(measured: Measurements, work: Workload, device: Device) -> dict[Part, Cost]:
     free_links = device.model_copy(update={"link_gb_per_second": 1e30, "network_gb_per_second": 1e30})
-    as_measured = Estimator(measured.work, device, measured.on_gpu)
+    as_measured = Estimator(measured.work.evenly_routed, device, measured.on_gpu)
     without_collectives = Estimator(work, free_links, measured.on_gpu)
     with_collectives = Estimator(work, device, measured.on_gpu)
     parts = {}
     for part in parts_of(work):
         estimates = (as_measured.part(part), without_collectives.part(part), with_collectives.part(part))
         parts[part] = Cost(*map(_scale_figure, measured.parts[part], *estimates))
+    return parts
+
+
+def _unevenly_routed(parts: dict[Part, Cost], work: Workload, device: Device, on_gpu: bool) -> dict[Part, Cost]:
+    """Adds what the estimates give the busiest EP rank beyond an even load: a share of the time, and so many bytes."""
+    parts = dict(parts)
+    with_experts: list[Part] = ["mlp", "mtp"] if work.mtp_steps else ["mlp"]
+    for part in with_experts if work.imbalance > 1 else ():
+        cost = parts[part]
+        even = Estimator(work.evenly_routed, device, on_gpu).part(part)
+        uneven = Estimator(work, device, on_gpu).part(part)
+        parts[part] = Cost(
+            forward=cost.forward * uneven.forward / even.forward,
+            backward=cost.backward * uneven.backward / even.backward if even.backward else cost.backward,
+            kept=cost.kept + uneven.kept - even.kept,
+            workspace=cost.workspace + uneven.workspace - even.workspace,
+        )
     return parts
 
 

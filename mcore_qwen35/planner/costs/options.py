@@ -21,6 +21,7 @@ _NEGLIGIBLE = (
     "log_*",
     "moe_router_load_balancing_type",
     "moe_router_fusion",
+    "moe_router_force_load_balancing",
     "delay_wgrad_compute",
 )
 # Keys that are left out while costs are measured.
@@ -71,6 +72,8 @@ class Options(BaseModel):
     fine_grained_activation_offloading: bool = False
     offload_modules: Names = ()
     activation_offload_fraction: Annotated[Real, Field(le=1)] = 1.0
+    cuda_graph_impl: str = "none"
+    cuda_graph_modules: Names = ()
     optimizer: str = "adam"
     grad_reduce_in_fp32: bool = True
     overlap_param_gather: bool = False
@@ -92,6 +95,10 @@ class Options(BaseModel):
     @property
     def offloaded_modules(self) -> tuple[str, ...]:
         return self.offload_modules if self.fine_grained_activation_offloading else ()
+
+    @property
+    def graphed_modules(self) -> tuple[str, ...]:
+        return self.cuda_graph_modules if self.cuda_graph_impl != "none" else ()
 
     @property
     def selectively_recomputed(self) -> tuple[str, ...]:

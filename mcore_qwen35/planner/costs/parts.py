@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mcore_qwen35.model.architecture.shapes import MIXERS
+from mcore_qwen35.planner.costs.constants import FITTED, Constants
 from mcore_qwen35.planner.costs.workload import Workload
 
 # `mtp` is all of the head's steps. `both_losses` is the LM loss with theirs on `L`, and `mtp_loss` is theirs on `m`.
@@ -40,6 +41,9 @@ class Costs:
     memory_bytes: float  # that the device has for one rank
     on_gpu: bool = True
     expert_all_to_all: float = 0.0  # the seconds of it in each pass of `mlp`, where that is known
+    launch_seconds: float = 0.0  # the host's time for a launch. Measured parts already hold it.
+    peak_tflops: float | None = None
+    constants: Constants = FITTED
 
     def __str__(self) -> str:
         return {

@@ -1,5 +1,6 @@
 """The cost of a stage, from the costs of the parts that `Placement` gives it."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from mcore_qwen35.model.architecture.shapes import MIXERS, MTP_BLOCKS, Block, pr
 from mcore_qwen35.model.architecture.vision import tower_size
 from mcore_qwen35.model.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.planner.costs.activations import logit_block_bytes, module_bytes
+from mcore_qwen35.planner.costs.launches import Launches, block_launches, total
 from mcore_qwen35.planner.costs.options import Options
 from mcore_qwen35.planner.costs.parts import Cost, Costs, Part, in_turn, memory_only, recomputed
 from mcore_qwen35.planner.costs.state import (
@@ -25,7 +27,6 @@ from mcore_qwen35.trainer.config.sizes import Sizes
 # For each parameter: its gradient and its weight cross PCIe at 50 GB/s, and a rank's share of the host's memory, at
 # about the same rate, serves Adam's 28 bytes.
 _OFFLOAD_SECONDS = (4 + 4 + 28) / 50e9
-_OVERLAP_REACHED = 0.9  # An all-to-all's kernels take some of the GPU from the compute beside them.
 
 
 class StageCost(NamedTuple):
@@ -64,6 +65,11 @@ def _with_more_workspace(costs: list[Cost], size: float) -> list[Cost]:
     return [cost._replace(workspace=cost.workspace + size) for cost in costs]
 
 
+def _side_by_side(device_seconds: float, host_seconds: float) -> float:
+    """Returns a soft maximum. Kernels differ in length, so the queue runs dry at times even if the host is faster."""
+    return math.pow(device_seconds**4 + host_seconds**4, 1 / 4)
+
+
 class Pricing:
     """Prices the stages of any layout of one model.
 
@@ -87,6 +93,8 @@ class Pricing:
         self._recomputes_in_full = options.recompute_granularity == "full"
         self._middle_stages: dict[object, StageCost] = {}
         work = costs.work
+        mlp_module = "moe" if work.model.experts else "mlp"
+        self._recomputes_mlp = mlp_module in options.selectively_recomputed and not work.frozen_trunk
 
         self._parts = dict(costs.parts)
         self._offload_or_recompute_modules()
@@ -97,8 +105,11 @@ class Pricing:
         self._layer_states: dict[str, _State] = {}
         for kind in work.model.layer_types:
             mixer = MIXERS[kind]
-            self._layer_costs[kind] = in_turn([self._parts[mixer], self._parts["mlp"]])
+            on_device = in_turn([self._parts[mixer], self._parts["mlp"]])
+            self._layer_costs[kind] = self._with_host(on_device, [mixer, "mlp"], in_mtp=False)
             self._layer_states[kind] = self._state(block_parameters(work, mixer) + block_parameters(work, "mlp"))
+        if work.mtp_steps:
+            self._parts["mtp"] = self._with_host(self._parts["mtp"], [*MTP_BLOCKS] * work.mtp_steps, in_mtp=True)
         self._table_state = self._state([table_parameters(work)])
         self._norm_state = self._state([Parameters(work.model.hidden_size, work.itemsize, work.lm_head_is_trainable)])
         self._drafter_state = self._state(self._drafter_parameters())
@@ -277,8 +288,7 @@ class Pricing:
     def _recompute_mlp(self) -> None:
         """Recomputes the whole MLP or MoE selectively, in the MTP layer too. The norm before it is not recomputed."""
         work = self.costs.work
-        module = "moe" if work.model.experts else "mlp"
-        if work.frozen_trunk or module not in self.options.selectively_recomputed:
+        if not self._recomputes_mlp:
             return
         plain = self._parts["mlp"]
         self._parts["mlp"] = recomputed(plain, 2 * work.state_bytes)
@@ -299,10 +309,27 @@ class Pricing:
         mixer = MIXERS[self.costs.work.model.layer_types[-1]]
         layer = in_turn([self._parts[mixer], self._parts["mlp"]])
         compute = (layer.forward + layer.backward) / 2 - all_to_all
-        hidden = _OVERLAP_REACHED * min(all_to_all, compute)
+        hidden = self.costs.constants.overlap_hides * min(all_to_all, compute)
         # Recomputation runs by itself, so the backward pass pays again what the forward pass hid.
         self._add_to_block("mlp", forward=-hidden, backward=0 if self._recomputes_in_full else -hidden)
         return hidden
+
+    def _with_host(self, on_device: Cost, blocks: list[Block], in_mtp: bool) -> Cost:
+        """Returns the cost of a layer, with the time for which the device waits for the host's launches."""
+        costs = self.costs
+        counts = []
+        for block in blocks:
+            count = block_launches(costs.work, block, self.options, costs.constants, in_mtp)
+            counts.append(count)
+            if block == "mlp" and self._recomputes_mlp:
+                counts.append(Launches(0, count.forward))
+        launches = total(counts)
+        seconds = costs.launch_seconds
+        if self.options.overlap_moe_expert_parallel_comm:
+            seconds *= costs.constants.overlap_host_factor
+        forward = _side_by_side(on_device.forward, launches.forward * seconds)
+        backward = _side_by_side(on_device.backward, launches.backward * seconds) if on_device.backward else 0.0
+        return on_device._replace(forward=forward, backward=backward)
 
     # Weights, gradients and the optimizer.
 

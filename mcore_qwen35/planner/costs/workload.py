@@ -1,6 +1,6 @@
 """All that the cost of a model's part depends on. The layout plays no part in it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -17,6 +17,19 @@ class Rows(Section):
 
     supervised: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of tokens that the loss projects
     document_length: Positive | None = None  # how far attention looks back; None for the whole sequence
+
+
+def most_imbalance(run: Run) -> float:
+    """Returns the load over the mean at which the busiest EP rank has every token that it can get."""
+    experts = run.architecture.experts
+    return min(run.sizes.ep, experts.num_experts / experts.num_experts_per_tok) if experts else 1
+
+
+def imbalance_of(run: Run) -> float:
+    """Returns the busiest EP rank's load over the mean, as plans and rehearsals take it."""
+    if run.config.megatron.get("moe_router_force_load_balancing"):
+        return 1
+    return min(run.config.cluster.expert_imbalance, most_imbalance(run))
 
 
 class Workload(Section):
@@ -42,6 +55,8 @@ class Workload(Section):
     etp: Ranks
     sequence_parallel: bool
     fp32_gradients: bool = True
+    # The rank is the busiest of its EP group, which the others wait for. Costs are measured under even routing.
+    imbalance: float = Field(1.0, exclude=True)
 
     @classmethod
     def of(cls, run: Run, rows: Rows) -> "Workload":
@@ -71,6 +86,7 @@ class Workload(Section):
             ep=sizes.ep,
             etp=sizes.etp,
             sequence_parallel=sizes.sequence_parallel,
+            imbalance=imbalance_of(run),
         )
 
     @property
@@ -107,3 +123,24 @@ class Workload(Section):
     @property
     def lm_head_is_trainable(self) -> bool:
         return self.trainable.language_model == "full"
+
+    @property
+    def routed_tokens(self) -> float:
+        """Returns the tokens that this rank's experts get, a token once for each of them."""
+        top_k = self.model.experts.num_experts_per_tok if self.model.experts else 0
+        return self.own_tokens * top_k * self.imbalance
+
+    @property
+    def evenly_routed(self) -> "Workload":
+        return self.model_copy(update={"imbalance": 1.0})
+
+    @property
+    def uses_flex_dispatcher(self) -> bool:
+        return self.settings.get("megatron.moe_token_dispatcher_type") == "flex"
+
+    @property
+    def fp8_scaling(self) -> Literal["block", "tensor"] | None:
+        """Returns what shares one scale, if GEMMs run in FP8."""
+        if not self.settings.get("megatron.fp8"):
+            return None
+        return "block" if self.settings.get("megatron.fp8_recipe") in ("blockwise", "mxfp8") else "tensor"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.layout.schedule import choose_group_size
-from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.costs.workload import Rows, most_imbalance
 from mcore_qwen35.planner.virtual_gpu.transfers import Event
 from mcore_qwen35.trainer.config.run import Run
 
@@ -30,11 +30,10 @@ class Request:
 
     def __post_init__(self) -> None:
         sizes = self.run.sizes
-        experts = self.run.architecture.experts
         for rank in self.pipeline_ranks:
             if not 0 <= rank < sizes.pp:
                 raise UserError(f"--pipeline-ranks: there is no rank {rank}; they are 0 to {sizes.pp - 1}.")
-        most = min(sizes.ep, experts.num_experts / experts.num_experts_per_tok) if experts else 1
+        most = most_imbalance(self.run)
         if most == 1 and self.imbalance != 1:
             raise UserError("--imbalance loads one of the ranks that share out the experts, and this job has none.")
         if not 1 <= self.imbalance <= most:

@@ -65,6 +65,6 @@ def _why_it_does_not_fit(planner: Planner, records: list[RankRecord], fullest: R
     others = [str(each.pipeline_rank) for each in records if each.peak_bytes > planner.limit and each is not fullest]
     if others:
         message += f" Also too full: {', '.join(others)}."
-    # A mend must leave room for what the planner doesn't see, such as uneven routing.
+    # A mend must leave room for what the planner doesn't see.
     unseen = max(0, *(record.peak_bytes - record.planned_bytes for record in records))
     return f"{message}\n{mends(planner, planner.as_written, costs_of, margin=unseen)}"

@@ -20,17 +20,18 @@ class Device(Section):
     link_gb_per_second: Figure = 450  # NVLink
     linked_ranks: Ranks = 8
     network_gb_per_second: Figure = 50  # for each rank
+    launch_microseconds: Figure = 24  # the host's time for one kernel that Python launches
 
 
 _BLACKWELL: dict[str, Any] = {"memory_gb_per_second": 8000, "link_gb_per_second": 900}
-# NVIDIA's figures. Memory is as the driver reports it, rounded down.
+# NVIDIA's figures, but for the launches, which are fitted. Memory is as the driver reports it, rounded down.
 DEVICES = {
     device.name: device
     for device in (
         Device(name="h100", memory_gib=79, tflops=989),
         Device(name="h200", memory_gib=140, tflops=989, memory_gb_per_second=4800),
         Device(name="b200", memory_gib=178, tflops=2250, **_BLACKWELL),
-        Device(name="gb200", memory_gib=184, tflops=2500, linked_ranks=72, **_BLACKWELL),
+        Device(name="gb200", memory_gib=184, tflops=2500, linked_ranks=72, launch_microseconds=88, **_BLACKWELL),
     )
 }
 
@@ -75,6 +76,9 @@ class ClusterSection(Section):
     )
     memory_limit_gib: Figure | None = key(
         None, "The memory that a rank's tensors may take in a planned layout. Default: 90% of the device's memory."
+    )
+    expert_imbalance: Annotated[Real, Field(ge=1)] = key(
+        1.5, "The busiest EP rank's load over the mean, for [`plan` and rehearsals](planning.md#uneven-routing)."
     )
     distributed_timeout_minutes: Annotated[Real, Field(gt=0, le=2**31)] = key(
         30, "How long a rank waits for the others before the run fails."

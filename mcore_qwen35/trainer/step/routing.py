@@ -84,6 +84,10 @@ class RoutingStatistics:
         loads = table[:, _LOADS]
         max_loads = loads.max(1) * loads.shape[1] / loads.sum(1).clip(min=1)
         metrics = {"router_loss": balance_losses.sum(), "max_expert_load": max_loads.max()}
+        ep = self._config.expert_model_parallel_size
+        if ep > 1:
+            by_rank = loads.reshape(len(loads), ep, -1).sum(2)
+            metrics["expert_imbalance"] = ep * by_rank.max(1).sum() / by_rank.sum().clip(min=1)
         by_layer = {"load_balancing_loss": balance_losses, "max_expert_load": max_loads}
         if self._config.moe_z_loss_coeff:
             z_losses = table[:, _Z].copy()

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from harness import adam, host, tiny
 from harness.compare import assert_close
-from harness.device import MEGATRON
+from harness.device import MEGATRON, hide
 from harness.forking import on_ranks_after
 from mcore_qwen35 import UserError
 from mcore_qwen35.cli.main import run_command
@@ -34,6 +34,7 @@ PRECISION_AWARE = "--use-distributed-optimizer --use-precision-aware-optimizer"
 def prepare():
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     importlib.import_module("mcore_qwen35.integrations.megatron_lm.training")
+    hide("fla")  # Its kernels take seconds for each layer in Triton's interpreter.
 
 
 def write_data(prefix):
@@ -156,7 +157,7 @@ def test_the_examples_flags_log_the_routers_loss_and_each_draft_step_in_bf16(mod
         --lr-warmup-iters 0 --eval-iters 0"""
     words = [word for word in shlex.split(example) if word != "$@"]
     words += flags(model_folder(), data, small, f"--save {tmp_path} --load {tmp_path}")
-    on_ranks_after(prepare_without_fla, 3, pretrain, words, tmp_path)
+    on_ranks_after(prepare, 3, pretrain, words, tmp_path)
     for name in ("mtp_1 loss", "mtp_2 loss"):
         assert logged(tmp_path, name) == pytest.approx([np.log(tiny.VOCABULARY)], rel=0.2)
     # It is 1 for routers that share the tokens out evenly, and at most experts / top-k.
@@ -169,19 +170,12 @@ def test_gdns_fp32_parameters_stay_fp32_and_train_under_the_optimizers_offload(m
     model = model_folder(moe=False)
     offload = f"--bf16 {PRECISION_AWARE} --optimizer-cpu-offload --optimizer-offload-fraction 0.1"
     words = flags(model, data, offload, "--train-iters 1 --eval-iters 0 --global-batch-size 1 --adam-eps 1e-15")
-    on_ranks_after(prepare_without_fla, 1, pretrain, [*words, "--save", str(tmp_path), "--save-interval=1"], tmp_path)
+    on_ranks_after(prepare, 1, pretrain, [*words, "--save", str(tmp_path), "--save-interval=1"], tmp_path)
     assert run_command(["export-megatron", str(tmp_path), "--source", str(model), "--to", str(tmp_path / "hf")]) == 0
     before, after = (load_file(next(folder.glob("*.safetensors"))) for folder in (model, tmp_path / "hf"))
     steps = torch.cat([after[name] - before[name] for name in before if name.endswith(("A_log", "attn.norm.weight"))])
     # Adam's first step moves every weight by the learning rate. Rounding to bf16 would change that.
     assert steps.abs().tolist() == pytest.approx([adam.LR] * len(steps), rel=1e-2)
-
-
-def prepare_without_fla():
-    from harness.device import hide
-
-    prepare()
-    hide("fla")
 
 
 def refusal(words):
@@ -220,7 +214,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(model_folder, data, g
 
 def test_it_runs_under_torchrun_on_the_virtual_gpu(model_folder, data):
     torchrun = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
-    module = "--local-addr=127.0.0.1 -m mcore_qwen35.rehearsal -m mcore_qwen35.integrations.megatron_lm"
+    module = "--local-addr=127.0.0.1 -m mcore_qwen35.rehearsal --without fla -m mcore_qwen35.integrations.megatron_lm"
     pipeline = "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Etttt|mL"
     words = flags(model_folder(), data, pipeline, "--train-iters 1 --eval-iters 0 --random-weights")
     command = [sys.executable, *torchrun.split(), *module.split(), *words]

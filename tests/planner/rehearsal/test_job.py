@@ -30,7 +30,8 @@ def rehearsed(*documents, options=""):
 
 def test_the_397bs_mtp_only_rank_and_a_decoder_rank():
     document = yaml.safe_load((CONFIGS / "397b-pp8.yaml").read_text())
-    decoder, head = json.loads(rehearsed(document, options="--pipeline-ranks 6,7").succeeded().out)["ranks"][6:]
+    result = rehearsed(document, options="--pipeline-ranks 6,7 --imbalance 1").succeeded()
+    decoder, head = json.loads(result.out)["ranks"][6:]
     hidden, tokens = 4096, 64 * 4096 // 2  # A TP rank does half of the work of 64 sequences.
     moe = 11 * 3 * hidden * 1024 + hidden * 512
     attention = hidden * (2 * 8192 + 2 * 512) + 8192 * hidden + 4096 * 8192
@@ -51,7 +52,7 @@ def test_the_397bs_mtp_only_rank_and_a_decoder_rank():
         assert rank["planned_bytes"] == pytest.approx(rank["peak_bytes"], rel=0.05)
 
 
-@pytest.mark.parametrize(("name", "rank"), [("35b-images", 0), ("35b-dflash", 2), ("397b-256k", 15)])
+@pytest.mark.parametrize(("name", "rank"), [("35b-images", 0), ("35b-dflash", 3), ("397b-256k", 15)])
 def test_the_plans_memory_is_within_5_percent(name, rank):
     document = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
     short = {"train": {"global_batch_size": 8}}
@@ -128,11 +129,12 @@ def test_a_job_that_does_not_fit_names_its_rank_and_a_mend_that_works():
         parallel("E" + "tt|" * 20 + "mL", ep=8, world=168),
         {"cluster": {"memory_limit_gib": 15}},
     )
-    even, uneven = (rehearsed(document, options=f"--pipeline-ranks 3 --imbalance {load}") for load in (1, 1.5))
+    even, uneven = (rehearsed(document, options=f"--pipeline-ranks 3 {load}") for load in ("--imbalance 1", ""))
     uneven.assert_refused("Pipeline rank 3 peaks at", "above the limit of 15.0 GiB", "the cheapest first")
     before, after = (json.loads(result.out)["ranks"][3] for result in (even, uneven))
     routed = 2 * 4 * 8192 * 8  # two layers, four micro-batches, eight experts for each token
     assert after["flops"] - before["flops"] == pytest.approx(0.5 * routed * 3 * 2 * 3 * 2048 * 512, rel=0.001)
+    assert after["planned_bytes"] == pytest.approx(after["peak_bytes"], rel=0.05)
     assert after["peak_bytes"] - before["peak_bytes"] > 0.5 * routed * 2 * (2048 + 3 * 512)
     mend = shlex.split(re.search(r"^  (.*) \(", uneven.err, re.MULTILINE)[1])
     arguments = ["--rehearse", "--pipeline-ranks", "0,3", "--imbalance", 1.5, *mend]
