@@ -21,7 +21,7 @@ from mcore_qwen35.planner.auto import costs_for_any_sizes
 from mcore_qwen35.planner.costs.measurements import Measurements
 from mcore_qwen35.planner.costs.workload import Rows
 from mcore_qwen35.planner.planner import Planner
-from mcore_qwen35.planner.prediction import Prediction
+from mcore_qwen35.planner.prediction import UNCOUNTED, Prediction
 
 MICROBATCHES = 4
 SEQ = 128
@@ -119,7 +119,8 @@ def _report_memory(results: list[Result]) -> None:
     errors = []
     for predicted, by_rank in results:
         sizes = [values[0] for values in by_rank]
-        own = [rank.memory_bytes / size - 1 for rank, size in zip(predicted.ranks, sizes, strict=True)]
+        by_formulas = [rank.memory_bytes / (1 + UNCOUNTED) for rank in predicted.ranks]
+        own = [planned / size - 1 for planned, size in zip(by_formulas, sizes, strict=True)]
         print(
             _name(predicted)
             + "".join(f"{size / 2**20:8.1f}{error:+7.1%}" for size, error in zip(sizes, own, strict=True))
