@@ -9,6 +9,7 @@ from mcore_qwen35.layout.placement import LossStage
 from mcore_qwen35.planner.auto import costs_for_any_sizes
 from mcore_qwen35.planner.costs.workload import Rows
 from mcore_qwen35.planner.picture import timeline_svg
+from mcore_qwen35.planner.plan import make_plan
 from mcore_qwen35.planner.planner import Planner
 from mcore_qwen35.planner.prediction import Prediction
 from mcore_qwen35.trainer.config.cluster_section import DEVICES
@@ -36,8 +37,7 @@ def main() -> None:
         planner = Planner(run, costs_for_any_sizes(None, DEVICES["h100"], Rows())(run))
         panels = {"Even split": planner.predict(Layout.even(60, pp, True), "last")}
         panels |= {name: planner.predict(Layout.parse(text), stage) for name, (text, stage) in kinds.items()}
-        best = planner.search(planner.vps(), ("last", "mtp"))
-        assert best
+        best = make_plan(planner, costs_for_any_sizes(None, DEVICES["h100"], Rows())).best
         shared = best_with_layers_on_the_last_stage(planner, planner.vps())
         for name, each in (panels | {"Best that ends in `tmL`": shared, "Planner's": best}).items():
             layout = each.placement.layout

@@ -58,7 +58,7 @@ def rehearse_ours(document: dict[str, Any], pipeline_ranks: list[int]) -> list[d
 
 
 def best_with_layers_on_the_last_stage(planner: Planner, vps: list[int]) -> Prediction:
-    """Returns the best layout that ends in `tmL`, which is all that other bridges can train."""
+    """Returns the best layout that a search finds that ends in `tmL`. Other bridges train no others."""
     found = []
     for vp in vps:
         candidates = Candidates(planner.pricing, vp, planner.run.sizes.pp * vp - 1, "last")
@@ -80,9 +80,12 @@ def modelled_steps() -> dict[str, Prediction]:
     with_alltoall = merged(fast, {"megatron": {"moe_token_dispatcher_type": "alltoall"}})
     return {
         "`397b-pp8-interleaved.yaml`": planner_of(fast).as_written,
-        "The same, in the best layout that ends in `tmL`": best_with_layers_on_the_last_stage(
+        "The same, in the best layout found that ends in `tmL` and fits": best_with_layers_on_the_last_stage(
             planner_of(fast), [2, 3, 4]
         ),
+        "The same, in a layout that ends in `tmL` and doesn't fit": planner_of(
+            _laid_out(fast, "Et*3|(t*4|)*14tmL")
+        ).as_written,
         "The same, without the experts' overlap": planner_of(merged(fast, _NO_OVERLAP)).as_written,
         "The same, with `alltoall`": planner_of(with_alltoall).as_written,
         "NVIDIA's recipe: VP4, split evenly, with nothing recomputed": planner_of(recipe).as_written,

@@ -260,7 +260,10 @@ def _report(
             chosen |= recommendation.by_gpus_as_json(by_gpus)
         print(json.dumps(report.as_json(planner, plan, ranking, warnings) | chosen, indent=2, default=str))
         return
-    parts: list[str | report.Table] = [*recommendation.recommendation(planner, plan.best, choices, searched)]
+    title = "Recommended" if searched else "As written"
+    if by_gpus:
+        title = "On the fewest GPUs"
+    parts: list[str | report.Table] = [*recommendation.recommendation(planner, plan.best, choices, title)]
     if by_gpus:
         parts += recommendation.by_gpus_as_text(by_gpus)
     parts += report.as_text(planner, plan, ranking, searched)

@@ -38,7 +38,8 @@ def jobs_by_gpus(
     """
     jobs: list[PlannedJob] = []
     for gpus in _counts(most or MOST_GPUS):
-        if jobs and gpus != most and gpus.bit_count() > 1:
+        is_power_of_two = gpus.bit_count() == 1
+        if jobs and not is_power_of_two and gpus != most:
             continue
         if not most and len(jobs) > _DOUBLINGS:
             break
@@ -54,7 +55,7 @@ def jobs_by_gpus(
     return jobs
 
 
-def distinctions(jobs: Sequence[PlannedJob]) -> dict[str, PlannedJob]:
+def winners(jobs: Sequence[PlannedJob]) -> dict[str, PlannedJob]:
     """Returns the job on the fewest GPUs, the one with the fewest GPU-hours for a token, and the fastest."""
 
     def gpu_hours(job: PlannedJob) -> float:

@@ -50,6 +50,8 @@ def caveats(run: Run, costs: Costs) -> list[str]:
         lines.append("measured costs don't tell the experts' all-to-all apart, so the plan hides none of it.")
     if costs.work.fp8_scaling and costs.source == "estimated":
         lines.append("the plan prices FP8's time, and takes its memory to be that of bf16.")
+    if options.cuda_graph_impl != "none" and not options.graphed_modules:
+        lines.append("megatron.cuda_graph_impl needs megatron.cuda_graph_modules, so the plan graphs nothing.")
     if options.graphed_modules:
         lines.append("the plan doesn't count the pool of memory that CUDA graphs keep.")
     if options.offloaded_modules:

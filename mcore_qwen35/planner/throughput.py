@@ -35,11 +35,19 @@ def model_flops(run: Run, rows: Rows) -> float:
 
 
 def _iterations(run: Run) -> int | None:
-    """A ramp-up's smaller steps are counted as so many whole ones."""
-    train = run.config.train
-    if train.epochs:
+    if run.config.train.epochs:
         return None
-    return train.train_samples // run.sizes.global_batch if train.train_samples else run.train_iters
+    return run.with_length(sequences=0).train_iters
+
+
+def _sequences(run: Run, iterations: int) -> int:
+    """Returns the sequences that so many steps read. Those of a ramp-up read fewer."""
+    sizes = run.sizes
+    consumed = 0
+    while iterations and sizes.after(consumed).global_batch < sizes.global_batch:
+        consumed += sizes.after(consumed).global_batch
+        iterations -= 1
+    return consumed + iterations * sizes.global_batch
 
 
 def throughput_of(planner: Planner, prediction: Prediction) -> Throughput:
@@ -52,7 +60,9 @@ def throughput_of(planner: Planner, prediction: Prediction) -> Throughput:
     if costs.peak_tflops:
         mfu = model_flops(run, costs.work.rows) / (seconds * gpus * costs.peak_tflops * 1e12)
     iterations = _iterations(run)
-    hours = None if iterations is None else iterations * seconds / _HOUR
+    hours = None
+    if iterations is not None:  # A ramp-up's small steps are taken to run at the full batch's tokens/s.
+        hours = _sequences(run, iterations) / run.sizes.global_batch * seconds / _HOUR
     return Throughput(
         tokens_per_second=tokens_per_second,
         mfu=mfu,

@@ -238,6 +238,8 @@ def test_it_leads_with_the_job_and_what_the_whole_run_takes(plan):
     first, step, run = plan(document).succeeded().out.splitlines()[:3]
     assert first.startswith("Recommended:") and found["layout"] in first
     assert f"{found['tokens_per_second']:,.0f} tokens/s" in step and "900 steps take" in run
+    ramped = report(plan(document, "--json", "train.rampup_batch_size=[128,128,1000000]"))
+    assert ramped["hours"] == pytest.approx(900 * 128 * 4096 / ramped["tokens_per_second"] / 3600)
     by_epochs = merged(ON_32, FULL, {"train": {"epochs": 1}})
     assert report(plan(by_epochs, "--json"))["hours"] is None and "A billion tokens take" in plan(by_epochs).out
 

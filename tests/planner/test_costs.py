@@ -134,6 +134,7 @@ def test_state_is_what_megatron_allocates(base, tied, sizes, options):
         assert rank.optimizer == pytest.approx(sum(optimizer) / each, abs=1)
 
 
-def test_the_fast_config_is_modelled_as_faster_than_each_job_that_the_docs_set_beside_it():
-    fast, *others = (step.step_seconds for step in modelled_steps().values())
-    assert fast < min(others)
+def test_the_fast_config_is_modelled_as_faster_than_each_job_beside_it_that_fits():
+    fast, *others = modelled_steps().values()
+    fitting = [other for other in others if other.memory_bytes < 0.9 * 79 * 2**30]
+    assert len(fitting) > 2 and fast.step_seconds < min(other.step_seconds for other in fitting)

@@ -232,7 +232,7 @@ class Estimator:
         def others_reached(places: float) -> float:
             return (places - 1) * (1 - (1 - 1 / places) ** top_k)
 
-        # Each is the time for a token's byte, at full bandwidth.
+        # Each is in nanoseconds for one byte of a token, at full bandwidth.
         if work.uses_flex_dispatcher:
             # A token goes to a node once, however many of its experts are there, and then once to each rank.
             over_links = others_reached(work.ep) / self.device.link_gb_per_second
@@ -240,8 +240,8 @@ class Estimator:
         else:
             over_links = top_k * (1 - 1 / work.ep) / self.device.link_gb_per_second
             over_network = top_k * (1 - 1 / nodes) / self.device.network_gb_per_second
-        nanoseconds = max(over_links, over_network)
-        return 2 * work.state_bytes * work.imbalance * nanoseconds / (1e9 * self.constants.dispatch_share)
+        nanoseconds_a_byte = max(over_links, over_network)
+        return 2 * work.state_bytes * work.imbalance * nanoseconds_a_byte / (1e9 * self.constants.dispatch_share)
 
     def _losses(self, with_lm_loss: bool, mtp_steps: int) -> Cost:
         """Returns the cost of the fused loss, which makes its gradients in the forward pass."""

@@ -23,7 +23,7 @@ _ROUTED_EXPERTS = Launches(12, 25)  # with the flex dispatcher
 _MORE_FOR_ALLTOALL = Launches(6, 8)
 _GRAPH = Launches(3, 3)  # the replay, and the copies into and out of its buffers
 _EXPERT_GEMMS = Launches(2, 4)  # Transformer Engine launches these for each expert, from a loop in C++.
-_FP8_CAST = {None: 0, "block": 1, "tensor": 3}  # A whole tensor's largest magnitude and scale take a kernel each.
+_FP8_CAST_LAUNCHES = {None: 0, "block": 1, "tensor": 3}  # A tensor's scale takes two more.
 
 
 def total(counts: list[Launches]) -> Launches:
@@ -34,7 +34,7 @@ def block_launches(work: Workload, block: Block, options: Options, constants: Co
     """Returns a block's launches, in units of one that Python makes."""
     graphed = () if in_mtp else options.graphed_modules
     dense_linears = sum(linear.target != "experts" for linear in linears(work.model, block))
-    casts = _FP8_CAST[work.fp8_scaling] * constants.bare_launch_share
+    casts = _FP8_CAST_LAUNCHES[work.fp8_scaling] * constants.bare_launch_share
     dense_casts = Launches(dense_linears * casts, dense_linears * casts)
     experts = work.model.experts
     if block != "mlp" or not experts:

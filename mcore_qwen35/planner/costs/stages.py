@@ -101,12 +101,16 @@ class Pricing:
         self._recompute_mlp()
         self.hidden_all_to_all = self._hide_all_to_all()
 
+        self.host_slowdown = 1.0  # a layer's time over the device's own, in the kind of layer that waits most
         self._layer_costs: dict[str, Cost] = {}
         self._layer_states: dict[str, _State] = {}
         for kind in work.model.layer_types:
             mixer = MIXERS[kind]
             on_device = in_turn([self._parts[mixer], self._parts["mlp"]])
-            self._layer_costs[kind] = self._with_host(on_device, [mixer, "mlp"], in_mtp=False)
+            layer = self._with_host(on_device, [mixer, "mlp"], in_mtp=False)
+            self._layer_costs[kind] = layer
+            slowdown = (layer.forward + layer.backward) / (on_device.forward + on_device.backward)
+            self.host_slowdown = max(self.host_slowdown, slowdown)
             self._layer_states[kind] = self._state(block_parameters(work, mixer) + block_parameters(work, "mlp"))
         if work.mtp_steps:
             self._parts["mtp"] = self._with_host(self._parts["mtp"], [*MTP_BLOCKS] * work.mtp_steps, in_mtp=True)

@@ -55,7 +55,7 @@ class Workload(Section):
     etp: Ranks
     sequence_parallel: bool
     fp32_gradients: bool = True
-    # The rank is the busiest of its EP group, which the others wait for. Costs are measured under even routing.
+    # The rank is the busiest of its EP group, which the others wait for. Measured costs are taken to be even.
     imbalance: float = Field(1.0, exclude=True)
 
     @classmethod
