@@ -135,7 +135,8 @@ def built_on_meta(document):
                         for shard in held.shards
                     }
                 )
-                classes |= {type(module).__name__ for module in stage.modules() if plan.has_mtp and not plan.layers}
+                if plan.has_mtp:
+                    classes |= {type(module).__name__ for module in stage.mtp.modules()}
     return shapes, classes
 
 
