@@ -52,7 +52,8 @@ def test_other_places_of_the_head_and_other_families(checkpoint, family, layout,
     ids=["three steps", "recompute", "TP2 EP2", "DP2"],
 )
 def test_options_hold_on_a_stage_of_their_own(checkpoint, family, width, options):
-    check(Case(checkpoint(family), "Etttt|m|L", 3, width, options=options))
+    steps = "m" * options.get("mtp_num_layers", 1)  # mcore-bridge 1.8 wants an m for each, though they share weights.
+    check(Case(checkpoint(family), f"Etttt|{steps}|L", 3, width, options=options))
 
 
 def test_two_mtp_layers_share_a_stage(tmp_path):

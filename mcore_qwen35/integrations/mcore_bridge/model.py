@@ -51,6 +51,12 @@ class SplitGPTModel(GPTModel):
             # Megatron allocates this beside the embedding that it projects with, and then refuses to save it.
             self.output_layer.weight = None
 
+    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """mcore-bridge 1.8 keeps this empty entry only where the layer has no weight, which depends on the layout."""
+        state: dict[str, Any] = super().sharded_state_dict(prefix, *args, **kwargs)
+        state.pop(f"{prefix}output_layer._extra_state", None)
+        return state
+
     def _preprocess(self, *, decoder_input: Tensor | None = None, **inputs: Any) -> tuple[Any, ...]:
         if MTP_HIDDEN not in self.plan.receives:
             return super()._preprocess(decoder_input=decoder_input, **inputs)
