@@ -124,7 +124,9 @@ def train(*documents, steps=3, prepare=None, timeout=180):
 
 
 def without_times(row):
-    return {name: value for name, value in row.items() if not re.search("second|memory|time|per_gpu|mfu|bus[yi]", name)}
+    """Leaves out the metrics that describe the machine and its ranks, and not the training."""
+    of_ranks = "second|memory|time|per_gpu|mfu|bus[yi]|expert_imbalance"
+    return {name: value for name, value in row.items() if not re.search(of_ranks, name)}
 
 
 def hide_flash_linear():
