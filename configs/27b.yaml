@@ -1,5 +1,5 @@
 # The dense 27B on 32 GPUs.
-# It fits by `mcore-qwen35 check --rehearse`. No GPU has run it.
+# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-27b   # to fine-tune instead: Qwen/Qwen3.5-27B, and remove `init`
   init: random

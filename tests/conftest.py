@@ -19,12 +19,23 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
 
-def pytest_collection_modifyitems(items):
-    listed = (Path(__file__).parent / "slow.txt").read_text().splitlines()
-    prefixes = tuple(line for line in listed if line and not line.startswith("#"))
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run what tests/long.txt lists")
+
+
+def _listed_in(name):
+    lines = (Path(__file__).parent / name).read_text().splitlines()
+    return tuple(line for line in lines if line and not line.startswith("#"))
+
+
+def pytest_collection_modifyitems(config, items):
+    slow = _listed_in("slow.txt")
+    long = () if config.getoption("--long") else _listed_in("long.txt")
     for item in items:
-        if item.nodeid.startswith(prefixes):
+        if item.nodeid.startswith(slow):
             item.add_marker(pytest.mark.slow)
+        if item.nodeid.startswith(long):
+            item.add_marker(pytest.mark.skip(reason="too long for CI: pass --long"))
 
 
 def pytest_runtest_setup(item):
