@@ -3,7 +3,6 @@
 It needs megatron-core 0.21, Transformer Engine and flash-linear-attention 0.6: `scripts/environment te-0.21.0`.
 """
 
-import importlib
 import json
 import sys
 from collections import Counter
@@ -21,30 +20,49 @@ from mcore_qwen35.planner.rehearsal.record import Request
 from mcore_qwen35.planner.rehearsal.worker import start_hollow_gpu
 from mcore_qwen35.trainer.config.run import Run
 
-# As NVIDIA's recipes for Qwen3.5 have them.
 _STOCK = {
     "experimental_attention_variant": "gdn",
     "linear_attention_freq": 4,
     "cross_entropy_loss_fusion": True,
     "cross_entropy_fusion_impl": "native",
 }
+# What NVIDIA's best recipes for Qwen3.5 add. Megatron refuses its fused q/k norm and RoPE for gated attention.
+_FUSIONS = {"gdn_pre_gated_delta_rule_fusion": True, "gdn_gated_output_norm_fusion": True, "bias_dropout_fusion": True}
 
 
-def rehearse_stock(document: dict[str, Any], pipeline_rank: int) -> dict[str, Any]:
+def rehearse_stock(document: dict[str, Any], pipeline_rank: int, is_fused: bool = True) -> dict[str, Any]:
     """Returns the rank's `peak_bytes` and one step's counts, under the keys of `check --rehearse --json`."""
-    output, _ = run_process("-m", "harness.stock_rehearsal", json.dumps(document), pipeline_rank)
+    fields = _STOCK | _FUSIONS if is_fused else _STOCK
+    output, _ = run_process("-m", "harness.stock_rehearsal", json.dumps(document), pipeline_rank, json.dumps(fields))
     return dict(json.loads(output.splitlines()[-1]))
 
 
 def _find_flash_linear() -> None:
     """Megatron looks for these functions where flash-linear-attention 0.5 had them."""
+    from fla.modules.causal_conv1d.ops import causal_conv1d
+    from fla.modules.norm.l2norm import l2norm
     from megatron.core.ssm.gated_delta_net import common, gdn
 
     from mcore_qwen35.kernels.flash_linear import functions
 
-    found = {name: functions()[name] for name in ("causal_conv1d", "chunk_gated_delta_rule")}
+    rule = functions()["chunk_gated_delta_rule"]
     for module in (common, gdn):
-        vars(module).update(found, l2norm=importlib.import_module("fla.modules.norm.l2norm").l2norm, HAVE_FLA=True)
+        vars(module).update(chunk_gated_delta_rule=rule, causal_conv1d=causal_conv1d, l2norm=l2norm, HAVE_FLA=True)
+
+
+def _stand_in_for_causal_conv1d() -> None:
+    """Megatron's fused GDN calls this package's compiled backward pass: one kernel, which adds to a zeroed gradient."""
+    from megatron.core.fusions import fused_pre_gated_delta_rule
+
+    from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
+
+    def backward(x: Any, weight: Any, bias: None, grad: Any, documents: Any, *others: Any) -> tuple[Any, ...]:
+        _, _, d_x, _, _ = others
+        d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        COUNTS.launch("causal_conv1d backward", [x, weight, grad, d_x, d_weight])
+        return d_x, d_weight.to(weight.dtype), None, None
+
+    fused_pre_gated_delta_rule.causal_conv1d_bwd_function = backward
 
 
 def _chunks(run: Run, config: Any, pipeline_rank: int) -> Iterator[torch.nn.Module]:
@@ -71,7 +89,7 @@ def _chunks(run: Run, config: Any, pipeline_rank: int) -> Iterator[torch.nn.Modu
         ).cuda()
 
 
-def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
+def _rehearse(run: Run, pipeline_rank: int, fields: dict[str, Any]) -> dict[str, Any]:
     from megatron.core.config import set_experimental_flag
     from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
     from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -93,9 +111,10 @@ def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
     settings, groups = megatron_settings(run, "cuda"), create_groups(run)
     set_experimental_flag(True)  # As ours does, for the kernel that reads DeepEP's indices.
     _find_flash_linear()
+    _stand_in_for_causal_conv1d()
     with quietly():
         layout = run.placement.layout.as_lists()
-        config = replace(settings.transformer, pipeline_model_parallel_layout=layout, **_STOCK)
+        config = replace(settings.transformer, pipeline_model_parallel_layout=layout, **fields)
         chunks = [DistributedDataParallel(config, settings.ddp, each) for each in _chunks(run, config, pipeline_rank)]
     config.finalize_model_grads_func = finalize_model_grads
     if settings.ddp.overlap_grad_reduce:
@@ -140,4 +159,4 @@ def _rehearse(run: Run, pipeline_rank: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     start_hollow_gpu(job := make_run(json.loads(sys.argv[1])))
-    print(json.dumps(_rehearse(job, int(sys.argv[2]))))
+    print(json.dumps(_rehearse(job, int(sys.argv[2]), json.loads(sys.argv[3]))))

@@ -18,7 +18,6 @@ from megatron.core.transformer import TransformerConfig, multi_token_prediction
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe import moe_utils, shared_experts
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
-from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from packaging.version import Version
 
@@ -164,35 +163,36 @@ def dense_mlp_spec(submodules: MLPSubmodules) -> Any:
     return ModuleSpec(MLP, submodules=submodules)
 
 
-def moe_spec(provider: Any, shared: MLPSubmodules) -> Any:
+def moe_spec(provider: Any, shared_expert: type, shared: MLPSubmodules) -> Any:
     """Returns what fills the `mlp` slot of a layer with grouped experts and a shared one.
 
     Args:
         provider: The backend's spec provider, which names the grouped experts' class.
+        shared_expert: The shared expert's class.
         shared: The shared expert's submodules.
     """
-    submodules = _moe_submodules(provider, shared)
+    submodules = _moe_submodules(provider, shared_expert, shared)
     if _MLP_SLOT_TAKES_A_BUILDER:
         return partial(MoELayer, submodules=submodules)
     return ModuleSpec(MoELayer, submodules=submodules, metainfo={"fuse_pre_mlp_layernorm": False})
 
 
-def _moe_submodules(provider: Any, shared: MLPSubmodules) -> MoESubmodules:
+def _moe_submodules(provider: Any, shared_expert: type, shared: MLPSubmodules) -> MoESubmodules:
     use_grouped_gemm = True
     if _EXPERTS_SLOT_TAKES_A_BUILDER:
         build_experts = provider.grouped_mlp_modules(use_grouped_gemm)
-        return MoESubmodules(build_experts, partial(_build_shared_expert, submodules=shared))
+        return MoESubmodules(build_experts, partial(_build_shared_expert, shared_expert, submodules=shared))
     use_legacy_grouped_gemm = False
     module, submodules = provider.grouped_mlp_modules(use_grouped_gemm, use_legacy_grouped_gemm)
     if submodules is not None:
         submodules.activation_func = shared.activation_func
-    return MoESubmodules(ModuleSpec(module, submodules=submodules), ModuleSpec(SharedExpertMLP, submodules=shared))
+    return MoESubmodules(ModuleSpec(module, submodules=submodules), ModuleSpec(shared_expert, submodules=shared))
 
 
-def _build_shared_expert(*, config: TransformerConfig, **arguments: Any) -> torch.nn.Module:
+def _build_shared_expert(shared_expert: type, *, config: TransformerConfig, **arguments: Any) -> torch.nn.Module:
     if _HAS_FUSED_SHARED_EXPERT and config.use_grouped_gemm_for_shared_expert:
         return shared_experts.FusedSharedExpertMLP(config=config, **arguments)
-    return SharedExpertMLP(config=config, **arguments)
+    return shared_expert(config=config, **arguments)
 
 
 def experts_slot(module: type) -> Any:
@@ -317,7 +317,9 @@ def _gathering_hooks(module: torch.nn.Module) -> dict[Callable[..., None], Distr
     for hook in module._forward_pre_hooks.values():
         if not inspect.isfunction(hook):
             continue
-        owner = inspect.getclosurevars(hook).nonlocals.get("self")
+        # `inspect.getclosurevars` disassembles the function, which is too slow for every layer's forward pass.
+        cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+        owner = cells["self"].cell_contents if "self" in cells else None
         if isinstance(owner, DistributedDataParallel):
             owners[hook] = owner
     return owners

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.kernels.gdn_heads import GdnHeads, RuleInputs
 
 
 def _l2_normalised(x: Tensor) -> Tensor:
@@ -39,6 +40,63 @@ def causal_conv(x: Tensor, weight: Tensor, documents: Documents | None = None) -
         padded = F.pad(document, (width - 1, 0))
         outputs.append(F.conv1d(padded, weight[:, None], groups=channels))
     return F.silu(torch.cat(outputs, -1)).permute(2, 0, 1)
+
+
+def gdn_inputs(
+    projected: Tensor, weight: Tensor, a_log: Tensor, dt_bias: Tensor, heads: GdnHeads, positions: Tensor | None
+) -> tuple[RuleInputs, Tensor]:
+    """Returns the delta rule's inputs, with q and k normalised, and the output's gate.
+
+    Args:
+        projected: [lead + seq, batch, sum of `heads.sections`]. Its first `lead` tokens are only for the convolution.
+        weight: [channels, 1, taps].
+        positions: [seq], each token's position in its document. None is for one document, with no lead.
+    """
+    if positions is None:
+        positions = torch.arange(len(projected), device=projected.device)
+    lead = len(projected) - len(positions)
+    convolved_widths = heads.sections[:3]
+    qkv = projected[..., : sum(convolved_widths)]
+    convolved = torch.zeros_like(qkv[lead:])
+    for back, tap in enumerate(weight[:, 0].T.flip(0)):
+        is_in_document = (positions >= back)[:, None, None]
+        convolved = convolved + qkv.roll(back, 0)[lead:] * tap * is_in_document
+    q, k, v = F.silu(convolved).split(convolved_widths, dim=-1)
+    *_, gate, beta, alpha = projected[lead:].split(heads.sections, dim=-1)
+    inputs = RuleInputs(
+        q=_l2_normalised(q.unflatten(-1, (-1, heads.key_dim))),
+        k=_l2_normalised(k.unflatten(-1, (-1, heads.key_dim))),
+        v=v.unflatten(-1, (-1, heads.value_dim)),
+        log_decay=-a_log.exp() * F.softplus(alpha + dt_bias),
+        beta=beta.sigmoid(),
+    )
+    return inputs, gate
+
+
+def attention_inputs(
+    projected: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, angles: Tensor, amplitude: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the queries, gates, keys and values. The gates keep the axis of the KV heads.
+
+    Args:
+        projected: [seq, batch, KV heads, heads, dim]. A KV head has its queries, their gates, its key and its value.
+        angles: [seq, 1 or batch, 1, rotary dim], with two equal halves.
+        amplitude: YaRN's factor on the rotated channels.
+    """
+
+    def normed_and_rotated(x: Tensor, weight: Tensor) -> Tensor:
+        rotary, plain = rms_norm(x.flatten(2, 3), 1 + weight, eps).tensor_split([angles.shape[-1]], dim=-1)
+        first, second = rotary.chunk(2, dim=-1)
+        rotated = rotary * angles.cos() + torch.cat([-second, first], dim=-1) * angles.sin()
+        return torch.cat([amplitude * rotated, plain], dim=-1)
+
+    per_kv_head = projected.shape[3] // 2 - 1
+    query, gate, key, value = projected.split([per_kv_head, per_kv_head, 1, 1], dim=3)
+    return normed_and_rotated(query, q_weight), gate, normed_and_rotated(key, k_weight), value.flatten(2, 3)
+
+
+def shared_gate(expert_output: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
+    return expert_output * (hidden @ weight.T).sigmoid()
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:

@@ -14,7 +14,9 @@ from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubm
 from torch import Tensor
 
 from mcore_qwen35.compat.offload import offloaded
-from mcore_qwen35.compat.versions import core_attention_of, gate_output
+from mcore_qwen35.compat.packages import uses_flash_linear
+from mcore_qwen35.compat.versions import core_attention_of, gate_output, wait_for_own_parameters
+from mcore_qwen35.kernels import fused
 from mcore_qwen35.kernels.draft_attention import draft_attention
 from mcore_qwen35.model.backends import CoreAttention
 from mcore_qwen35.model.context_parallel import to_all_heads, to_whole_sequence
@@ -53,6 +55,7 @@ class GatedAttention(SelfAttention):
 
         super().__init__(config, replace(submodules, core_attention=core_attention), **kwargs)
         self._rotary_amplitude = rotary_amplitude
+        self._is_fused = uses_flash_linear(config, torch.device(torch.cuda.current_device()).type)
         self._draft_steps: list[tuple[Tensor, Tensor]] | None = None  # the keys and values of each step so far
 
     @contextlib.contextmanager
@@ -87,8 +90,38 @@ class GatedAttention(SelfAttention):
         return self.project_back(to_all_heads(output.reshape(*query.shape[:2], -1), cp_group), gate)
 
     def project(self, hidden: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Returns the queries, gates, keys and values, with the queries and keys normed and rotated."""
-        query, gate, key, value = self._project(hidden)
+        """Returns this TP rank's queries, gates, keys and values, with the queries and keys normed and rotated.
+
+        The gates are [seq, batch, KV heads, heads for each, dim], and the others [seq, batch, heads, dim]. Where TP is
+        above the KV heads, several ranks share one, and Megatron before 0.17 gives each of them all of its gates.
+        """
+        config = self.config
+        tp_group = self.pg_collection.tp
+        per_kv_head = config.num_attention_heads // config.num_query_groups
+        ranks_per_kv_head = max(1, tp_group.size() // config.num_query_groups)
+        qkv = offloaded(config, "qkv_linear", self.linear_qkv, hidden)[0]
+        if ranks_per_kv_head > 1:
+            qkv = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(qkv, group=tp_group)
+            qkv = qkv.chunk(config.num_query_groups, dim=-1)[tp_group.rank() // ranks_per_kv_head]
+        # The projection's rows hold, for each KV head: its queries, their gates, its key, its value.
+        by_kv_head = qkv.unflatten(-1, (-1, 2 * per_kv_head + 2, config.kv_channels))
+        if ranks_per_kv_head > 1:
+            query, gate, key_and_value = by_kv_head.split([per_kv_head, per_kv_head, 2], dim=3)
+            own = tp_group.rank() % ranks_per_kv_head
+            own_parts = [part.chunk(ranks_per_kv_head, dim=3)[own] for part in (query, gate)]
+            by_kv_head = torch.cat([*own_parts, key_and_value], dim=3)
+        if not self._is_fused:
+            return self._normed_and_rotated(by_kv_head, angles)
+        wait_for_own_parameters(self.q_layernorm)
+        wait_for_own_parameters(self.k_layernorm)
+        weights = (self.q_layernorm.weight, self.k_layernorm.weight)
+        return fused.attention_inputs(by_kv_head, *weights, config.layernorm_epsilon, angles, self._rotary_amplitude)
+
+    def _normed_and_rotated(self, by_kv_head: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Does the fused kernel's work with the backend's own modules."""
+        per_kv_head = by_kv_head.shape[3] // 2 - 1
+        query, gate, key, value = by_kv_head.split([per_kv_head, per_kv_head, 1, 1], dim=3)
+        query, key, value = (part.flatten(2, 3) for part in (query, key, value))
         query = apply_rotary_pos_emb(self.q_layernorm(query), angles, self.config, cp_group=self.pg_collection.cp)
         key = apply_rotary_pos_emb(self.k_layernorm(key), angles, self.config, cp_group=self.pg_collection.cp)
         if self._rotary_amplitude != 1:
@@ -109,29 +142,6 @@ class GatedAttention(SelfAttention):
             value = value.squeeze(1)
         attend = core_attention_of(self)
         return attend(query, key, value, None, attn_mask_type=self.attn_mask_type, packed_seq_params=packing)
-
-    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Returns this TP rank's queries, gates, keys and values, each [seq, batch, heads, dim].
-
-        The projection's rows hold, for each KV head: its queries, their gates, its key, its value. Where TP is above
-        the KV heads, several ranks share one, and Megatron before 0.17 gives each of them all of its gates.
-        """
-        config = self.config
-        tp_group = self.pg_collection.tp
-        per_kv_head = config.num_attention_heads // config.num_query_groups
-        ranks_per_kv_head = max(1, tp_group.size() // config.num_query_groups)
-        qkv = offloaded(config, "qkv_linear", self.linear_qkv, hidden)[0]
-        if ranks_per_kv_head > 1:
-            qkv = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(qkv, group=tp_group)
-            qkv = qkv.chunk(config.num_query_groups, dim=-1)[tp_group.rank() // ranks_per_kv_head]
-        by_kv_head = qkv.unflatten(-1, (-1, 2 * per_kv_head + 2, config.kv_channels))
-        parts = by_kv_head.split([per_kv_head, per_kv_head, 1, 1], dim=3)
-        query, gate, key, value = (part.flatten(2, 3) for part in parts)
-        if ranks_per_kv_head > 1:
-            own = tp_group.rank() % ranks_per_kv_head
-            query = query.chunk(ranks_per_kv_head, dim=2)[own]
-            gate = gate.chunk(ranks_per_kv_head, dim=2)[own]
-        return query, gate, key, value
 
     def _to_whole_sequence(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         """CP's all-to-all: turns [seq / CP, batch, heads, dim] into [seq, batch, heads / CP, dim]."""

@@ -5,6 +5,7 @@ from version to version, and it stores its output norm zero-centred, which Qwen3
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,13 +21,15 @@ from torch import Tensor, nn
 
 from mcore_qwen35.compat.offload import offloaded
 from mcore_qwen35.compat.packages import uses_flash_linear
-from mcore_qwen35.kernels import flash_linear
+from mcore_qwen35.compat.versions import wait_for_own_parameters
+from mcore_qwen35.kernels import flash_linear, fused
 from mcore_qwen35.kernels.causal_conv import causal_conv
 from mcore_qwen35.kernels.delta_rule import delta_rule
 from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.kernels.gdn_heads import GdnHeads
 from mcore_qwen35.kernels.norm import rms_norm
 from mcore_qwen35.model.backends import new_parameter
-from mcore_qwen35.model.context_parallel import share_of_heads, to_all_heads, to_whole_sequence
+from mcore_qwen35.model.context_parallel import share_of_heads, to_all_heads, to_whole_sequence, with_earlier_tokens
 from mcore_qwen35.model.microbatch import Packing
 
 IN_PROJ_PARTS = ("query", "key", "value", "z", "beta", "alpha")
@@ -39,28 +42,25 @@ class GatedDeltaNetSubmodules:
 
 
 class _Conv(nn.Module):
-    def __init__(
-        self, config: TransformerConfig, sections: list[int], cp_group: dist.ProcessGroup, flash: bool
-    ) -> None:
+    def __init__(self, config: TransformerConfig, sections: list[int], cp_group: dist.ProcessGroup) -> None:
         super().__init__()
         self.sections = sections
         self.cp_group = cp_group
-        self.kernel = flash_linear.causal_conv if flash else causal_conv
         self.weight = new_parameter(sum(sections), 1, config.linear_conv_kernel_dim, dtype=config.params_dtype)
 
     def forward(self, x: Tensor, documents: Documents | None) -> Tensor:
         weight = share_of_heads(self.weight[:, 0], self.sections, self.cp_group)
-        return self.kernel(x, weight, documents)
+        return causal_conv(x, weight, documents)
 
 
 class _GatedNorm(nn.Module):
     """The output norm. Its weight is not zero-centred, and is fp32 whatever the model's dtype, as in the releases."""
 
-    def __init__(self, config: TransformerConfig, tp_group: dist.ProcessGroup, flash: bool) -> None:
+    def __init__(self, config: TransformerConfig, tp_group: dist.ProcessGroup, is_fused: bool) -> None:
         super().__init__()
         self.eps = config.layernorm_epsilon
         self.tp_group = tp_group
-        self.kernel = flash_linear.gated_rms_norm if flash else rms_norm
+        self.kernel = fused.gated_rms_norm if is_fused else rms_norm
         self.weight = new_parameter(config.linear_value_head_dim, dtype=torch.float32)
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
@@ -85,12 +85,11 @@ class GatedDeltaNet(MegatronModule):
         self.cp_group = pg_collection.cp
         tp = self.tp_group.size()
         heads = config.linear_num_value_heads // tp
-        key_width = config.linear_num_key_heads // tp * config.linear_key_head_dim
-        value_width = heads * config.linear_value_head_dim
-        # This TP rank's rows of each of IN_PROJ_PARTS. The first three go through the convolution.
-        self.sections = [key_width, key_width, value_width, value_width, heads, heads]
-        flash = uses_flash_linear(config, torch.device(torch.cuda.current_device()).type)
-        self.delta_rule = flash_linear.delta_rule if flash else delta_rule
+        self.heads = GdnHeads(
+            config.linear_num_key_heads // tp, config.linear_key_head_dim, heads, config.linear_value_head_dim
+        )
+        self.sections = self.heads.sections  # this TP rank's rows of each of IN_PROJ_PARTS
+        self.is_fused = uses_flash_linear(config, torch.device(torch.cuda.current_device()).type)
         linear = {"config": config, "bias": False, "is_expert": False, "tp_group": self.tp_group}
         self.in_proj = submodules.in_proj(
             config.hidden_size,
@@ -102,12 +101,12 @@ class GatedDeltaNet(MegatronModule):
             tp_comm_buffer_name="qkv",
             **linear,
         )
-        self.conv1d = _Conv(config, self.sections[:3], self.cp_group, flash)
+        self.conv1d = _Conv(config, self.sections[:3], self.cp_group)
         self.dt_bias = new_parameter(heads, dtype=config.params_dtype)
         self.A_log = new_parameter(heads, dtype=torch.float32)
-        self.out_norm = _GatedNorm(config, self.tp_group, flash)
+        self.out_norm = _GatedNorm(config, self.tp_group, self.is_fused)
         self.out_proj = submodules.out_proj(
-            value_width * tp,
+            config.linear_num_value_heads * config.linear_value_head_dim,
             config.hidden_size,
             init_method=config.output_layer_init_method,
             input_is_parallel=True,
@@ -116,8 +115,43 @@ class GatedDeltaNet(MegatronModule):
             **linear,
         )
 
-    def forward(self, hidden: Tensor, packed_seq_params: Packing | None = None, **_: Any) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden: Tensor, positions: Tensor | None = None, *, packed_seq_params: Packing | None = None, **_: Any
+    ) -> tuple[Tensor, None]:
+        """A CUDA graph's inputs have fixed shapes. So it gives packed documents by their tokens' `positions` alone."""
         documents = packed_seq_params.documents if packed_seq_params else None
+        if not self.is_fused:
+            mixed, gate = self._mix_with_torch(hidden, documents)
+        else:
+            mixed, gate = self._mix_fused(hidden, documents.positions if documents else positions, documents)
+        return self.project_back(mixed, gate)
+
+    def _mix_fused(
+        self, hidden: Tensor, positions: Tensor | None, documents: Documents | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the delta rule's output and its gate, from the GPU's kernels."""
+        cp_group = self.cp_group
+        projected, _ = offloaded(self.config, "qkv_linear", self.in_proj, hidden)
+        is_packed = positions is not None
+        if cp_group.size() > 1:
+            if positions is None:
+                positions = torch.arange(len(projected) * cp_group.size(), device=projected.device)
+            positions = positions.chunk(cp_group.size())[cp_group.rank()]
+            projected = with_earlier_tokens(projected, self.config.linear_conv_kernel_dim - 1, cp_group)
+        wait_for_own_parameters(self.conv1d)
+        inputs, gate = fused.gdn_inputs(projected, self.conv1d.weight, self.A_log, self.dt_bias, self.heads, positions)
+
+        rule = partial(flash_linear.delta_rule, documents=documents)
+        if cp_group.size() > 1:
+            rule = partial(flash_linear.delta_rule_across_ranks, group=cp_group)
+        rule_has_bounds = documents is not None and cp_group.size() == 1
+        if is_packed and not rule_has_bounds:
+            inputs = flash_linear.forgetting_between_documents(inputs, positions)
+        output = offloaded(self.config, "core_attn", lambda q: rule(inputs._replace(q=q)), inputs.q)
+        return output.flatten(2), gate
+
+    def _mix_with_torch(self, hidden: Tensor, documents: Documents | None) -> tuple[Tensor, Tensor]:
+        """Returns the delta rule's output and its gate, from kernels that run anywhere."""
         cp = self.cp_group.size()
         qkv, gate, beta, alpha = self.project(hidden)
         if cp > 1:
@@ -125,8 +159,8 @@ class GatedDeltaNet(MegatronModule):
             whole = to_whole_sequence([*qkv.split(self.sections[:3], dim=-1), beta, alpha], self.cp_group)
             qkv, beta, alpha = whole.split(widths_on_cp_rank, dim=-1)
         inputs = self.rule_inputs(self.conv1d(qkv, documents), beta, alpha)
-        output = offloaded(self.config, "core_attn", self.delta_rule, *inputs, documents)
-        return self.project_back(to_all_heads(output.flatten(2), self.cp_group), gate)
+        output = offloaded(self.config, "core_attn", delta_rule, *inputs, documents)
+        return to_all_heads(output.flatten(2), self.cp_group), gate
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """Returns the convolution's input, the output's gate, beta and alpha."""

@@ -23,6 +23,7 @@ from mcore_qwen35.model.architecture.language_model import Architecture, LayerTy
 from mcore_qwen35.model.attention import GatedAttention
 from mcore_qwen35.model.backends import spec_provider
 from mcore_qwen35.model.gdn import GatedDeltaNet, GatedDeltaNetSubmodules
+from mcore_qwen35.model.shared_expert import SharedExpert
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _layer(kind: LayerType, model: Architecture, provider: Any) -> ModuleSpec:
             self_attention=_attention(model, provider) if kind == "full_attention" else _gated_delta_net(provider),
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=provider.layer_norm(rms_norm=True) if model.experts else IdentityOp,
-            mlp=moe_spec(provider, mlp) if model.experts else dense_mlp_spec(mlp),
+            mlp=moe_spec(provider, SharedExpert, mlp) if model.experts else dense_mlp_spec(mlp),
             mlp_bda=get_bias_dropout_add,
         ),
     )

@@ -5,10 +5,12 @@ and what is checked is what will train. Every kernel is causal, so the slow refe
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mcore_qwen35.kernels import (
@@ -18,15 +20,18 @@ from mcore_qwen35.kernels import (
     delta_rule,
     experts,
     flash_linear,
+    fused,
     norm,
     reference,
 )
 from mcore_qwen35.kernels.documents import Documents
 from mcore_qwen35.kernels.draft_attention import draft_attention
+from mcore_qwen35.kernels.gdn_heads import GdnHeads, RuleInputs
 from mcore_qwen35.kernels.log_probs import log_probs_and_entropy
 from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.kernel_check import transformer_engine
 from mcore_qwen35.model.kernel_check.comparison import Comparison
+from mcore_qwen35.model.rope import rotary_angles
 
 # The first, a middle and the last expert have no token.
 _TOKENS_OF_EXPERTS = (0, 37, 1, 0, 130, 8, 0)
@@ -81,7 +86,7 @@ class _Inputs:
         """Returns [seq, batch, *shape] noise."""
         return self.noise(self.length, self._batch, *shape, dtype=dtype)
 
-    def at_job_length(self, kernel: Callable[..., Tensor], weight_at: int | None = None) -> Callable[..., Tensor]:
+    def at_job_length(self, kernel: Callable[..., Tensor], weights_at: tuple[int, ...] = ()) -> Callable[..., Tensor]:
         """Returns `kernel` with zeros after the checked tokens and rows. It gets the documents after its tensors."""
         on_gpu = self._setup.device.type == "cuda"
         length = self._job_length if on_gpu else self.length
@@ -96,16 +101,30 @@ class _Inputs:
             return result
 
         def run(*tensors: Tensor) -> Tensor:
-            arguments = [tensor if index == weight_at else padded(tensor) for index, tensor in enumerate(tensors)]
+            arguments = [tensor if index in weights_at else padded(tensor) for index, tensor in enumerate(tensors)]
             return kernel(*arguments, documents)[: self.length, : self._batch]
 
         return run
 
 
-def _gdn_heads(setup: KernelSetup) -> tuple[int, int]:
-    """Returns a rank's key heads and value heads."""
+def _as_gdn_sees_it(setup: KernelSetup) -> KernelSetup:
+    """With flash-linear-attention, CP gives GDN a run of the tokens, and not a share of the heads."""
+    if not setup.uses_flash_linear:
+        return setup
+    return replace(setup, seq_length=setup.seq_length // setup.cp, cp=1)
+
+
+def _gdn_heads(setup: KernelSetup) -> GdnHeads:
+    model = setup.model
     ranks = setup.tp * setup.cp
-    return setup.model.linear_num_key_heads // ranks, setup.model.linear_num_value_heads // ranks
+    key_heads = model.linear_num_key_heads // ranks
+    value_heads = model.linear_num_value_heads // ranks
+    return GdnHeads(key_heads, model.linear_key_head_dim, value_heads, model.linear_value_head_dim)
+
+
+def _side_by_side(*outputs: Tensor) -> Tensor:
+    """Joins a kernel's [seq, batch, ...] outputs, since a comparison takes one."""
+    return torch.cat([output.flatten(2).float() for output in outputs], dim=-1)
 
 
 def _gdn_implementation(setup: KernelSetup) -> str:
@@ -113,38 +132,68 @@ def _gdn_implementation(setup: KernelSetup) -> str:
 
 
 def _delta_rule(setup: KernelSetup) -> Comparison:
+    setup = _as_gdn_sees_it(setup)
     made = _Inputs(setup)
-    key_heads, value_heads = _gdn_heads(setup)
+    key_heads, key_dim, value_heads, value_dim = _gdn_heads(setup)
     # The first head forgets slowly, so that a state which is passed on wrongly shows.
     rates = torch.logspace(-2, 0, value_heads).to(setup.device)
     inputs = {
-        "q": made.tokens(key_heads, setup.model.linear_key_head_dim),
-        "k": made.tokens(key_heads, setup.model.linear_key_head_dim),
-        "v": made.tokens(value_heads, setup.model.linear_value_head_dim),
+        "q": made.tokens(key_heads, key_dim),
+        "k": made.tokens(key_heads, key_dim),
+        "v": made.tokens(value_heads, value_dim),
         "the decay": -made.tokens(value_heads, dtype=torch.float32).sigmoid() * rates,
         "beta": made.tokens(value_heads).sigmoid(),
     }
-    kernel = flash_linear.delta_rule if setup.uses_flash_linear else delta_rule.delta_rule
+
+    def flash(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents | None) -> Tensor:
+        q, k = (F.normalize(x.float(), dim=-1).to(x.dtype) for x in (q, k))
+        return flash_linear.delta_rule(RuleInputs(q, k, v, log_decay, beta), documents)
+
+    kernel = flash if setup.uses_flash_linear else delta_rule.delta_rule
     plain = partial(reference.delta_rule, documents=made.documents)
     return Comparison(_gdn_implementation(setup), made.at_job_length(kernel), plain, inputs)
 
 
 def _convolution(setup: KernelSetup) -> Comparison:
+    if setup.uses_flash_linear:
+        return _gdn_inputs(_as_gdn_sees_it(setup))
     made = _Inputs(setup)
-    key_heads, value_heads = _gdn_heads(setup)
-    channels = 2 * key_heads * setup.model.linear_key_head_dim + value_heads * setup.model.linear_value_head_dim
+    channels = sum(_gdn_heads(setup).sections[:3])
     inputs = {
         "the input": made.tokens(channels),
         "the weight": made.noise(channels, setup.model.linear_conv_kernel_dim),
     }
-    kernel = flash_linear.causal_conv if setup.uses_flash_linear else causal_conv.causal_conv
     plain = partial(reference.causal_conv, documents=made.documents)
-    return Comparison(_gdn_implementation(setup), made.at_job_length(kernel, weight_at=1), plain, inputs)
+    return Comparison("our torch", made.at_job_length(causal_conv.causal_conv, weights_at=(1,)), plain, inputs)
+
+
+def _gdn_inputs(setup: KernelSetup) -> Comparison:
+    """The convolution, in one kernel with the L2 norms and the gates."""
+    made = _Inputs(setup)
+    heads = _gdn_heads(setup)
+    inputs = {
+        "the input": made.tokens(sum(heads.sections)),
+        "the weight": made.noise(sum(heads.sections[:3]), 1, setup.model.linear_conv_kernel_dim),
+        "A_log": made.noise(heads.value_heads, dtype=torch.float32),
+        "dt_bias": made.noise(heads.value_heads),
+    }
+
+    def run(function: Callable[..., tuple[RuleInputs, Tensor]], *arguments: Any) -> Tensor:
+        *tensors, documents = arguments
+        (q, k, v, log_decay, beta), gate = function(*tensors, heads, documents.positions if documents else None)
+        size = heads.key_dim**0.5  # An error in q or k is to weigh as much as one in v.
+        return _side_by_side(q * size, k * size, v, log_decay, beta, gate)
+
+    def plain(*tensors: Tensor) -> Tensor:
+        return run(reference.gdn_inputs, *tensors, made.documents)
+
+    kernel = made.at_job_length(partial(run, fused.gdn_inputs), weights_at=(1, 2, 3))
+    return Comparison("our fused", kernel, plain, inputs)
 
 
 def _gated_norm(setup: KernelSetup) -> Comparison:
-    made = _Inputs(setup)
-    _, heads = _gdn_heads(setup)
+    made = _Inputs(replace(setup, seq_length=setup.seq_length // setup.cp))
+    heads = setup.model.linear_num_value_heads // setup.tp
     size = setup.model.linear_value_head_dim
     eps = setup.model.rms_norm_eps
     inputs = {
@@ -152,7 +201,7 @@ def _gated_norm(setup: KernelSetup) -> Comparison:
         "the weight": made.noise(size, dtype=torch.float32),
         "the gate": made.tokens(heads, size),
     }
-    gated_norm = flash_linear.gated_rms_norm if setup.uses_flash_linear else norm.rms_norm
+    gated_norm = fused.gated_rms_norm if setup.uses_flash_linear else norm.rms_norm
 
     def kernel(x: Tensor, weight: Tensor, gate: Tensor, documents: Documents | None) -> Tensor:
         return gated_norm(x, weight, eps, gate)
@@ -160,7 +209,8 @@ def _gated_norm(setup: KernelSetup) -> Comparison:
     def plain(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
         return reference.rms_norm(x, weight, eps, gate)
 
-    return Comparison(_gdn_implementation(setup), made.at_job_length(kernel, weight_at=1), plain, inputs)
+    implementation = "our fused" if setup.uses_flash_linear else "our torch"
+    return Comparison(implementation, made.at_job_length(kernel, weights_at=(1,)), plain, inputs)
 
 
 def _norm(setup: KernelSetup) -> Comparison:
@@ -173,7 +223,39 @@ def _norm(setup: KernelSetup) -> Comparison:
         return rms_norm(x, weight, setup.model.rms_norm_eps)
 
     plain = partial(reference.rms_norm, eps=setup.model.rms_norm_eps)
-    return Comparison(_gdn_implementation(setup), made.at_job_length(kernel, weight_at=1), plain, inputs)
+    return Comparison(_gdn_implementation(setup), made.at_job_length(kernel, weights_at=(1,)), plain, inputs)
+
+
+def _norm_and_rope(setup: KernelSetup) -> Comparison:
+    made = _Inputs(setup)
+    model = setup.model
+    kv_heads = max(1, model.num_key_value_heads // setup.tp)
+    per_kv_head = model.num_attention_heads // setup.tp // kv_heads
+    inputs = {
+        "the input": made.tokens(kv_heads, 2 * per_kv_head + 2, model.head_dim),
+        "the queries' weight": made.noise(model.head_dim),
+        "the keys' weight": made.noise(model.head_dim),
+    }
+    # The last positions have the largest angles, whose sines are the hardest to get right.
+    angles = rotary_angles(model, setup.seq_length - 1 - torch.arange(made.length, device=setup.device))
+    amplitude = model.yarn.amplitude if model.yarn else 1.0
+
+    def run(function: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> Tensor:
+        return _side_by_side(*function(*tensors, model.rms_norm_eps, angles, amplitude))
+
+    kernel = partial(run, fused.attention_inputs)
+    return Comparison("our fused", kernel, partial(run, reference.attention_inputs), inputs)
+
+
+def _shared_gate(setup: KernelSetup) -> Comparison:
+    made = _Inputs(setup)
+    size = setup.model.hidden_size
+    inputs = {
+        "the expert's output": made.tokens(size),
+        "the hidden states": made.tokens(size),
+        "the weight": made.noise(1, size) * size**-0.5,
+    }
+    return Comparison("our fused", fused.shared_gate, reference.shared_gate, inputs)
 
 
 def _attention_inputs(setup: KernelSetup, made: _Inputs) -> dict[str, Tensor]:
@@ -285,6 +367,8 @@ def _log_probs(setup: KernelSetup) -> Comparison:
 
 
 GDN_KERNELS = ("delta rule", "convolution", "gated norm")
+# These run only where flash-linear-attention does. Elsewhere their work is done by Megatron's own modules.
+FUSED_ONLY_KERNELS = ("q/k norm and RoPE", "shared expert's gate")
 LOSS_KERNELS = {"cross_entropy": "cross-entropy loss", "kl": "KL loss", "tv": "total variation loss"}
 KERNELS: dict[str, Callable[[KernelSetup], Comparison]] = {
     "delta rule": _delta_rule,
@@ -292,6 +376,8 @@ KERNELS: dict[str, Callable[[KernelSetup], Comparison]] = {
     "grouped GEMM": _experts,
     "convolution": _convolution,
     "gated norm": _gated_norm,
+    "q/k norm and RoPE": _norm_and_rope,
+    "shared expert's gate": _shared_gate,
     "RMS norm": _norm,
     **{name: partial(_loss, kind=kind) for kind, name in LOSS_KERNELS.items()},
     "draft attention": _draft_attention,

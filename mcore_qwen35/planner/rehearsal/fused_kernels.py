@@ -13,10 +13,11 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mcore_qwen35.compat.packages import is_installed
-from mcore_qwen35.kernels import cross_entropy, flash_linear
+from mcore_qwen35.kernels import cross_entropy, flash_linear, fused
 from mcore_qwen35.planner.virtual_gpu.counts import COUNTS, source_line
 from mcore_qwen35.planner.virtual_gpu.device_tensors import as_kernel
 from mcore_qwen35.planner.virtual_gpu.triton_kernels import do_nothing
@@ -30,40 +31,21 @@ def _empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tenso
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
-        inputs = [each.contiguous() for each in (x, weight, gate) if each is not None]
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        x = x.contiguous()
         output = _empty(x)
         scales = _empty(x, *x.shape[:-1], dtype=torch.float32)
-        ctx.save_for_backward(scales, *inputs)
-        COUNTS.launch("rms_norm", [*inputs, output, scales])
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [_empty(x) for x in ctx.saved_tensors[1:]]
-        COUNTS.launch("rms_norm backward", [grad.contiguous(), *ctx.saved_tensors, *gradients])
-        d_x, d_weight, *d_gate = gradients
-        return d_x, d_weight, d_gate[0] if d_gate else None
-
-
-class _Conv(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        output = _empty(x)
-        COUNTS.launch("causal_conv1d", [x, weight, output])
+        ctx.save_for_backward(x, weight, scales)
+        COUNTS.launch("rms_norm", [x, weight, output, scales])
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        before_activation = _empty(x)
-        COUNTS.launch("causal_conv1d", [x, weight, before_activation])
-        chunks = len(x) * math.ceil(x.shape[1] / _CHUNK)
-        d_weight_by_chunk = _empty(x, chunks, *weight.shape, dtype=torch.float32)
+        x, weight, scales = ctx.saved_tensors
         d_x = _empty(x)
-        COUNTS.launch("causal_conv1d backward", [x, weight, before_activation, grad, d_x, d_weight_by_chunk])
-        return d_x, d_weight_by_chunk.sum(0).to(weight.dtype)
+        d_weight = _empty(weight)
+        COUNTS.launch("rms_norm backward", [grad.contiguous(), x, weight, scales, d_x, d_weight])
+        return d_x, d_weight
 
 
 def _chunk_states(k: Tensor, v: Tensor) -> Tensor:
@@ -80,28 +62,42 @@ def _summed_to_key_heads(by_value_head: Tensor, k: Tensor) -> Tensor:
     return by_value_head.unflatten(2, (k.shape[2], -1)).sum(3)
 
 
+def _pass_state(k: Tensor, v: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Returns a CP rank's first state, from the affine maps of all ranks' runs."""
+    key_dim = k.shape[3]
+    _, _, heads, value_dim = v.shape
+    own_map = _empty(k, heads, key_dim, value_dim + key_dim, dtype=torch.float32)
+    COUNTS.launch("delta rule: the run's map", [k, v, own_map])
+    maps = _empty(own_map, group.size() * heads, *own_map.shape[1:])
+    dist.all_gather_into_tensor(maps, own_map, group)
+    state = _empty(own_map, heads, key_dim, value_dim)
+    COUNTS.launch("delta rule: merge the maps", [maps, state])
+    return state
+
+
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-        normed_q = _empty(q)
-        normed_k = _empty(k)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cp_group: dist.ProcessGroup | None
+    ) -> Tensor:
         summed_g = _empty(g)
         inverses = _empty(k, *v.shape[:3], _CHUNK)  # of each chunk's triangular matrix
-        COUNTS.launch("l2norm", [q, k, normed_q, normed_k])
         w = _key_for_each_value_head(k, v)
         u = _empty(v)
+        COUNTS.launch("delta rule: inside chunks", [k, v, summed_g, beta, inverses, w, u])
+        first_state = _pass_state(k, u, cp_group) if cp_group else None
         new_values = _empty(v)
         states = _chunk_states(k, v)
-        COUNTS.launch("delta rule: inside chunks", [normed_k, v, summed_g, beta, inverses, w, u])
-        COUNTS.launch("delta rule: across chunks", [normed_k, w, u, new_values, states])
+        COUNTS.launch("delta rule: across chunks", [k, w, u, new_values, states])
         output = _empty(v)
-        COUNTS.launch("delta rule: output", [normed_q, normed_k, new_values, states, output])
-        ctx.save_for_backward(normed_q, normed_k, v, summed_g, beta, inverses)
+        COUNTS.launch("delta rule: output", [q, k, new_values, states, output])
+        ctx.save_for_backward(q, k, v, summed_g, beta, inverses, first_state)
+        ctx.cp_group = cp_group
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, g, beta, inverses = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, g, beta, inverses, _ = ctx.saved_tensors
         w, d_w, d_q, d_k, more_d_k = (_key_for_each_value_head(k, v) for _ in range(5))
         u, new_values, d_new_values, d_v = (_empty(v) for _ in range(4))
         grad = grad.contiguous()
@@ -110,6 +106,8 @@ class _DeltaRule(torch.autograd.Function):
         COUNTS.launch("delta rule: inside chunks", [k, v, g, beta, inverses, w, u])
         COUNTS.launch("delta rule: across chunks", [k, w, u, new_values, states])
         COUNTS.launch("delta rule: values backward", [q, k, grad, d_v])
+        if ctx.cp_group:
+            _pass_state(k, d_v, ctx.cp_group)
         COUNTS.launch("delta rule: across chunks backward", [q, k, w, grad, d_v, d_new_values, d_states])
         COUNTS.launch(
             "delta rule: output backward", [q, k, new_values, grad, d_new_values, states, d_states, d_q, d_k, d_w]
@@ -117,15 +115,19 @@ class _DeltaRule(torch.autograd.Function):
         d_q, d_k = (_summed_to_key_heads(x, k) for x in (d_q, d_k))  # Neither is freed until both are summed.
         COUNTS.launch("delta rule: inside chunks backward", [k, v, g, beta, inverses, d_w, d_new_values, more_d_k, d_v])
         d_k.add_(_summed_to_key_heads(more_d_k, k))
-        COUNTS.launch("l2norm backward", [q, k, d_q, d_k])
-        return d_q, d_k, d_v, _empty(g), _empty(beta)
+        return d_q, d_k, d_v, _empty(g), _empty(beta), None
+
+
+def _delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cp_context: Any = None, **_: Any
+) -> tuple[Tensor, None]:
+    return _DeltaRule.apply(q, k, v, g, beta, cp_context.group if cp_context else None), None
 
 
 _FLASH_LINEAR: dict[str, Callable[..., Any]] = {
-    "chunk_gated_delta_rule": lambda q, k, v, g, beta, **_: (_DeltaRule.apply(q, k, v, g, beta), None),
-    "causal_conv1d": lambda x, weight, **_: (_Conv.apply(x, weight), None),
-    "rms_norm": lambda x, weight, **_: _Norm.apply(x, weight, None),
-    "rms_norm_gated": lambda x, g, weight, **_: _Norm.apply(x, weight, g),
+    "chunk_gated_delta_rule": _delta_rule,
+    "build_cp_context": lambda bounds, group, **_: SimpleNamespace(group=group),
+    "rms_norm": lambda x, weight, **_: _Norm.apply(x, weight),
 }
 
 
@@ -155,7 +157,7 @@ def count_the_delta_rule() -> None:
 
 
 def stand_in_for_triton() -> None:
-    """Lets our own loss launch its kernels where Triton is absent."""
+    """Lets us launch our own kernels where Triton is absent."""
 
     class Kernel:
         def __init__(self, function: Callable[..., None]) -> None:
@@ -164,16 +166,17 @@ def stand_in_for_triton() -> None:
         def __getitem__(self, grid: object) -> Any:
             return self._launch
 
-    language = SimpleNamespace(tensor=Any, constexpr=Any)
+    language = SimpleNamespace(tensor=object, constexpr=object)
     triton = SimpleNamespace(
-        jit=lambda **_: Kernel,
+        jit=lambda function=None, **_: Kernel(function) if function else Kernel,
         cdiv=lambda size, unit: (size + unit - 1) // unit,
         next_power_of_2=lambda size: 1 << (size - 1).bit_length(),
         language=language,
     )
+    names = ["triton_loss", *(f"fused.{name}" for name in fused.MODULES.values())]
     with mock.patch.dict(sys.modules, {"triton": triton, "triton.language": language}):
-        kernels = importlib.import_module("mcore_qwen35.kernels.triton_loss")
-    sys.modules[kernels.__name__] = kernels
+        modules = [importlib.import_module(f"mcore_qwen35.kernels.{name}") for name in names]
+    sys.modules.update({module.__name__: module for module in modules})
     vars(cross_entropy).update(_HAS_TRITON=True)
 
 

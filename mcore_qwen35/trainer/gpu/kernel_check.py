@@ -15,7 +15,7 @@ from mcore_qwen35.errors import RunError
 from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.model.attention import uses_te_attention
 from mcore_qwen35.model.config import apply_process_settings, backend_of
-from mcore_qwen35.model.kernel_check.cases import GDN_KERNELS, KERNELS, LOSS_KERNELS, KernelSetup
+from mcore_qwen35.model.kernel_check.cases import FUSED_ONLY_KERNELS, GDN_KERNELS, KERNELS, LOSS_KERNELS, KernelSetup
 from mcore_qwen35.model.kernel_check.comparison import LIMITS, errors_of, package_versions
 from mcore_qwen35.trainer.config.run import Run
 
@@ -38,6 +38,8 @@ def check_kernels(run: Run, config: TransformerConfig, device: torch.device) -> 
         uses_te_experts=backend_of(config) == "transformer_engine",
     )
     needed = {name for stage in _own_stages(run) for name in _kernels_of(stage, run, config)}
+    if not setup.uses_flash_linear:
+        needed.difference_update(FUSED_ONLY_KERNELS)
     for name in KERNELS:
         if name in needed:
             # A frozen model's GDN has no backward pass, and a fault in that must not stop its job.
@@ -63,11 +65,11 @@ def _kernels_of(stage: StagePlan, run: Run, config: TransformerConfig) -> list[s
     if "linear_attention" in layer_types:
         names += GDN_KERNELS
     if "full_attention" in layer_types:
-        names.append("attention")
+        names += ["attention", "q/k norm and RoPE"]
     if layer_types and backend_of(config) == "torch":
         names.append("RMS norm")
     if layer_types and run.architecture.experts:
-        names.append("grouped GEMM")
+        names += ["grouped GEMM", "shared expert's gate"]
         if run.config.train.trainable.has_adapters:
             names.append("grouped GEMM of LoRA")
     if stage.has_mtp and run.placement.mtp_steps > 1:
