@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from harness.processes import run_process
-from harness.scenarios import make_run, merged
+from harness.scenarios import make_run, merged, parallel
 from harness.stock_rehearsal import rehearse_stock
 from mcore_qwen35.layout import Layout
 from mcore_qwen35.planner.auto import costs_for_any_sizes
@@ -42,6 +42,25 @@ def jobs(microbatches: int = 64) -> dict[str, tuple[dict[str, Any], int]]:
     fast = merged(fast, _UNPACKED, {"train": {"global_batch_size": 16 * microbatches}})
     layout = {"pipeline_model_parallel_layout": plain["parallel"]["pipeline_model_parallel_layout"]}
     return {"decoder": (fast, 6), "mL": (merged(fast, _NO_OVERLAP, {"parallel": layout}), 7)}
+
+
+def decoder_ranks(microbatches: int = 64) -> dict[str, tuple[dict[str, Any], int]]:
+    """Returns a rank of eight decoder layers for each model, unpacked and packed. The 35B has NVIDIA's TP1 and EP8."""
+    large, large_rank = jobs(microbatches)["decoder"]
+    small = {
+        "model": {"path": "qwen3.5-35b-a3b", "init": "random"},
+        "data": {"seq_length": 4096},
+        "train": {"global_batch_size": 8 * microbatches},
+        "megatron": {"moe_token_dispatcher_type": "flex", "moe_router_fusion": True},
+    }
+    small = merged(small, _UNPACKED, parallel("Et*8|t*8|t*8|t*8|t*8mL", ep=8, world=40))
+    packed = {"data": {"packing": True}}
+    return {
+        "397B": (large, large_rank),
+        "397B, packed": (merged(large, packed, _NO_OVERLAP), large_rank),
+        "35B": (small, 3),
+        "35B, packed": (merged(small, packed), 3),
+    }
 
 
 def both_sides(document: dict[str, Any], pipeline_rank: int) -> tuple[dict[str, Any], dict[str, Any]]:

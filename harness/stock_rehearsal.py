@@ -65,6 +65,49 @@ def _stand_in_for_causal_conv1d() -> None:
     fused_pre_gated_delta_rule.causal_conv1d_bwd_function = backward
 
 
+def _count_only_the_columns_used(run: Run) -> None:
+    """Megatron's fused GDN kernels are given whole tensors, of which each reads or writes a few columns."""
+    from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
+
+    model, tp = run.architecture, run.sizes.tp
+    heads = model.linear_num_value_heads // tp
+    values = heads * model.linear_value_head_dim
+    convolved = 2 * model.linear_num_key_heads // tp * model.linear_key_head_dim + values
+    projected = convolved + values + 2 * heads
+    # Each kernel's whole width, and the columns used. The convolution is launched for q with k, and then for v.
+    widths = {
+        "_conv_silu_project_kernel": (projected, convolved // 2),
+        "_conv_silu_project_thd_kernel": (projected, convolved // 2),
+        "_compute_g_and_beta_kernel": (projected, 2 * heads),
+        "_g_beta_backward_kernel": (projected, 2 * heads),
+        "_z_layout_to_qkvzba_kernel": (projected, values),
+        "_qk_l2norm_repeat_backward_kernel": (convolved, convolved - values),
+        "_v_layout_to_conv_kernel": (convolved, values),
+    }
+    launch = type(COUNTS).launch
+
+    def narrowed(tensor: torch.Tensor, whole: int, used: int) -> torch.Tensor:
+        axes = [axis for axis in range(1, tensor.dim()) if tensor.shape[axis] == whole and tensor.stride(axis) == 1]
+        return tensor.narrow(axes[0], 0, used) if axes else tensor
+
+    def launch_narrowed(counts: Any, kernel: str, tensors: Any, flops: int = 0) -> None:
+        if kernel in widths:
+            tensors = [narrowed(tensor, *widths[kernel]) for tensor in {id(x): x for x in tensors}.values()]
+        launch(counts, kernel, tensors, flops)
+
+    type(COUNTS).launch = launch_narrowed
+
+
+def _packing(run: Run) -> Any:
+    """Returns the bounds of a packed micro-batch, whose documents are each a sequence long, as our rehearsal's are."""
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    seq = run.config.data.seq_length
+    tokens = seq * run.sizes.micro_batch
+    bounds = torch.arange(0, tokens + 1, seq, dtype=torch.int32, device="cuda")
+    return PackedSeqParams("thd", bounds, bounds, max_seqlen_q=seq, max_seqlen_kv=seq, total_tokens=tokens)
+
+
 def _chunks(run: Run, config: Any, pipeline_rank: int) -> Iterator[torch.nn.Module]:
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
@@ -112,6 +155,7 @@ def _rehearse(run: Run, pipeline_rank: int, fields: dict[str, Any]) -> dict[str,
     set_experimental_flag(True)  # As ours does, for the kernel that reads DeepEP's indices.
     _find_flash_linear()
     _stand_in_for_causal_conv1d()
+    _count_only_the_columns_used(run)
     with quietly():
         layout = run.placement.layout.as_lists()
         config = replace(settings.transformer, pipeline_model_parallel_layout=layout, **fields)
@@ -122,11 +166,12 @@ def _rehearse(run: Run, pipeline_rank: int, fields: dict[str, Any]) -> dict[str,
     optimizer = build_optimizer(settings.optimizer, chunks)
     tokens = torch.zeros(sizes.micro_batch, seq, dtype=torch.int64, device="cuda")
     positions, mask = torch.arange(seq, device="cuda").expand_as(tokens), torch.ones(tokens.shape, device="cuda")
+    packing = _packing(run) if run.config.data.packing else None
     rows = seq // (sizes.tp if sizes.sequence_parallel else 1)
 
     def forward(_: object, chunk: Any, return_schedule_plan: bool = False) -> tuple[Any, Any]:
         call = chunk.build_schedule_plan if return_schedule_plan else chunk
-        losses = call(tokens, positions, None, labels=tokens, loss_mask=mask)
+        losses = call(tokens, positions, None, labels=tokens, loss_mask=mask, packed_seq_params=packing)
         return losses, lambda losses: ((losses * mask).sum() / mask.sum(), None)
 
     def shape_of(names: tuple[str, ...], _: int) -> tuple[int, ...]:

@@ -177,6 +177,8 @@ def _not_decided(fields: Mapping[str, Any], decided: Mapping[str, Any]) -> dict[
         elif name.startswith("cuda_graph_") and not reason:
             if value != defaults[name]:
                 raise UserError(f"{name}: only our trainer captures CUDA graphs of these chunks. Remove it.")
+        elif name == "moe_expert_rank_capacity_factor" and value is not None:
+            raise UserError(f"{name} drops the tokens past it, and only our trainer then repeats the step. Remove it.")
         elif not reason or any(fnmatchcase(name, each) for each in _THE_HOSTS_OWN):
             asked[name] = value
         elif value != defaults[name]:

@@ -27,6 +27,15 @@ def has_apex() -> bool:
     return is_installed("fused_weight_gradient_mlp_cuda")
 
 
+def has_grouped_gemm_on_device() -> bool:
+    """Returns whether Transformer Engine's experts can take their token counts from this GPU's memory."""
+    import torch
+    from transformer_engine.pytorch.module import grouped_linear
+
+    is_supported = getattr(grouped_linear, "is_module_grouped_tensor_path_supported", None)
+    return bool(is_supported and is_supported(None, torch.bfloat16))
+
+
 def choose_backend(asked: str, device_type: str) -> Backend:
     """Returns the backend to build with.
 

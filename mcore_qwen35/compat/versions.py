@@ -29,9 +29,11 @@ _MINOR = VERSION.release[:2]
 # Interfaces, each with the first release that has it.
 _EXPERTS_SLOT_TAKES_A_BUILDER = _MINOR >= (0, 17)
 _ROUTER_KNOWS_MTP_LAYERS = _MINOR >= (0, 17)
+_NORM_MAY_RETURN_RESIDUAL = _MINOR >= (0, 17)
 _MLP_SLOT_TAKES_A_BUILDER = _MINOR >= (0, 18)
 _HAS_MOE_METRICS_TRACKER = _MINOR >= (0, 18)
 _HAS_FUSED_SHARED_EXPERT = _MINOR >= (0, 19)
+FUSED_ROUTER_BY_DEFAULT = _MINOR >= (0, 19)  # Its losses are tested with a padding mask from there on.
 CLIPS_HEAD_APART = _MINOR >= (0, 19)  # The optimizer reads a parameter's `grad_norm_group`.
 
 # Faults, each with the first release that is free of it.
@@ -51,6 +53,7 @@ _FIRST_RELEASES = {
     "optimizer.optimizer: muon": ("0.19", "has no Muon for attention with an output gate"),
     "megatron.overlap_moe_expert_parallel_comm": ("0.19.2", "can't run this model in its overlapped schedule"),
     "megatron.fine_grained_activation_offloading": ("0.19", "can't pause its offload for validation"),
+    "megatron.moe_expert_rank_capacity_factor": ("0.21", "has no experts of ours that take counts on the GPU"),
 }
 
 
@@ -161,6 +164,13 @@ def dense_mlp_spec(submodules: MLPSubmodules) -> Any:
     if _MLP_SLOT_TAKES_A_BUILDER:
         return partial(MLP.as_mlp_submodule, submodules=submodules)
     return ModuleSpec(MLP, submodules=submodules)
+
+
+def norm_before_moe(provider: Any) -> Any:
+    """Returns the norm's class. With `fused_residual_rmsnorm`, its backward pass adds the residual's gradient."""
+    if _NORM_MAY_RETURN_RESIDUAL:
+        return provider.layer_norm(rms_norm=True, has_residual=True)
+    return provider.layer_norm(rms_norm=True)
 
 
 def moe_spec(provider: Any, shared_expert: type, shared: MLPSubmodules) -> Any:

@@ -20,6 +20,7 @@ from mcore_qwen35.model.config_checks import (
     check_flex,
     check_offload,
     check_overlap,
+    check_rank_capacity,
     check_settings,
     check_tp_overlap,
     check_transfers,
@@ -56,6 +57,9 @@ def make_config(
     values["init_model_with_meta_device"] = device_type == "meta"
     if values.get("moe_token_dispatcher_type") == "flex" or values.get("moe_enable_deepep"):
         check_flex(asked, sizes, dtype)
+    if values.get("moe_expert_rank_capacity_factor") is not None:
+        check_rank_capacity(values, device_type)
+        values.setdefault("moe_use_grouped_tensor", True)
     if values.get("tp_comm_overlap"):
         check_tp_overlap(values, dtype)
     if values.get("fine_grained_activation_offloading"):

@@ -9,9 +9,17 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import fused_a2a
 from megatron.core.utils import is_te_min_version
 
-from mcore_qwen35.compat.packages import INSTALL_APEX, INSTALL_GPU_EXTRA, Backend, has_apex, is_installed
+from mcore_qwen35.compat.packages import (
+    INSTALL_APEX,
+    INSTALL_GPU_EXTRA,
+    Backend,
+    has_apex,
+    has_grouped_gemm_on_device,
+    is_installed,
+)
 from mcore_qwen35.compat.versions import check_p2p, require_support
 from mcore_qwen35.errors import SettingError
 from mcore_qwen35.layout import Placement
@@ -167,10 +175,12 @@ def check_flex(asked: Mapping[str, Any], sizes: Mapping[str, Any], dtype: torch.
         raise SettingError(
             flex + " needs DeepEP, which is absent. Build it from its source (see docs/install.md), or use alltoall."
         )
+    if flex_backend in ("deepep", "hybridep") and dtype != torch.bfloat16:
+        raise SettingError(flex + " needs model.dtype: bfloat16, the only one that DeepEP combines. Or use alltoall.")
+    if flex_backend == "hybridep":
+        _check_hybrid_ep(asked)
     if flex_backend != "deepep":
         return
-    if dtype != torch.bfloat16:
-        raise SettingError(flex + " needs model.dtype: bfloat16, the only one that DeepEP combines. Or use alltoall.")
     if ranks not in _DEEP_EP_RANKS:
         raise SettingError(
             flex + ": DeepEP is configured for {supported} ranks, and EP times expert TP is {ranks}.",
@@ -180,6 +190,35 @@ def check_flex(asked: Mapping[str, Any], sizes: Mapping[str, Any], dtype: torch.
     if asked.get("deterministic_mode"):
         raise SettingError(
             flex + " refuses deterministic_mode, whose filling of new memory races with DeepEP's stream."
+        )
+
+
+def _check_hybrid_ep(asked: Mapping[str, Any]) -> None:
+    hybrid = "{megatron}moe_flex_dispatcher_backend: hybridep"
+    if not fused_a2a.HAVE_HYBRIDEP:
+        raise SettingError(hybrid + " needs DeepEP's hybrid-ep branch, and the installed DeepEP is another.")
+    if asked.get("variable_seq_lengths") and not asked.get("moe_hybridep_pad_uneven_dispatch_inputs"):
+        raise SettingError(
+            hybrid + " needs as many tokens on every rank. With variable_seq_lengths, set "
+            "{megatron}moe_hybridep_pad_uneven_dispatch_inputs."
+        )
+
+
+def check_rank_capacity(values: Mapping[str, Any], device_type: str) -> None:
+    """Checks `moe_expert_rank_capacity_factor` against all of the config's `values`."""
+    capacity = "{megatron}moe_expert_rank_capacity_factor"
+    require_support("megatron.moe_expert_rank_capacity_factor")
+    is_flex = values.get("moe_token_dispatcher_type") == "flex"
+    if not is_flex or values.get("moe_flex_dispatcher_backend") != "hybridep":
+        raise SettingError(
+            capacity + " needs {megatron}moe_token_dispatcher_type: flex, with moe_flex_dispatcher_backend: hybridep."
+        )
+    if not values["moe_expert_rank_capacity_factor"] >= 1:
+        raise SettingError(capacity + " is a multiple of the mean load, so below 1 every step would overflow.")
+    if device_type == "cuda" and not has_grouped_gemm_on_device():
+        raise SettingError(
+            capacity + " needs a grouped GEMM that reads its sizes on the GPU: Transformer Engine 2.20, with cuBLAS "
+            "13.4 on Hopper or 13.3 on Blackwell. Upgrade them, or remove the key."
         )
 
 

@@ -1,11 +1,13 @@
 """Rotary position embeddings, for text and for M-RoPE's images."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from mcore_qwen35.model.architecture.language_model import Architecture
+from mcore_qwen35.model.architecture.rope import Yarn
 
 
 def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
@@ -14,20 +16,25 @@ def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
     M-RoPE's [3, seq, batch] positions give [seq, batch, 1, rotary dim]. Its frequencies follow time, height and width
     in turn, and time alone once height's or width's section is used up.
     """
-    steps = torch.arange(0, model.rotary_dim, 2, dtype=torch.float32, device=positions.device)
-    frequencies = 1.0 / model.rope_theta ** (steps / model.rotary_dim)
-    yarn = model.yarn
-    if yarn:
-        first, last = yarn.ramp(model.rotary_dim, model.rope_theta)
-        slowed = ((steps / 2 - first) / (last - first)).clamp(0, 1)
-        frequencies = frequencies / yarn.factor * slowed + frequencies * (1 - slowed)
-    angles = positions.float()[..., None] * frequencies
+    frequencies = _frequencies(model.rotary_dim, model.rope_theta, model.yarn, positions.device)
+    angles = positions[..., None] * frequencies
     if positions.dim() == 1:
         return torch.cat([angles, angles], dim=-1)[:, None, None]
     for axis in (1, 2):
         followed = slice(axis, 3 * model.mrope_section[axis], 3)
         angles[0, ..., followed] = angles[axis, ..., followed]
     return torch.cat([angles[0], angles[0]], dim=-1)[:, :, None]
+
+
+@functools.cache
+def _frequencies(rotary_dim: int, theta: float, yarn: Yarn | None, device: torch.device) -> Tensor:
+    steps = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device=device)
+    frequencies = 1.0 / theta ** (steps / rotary_dim)
+    if not yarn:
+        return frequencies
+    first, last = yarn.ramp(rotary_dim, theta)
+    slowed = ((steps / 2 - first) / (last - first)).clamp(0, 1)
+    return frequencies / yarn.factor * slowed + frequencies * (1 - slowed)
 
 
 def mrope_positions(length: int, images: Sequence[tuple[int, tuple[int, int]]]) -> Tensor:

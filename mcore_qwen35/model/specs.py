@@ -17,7 +17,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from mcore_qwen35.compat.packages import Backend
-from mcore_qwen35.compat.versions import dense_mlp_spec, moe_spec
+from mcore_qwen35.compat.versions import dense_mlp_spec, moe_spec, norm_before_moe
 from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.model.architecture.language_model import Architecture, LayerType
 from mcore_qwen35.model.attention import GatedAttention
@@ -70,7 +70,7 @@ def _layer(kind: LayerType, model: Architecture, provider: Any) -> ModuleSpec:
         submodules=TransformerLayerSubmodules(
             self_attention=_attention(model, provider) if kind == "full_attention" else _gated_delta_net(provider),
             self_attn_bda=get_bias_dropout_add,
-            pre_mlp_layernorm=provider.layer_norm(rms_norm=True) if model.experts else IdentityOp,
+            pre_mlp_layernorm=norm_before_moe(provider) if model.experts else IdentityOp,
             mlp=moe_spec(provider, SharedExpert, mlp) if model.experts else dense_mlp_spec(mlp),
             mlp_bda=get_bias_dropout_add,
         ),

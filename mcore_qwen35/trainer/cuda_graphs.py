@@ -17,9 +17,11 @@ from megatron.core.utils import is_te_min_version
 from torch import Tensor, nn
 
 from mcore_qwen35.bridge.description import ModelDescription
+from mcore_qwen35.compat.packages import uses_flash_linear
 from mcore_qwen35.compat.versions import capturing_graphs, take_router_losses, wait_for_own_parameters
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.model.gdn import GatedDeltaNet
+from mcore_qwen35.model.microbatch import Packing
 from mcore_qwen35.pipeline.chunk import ModelChunk
 
 _MODULES = ("attn", "moe_router")
@@ -33,7 +35,9 @@ def graphed_modules(config: TransformerConfig) -> set[str]:
     return {module.name for module in config.cuda_graph_modules} if is_on else set()
 
 
-def check_graphs(config: TransformerConfig, model: ModelDescription, packed: bool, micro_batch: int) -> None:
+def check_graphs(
+    config: TransformerConfig, model: ModelDescription, packed: bool, micro_batch: int, device_type: str
+) -> None:
     """Refuses the settings that a replayed graph would get wrong."""
     modules = graphed_modules(config)
     if config.cuda_graph_impl != "transformer_engine" or not modules or modules - set(_MODULES):
@@ -45,8 +49,10 @@ def check_graphs(config: TransformerConfig, model: ModelDescription, packed: boo
     has_routers = "moe_router" in modules
     recomputed = config.recompute_modules if config.recompute_granularity else ()
     conflicts = {
-        "data.packing, for attn: flash-linear-attention's delta rule has no backward pass for a graph over documents "
-        "of changing lengths. moe_router works with packing": has_mixers and packed,
+        "data.packing, for attn, unless GDN runs on flash-linear-attention: torch's kernels read the documents' "
+        "lengths on the host. moe_router works with packing": (
+            has_mixers and packed and not uses_flash_linear(config, "cuda" if device_type == "meta" else device_type)
+        ),
         "images in a micro-batch above 1, for attn: their positions change shape": (
             has_mixers and model.vision and micro_batch > 1
         ),
@@ -135,8 +141,12 @@ class _Captured(nn.Module):
 _InputsOf = Callable[..., tuple[Tensor, ...]]
 
 
-def _mixer_inputs(module: nn.Module, hidden: Tensor, rotary_pos_emb: Tensor, **_: Any) -> tuple[Tensor, ...]:
-    return (hidden,) if isinstance(module, GatedDeltaNet) else (hidden, rotary_pos_emb)
+def _mixer_inputs(
+    module: nn.Module, hidden: Tensor, rotary_pos_emb: Tensor, packed_seq_params: Packing | None = None, **_: Any
+) -> tuple[Tensor, ...]:
+    if not isinstance(module, GatedDeltaNet):
+        return hidden, rotary_pos_emb
+    return (hidden, packed_seq_params.documents.positions) if packed_seq_params else (hidden,)
 
 
 def _router_inputs(
@@ -151,8 +161,10 @@ def _shared_expert_inputs(module: nn.Module, hidden: Tensor) -> tuple[Tensor, ..
     return (hidden,)
 
 
-def _static_parts(layer: Any, modules: set[str]) -> Iterator[tuple[nn.Module, _InputsOf]]:
-    if "attn" in modules:
+def _static_parts(layer: Any, modules: set[str], packed: bool) -> Iterator[tuple[nn.Module, _InputsOf]]:
+    # Attention's kernels need the documents' bounds, whose number changes. GDN can do with each token's position.
+    has_fixed_shapes = not packed or isinstance(layer.self_attention, GatedDeltaNet)
+    if "attn" in modules and has_fixed_shapes:
         yield layer.self_attention, _mixer_inputs
     if "moe_router" in modules:
         yield layer.mlp.router, _router_inputs
@@ -166,7 +178,7 @@ class LayerGraphs:
     -n a backward pass, and -n - 0.5 its delayed weight gradients. A part has one graph for each micro-batch.
     """
 
-    def __init__(self, config: TransformerConfig, stages: Sequence[ModelChunk]) -> None:
+    def __init__(self, config: TransformerConfig, stages: Sequence[ModelChunk], packed: bool) -> None:
         self._config = config
         self._steps = 0
         self._parts: list[_Captured] = []
@@ -177,7 +189,7 @@ class LayerGraphs:
         self._is_recording = False
         for stage in stages:
             for layer in stage.decoder.layers:
-                for module, inputs_of in _static_parts(layer, graphed_modules(config)):
+                for module, inputs_of in _static_parts(layer, graphed_modules(config), packed):
                     self._add_part(module, inputs_of)
 
     def _add_part(self, module: nn.Module, inputs_of: _InputsOf) -> None:

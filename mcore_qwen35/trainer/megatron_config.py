@@ -15,7 +15,7 @@ from megatron.core.transformer import TransformerConfig
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from mcore_qwen35.compat.packages import Backend
-from mcore_qwen35.compat.versions import VERSION, check_recompute, require_support
+from mcore_qwen35.compat.versions import FUSED_ROUTER_BY_DEFAULT, VERSION, check_recompute, require_support
 from mcore_qwen35.errors import UserError, did_you_mean
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.architecture.language_model import Architecture
@@ -46,6 +46,9 @@ def transformer_config(run: Run, backend: Backend, device_type: str) -> Transfor
         "tp_comm_bulk_dgrad": bulk_overlap,
         "tp_comm_bulk_wgrad": bulk_overlap,
     }
+    if run.architecture.experts and backend == "transformer_engine" and FUSED_ROUTER_BY_DEFAULT:
+        # The library leaves it off, since the fused router can't replay a choice of experts.
+        defaults["moe_router_fusion"] = asked.get("moe_router_dtype", "fp32") == "fp32"
     if _rows_have_own_positions(run):
         defaults["apply_rope_fusion"] = False
     parallel = {
@@ -67,7 +70,7 @@ def transformer_config(run: Run, backend: Backend, device_type: str) -> Transfor
     layers_by_stage = [len(stage.layers) for stage in run.placement.stages]
     check_recompute(config, None if LAYOUT_KEY in run.open_keys else layers_by_stage)
     if config.cuda_graph_impl != "none":
-        check_graphs(config, run.description, run.config.data.packing, sizes.micro_batch)
+        check_graphs(config, run.description, run.config.data.packing, sizes.micro_batch, device_type)
     if config.fp8:
         check_fp8_sizes(config.fp8_recipe, run.architecture, sizes, run.config.data.seq_length)
     return config
@@ -98,6 +101,11 @@ def _asked_fields(run: Run) -> dict[str, Any]:
     if asked.get("moe_shared_expert_overlap") and trainable.has_adapters:
         raise UserError(
             "megatron.moe_shared_expert_overlap would bypass the TP collectives of LoRA's adapters. Remove it."
+        )
+    if asked.get("moe_expert_rank_capacity_factor") and trainable.has_adapters:
+        raise UserError(
+            "megatron.moe_expert_rank_capacity_factor keeps the experts' token counts on the GPU, and LoRA's adapters "
+            "need them on the host. Remove it."
         )
     if asked.get("apply_rope_fusion") and _rows_have_own_positions(run):
         raise UserError("megatron.apply_rope_fusion with images needs data.packing, or train.micro_batch_size: 1.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from mcore_qwen35.compat.packages import uses_flash_linear
+from mcore_qwen35.compat.packages import is_installed, uses_flash_linear
 from mcore_qwen35.console import global_rank, note, say
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer import output_folder
@@ -39,6 +39,21 @@ from mcore_qwen35.weights.sources.checkpoints import Checkpoint
 
 # Given a run and its training data, it returns the run with a value for each key that was `auto`.
 Settle = Callable[[Run, Sequences | None, torch.device], Run]
+_FAST_SETTINGS = (
+    "bias_activation_fusion",
+    "gradient_accumulation_fusion",
+    "fused_residual_rmsnorm",
+    "moe_permute_fusion",
+    "moe_router_fusion",
+    "moe_shared_expert_overlap",
+    "moe_expert_rank_capacity_factor",
+    "overlap_moe_expert_parallel_comm",
+    "delay_wgrad_compute",
+    "overlap_p2p_comm",
+    "tp_comm_overlap",
+    "cuda_graph_modules",
+    "fp8",
+)
 
 
 def check_export_folders(run: Run, start: Start) -> None:
@@ -103,11 +118,23 @@ def _introduce_gpu(run: Run, settings: Settings, device: torch.device) -> None:
     note(f"{torch.cuda.get_device_name(device)}, with {describe_cuda_environment()}")
     attention_kernel = attention_kernel_of(run, settings.transformer, device)
     note(f"Attention runs on {attention_kernel}")
-    if not uses_flash_linear(settings.transformer, device.type):
+    config = settings.transformer
+    if uses_flash_linear(config, device.type):
+        # flash-linear-attention chooses between them at each call, and FlashQLA takes no state from another rank.
+        may_use_flash_qla = is_installed("flash_qla") and run.sizes.cp == 1
+        rule = "FlashQLA where it can, else flash-linear-attention" if may_use_flash_qla else "flash-linear-attention"
+        note(f"GDN's delta rule runs on {rule}. The norms, convolution, RoPE and gates run on our fused kernels")
+    else:
         note(
             "warning: GDN runs on slower torch kernels. "
             "flash-linear-attention's need it installed, bf16, and no deterministic_mode."
         )
+    fast_settings = [name for name in _FAST_SETTINGS if getattr(config, name, None)]
+    if run.architecture.experts:
+        is_flex = config.moe_token_dispatcher_type == "flex"
+        dispatcher = config.moe_flex_dispatcher_backend if is_flex else config.moe_token_dispatcher_type
+        fast_settings.append(f"the {dispatcher} dispatcher")
+    note(f"Megatron runs with {', '.join(fast_settings) or 'no fusion or overlap'}")
 
 
 def introduce(run: Run, settings: Settings, data: Datasets, device: torch.device) -> None:

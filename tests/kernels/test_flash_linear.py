@@ -14,6 +14,7 @@ from harness.compare import relative_error
 from harness.ranks import on_one_rank
 from mcore_qwen35.kernels import flash_linear, reference
 from mcore_qwen35.kernels.documents import Documents
+from mcore_qwen35.kernels.gdn_heads import RuleInputs
 from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
 
 pytestmark = pytest.mark.te
@@ -35,22 +36,19 @@ def _errors(kernel, packed, dtype, bounds=None):
     def noise(*shape):
         return torch.randn(*shape, device="cuda").to(dtype)
 
-    if kernel == "delta_rule":
-        decay, beta = -noise(*tokens, 2).float().abs() / 8, noise(*tokens, 2).sigmoid()
-        inputs = [noise(*tokens, 1, 16), noise(*tokens, 1, 16), noise(*tokens, 2, 24), decay, beta]
-        ours, theirs = lambda *x: flash_linear.delta_rule(*x, given), lambda *x: reference.delta_rule(*x, documents)
-    elif kernel == "causal_conv":
-        inputs = [noise(*tokens, 40)[..., :20], noise(20, 4)]  # a slice, as the input projection gives it
-        ours, theirs = lambda *x: flash_linear.causal_conv(*x, given), lambda *x: reference.causal_conv(*x, documents)
-    elif kernel == "rms_norm":
+    def rule(q, k, *others):
+        inputs = RuleInputs(*(torch.nn.functional.normalize(x, dim=-1) for x in (q, k)), *others)
+        if kernel == "delta_rule":
+            return flash_linear.delta_rule(inputs, given)
+        return flash_linear.delta_rule(flash_linear.forgetting_between_documents(inputs, documents.positions))
+
+    if kernel == "rms_norm":
         inputs = [noise(*tokens, 24), noise(24).float()]
         ours, theirs = (functools.partial(norm, eps=1e-6) for norm in (flash_linear.rms_norm, reference.rms_norm))
     else:
-        inputs = [noise(*tokens, 2, 24), noise(24).float(), noise(*tokens, 2, 48)[..., :24]]
-        ours, theirs = (
-            lambda x, weight, gate, norm=norm: norm(x, weight, 1e-6, gate)
-            for norm in (flash_linear.gated_rms_norm, reference.rms_norm)
-        )
+        decay, beta = -noise(*tokens, 2).float().abs() / 8, noise(*tokens, 2).sigmoid()
+        inputs = [noise(*tokens, 1, 16), noise(*tokens, 1, 16), noise(*tokens, 2, 24), decay, beta]
+        ours, theirs = rule, lambda *x: reference.delta_rule(*x, documents)
     results = []
     COUNTS.clear()
     for function, leaves in ((ours, inputs), (theirs, [x.float() for x in inputs])):
@@ -71,15 +69,40 @@ def _errors(kernel, packed, dtype, bounds=None):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("kernel", ["delta_rule", "causal_conv", "rms_norm", "gated_rms_norm"])
+@pytest.mark.parametrize("kernel", ["delta_rule", "rms_norm"])
 def test_kernel_and_its_gradients_equal_our_reference(kernel, packed, dtype, tolerance):
     assert all(error < tolerance for error in on_one_rank(_errors, kernel, packed, dtype))
 
 
 @pytest.mark.fla
-@pytest.mark.parametrize("kernel", ["delta_rule", "causal_conv"])
-def test_that_comparison_fails_with_wrong_cu_seqlens(kernel):
-    assert min(on_one_rank(_errors, kernel, True, torch.float32, [0, 4, 69, 70])) > 1e-2
+def test_that_comparison_fails_with_wrong_cu_seqlens():
+    assert min(on_one_rank(_errors, "delta_rule", True, torch.float32, [0, 4, 69, 70])) > 1e-2
+
+
+@pytest.mark.fla
+def test_a_state_that_forgets_between_documents_needs_no_bounds():
+    assert max(on_one_rank(_errors, "forgetting", True, torch.float32)) < 2e-5
+
+
+def _flash_qla_s_verdict():
+    """Returns what flash-linear-attention's own test for handing a call to FlashQLA says of ours."""
+    from fla.ops.gated_delta_rule.backends.flash_qla import FlashQLABackend
+
+    verdicts = []
+
+    def rule(**arguments):
+        verdicts.append(FlashQLABackend().chunk_gated_delta_rule_verifier(**arguments))
+        return arguments["v"], None
+
+    flash_linear.functions()["chunk_gated_delta_rule"] = rule
+    q, k, v = (torch.zeros(70, 1, heads, 128, device="cuda", dtype=torch.bfloat16) for heads in (1, 1, 2))
+    flash_linear.delta_rule(RuleInputs(q, k, v, v[..., 0].float(), v[..., 0]), Documents.of(LENGTHS, "cuda"))
+    return verdicts
+
+
+@pytest.mark.fla
+def test_our_call_is_one_that_goes_to_flash_qla_where_it_is_installed():
+    assert on_one_rank(_flash_qla_s_verdict) == [(True, None)]
 
 
 @pytest.mark.fla
@@ -92,10 +115,11 @@ def test_kernels_compile_at_the_releases_head_sizes(card, architecture, tmp_path
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout.splitlines()[-1])
     for part in (
-        "causal_conv1d_fwd",
-        "causal_conv1d_bwd",
-        "gated_fwd",
-        "gated_bwd",
+        *(
+            f"_{name}_{direction}"
+            for name in ("gdn_inputs", "gated_norm", "attention_inputs", "shared_gate")
+            for direction in ("forward", "backward")
+        ),
         "fwd_kernel_o",
         "bwd_kernel_dhu",
         "_row_totals",

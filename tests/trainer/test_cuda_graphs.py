@@ -78,7 +78,7 @@ def test_each_part_is_one_launch_each_way_and_only_in_the_captured_order(job):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        (PACKED, "no backward pass for a graph over documents"),
+        (PACKED, "unless GDN runs on flash-linear-attention"),
         (graphs("mlp"), "cuda_graph_modules from attn, moe_router"),
         ({"train": {"trainable": "lora"}}, "no adapters"),
         ({"megatron": {"hidden_dropout": 0.1}}, "seeds new generators"),

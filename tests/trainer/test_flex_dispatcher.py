@@ -7,7 +7,7 @@ import torch.distributed as dist
 from harness.compare import assemble, assert_close
 from harness.device import HAS_TE, MEGATRON
 from harness.ranks import on_ranks
-from harness.scenarios import hide_flash_linear, parallel, train
+from harness.scenarios import hide_flash_linear, merged, parallel, start_trainer, train
 from harness.tiny import ATTENTION, GDN
 
 pytestmark = pytest.mark.gpu
@@ -59,3 +59,55 @@ def test_the_other_fast_settings_change_none_of_its_gradients(gradients):
     fields = {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True, "moe_router_fusion": True}
     job = (GDN, ATTENTION), FLEX, parallel("Et|t|m|L", pp=2, ep=2), {"mtp": {"num_steps": 2}}
     assert_close(gradients(*job, {"megatron": fields}), gradients(*job), 2**-6)
+
+
+HYBRID = {"megatron": {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "hybridep"}}
+needs_21 = pytest.mark.skipif(
+    not HAS_TE or MEGATRON < (0, 21), reason="needs Transformer Engine and megatron-core 0.21"
+)
+
+
+@pytest.mark.versions
+def test_hybrid_ep_s_gradients_are_those_of_all_to_all_within_rounding(gradients):
+    job = (ATTENTION,), parallel(ep=2), {"mtp": {"num_steps": 0}}
+    assert_close(gradients(*job, HYBRID), gradients(*job), 2**-6)
+
+
+def with_capacity(factor):
+    return {"megatron": HYBRID["megatron"] | {"moe_expert_rank_capacity_factor": factor}}
+
+
+@needs_21
+@pytest.mark.versions
+def test_a_capacity_drops_no_token_whether_or_not_it_is_enough(base):
+    """Each expert's rows are padded to 256, so a rank's four experts need far more than its mean load."""
+    own = {"model": {"backend": "auto", "dtype": "bfloat16"}, "data": {"packing": True}, "mtp": {"num_steps": 0}}
+    job = merged(base(layers=(ATTENTION,)), own, parallel(ep=2), {"train": {"global_batch_size": 2, "eval_iters": 1}})
+    plain, enough, too_small = (
+        train(job, changes, steps=1, prepare=hide_flash_linear)
+        for changes in (HYBRID, with_capacity(32), with_capacity(1))
+    )
+    assert enough.metrics[0]["capacity_overflows"] == 0 and too_small.metrics[0]["capacity_overflows"] == 2
+    for outcome in (enough, too_small):
+        assert_close(assemble(outcome.gradients), assemble(plain.gradients), 2**-8)
+        assert outcome.validation["valid_lm_loss"] == pytest.approx(plain.validation["valid_lm_loss"], rel=1e-3)
+
+
+def _waits_of_a_later_step(document):
+    from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
+
+    hide_flash_linear()
+    trainer, data = start_trainer(document)
+    for _ in range(2):
+        COUNTS.clear()
+        trainer.step(data.train, prefetch=True)
+    return sorted(line.split(":")[0] for line in COUNTS.host_waits.elements())
+
+
+@needs_21
+@pytest.mark.versions
+def test_with_a_capacity_the_host_waits_only_for_the_losses_and_the_gradient_norm(base):
+    own = {"model": {"backend": "auto", "dtype": "bfloat16"}, "data": {"packing": True}, "mtp": {"num_steps": 0}}
+    job = merged(base(layers=(ATTENTION,)), own, parallel(ep=2), {"train": {"global_batch_size": 2}}, with_capacity(32))
+    waits, _ = on_ranks(2, _waits_of_a_later_step, job)
+    assert waits == ["mcore_qwen35/trainer/step/forward_backward.py", "mcore_qwen35/trainer/step/optimizer.py"]

@@ -43,7 +43,7 @@ def until(iteration):
     ("settings", "sizes"),
     [
         ({"recompute_granularity": "selective", "recompute_modules": ["layernorm", "moe_act", "core_attn"]}, {}),
-        ({"moe_router_fusion": True}, {"tp": 2, "ep": 2}),
+        ({"moe_router_fusion": False, "fused_residual_rmsnorm": True}, {"tp": 2, "ep": 2}),
         ({"moe_shared_expert_overlap": True}, {"tp": 2, "ep": 2}),
         ({"use_te_activation_func": True, "moe_token_dispatcher_type": "allgather"}, {}),
         ({"deterministic_mode": True, "disable_bf16_reduced_precision_matmul": True}, {}),

@@ -91,6 +91,8 @@ NEED_TRANSFORMER_ENGINE = (
     "apply_rope_fusion",
     "moe_permute_fusion",
     "moe_router_fusion",
+    "moe_use_grouped_tensor",
+    "moe_expert_rank_capacity_factor",
     "use_te_activation_func",
     "use_grouped_gemm_for_shared_expert",
     "symmetric_ar_type",

@@ -10,7 +10,15 @@ from torch import Tensor
 
 # Limits on the relative L2 error. fp32's leaves room for TF32, which NVIDIA's containers turn on for every GEMM.
 LIMITS = {torch.float32: 2**-8, torch.bfloat16: 2**-5}
-_PACKAGES = ("torch", "triton", "flash-linear-attention", "transformer-engine", "flash-attn", "megatron-core")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "flash-linear-attention",
+    "flash-qla",
+    "transformer-engine",
+    "flash-attn",
+    "megatron-core",
+)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ def block_launches(work: Workload, block: Block, options: Options, constants: Co
     experts = work.model.experts
     if block != "mlp" or not experts:
         is_graphed = ("mlp" if block == "mlp" else "attn") in graphed
+        is_graphed = is_graphed and not (block == "attention" and work.packing)
         return _GRAPH if is_graphed else total([_WHOLE_BLOCKS[block], dense_casts])
 
     counts = [_ROUTED_EXPERTS]

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from mcore_qwen35.compat.packages import Backend
-from mcore_qwen35.model.kernel_check.cases import KERNELS
+from mcore_qwen35.compat.packages import Backend, is_installed
+from mcore_qwen35.model.kernel_check.cases import FUSED_ONLY_KERNELS, KERNELS
 from mcore_qwen35.planner.gpu_check.kernels import check_kernel
 from mcore_qwen35.planner.gpu_check.launcher import Launcher
 from mcore_qwen35.planner.gpu_check.library import check_library
@@ -94,6 +94,10 @@ class _CaseMaker:
     def kernels(self, name: str) -> list[Case]:
         run = partial(check_kernel, name, self._machine, self._launcher)
         cases = [Case(f"kernels: {name}", run)]
+        if name in FUSED_ONLY_KERNELS:
+            has_fused = self._machine.place != "cpu" and is_installed("fla")
+            skip_reason = None if has_fused else "it runs only on a GPU with flash-linear-attention"
+            return [Case(f"kernels: {name}", run, skip_reason, is_optional=True)]
         if name == "delta rule":
             cases.append(Case(f"kernels: {name}, unpacked", partial(run, packed=False)))
         if name in ("attention", "grouped GEMM"):

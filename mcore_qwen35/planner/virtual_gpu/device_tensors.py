@@ -73,6 +73,13 @@ def inside_the_device() -> Iterator[None]:
             yield
 
 
+@contextlib.contextmanager
+def on_indices() -> Iterator[None]:
+    """Indices of any size are computed in this block, even on the hollow GPU."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
 def _as_captured(value: Any) -> Any:
     """A graph keeps the addresses of the device's tensors, and the values of the host's."""
     if isinstance(value, Tensor):

@@ -27,6 +27,12 @@ def _cublas_grouped_gemm(a: Sequence[Any], transa: bool, b: Sequence[Any], *_: A
     return sum(_cublas_gemm(one_a, transa, one_b) for one_a, one_b in zip(a, b, strict=False))
 
 
+def _grouped_tensor_gemm(a: Any, transa: bool, b: Any, transb: bool, *_: Any) -> int:
+    """B's memory is counted whole, with the rows past its last group."""
+    output_columns: int = a.logical_shape[1] if transb else a[0].size(0 if transa else 1)
+    return 2 * math.prod(b.logical_shape) * output_columns
+
+
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0, is_causal: bool = False) -> int:
     whole = 4 * query.numel() * key.shape[-2]
     return whole // 2 if is_causal else whole
@@ -89,6 +95,8 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "baddbmm_": _accumulating_gemm,
     "generic_gemm": _cublas_gemm,
     "te_general_grouped_gemm": _cublas_grouped_gemm,
+    "te_general_grouped_gemm_for_discrete_in": _grouped_tensor_gemm,
+    "te_general_grouped_gemm_for_discrete_out": _grouped_tensor_gemm,
     "_scaled_dot_product_flash_attention_for_cpu": _sdpa,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _sdpa_backward,
     "_flash_attention_forward": _flash_attention,

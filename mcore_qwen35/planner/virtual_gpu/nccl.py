@@ -82,7 +82,11 @@ def check_collective(name: str, args: Any) -> None:
 
 
 def for_gloo(name: str, args: Any) -> Any:
-    """NCCL gathers tensors of several dtypes in one call, and gloo would convert them all to one."""
+    """Returns the arguments with which gloo does what NCCL would."""
+    if name == "_allgather_base_":  # NCCL goes by the sizes alone, so the output may have an axis for the ranks.
+        output, own, *others = args
+        return output.view(-1), own.view(-1), *others
+    # NCCL gathers tensors of several dtypes in one call, and gloo would convert them all to one.
     if name != "allgather_into_tensor_coalesced_":
         return args
     outputs, inputs, *others = args

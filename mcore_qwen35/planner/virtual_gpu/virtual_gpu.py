@@ -29,7 +29,7 @@ def plug_in(has_values: bool = True) -> None:
     sys.modules.setdefault("fused_weight_gradient_mlp_cuda", apex)
     provide_deep_ep()
     # These compiled packages have no stand-ins. Where installed, they would be chosen over the kernels that have one.
-    for package in ("flash_attn", "flash_attn_3", "causal_conv1d", "tilelang", "apex", "amp_C"):
+    for package in ("flash_attn", "flash_attn_3", "causal_conv1d", "flash_qla", "tilelang", "apex", "amp_C"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     if is_installed("triton"):
         interpret_kernels(H100)

@@ -7,6 +7,7 @@ The schedule calls each `ModelChunk` (`pipeline/chunk.py`), which adds its losse
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch import Tensor
 from mcore_qwen35.bridge.bridge import Bridge
 from mcore_qwen35.compat import offload
 from mcore_qwen35.compat.communicator import PlannedCommunicator
+from mcore_qwen35.compat.expert_capacity import ExpertCapacity
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.microbatch import MicroBatch
 from mcore_qwen35.pipeline.acceptance import AcceptanceMeter, training_stride
@@ -43,6 +45,7 @@ class Totals:
     routing: np.ndarray  # the table of `RoutingStatistics`
     tokens: int
     attended: int  # the sum of the squares of the documents' lengths
+    overflows: int = 0  # the layers and ranks that dropped tokens, past `moe_expert_rank_capacity_factor`
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(**{name: value + getattr(other, name) for name, value in vars(self).items()})
@@ -72,12 +75,14 @@ class PipelineRunner:
         self.routing = RoutingStatistics(
             run.architecture, run.placement.has_mtp, run.config.mtp.num_steps, self.config, stages
         )
+        self.capacity = ExpertCapacity(stages)
         # A request to stop travels with the losses, so that it costs no collective of its own.
         self.stop_votes: Callable[[], list[int]] = list
         self.summed_stop_votes = np.zeros(0)
         self._usual_group_size = self.config.microbatch_group_size_per_vp_stage
         self._last_microbatch_count = 0
-        self._prefetched: dict[int, list[MicroBatch]] = {}  # by the position of the global batch
+        # A global batch's micro-batches and its counts, by its position.
+        self._prefetched: dict[int, tuple[list[MicroBatch], list[int]]] = {}
         if settings.ddp.overlap_grad_reduce:
             no_syncs = [chunk.no_sync for chunk in self.chunks]
             # Only the interleaved schedule takes a list.
@@ -90,9 +95,12 @@ class PipelineRunner:
             first: The position in `samples` at which the global batch begins.
             prefetch: Has the host make the next global batch while the device still reduces this one's gradients.
         """
-        microbatches = self._prefetched.pop(first, None) or self.inputs(samples, first, repeat=True)
-        # This all-reduce comes before the gather of the weights, behind which it would wait on the group's stream.
-        counts = self._count_tokens(microbatches)
+        if first in self._prefetched:
+            microbatches, counts = self._prefetched.pop(first)
+        else:
+            microbatches = self.inputs(samples, first, repeat=True)
+            # This all-reduce comes before the gather of the weights, behind which it would wait on the group's stream.
+            counts = self._count_tokens(microbatches)
         for chunk in self.chunks:
             chunk.train()
             chunk.zero_grad_buffer()
@@ -104,11 +112,11 @@ class PipelineRunner:
             offload.forget_order()
         self._last_microbatch_count = len(microbatches)
 
-        def prefetch_next() -> None:
-            following = first + self.run.sizes.after(first).global_batch
-            self._prefetched = {following: self.inputs(samples, following, repeat=True)}
-
-        return self._run(microbatches, counts, forward_only=False, before_waiting=prefetch_next if prefetch else None)
+        following = first + self.run.sizes.after(first).global_batch
+        make_next = partial(self.inputs, samples, following, repeat=True) if prefetch else None
+        totals, prefetched = self._run(microbatches, counts, forward_only=False, make_next=make_next)
+        self._prefetched = {following: prefetched} if prefetch else {}
+        return totals
 
     @torch.no_grad()
     def forward(self, samples: Sequences, first: int, repeat: bool = False) -> Totals:
@@ -117,9 +125,10 @@ class PipelineRunner:
         for chunk in self.chunks:
             chunk.eval()
         microbatches = self.inputs(samples, first, repeat)
-        with offload.paused(self.config):
+        with offload.paused(self.config), self.capacity.lifted():
             counts = self._count_tokens(microbatches)
-            return self._run(microbatches, counts, forward_only=True)
+            totals, _ = self._run(microbatches, counts, forward_only=True)
+        return totals
 
     def gather_parameters(self) -> None:
         """With `overlap_param_gather`, a rank has only its own shard of a step's update until the next forward pass."""
@@ -156,11 +165,7 @@ class PipelineRunner:
 
     def _count_tokens(self, microbatches: list[MicroBatch]) -> list[int]:
         """Returns the global batch's tokens, its squared document lengths, and then each loss's targets."""
-        counts = []
-        for inputs in microbatches:
-            draft_targets = [len(step.targets.rows) for step in inputs.drafts]
-            counts.append([inputs.real_tokens, inputs.attended, len(inputs.lm_targets.rows), *draft_targets])
-        totals = torch.tensor(counts).sum(0).to(self.device, non_blocking=True)
+        totals = _own_counts(microbatches).to(self.device, non_blocking=True)
         dist.all_reduce(totals, group=self.groups.dp_cp)
         return totals.tolist()
 
@@ -169,9 +174,13 @@ class PipelineRunner:
         microbatches: list[MicroBatch],
         counts: list[int],
         forward_only: bool,
-        before_waiting: Callable[[], None] | None = None,
-    ) -> Totals:
-        """Runs the schedule, and sums its results over all ranks. The host calls `before_waiting` in between."""
+        make_next: Callable[[], list[MicroBatch]] | None = None,
+    ) -> tuple[Totals, tuple[list[MicroBatch], list[int]]]:
+        """Runs the schedule, and sums its results over all ranks.
+
+        It also returns what `make_next` makes while the device is still busy, with that batch's counts. They are summed
+        along with the results, so the next step begins without a wait.
+        """
         sizes = self.run.sizes
         tokens, attended, *targets = counts
         num_microbatches = len(microbatches)
@@ -191,12 +200,16 @@ class PipelineRunner:
         own_losses = loss_sums * tp_weight
         own_acceptance = meter.sums * tp_weight
         own_routing = self.routing.take(self.device, global_microbatches)
-        if before_waiting:
-            before_waiting()
-        own_votes = torch.tensor(self.stop_votes(), dtype=torch.float64).to(self.device, non_blocking=True)
-        losses, acceptance, routing, votes = _summed_over_ranks([own_losses, own_acceptance, own_routing, own_votes])
-        self.summed_stop_votes = votes
-        return Totals(losses, np.array(targets), acceptance, routing, tokens, attended)
+        own_overflows = self.capacity.take_overflows(self.device)
+        next_microbatches = make_next() if make_next else []
+        # All stages of a TP and PP group have the same batch.
+        counts_weight = tp_weight if self.groups.pp.rank() == 0 else 0
+        on_host = [torch.tensor(self.stop_votes()), _own_counts(next_microbatches) * counts_weight]
+        on_device = [part.double().to(self.device, non_blocking=True) for part in on_host]
+        sums = _summed_over_ranks([own_losses, own_acceptance, own_routing, own_overflows, *on_device])
+        losses, acceptance, routing, overflows, self.summed_stop_votes, next_counts = sums
+        totals = Totals(losses, np.array(targets), acceptance, routing, tokens, attended, int(overflows[0]))
+        return totals, (next_microbatches, [int(count) for count in next_counts])
 
     def _loss_scales(self, targets: list[int], global_microbatches: int) -> list[float]:
         """Returns the factor of each summed loss in the objective: the LM loss's, then each draft step's.
@@ -259,6 +272,15 @@ class PipelineRunner:
         if self.run.sizes.sequence_parallel:
             seq //= self.run.sizes.tp
         return packed_shape(names, (seq, batch, self.config.hidden_size), inputs.image_length)
+
+
+def _own_counts(microbatches: list[MicroBatch]) -> Tensor:
+    """Returns this rank's part of what `_count_tokens` returns. No micro-batches give no counts."""
+    counts = []
+    for inputs in microbatches:
+        draft_targets = [len(step.targets.rows) for step in inputs.drafts]
+        counts.append([inputs.real_tokens, inputs.attended, len(inputs.lm_targets.rows), *draft_targets])
+    return torch.tensor(counts).sum(0) if counts else torch.zeros(0)
 
 
 def _loss_func(objective: Tensor) -> tuple[Tensor, None]:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
@@ -67,7 +67,7 @@ class Trainer:
             bridge.load_weights(self.stages, weights)
         self.parameters = [held for stage in self.stages for held in stage.sharded_parameters]
         self.pipeline = PipelineRunner(run, settings, bridge, self.stages)
-        self._graphs = LayerGraphs(config, self.stages) if graphed_modules(config) else None
+        self._graphs = LayerGraphs(config, self.stages, run.config.data.packing) if graphed_modules(config) else None
 
         self.optimizer = build_optimizer(settings.optimizer, self.pipeline.chunks)
         self.schedule = build_schedule(self.optimizer, run.config.optimizer, run.lr_warmup_iters, run.lr_decay_iters)
@@ -112,7 +112,17 @@ class Trainer:
         return self.run.sizes.after(self.consumed_samples).global_batch
 
     def compute_gradients(self, samples: Sequences, prefetch: bool = False) -> Totals:
-        """Leaves the next global batch's gradients in `main_grad`, and returns its sums."""
+        """Leaves the next global batch's gradients in `main_grad`, and returns its sums.
+
+        If any rank's experts had more tokens than their capacity, the batch is run again without one.
+        """
+        totals = self._run_batch(samples, prefetch)
+        if not totals.overflows:
+            return totals
+        with self.pipeline.capacity.lifted():
+            return replace(self._run_batch(samples, prefetch), overflows=totals.overflows)
+
+    def _run_batch(self, samples: Sequences, prefetch: bool) -> Totals:
         seed_generators(self.run, self.groups, self.iteration)
         if self._graphs and self._global_batch == self.run.sizes.global_batch:  # A ramp-up's steps stay eager.
             self._graphs.begin_step()
@@ -137,6 +147,8 @@ class Trainer:
         mean_context = totals.attended / max(1, totals.tokens)
         metrics: Metrics = {}
         metrics |= self.pipeline.routing.metrics(totals.routing)
+        if self.run.config.megatron.get("moe_expert_rank_capacity_factor"):
+            metrics["capacity_overflows"] = totals.overflows
         metrics |= update_metrics(update)
         metrics |= acceptance_metrics(self.run.drafter, totals)
         metrics["tokens"] = totals.tokens

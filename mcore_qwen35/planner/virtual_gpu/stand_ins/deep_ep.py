@@ -3,8 +3,6 @@
 A token goes once to each rank that holds any of its experts, and arrives in the order of its sender's rank.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
-from mcore_qwen35.planner.virtual_gpu.device_tensors import DEVICE, inside_the_device, is_on_device, put_on_device
+from mcore_qwen35.planner.virtual_gpu.device_tensors import (
+    DEVICE,
+    inside_the_device,
+    is_on_device,
+    on_indices,
+    put_on_device,
+)
 from mcore_qwen35.planner.virtual_gpu.stand_ins.arguments import require, require_contiguous
+from mcore_qwen35.planner.virtual_gpu.stand_ins.hybrid_ep import HybridEPBuffer as HybridEPBuffer
 
 _GROUP_SIZES = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 
@@ -44,13 +49,6 @@ class _Routes(NamedTuple):
     tokens: Tensor  # the indices of the tokens that are sent, in the order of their destinations
     sent: list[int]  # how many go to each rank
     received: list[int]  # how many come from each rank
-
-
-@contextlib.contextmanager
-def _on_indices() -> Iterator[None]:
-    """Indices of any size are computed in this block, even on the hollow GPU."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
 
 
 def _launch(
@@ -92,7 +90,7 @@ class Buffer:
     def get_dispatch_layout(self, topk_idx: Tensor, num_experts: int, **streams: Any) -> tuple[Any, ...]:
         ranks = self.group.size()
         require(topk_idx.dim() == 2 and topk_idx.dtype == torch.int64, "DeepEP takes a matrix of int64 experts")
-        with _on_indices():
+        with on_indices():
             owners = topk_idx.div(num_experts // ranks, rounding_mode="floor")
             in_rank = (owners[:, :, None] == torch.arange(ranks)).any(1)
             per_rank = in_rank.sum(0).int()
@@ -124,7 +122,7 @@ class Buffer:
         local_experts = len(num_tokens_per_expert) // ranks
         first_local_expert = self.group.rank() * local_experts
         COUNTS.host_wait()
-        with _on_indices():
+        with on_indices():
             sent = is_token_in_rank.sum(0)
             one_each = [1] * ranks
             received = self._all_to_all(sent, one_each, one_each)

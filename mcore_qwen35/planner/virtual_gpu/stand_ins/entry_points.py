@@ -30,9 +30,15 @@ from mcore_qwen35.planner.virtual_gpu.stand_ins.arguments import NoStandInError
 from mcore_qwen35.planner.virtual_gpu.stand_ins.userbuffers import CommOverlap, CommOverlapHelper
 
 # These run on the host, and need no driver.
-_KEPT = ("get_cudnn_version", "get_cublasLt_version", "ubuf_built_with_mpi", "nvte_built_with_cublasmp")
+_KEPT = (
+    "get_cudnn_version",
+    "ubuf_built_with_mpi",
+    "nvte_built_with_cublasmp",
+    "get_grouped_gemm_setup_workspace_size",
+)
 # These only ask the driver something.
 _QUERIES: dict[str, Callable[..., Any]] = {
+    "get_cublasLt_version": lambda: 130400,  # the first with a grouped GEMM on Hopper
     "get_num_cublas_streams": lambda: 4,
     "device_supports_multicast": lambda device_id=-1: True,
     "get_stream_priority_range": lambda device_id=-1: (0, -5),
@@ -84,6 +90,8 @@ def _buffers_in(values: Iterable[Any]) -> list[Tensor]:
             found += tensors_in((value._data, value._transpose, value._scale_inv))
         elif isinstance(value, list | tuple):
             found += _buffers_in(value)
+        elif hasattr(value, "tensor_offsets"):  # a GroupedTensor
+            found.append(value.rowwise_data)
         elif isinstance(value, Tensor):
             found.append(value)
     return found

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mcore_qwen35.planner.virtual_gpu.device_tensors import on_indices
 from mcore_qwen35.planner.virtual_gpu.stand_ins.arguments import refuse, require, require_contiguous, torch_dtype
 from mcore_qwen35.planner.virtual_gpu.stand_ins.fp8 import is_fp8, quantize, stored_values
 
@@ -115,3 +116,61 @@ def te_general_grouped_gemm(
     for output, result in zip(D, results, strict=True):
         _store(output, result, float(accumulate))
     return bias
+
+
+def splits_to_offsets_multi(
+    split_sizes: Tensor,
+    device: torch.device,
+    strides: list[int],
+    include_leading_zero: list[bool],
+    dtypes: list[torch.dtype],
+    bulk_allocate: bool = False,
+) -> tuple[Tensor, list[Tensor]]:
+    with on_indices():
+        offsets = torch.cat([split_sizes.new_zeros(1), split_sizes.cumsum(0)])
+        outputs = [
+            (offsets[0 if has_zero else 1 :] * stride).to(dtype)
+            for stride, has_zero, dtype in zip(strides, include_leading_zero, dtypes, strict=True)
+        ]
+        return split_sizes.long(), outputs
+
+
+def _members_of(operand: Any) -> list[Tensor]:
+    """Returns the matrices of a list, or of a GroupedTensor, whose memory may go on past its last one."""
+    if isinstance(operand, list | tuple):
+        return list(operand)
+    refuse(quantizer=operand.quantizer)
+    columns = operand.logical_shape[1]
+    with on_indices():
+        counts = operand.first_dims.tolist()
+        starts = operand.tensor_offsets.tolist()
+    return [
+        operand.rowwise_data[start : start + count * columns].view(count, columns)
+        for start, count in zip(starts, counts, strict=False)
+    ]
+
+
+def te_general_grouped_gemm_for_discrete_in(
+    A: Any,
+    transa: bool,
+    B: Any,
+    transb: bool,
+    D: Any,
+    bias: None,
+    bias_scale: None,
+    alpha: Tensor,
+    beta: Tensor,
+    workspace_setup: Tensor,
+    workspace: Tensor,
+    use_split_accumulator: bool,
+    math_sm_count: int,
+) -> Any:
+    """The groups' sizes are on the device, so the host needn't know them."""
+    refuse(bias=bias, bias_scale=bias_scale)
+    for a, b, output in zip(_members_of(A), _members_of(B), _members_of(D), strict=True):
+        result = alpha[0] * _gemm(a, transa, b, transb)
+        _store(output, result + torch.where(beta[0] == 0, 0, beta[0] * output.float()), beta=0)
+    return D
+
+
+te_general_grouped_gemm_for_discrete_out = te_general_grouped_gemm_for_discrete_in

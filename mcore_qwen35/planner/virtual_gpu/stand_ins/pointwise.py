@@ -51,6 +51,14 @@ def rmsnorm_bwd(
     return [dx.to(x.dtype).view(x.shape), d_gamma.to(gamma.dtype)]
 
 
+def rmsnorm_bwd_add(
+    dz: Tensor, x: Tensor, add: Tensor, rsigma: Tensor, gamma: Tensor, sm_margin: int, zero_centered_gamma: bool
+) -> list[Tensor]:
+    require(add.shape == x.shape, "The residual's gradient has another shape than RMSNorm's input")
+    dx, d_gamma = rmsnorm_bwd(dz, x.float(), rsigma, gamma, sm_margin, zero_centered_gamma)
+    return [(dx + add).to(x.dtype), d_gamma]
+
+
 def _rope(transposed: bool) -> Callable[..., Tensor]:
     """The backward pass applies the transpose of the forward pass's rotation."""
 
