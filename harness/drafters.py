@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from harness.tiny import VOCABULARY
 
@@ -21,25 +22,37 @@ AS_PUBLISHED = {
 }
 
 
-def their_class():
-    return pytest.importorskip(
-        "dflash.model", reason="pip install --no-deps -r requirements/references.txt"
-    ).DFlashDraftModel
+DFLASH2_SIZES = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 6, "selector_top_k": 20}
 
 
-def write_their_drafter(folder, target_layer_ids=(2, 0), block_size=4, **changes):
+def their_class(version=1):
+    model = pytest.importorskip("dflash.model", reason="pip install --no-deps -r requirements/references.txt")
+    return model.DFlash2DraftModel if version == 2 else model.DFlashDraftModel
+
+
+def write_their_drafter(folder, target_layer_ids=(2, 0), block_size=4, version=1, **changes):
     """Random, and saved by their code."""
     from transformers import Qwen3Config
 
     sizes = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8, "num_target_layers": 4}
     own = {"mask_token_id": 7, "target_layer_ids": list(target_layer_ids), "block_size": block_size}
-    drafter = their_class()(Qwen3Config(**sizes | changes, dflash_config=own))
+    own |= DFLASH2_SIZES if version == 2 else {}
+    drafter = their_class(version)(Qwen3Config(**sizes | changes, dflash_config=own))
     generator = torch.Generator().manual_seed(0)
     for parameter in drafter.parameters():
         parameter.data = 0.2 * torch.randn(parameter.shape, generator=generator) + (parameter.dim() == 1)
     drafter.save_pretrained(folder)
     return folder
+
+
+def load_their_dflash2(folder):
+    """Their loader takes the codebooks by their published names, and their own `save_pretrained` adds `.weight`."""
+    is_published = "candidate_selector.successor_codebook" in load_file(folder / "model.safetensors")
+    options = {} if is_published else {"key_mapping": {}}
+    drafter, report = their_class(2).from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values())
+    return drafter
 
 
 def served_loss(drafter, target, rows, gamma, loss):

@@ -46,6 +46,7 @@ class DraftStep:
     # [n], on the host: the place in the run of the token that each target is drafted from. Those of one place are a
     # chain, which a round of decoding accepts up to its first rejection.
     origins: Tensor
+    predecessors: Tensor | None = None  # [n]: the token before each target, for a drafter with a selector
 
 
 def chain_table(origins: Sequence[Tensor]) -> Tensor:

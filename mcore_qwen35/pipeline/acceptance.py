@@ -1,12 +1,13 @@
 """Predicts from a training or validation pass how often decoding would accept each of the drafter's tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from mcore_qwen35.kernels.distribution import Distribution
+from mcore_qwen35.model.drafters.dflash2.selector import Selector
 from mcore_qwen35.model.microbatch import DraftStep, chain_table
 from mcore_qwen35.model.output_layer import OutputLayer
 
@@ -32,6 +33,7 @@ class _Rows(NamedTuple):
     drafter: Tensor  # [n, hidden]
     teacher: Tensor  # [n, hidden]: the model's states that predict the same tokens
     origins: Tensor  # [n], as in `DraftStep`
+    predecessors: Tensor | None  # likewise
 
 
 class AcceptanceMeter:
@@ -50,18 +52,26 @@ class AcceptanceMeter:
         self._distribution = distribution
         self._stride = stride
         self._kept: list[list[_Rows]] = [[] for _ in range(steps)]
-        self._projection: tuple[OutputLayer, Tensor] | None = None
+        self._projection: tuple[OutputLayer, Tensor, Selector | None] | None = None
 
     @torch.no_grad()
     def add(
-        self, head: OutputLayer, weight: Tensor, drafts: Sequence[DraftStep], rows: Sequence[Tensor], teacher: Tensor
+        self,
+        head: OutputLayer,
+        weight: Tensor,
+        drafts: Sequence[DraftStep],
+        rows: Sequence[Tensor],
+        teacher: Tensor,
+        selector: Selector | None = None,
     ) -> None:
         """`rows` are each step's states for its targets, and `teacher` is the model's, for the whole sequence."""
-        self._projection = (head, weight.detach())
+        self._projection = (head, weight.detach(), selector)
         for kept, step, states in zip(self._kept, drafts, rows, strict=True):
             chosen = (step.origins % self._stride == 0).nonzero()[:, 0]
             on_device = chosen.to(states.device, non_blocking=True)
-            kept.append(_Rows(states[on_device], teacher[step.teacher_rows[on_device]], step.origins[chosen]))
+            teacher_states = teacher[step.teacher_rows[on_device]]
+            predecessors = None if step.predecessors is None else step.predecessors[on_device]
+            kept.append(_Rows(states[on_device], teacher_states, step.origins[chosen], predecessors))
         if self._stride == 1:
             self.settle()
 
@@ -70,7 +80,7 @@ class AcceptanceMeter:
         """Adds the kept rows to the sums. Call it before the weights change."""
         if not self._projection:
             return
-        head, weight = self._projection
+        head, weight, selector = self._projection
         by_step = self._kept
         self._projection = None
         self._kept = [[] for _ in by_step]
@@ -84,11 +94,15 @@ class AcceptanceMeter:
         drafter = torch.cat([rows.drafter for kept in by_step for rows in kept])
         teacher = torch.cat([rows.teacher for kept in by_step for rows in kept])
         chains = chains.to(drafter.device, non_blocking=True)
-        drafted = head.likeliest(drafter, weight)
+        if selector:
+            predecessors = torch.cat([cast(Tensor, rows.predecessors) for kept in by_step for rows in kept])
+            drafted, rates = selector.acceptance(drafter, predecessors, weight, teacher, self._distribution)
+        else:
+            drafted = head.likeliest(drafter, weight)
+            rates = head.acceptance(drafter, weight, teacher, drafted, self._distribution)
 
         # Decoding reaches a step only through those before it, so a chain counts up to its first gap.
         reached = (chains >= 0).cumprod(1)
-        rates = head.acceptance(drafter, weight, teacher, drafted, self._distribution)
         self.sums[0] += reached.sum(0)
         self.sums[1:3] += (rates[:, chains].cumprod(-1) * reached).sum(1)
         if self._stride == 1:

@@ -309,14 +309,17 @@ class ModelChunk(MegatronModule):
     def _finish(self, inputs: MicroBatch, accumulator: LossAccumulator, states: dict[str, Tensor]) -> Tensor:
         """Returns the objective on the last stage, and on any other the tensor to send."""
         drafted = self.drafts_with_loss_here(states)
+        selector = self.drafter.selector(self) if self.drafter and drafted else None
         if self.plan.has_loss:
-            return self.objective.on_last_stage(states[HIDDEN], drafted, self.output_weight, inputs, accumulator)
+            return self.objective.on_last_stage(
+                states[HIDDEN], drafted, self.output_weight, inputs, accumulator, selector
+            )
         sent = relay.pack(self.plan.sends, states)
         if not drafted:
             return sent
         # Megatron's schedule takes a loss only from the last stage, so this stage's joins the backward pass of `sent`.
         return self.objective.attach_draft_losses(
-            sent, states[HIDDEN], drafted, self.output_weight, inputs, accumulator
+            sent, states[HIDDEN], drafted, self.output_weight, inputs, accumulator, selector
         )
 
     def drafts_with_loss_here(self, states: Mapping[str, Tensor]) -> list[Tensor]:

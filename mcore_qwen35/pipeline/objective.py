@@ -13,7 +13,7 @@ Megatron's schedule starts a backward pass from what the last stage returns. The
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from mcore_qwen35.kernels.main_grad import as_leaf
+from mcore_qwen35.model.drafters.dflash2.selector import Selector
 from mcore_qwen35.model.drafters.protocol import Drafter
 from mcore_qwen35.model.microbatch import MicroBatch, chain_table
 from mcore_qwen35.model.output_layer import LossTerm, OutputLayer
@@ -56,7 +57,7 @@ class Objective:
     """Runs the losses through the fused kernel, which needs each token's scale as it computes the loss.
 
     In its methods, `hidden` is the trunk's output after the final norm, `drafted` are the drafter's outputs, and
-    `weight` is the output projection's matrix.
+    `weight` is the output projection's matrix. A drafter's `selector` adds a loss of its own to each step's.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Objective:
         weight: Tensor,
         inputs: MicroBatch,
         accumulator: LossAccumulator,
+        selector: Selector | None = None,
     ) -> Tensor:
         """Returns the scalar objective: the scaled LM loss, plus the scaled losses of `drafted`, if there are any."""
         targets = inputs.lm_targets
@@ -90,7 +92,7 @@ class Objective:
             lm_loss = self._fused_loss([lm_term], _LM, weight, accumulator)
         if not drafted:
             return lm_loss
-        return lm_loss + self._draft_loss(hidden, drafted, weight, inputs, accumulator)
+        return lm_loss + self._draft_loss(hidden, drafted, weight, inputs, accumulator, selector)
 
     def attach_draft_losses(
         self,
@@ -100,6 +102,7 @@ class Objective:
         weight: Tensor,
         inputs: MicroBatch,
         accumulator: LossAccumulator,
+        selector: Selector | None = None,
     ) -> Tensor:
         """Returns `sent`, with the drafter's losses hung on its backward pass.
 
@@ -107,15 +110,20 @@ class Objective:
         keep the next stage waiting.
         """
         hidden = hidden.detach()  # It is only the teacher here.
+        num_outputs = len(drafted)
+        selector_weights = selector.weights if selector else ()
 
-        def scaled_loss(weight: Tensor, *drafted: Tensor) -> Tensor:
+        def scaled_loss(weight: Tensor, *tensors: Tensor) -> Tensor:
+            outputs = tensors[:num_outputs]
+            own_selector = selector.with_weights(tensors[num_outputs:]) if selector else None
             scale = accumulator.schedule_scale()
             with_known_scale = replace(accumulator, schedule_scale=lambda: scale, in_place=True)
-            return self._draft_loss(hidden, drafted, weight, inputs, with_known_scale) * scale
+            return self._draft_loss(hidden, outputs, weight, inputs, with_known_scale, own_selector) * scale
 
         if torch.is_grad_enabled():
-            return _LossInBackward.apply(sent, scaled_loss, weight, *drafted)
-        scaled_loss(weight, *drafted)  # No backward pass follows, and the accumulator still needs the sums.
+            return _LossInBackward.apply(sent, scaled_loss, weight, *drafted, *selector_weights)
+        # No backward pass follows, and the accumulator still needs the sums.
+        scaled_loss(weight, *drafted, *selector_weights)
         return sent
 
     def _draft_loss(
@@ -125,16 +133,23 @@ class Objective:
         weight: Tensor,
         inputs: MicroBatch,
         accumulator: LossAccumulator,
+        selector: Selector | None,
     ) -> Tensor:
         """Returns the sum of the draft steps' scaled losses."""
-        terms = self._draft_terms(hidden, drafted, weight, inputs, accumulator)
+        terms = self._draft_terms(hidden, drafted, weight, inputs, accumulator, selector)
         chains = None
         if self.uses_total_variation:
             origins = [step.origins for step in inputs.drafts]
             chains = chain_table(origins).to(hidden.device, non_blocking=True)
         if not self.drafts_train_projection:
             weight = weight.detach()
-        return self._fused_loss(terms, _FIRST_DRAFT, weight, accumulator, chains)
+        loss = self._fused_loss(terms, _FIRST_DRAFT, weight, accumulator, chains)
+        if not selector:
+            return loss
+        predecessors = [cast(Tensor, step.predecessors) for step in inputs.drafts]
+        selector_loss, sums = selector.loss(terms, predecessors, weight)
+        accumulator.losses[_FIRST_DRAFT : _FIRST_DRAFT + len(terms)] += sums
+        return loss + selector_loss
 
     def _draft_terms(
         self,
@@ -143,6 +158,7 @@ class Objective:
         weight: Tensor,
         inputs: MicroBatch,
         accumulator: LossAccumulator,
+        selector: Selector | None = None,
     ) -> list[LossTerm]:
         """Returns each draft step's supervised rows with their targets, and shows them to the acceptance meter."""
         teacher = None
@@ -160,7 +176,7 @@ class Objective:
             terms.append(LossTerm(supervised, targets, accumulator.scales[number], step.targets.weights))
         if teacher is not None and accumulator.acceptance:
             rows_by_step = [term.hidden for term in terms]
-            accumulator.acceptance.add(self.output_layer, weight, inputs.drafts, rows_by_step, teacher)
+            accumulator.acceptance.add(self.output_layer, weight, inputs.drafts, rows_by_step, teacher, selector)
         return terms
 
     @torch.no_grad()

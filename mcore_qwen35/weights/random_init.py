@@ -30,6 +30,10 @@ class RandomWeights:
         self.residual_std = std / math.sqrt(2 * num_layers)  # Megatron's, for what adds to the residual stream
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        if key.endswith(".base_kernel"):  # DFlash2's convolutions, [2, taps, hidden], begin as the identity.
+            taps = box.offset[1] + torch.arange(box.shape[1])
+            out.copy_((taps == 0)[:, None])
+            return
         whole = Box.whole(self.shapes[key])
         slabs = [whole]
         if ".experts.experts." in key:  # Each expert is cut into blocks by itself.
@@ -62,6 +66,8 @@ class RandomWeights:
             dt = uniform(math.log(1e-3), math.log(1e-1)).exp()
             return dt.expm1().log()  # the inverse of softplus
         if key.endswith(B):
+            return torch.zeros(shape)
+        if key.endswith(("kernel_projection.weight", "successor_codebook")):  # A new DFlash2 drafts as DFlash does.
             return torch.zeros(shape)
         if ".conv1d." in key or key.endswith(A):
             bound = shape[-1] ** -0.5

@@ -51,6 +51,13 @@ class Move(NamedTuple):
     length: int
 
 
+class Candidates(NamedTuple):
+    """The distributions that one row's drafts were drawn from, where each has only a few tokens."""
+
+    tokens: Any  # [drafts, k]
+    probabilities: Any  # [drafts, k]
+
+
 class Draw(NamedTuple):
     """A row that gets new tokens in this round."""
 
@@ -62,8 +69,8 @@ class Draw(NamedTuple):
     last: int  # the last position that the row may reach
     lag: int  # as in a block
     seen: Sequence[int] = ()  # for the repetition penalty: the prompt's tokens too
-    # Where drafts are sampled: the drafter's [drafts, hidden] states, from which their distribution follows; a random
-    # number to judge each; and one to draw each of the next round's.
+    # Where drafts are sampled: the drafter's [drafts, hidden] states, from which their distribution follows, or
+    # their `Candidates`; a random number to judge each; and one to draw each of the next round's.
     draft_states: Any = None
     judging: Sequence[float] = ()
     drafting: Sequence[float] = ()
@@ -114,4 +121,4 @@ class Outcome(NamedTuple):
 
     verdicts: list[Verdict]
     drafts: list[list[int]]
-    draft_states: Any = None  # [draws, drafts, hidden], where drafts are sampled
+    draft_states: Any = None  # as in a `Draw`, where drafts are sampled

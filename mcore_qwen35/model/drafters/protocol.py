@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from mcore_qwen35.model.cached.rounds import Round, Verdict
+    from mcore_qwen35.model.drafters.dflash2.selector import Selector
     from mcore_qwen35.model.microbatch import DraftStep, HostBatch, MicroBatch
     from mcore_qwen35.pipeline.chunk import ModelChunk
 
@@ -27,8 +28,16 @@ LOSS_HELP = (
     "`cross_entropy` toward the labels, or `kl` or `tv` toward the model's own distribution. "
     "See [the head's losses](head.md#losses)."
 )
-# It turns the [draws, n, hidden] states of each draw's next n drafts into their [draws, n] tokens.
-Pick = Callable[["Tensor"], "Tensor"]
+
+
+class Pick(Protocol):
+    """Chooses a round's drafts in their order, and keeps what the verdict needs. A proposer uses one of its methods."""
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Turns the [draws, n, hidden] states of each draw's next n drafts into their [draws, n] tokens."""
+
+    def among(self, candidates: Tensor, scores: Tensor) -> Tensor:
+        """Returns each draw's next draft, which is one of its [draws, k] candidates. Their scores stand as logits."""
 
 
 class Proposer(Protocol):
@@ -62,6 +71,7 @@ class Drafter(ABC):
     loss: Loss = "cross_entropy"
     loss_scaling_factor = 1.0
     detach = False  # its losses then never reach the trunk, the embedding or the output projection
+    has_selector: ClassVar[bool] = False  # whether `selector` returns one
 
     @abstractmethod
     def build(self, chunk: ModelChunk) -> nn.Module:
@@ -82,6 +92,10 @@ class Drafter(ABC):
     def layers(self, chunk: ModelChunk, inputs: MicroBatch) -> Sequence[DraftLayer]:
         """Returns `draft` as a layer call a step, if it can be cut so. A schedule can then overlap their all-to-all."""
         return ()
+
+    def selector(self, chunk: ModelChunk) -> Selector | None:
+        """Returns what chooses each draft among its likeliest tokens, if the logits alone don't."""
+        return None
 
     def shares(self, targets: Sequence[int]) -> list[float]:
         """Returns the share of each step's mean loss in the drafter's. `targets` are the steps' token counts."""

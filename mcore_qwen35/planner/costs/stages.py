@@ -247,6 +247,8 @@ class Pricing:
 
         uses_teacher_logits = drafter.loss != "cross_entropy"
         loss_gemms = 3 if uses_teacher_logits else 2  # forward, dgrad, and the teacher's
+        if drafter.has_selector:
+            loss_gemms += 1  # It finds its candidates in a pass of its own.
         loss_seconds = loss_gemms * lm_loss.forward * rows / supervised
         teacher_logits = logit_block_bytes(work, rows) if uses_teacher_logits else 0
         return Cost(

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from mcore_qwen35.model.drafters.dflash2.selector import Selector
 from mcore_qwen35.model.microbatch import DraftStep
 from mcore_qwen35.model.output_layer import OutputLayer
 from mcore_qwen35.pipeline.acceptance import AcceptanceMeter, training_stride
@@ -29,6 +30,7 @@ class _Call(NamedTuple):
     weight: Tensor
     teacher_shape: torch.Size
     teacher_dtype: torch.dtype
+    selector: Selector | None
 
 
 class UncountedMeter(AcceptanceMeter):
@@ -37,11 +39,17 @@ class UncountedMeter(AcceptanceMeter):
     last_call: ClassVar[_Call | None] = None
 
     def add(
-        self, head: OutputLayer, weight: Tensor, drafts: Sequence[DraftStep], rows: Sequence[Tensor], teacher: Tensor
+        self,
+        head: OutputLayer,
+        weight: Tensor,
+        drafts: Sequence[DraftStep],
+        rows: Sequence[Tensor],
+        teacher: Tensor,
+        selector: Selector | None = None,
     ) -> None:
-        UncountedMeter.last_call = _Call(head, weight.detach(), teacher.shape, teacher.dtype)
+        UncountedMeter.last_call = _Call(head, weight.detach(), teacher.shape, teacher.dtype, selector)
         with _uncounted():
-            super().add(head, weight, drafts, rows, teacher)
+            super().add(head, weight, drafts, rows, teacher, selector)
 
     def settle(self) -> None:
         with _uncounted():
@@ -52,7 +60,7 @@ def count_meter(pipeline: PipelineRunner, samples: Sequences) -> None:
     """Runs the meter alone over the job's second global batch, if this rank has the drafter's loss."""
     if UncountedMeter.last_call is None:
         return
-    head, weight, shape, dtype = UncountedMeter.last_call
+    head, weight, shape, dtype, selector = UncountedMeter.last_call
     run = pipeline.run
     with _uncounted():
         microbatches = pipeline.inputs(samples, run.sizes.global_batch, repeat=True)
@@ -61,5 +69,5 @@ def count_meter(pipeline: PipelineRunner, samples: Sequences) -> None:
     teacher = weight.new_empty(shape, dtype=dtype)
     for inputs in microbatches:
         rows = [teacher.new_empty(len(step.targets.rows), shape[1]) for step in inputs.drafts]
-        meter.add(head, weight, inputs.drafts, rows, teacher)
+        meter.add(head, weight, inputs.drafts, rows, teacher, selector)
     meter.settle()

@@ -40,6 +40,7 @@ LEARNING_KEYS = (
     "dflash.loss",
     "dflash.loss_decay_gamma",
     "dflash.num_anchors",
+    "dflash.selector_loss_alpha",
     "optimizer.lr",
     "optimizer.min_lr",
     "optimizer.lr_decay_style",

@@ -177,4 +177,4 @@ class _PipelinedPass:
         work, states = self.to_draft.pop(group)
         pick = DraftPicker(self.drafter_stage, work.draws, self.draft_temperature)
         drafts = self.proposer.propose(work, states, verdicts, pick)
-        return Outcome(verdicts, self.messenger.agreed(drafts), pick.states)
+        return Outcome(verdicts, self.messenger.agreed(drafts), pick.draft_states)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.kernels.sampling import candidates, tempered
-from mcore_qwen35.model.cached.rounds import Draw, Verdict
+from mcore_qwen35.model.cached.rounds import Candidates, Draw, Verdict
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.trainer.config.sampling import Sampling
 
@@ -19,9 +19,13 @@ from mcore_qwen35.trainer.config.sampling import Sampling
 def logits_of(stage: ModelChunk, hidden: Tensor, whose: str) -> Tensor:
     """Returns fp32 logits over the whole vocabulary. `whose` is "model" or "drafter", for the error."""
     logits = stage.output_layer.logits(hidden, stage.output_weight, gathered=True).float()
+    _require_finite(logits, whose)
+    return logits
+
+
+def _require_finite(logits: Tensor, whose: str) -> None:
     if not logits.amax().isfinite():
         raise RunError(f"The {whose}'s logits are not finite, so decoding stops. Look for weights that are not.")
-    return logits
 
 
 class DraftPicker:
@@ -31,7 +35,19 @@ class DraftPicker:
         self._stage = stage
         self._draws = draws
         self._temperature = temperature
-        self.states: Tensor | None = None  # of the drafts that were sampled so far
+        # Of the drafts that were sampled so far: their states, or for each its [draws, k] tokens and probabilities.
+        self._states: Tensor | None = None
+        self._candidates: list[Tensor] = []
+        self._probabilities: list[Tensor] = []
+
+    @property
+    def draft_states(self) -> Tensor | list[Candidates] | None:
+        """Returns, for each draw, what gives the distributions that its drafts were sampled from."""
+        if not self._candidates:
+            return self._states
+        tokens = torch.stack(self._candidates, dim=1).cpu()
+        probabilities = torch.stack(self._probabilities, dim=1).cpu()
+        return [Candidates(*of_draw) for of_draw in zip(tokens, probabilities, strict=True)]
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Returns each draw's next [draws, n] drafts, from their [draws, n, hidden] states."""
@@ -39,12 +55,23 @@ class DraftPicker:
         rows = hidden.flatten(0, 1)
         if not self._temperature:
             return stage.output_layer.likeliest(rows, stage.output_weight).view(len(hidden), -1)
-        first = 0 if self.states is None else self.states.shape[1]
-        self.states = hidden if self.states is None else torch.cat([self.states, hidden], dim=1)
-        end = self.states.shape[1]
+        first = 0 if self._states is None else self._states.shape[1]
+        self._states = hidden if self._states is None else torch.cat([self._states, hidden], dim=1)
+        end = self._states.shape[1]
         uniforms = [value for draw in self._draws for value in draw.drafting[first:end]]
         weights = tempered(logits_of(stage, rows, "drafter"), self._temperature)
         return _draw_from(weights, uniforms).view(len(hidden), -1)
+
+    def among(self, candidates: Tensor, scores: Tensor) -> Tensor:
+        """Returns each draw's next draft, which is one of its [draws, k] candidates. Their scores stand as logits."""
+        if not self._temperature:
+            return candidates.gather(1, scores.argmax(-1, keepdim=True))[:, 0]
+        _require_finite(scores, "drafter")
+        uniforms = [draw.drafting[len(self._candidates)] for draw in self._draws]
+        weights = tempered(scores, self._temperature)
+        self._candidates.append(candidates)
+        self._probabilities.append(weights / weights.sum(-1, keepdim=True))
+        return candidates.gather(1, _draw_from(weights, uniforms)[:, None])[:, 0]
 
 
 def judge_greedy_drafts(logits: Tensor, draws: Sequence[Draw], sampling: Sampling) -> list[Verdict]:
@@ -62,10 +89,7 @@ def judge_greedy_drafts(logits: Tensor, draws: Sequence[Draw], sampling: Samplin
 
 
 def judge_sampled_drafts(stage: ModelChunk, logits: Tensor, draws: Sequence[Draw], sampling: Sampling) -> list[Verdict]:
-    """A draft x from q is accepted with the probability p(x) / q(x), and else gives way to a token from max(p - q, 0).
-
-    q is recomputed from the drafter's hidden states, which are much smaller to send.
-    """
+    """A draft x from q is accepted with the probability p(x) / q(x), or gives way to a token from max(p - q, 0)."""
     first_rows = []  # of each draw in the logits
     judging_rows: list[int] = []  # for each draft, the row that predicts it
     row = 0
@@ -76,9 +100,7 @@ def judge_sampled_drafts(stage: ModelChunk, logits: Tensor, draws: Sequence[Draw
     drafts = [token for draw in draws for token in draw.drafts]
 
     p = _probabilities(logits, draws, sampling)
-    states = torch.cat([draw.draft_states.to(logits.device) for draw in draws if draw.drafts])
-    q = tempered(logits_of(stage, states, "drafter"), sampling.temperature)
-    q /= q.sum(-1, keepdim=True)
+    q = _draft_probabilities(stage, [draw for draw in draws if draw.drafts], sampling.temperature, logits.device)
 
     ratios = iter((p[judging_rows, drafts] / q[list(range(len(drafts))), drafts]).tolist())
     accepted = []
@@ -92,6 +114,17 @@ def judge_sampled_drafts(stage: ModelChunk, logits: Tensor, draws: Sequence[Draw
     uniforms = [draw.uniforms[count] for draw, count in zip(draws, accepted, strict=True)]
     tokens = _draw_from(p[final_rows], uniforms).tolist()
     return [Verdict(count, token) for count, token in zip(accepted, tokens, strict=True)]
+
+
+def _draft_probabilities(stage: ModelChunk, draws: Sequence[Draw], temperature: float, device: torch.device) -> Tensor:
+    """Returns each draft's distribution over the vocabulary. Hidden states or candidates are much smaller to send."""
+    if isinstance(draws[0].draft_states, Candidates):
+        tokens = torch.cat([draw.draft_states.tokens for draw in draws]).to(device)
+        probabilities = torch.cat([draw.draft_states.probabilities for draw in draws]).to(device)
+        return probabilities.new_zeros(len(tokens), stage.architecture.vocab_size).scatter_(1, tokens, probabilities)
+    states = torch.cat([draw.draft_states.to(device) for draw in draws])
+    weights = tempered(logits_of(stage, states, "drafter"), temperature)
+    return weights.div_(weights.sum(-1, keepdim=True))
 
 
 def _count_leading(passes: list[bool]) -> int:

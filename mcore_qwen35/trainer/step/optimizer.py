@@ -14,8 +14,8 @@ from mcore_qwen35.compat.gradient_norm import use_torch_for_gradient_norm
 from mcore_qwen35.compat.muon import leave_to_adam
 from mcore_qwen35.trainer.config.schema import OptimizerSection
 
-# Megatron's Muon would take a table of positions, and the shared expert's gate of one row, for matrices.
-_NOT_MATRICES = ("*pos_embed.weight", "*shared_experts.gate_weight")
+# Megatron's Muon would take a table of positions or tokens, and the shared expert's gate of one row, for matrices.
+_NOT_MATRICES = ("*pos_embed.weight", "*_codebook", "*shared_experts.gate_weight")
 
 
 @dataclass

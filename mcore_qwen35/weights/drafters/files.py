@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.model.drafters.dflash2.config import CODEBOOKS
 from mcore_qwen35.model.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
 from mcore_qwen35.weights.drafters.finding import drafter_folder
@@ -29,6 +30,10 @@ def stored_drafter(drafter: StandaloneDrafter) -> Renamed:
     if not any(folder.glob("*.safetensors")):
         raise UserError(f"{key}: {folder} holds no model.safetensors. No other kind of file is read as weights.")
     found = open_weights(list_tensors(folder), drafter.config.get("quantization_config") or {})
+    for name in CODEBOOKS:
+        # The dflash package saves a drafter that it made itself with this suffix.
+        if name not in found and f"{name}.weight" in found:
+            found[name] = found.pop(f"{name}.weight")
     require_tensors(folder, found, drafter.shapes)
     return Renamed({f"{drafter.name}.{tensor}": weight for tensor, weight in found.items()}, folder)
 

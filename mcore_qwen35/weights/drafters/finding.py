@@ -1,13 +1,15 @@
-"""Finds the DFlash drafter that a run trains or decodes with. Nothing here imports torch."""
+"""Finds the DFlash or DFlash2 drafter that a run trains or decodes with. Nothing here imports torch."""
 
 from pathlib import Path
 from typing import Any
 
 from mcore_qwen35.errors import UserError
-from mcore_qwen35.model.architecture.language_model import Architecture, text_config
-from mcore_qwen35.model.drafters.dflash.config import new_config, refuse_unknown_keys
+from mcore_qwen35.model.architecture.language_model import Architecture, require_values, text_config
+from mcore_qwen35.model.drafters.dflash.config import DFlashConfig, new_config, refuse_unknown_keys
 from mcore_qwen35.model.drafters.dflash.drafter import DFlashDrafter
-from mcore_qwen35.model.drafters.dflash.settings import DflashSection
+from mcore_qwen35.model.drafters.dflash.settings import DFLASH2_SHAPE_KEYS, DflashSection
+from mcore_qwen35.model.drafters.dflash2.config import DFlash2Config, new_dflash2_config
+from mcore_qwen35.model.drafters.dflash2.drafter import DFlash2Drafter
 from mcore_qwen35.weights.sources.checkpoints import Checkpoint, newest_checkpoint
 from mcore_qwen35.weights.sources.models import could_be_hub_id, fetch
 from mcore_qwen35.weights.sources.text_files import read_json_object
@@ -30,13 +32,26 @@ def drafter_folder(name: str, key: str, weights: bool = False) -> Path:
     return fetch(name, key, ("config.json", *weight_files), collective=weights)
 
 
+def _drafter_of(config: dict[str, Any], settings: DflashSection, model: Architecture, where: str) -> DFlashDrafter:
+    """Returns the drafter of the architecture that `config` names."""
+    if config.get("architectures") is not None:
+        require_values(config, {"architectures": ([DFlashConfig.architecture], [DFlash2Config.architecture])}, where)
+    if config.get("architectures") == [DFlash2Config.architecture]:
+        return DFlash2Drafter(config, settings, model, where)
+    for key in (*DFLASH2_SHAPE_KEYS, "selector_loss_alpha"):
+        if getattr(settings, key) is not None:
+            remedy = "Remove it." if settings.path else "Set dflash.version: 2, or remove it."
+            raise UserError(f"dflash.{key} is for DFlash2, and this drafter is a DFlash. {remedy}")
+    return DFlashDrafter(config, settings, model, where)
+
+
 def open_drafter(name: str, key: str, model: Architecture, settings: DflashSection | None = None) -> DFlashDrafter:
     """Opens a published drafter, by its folder or Hub id. `key` is the setting that named it."""
     config = read_json_object(drafter_folder(name, key) / "config.json", key)
     where = f"{key} ({name}): "
-    drafter = DFlashDrafter(config, settings or DflashSection(path=name), model, where)
+    drafter = _drafter_of(config, settings or DflashSection(path=name), model, where)
     drafter.path_key = key
-    refuse_unknown_keys(config, where)
+    refuse_unknown_keys(drafter.sizes, where)
     return drafter
 
 
@@ -47,7 +62,7 @@ def saved_drafter(checkpoint: Checkpoint | None, model: Architecture) -> DFlashD
     config = checkpoint.drafter_config(DFlashDrafter.name)
     if not config:
         return None
-    return DFlashDrafter(config, DflashSection(), model, f"{checkpoint.folder}: ")
+    return _drafter_of(config, DflashSection(), model, f"{checkpoint.folder}: ")
 
 
 def drafter_to_train(
@@ -62,8 +77,9 @@ def drafter_to_train(
         output_dir: The run's folder, whose newest checkpoint holds the drafter's config when the run resumes.
     """
     if not settings.path:
-        fresh_config = new_config(settings, model, text_config(model_config))
-        return DFlashDrafter(fresh_config, settings, model, "dflash.")
+        make_config = new_dflash2_config if settings.version == 2 else new_config
+        fresh_config = make_config(settings, model, text_config(model_config))
+        return _drafter_of(fresh_config, settings, model, "dflash.")
     given = sorted(key for key in settings.shape_keys() if getattr(settings, key) is not None)
     if given:
         raise UserError(f"dflash.{given[0]} comes from the config of {_PATH_KEY}. Remove one of the two.")
@@ -71,5 +87,5 @@ def drafter_to_train(
     saved = newest_checkpoint(output_dir) if output_dir else None
     config = saved.drafter_config(DFlashDrafter.name) if saved else None
     if saved and config and saved.manifest.config["dflash"]["path"] == settings.path:
-        return DFlashDrafter(config, settings, model, f"{saved.folder}: ")
+        return _drafter_of(config, settings, model, f"{saved.folder}: ")
     return open_drafter(settings.path, _PATH_KEY, model, settings)

@@ -178,4 +178,5 @@ def run_blocks(chunk: ModelChunk, states: Mapping[str, Tensor], blocks: Blocks) 
             )
         return torch.cat(outputs)
 
-    return module(embeddings[:, 0], places - starts, attend)[:, None]
+    by_block = embeddings[:, 0].unflatten(0, (-1, size))
+    return module(by_block, places - starts, attend).flatten(0, 1)[:, None]

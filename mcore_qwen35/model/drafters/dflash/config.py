@@ -1,6 +1,6 @@
 """A DFlash drafter, as its published config.json describes it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
@@ -8,12 +8,12 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.architecture.language_model import Architecture, config_fault, require_values
 from mcore_qwen35.model.drafters.dflash.settings import BlockSize, Depth, DflashSection, Width
 
-ARCHITECTURE = "DFlashDraftModel"
-_SHAPE_KEYS = DflashSection().shape_keys()
 # transformers builds the layers from the top level, whatever dflash_config says.
-_LAYER_KEYS = {"hidden_size", *_SHAPE_KEYS} - {"target_layer_ids", "block_size", "mask_token_id"}
+_LAYER_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("head_dim", "num_attention_heads", "num_key_value_heads"),
+)
 _ONLY: dict[str, tuple[Any, ...]] = {
-    "architectures": ([ARCHITECTURE],),
     "model_type": ("qwen3",),
     "attention_bias": (False,),
     "input_embedding_scale": (1.0,),
@@ -31,7 +31,7 @@ _ONLY_IN_PUBLISHED: dict[str, tuple[Any, ...]] = {
     "mlp_bias": (False,),
     "attention_sink_bias": (False,),
 }
-_READ_AT_EITHER_LEVEL = ("target_layer_ids", "block_size", "mask_token_id", "num_target_layers", "draft_vocab_size")
+_READ_AT_EITHER_LEVEL = ("num_target_layers", "draft_vocab_size")  # beside the fields of `DFlashConfig`
 _READ_BY_THE_LAYERS = (
     *("hidden_act", "rms_norm_eps", "rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings"),
     *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers", "is_causal", "vocab_size"),
@@ -43,12 +43,13 @@ _WITHOUT_EFFECT = (
     *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "use_cache", "attn_implementation"),
     *("initializer_range", "attention_dropout", "num_anchors", "loss_decay_gamma", "pretraining_tp"),
     *("id2label", "label2id", "return_dict", "output_attentions", "output_hidden_states", "chunk_size_feed_forward"),
-    *("is_encoder_decoder", "problem_type", "tokenizer_class"),
+    *("is_encoder_decoder", "problem_type", "tokenizer_class", "selector_loss_alpha"),
 )
 
 
 class DFlashConfig(BaseModel):
     model_config = ConfigDict(frozen=True)
+    architecture: ClassVar[str] = "DFlashDraftModel"
 
     config: dict[str, Any]  # all of config.json
     hidden_size: Width
@@ -86,8 +87,16 @@ class DFlashConfig(BaseModel):
             modules |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
         return {f"{name}.weight": shape for name, shape in modules.items()}
 
+    def check_sizes(self, where: str) -> None:
+        """Refuses sizes that don't fit one another. `where` stands before a key in a message."""
+        if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
+            raise UserError(
+                f"{where}num_attention_heads ({self.num_attention_heads}) must be a multiple of num_key_value_heads "
+                f"({self.num_key_value_heads}), and head_dim ({self.head_dim}) must be even."
+            )
 
-def read_config(config: dict[str, Any], model: Architecture, where: str) -> DFlashConfig:
+
+def read_config(config: dict[str, Any], kind: type[DFlashConfig], model: Architecture, where: str) -> DFlashConfig:
     """Reads a drafter's config.json, and checks it against the model. `where` stands before a key in a message."""
     nested = config.get("dflash_config")
     if not isinstance(nested, dict):
@@ -96,12 +105,14 @@ def read_config(config: dict[str, Any], model: Architecture, where: str) -> DFla
     merged = config | nested | of_layers  # Published drafters have `block_size` at either level.
     fields = {name: value for name, value in merged.items() if value is not None}
     rope = config.get("rope_scaling") or config.get("rope_parameters")
+    require_values(fields, {"architectures": ([kind.architecture],)}, where)
     require_values(fields | (rope if isinstance(rope, dict) else {}), _ONLY, where)
     try:
-        drafter = DFlashConfig.model_validate(fields | {"config": config})
+        drafter = kind.model_validate(fields | {"config": config})
     except ValidationError as error:
         raise config_fault(error, where) from None
     _check_fits_model(drafter, model, fields.get("num_target_layers", model.num_layers), where)
+    drafter.check_sizes(where)
     return drafter
 
 
@@ -125,17 +136,14 @@ def _check_fits_model(drafter: DFlashConfig, model: Architecture, num_target_lay
         )
     if drafter.mask_token_id >= model.vocab_size:
         raise UserError(f"{where}mask_token_id is {drafter.mask_token_id}; it must be below {model.vocab_size}.")
-    if drafter.num_attention_heads % drafter.num_key_value_heads or drafter.head_dim % 2:
-        raise UserError(
-            f"{where}num_attention_heads ({drafter.num_attention_heads}) must be a multiple of num_key_value_heads "
-            f"({drafter.num_key_value_heads}), and head_dim ({drafter.head_dim}) must be even."
-        )
 
 
-def refuse_unknown_keys(config: dict[str, Any], where: str) -> None:
+def refuse_unknown_keys(drafter: DFlashConfig, where: str) -> None:
     """Checks a published config. Successors of DFlash reuse its format, with new keys that change the computation."""
+    config = drafter.config
     nested = config["dflash_config"]
-    known = {*_ONLY, *_ONLY_IN_PUBLISHED, *_READ_AT_EITHER_LEVEL, *_WITHOUT_EFFECT, *_LAYER_KEYS}
+    sizes = type(drafter).model_fields.keys() - {"config", "vocab_size"}
+    known = {"architectures", *sizes, *_ONLY, *_ONLY_IN_PUBLISHED, *_READ_AT_EITHER_LEVEL, *_WITHOUT_EFFECT}
     levels = [(config, "", known.union(_READ_BY_THE_LAYERS)), (nested, "dflash_config.", known | {"causal"})]
     for level, prefix, known_here in levels:
         given = {name: value for name, value in level.items() if value is not None}
@@ -169,7 +177,7 @@ def new_config(section: DflashSection, model: Architecture, text: dict[str, Any]
     block_size = section.block_size or 16
     # Readers differ in where they look for block_size and rope_theta, so each stands in both places.
     return {
-        "architectures": [ARCHITECTURE],
+        "architectures": [DFlashConfig.architecture],
         "model_type": "qwen3",
         "vocab_size": model.vocab_size,
         "hidden_size": model.hidden_size,

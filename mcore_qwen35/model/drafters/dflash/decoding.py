@@ -46,14 +46,18 @@ class DFlashProposer:
         key_positions = torch.arange(span.end, device=self._device)
         visible = key_positions <= torch.tensor(ends, device=self._device)[:, None, None]
         distance = span.positions[..., None] - key_positions
-        embeddings = self._chunk.embedding(torch.tensor(tokens, device=self._device).view(1, -1), None)[:, 0]
+        block_tokens = torch.tensor(tokens, device=self._device)
+        embeddings = self._chunk.embedding(block_tokens.view(1, -1), None)[:, 0].unflatten(0, block_tokens.shape)
         biases = {
             reach: reach.bias(visible.expand_as(distance), distance, embeddings.dtype)
             for reach in set(self._model.reaches)
         }
         hidden = self._model(embeddings, span.positions.flatten(), partial(self._attend, span, biases))
-        after_anchors = hidden.unflatten(0, (len(tokens), -1))[:, 1:]
-        return pick(after_anchors).tolist()
+        return self._choose(hidden[:, 1:], block_tokens[:, 0], pick).tolist()
+
+    def _choose(self, hidden: Tensor, anchor_tokens: Tensor, pick: Pick) -> Tensor:
+        """Returns the [draws, drafts] tokens of the slots after the anchors. DFlash chooses each by itself."""
+        return pick(hidden)
 
     def _extend_context(self, work: Round, states: dict[str, Tensor]) -> None:
         """Adds all of the round's tokens. Those of rejected drafts lie where the block goes."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mcore_qwen35.model.architecture.language_model import Architecture
-from mcore_qwen35.model.drafters.dflash.config import read_config
+from mcore_qwen35.model.drafters.dflash.config import DFlashConfig, read_config
 from mcore_qwen35.model.drafters.dflash.settings import DflashSection
 from mcore_qwen35.model.drafters.protocol import DraftWork, Proposer, StandaloneDrafter
 
@@ -33,11 +33,12 @@ class DFlashDrafter(StandaloneDrafter):
     title = "DFlash"
     path_key = "dflash.path"
     step_name = "slot"
+    config_type: ClassVar[type[DFlashConfig]] = DFlashConfig
 
     def __init__(self, config: dict[str, Any], settings: DflashSection, model: Architecture, where: str) -> None:
         self.config = config
         self.settings = settings
-        self.sizes = read_config(config, model, where)
+        self.sizes = read_config(config, self.config_type, model, where)
         self.num_steps = self.sizes.block_size - 1
         self.loss = settings.loss
         self.target_layers = self.sizes.target_layer_ids

@@ -1,7 +1,7 @@
 """The DFlash drafter: plain Qwen3 layers that draft a block of tokens in one pass.
 
 Its queries are a block's slots. Its keys and values are the block's own and the context's, which it makes from the
-model's relayed layer outputs. Tensors are [rows, ...], and the caller's `attend` says which rows see which.
+model's relayed layer outputs. A row is one slot of one block, and the caller's `attend` says which rows see which.
 """
 
 from collections.abc import Callable, Mapping
@@ -86,7 +86,7 @@ class DFlash(nn.Module):
         return _rotated(keys, rotation), attention.v_proj(x).unflatten(-1, heads)
 
     def forward(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Takes the embeddings of blocks laid end to end.
+        """Takes the blocks' [blocks, slots, hidden] embeddings, and the position of each row.
 
         The output in slot k predicts the token k after the anchor.
         """
@@ -101,12 +101,15 @@ class DFlash(nn.Module):
 
     def _layer(self, number: int, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         layer = self.layers[number]
-        attention = layer.self_attn
-        normed = layer.input_layernorm(x)
-        queries = attention.q_norm(attention.q_proj(normed).unflatten(-1, (-1, self.drafter.head_dim)))
-        attended = attend(number, _rotated(queries, rotation), *self.keys_and_values(number, normed, rotation))
-        x = x + attention.o_proj(attended.flatten(1))
+        x = x + self._attention(number, layer.input_layernorm(x), rotation, attend)
         return x + layer.mlp(layer.post_attention_layernorm(x))
+
+    def _attention(self, number: int, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        attention = self.layers[number].self_attn
+        rows = x.flatten(0, 1)
+        queries = attention.q_norm(attention.q_proj(rows).unflatten(-1, (-1, self.drafter.head_dim)))
+        attended = attend(number, _rotated(queries, rotation), *self.keys_and_values(number, rows, rotation))
+        return attention.o_proj(attended.flatten(1)).view_as(x)
 
 
 def _rotated(x: Tensor, rotation: Rotation) -> Tensor:

@@ -1,0 +1,1 @@
+"""DFlash2: DFlash with convolutions inside a block, and a selector that chooses each draft given the one before."""
