@@ -1,5 +1,6 @@
 """Decoding with DFlash2, against the dflash package's rounds and transformers' distribution."""
 
+import json
 import random
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,7 @@ from harness.decoding import decode
 from harness.drafters import DFLASH, load_their_dflash2, their_rounds
 from harness.reference import Reference
 from harness.scenarios import merged, parallel
+from harness.tiny import ATTENTION, GDN, write_rows
 
 NEW = 12
 _random = random.Random(2)
@@ -105,3 +107,21 @@ def test_sampled_drafts_leave_the_distribution_as_it_is_and_are_accepted_as_thei
         expected += times * torch.minimum(next_tokens([[anchor]])[0, candidates[0, 0]], q[0, 0]).sum() / count
     accepted = sum(done.accepted[0] > 0 for done in generations) / count
     assert abs(accepted - expected) < 4 * (expected * (1 - expected) / count).sqrt()
+
+
+@pytest.mark.gpu
+def test_a_run_in_bf16_decodes_with_its_checkpoints_drafter_on_a_gpu(base, tmp_path):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"input_ids": prompt} for prompt in PROMPTS[:2]])
+    own = {
+        "model": {"dtype": "bf16"},
+        "data": {"valid": None},
+        "train": {"train_iters": 1, "global_batch_size": 1},
+        "dflash": {"version": 2, "block_size": 3, "num_hidden_layers": 1},
+        "generate": {"prompts": str(prompts), "max_new_tokens": 4, "stop_token_ids": []},
+    }
+    run = merged(base(layers=(GDN, ATTENTION)), DFLASH, own, into(tmp_path / "run"))
+    assert "selector_top_k 16" in command("train", run).succeeded().out
+    for method in ("greedy", "probabilistic"):
+        keys = {"temperature": 1.0, "draft_sample_method": method, "output_dir": str(tmp_path / method)}
+        summary = json.loads(command("generate", run, {"generate": keys}, arguments=["--json"]).succeeded().out)
+        assert len(summary["accepted_per_position"]) == 2
