@@ -181,14 +181,21 @@ def test_the_logged_acceptance_is_that_of_their_selectors_drafts(base, model_fol
         ({}, {"layout": "Ett|ttmL", "tp": 2, "cp": 2}, {}),
         ({"tied": True}, {"layout": "Et|tt|tm|L", "pp": 2}, {"megatron": {"recompute_granularity": "full"}}),
         ({}, {"layout": "Etttt|m|L", "world": 6}, {"ddp": {"overlap_param_gather": True}}),
-        pytest.param({}, {"layout": "Ett|ttm|L"}, {"model": {"backend": "transformer_engine"}}, marks=pytest.mark.te),
     ],
-    ids=["TP2 without SP", "TP2 CP2", "interleaved", "DP2", "Transformer Engine"],
+    ids=["TP2 without SP", "TP2 CP2", "interleaved", "DP2"],
 )
 def test_layout_trains_the_drafter_like_one_rank(base, one_rank, theirs, model, sizes, options):
     own = {"dflash": {"path": str(theirs), "num_anchors": 5}, "megatron": {"moe_aux_loss_coeff": 0}}
     common = merged(base(**model), DFLASH, own, {"train": {"global_batch_size": 4}})
     assert_same_training(train(common, options, parallel(**sizes), steps=2), one_rank(common, steps=2))
+
+
+@pytest.mark.te
+def test_transformer_engine_trains_a_new_drafter_as_torch_does(base, one_rank):
+    own = {"megatron": {"moe_aux_loss_coeff": 0}, "data": {"valid": None}, "train": {"global_batch_size": 2}}
+    common = merged(base(), NEW, own)
+    found = train(common, {"model": {"backend": "transformer_engine"}}, parallel("Ettttm|L"), steps=2)
+    assert_same_training(found, one_rank(common, steps=2))
 
 
 def test_a_new_drafter_begins_as_dflash_and_then_trains_every_tensor_in_bf16(base):
