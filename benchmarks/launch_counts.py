@@ -1,4 +1,4 @@
-"""Counts a micro-batch's launches in each kind of stage. `planner/costs/launches.py` holds what follows from them.
+"""Counts a micro-batch's launches in each kind of stage. Compare them with `planner/costs/launches.py`.
 
 Run it with the Python of `scripts/environment te-0.21.0`.
 """

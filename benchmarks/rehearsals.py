@@ -10,21 +10,31 @@ from harness.jobs_397b import CONFIGS
 from harness.processes import run_process
 
 
+def _fullest_rank(path: Path) -> int:
+    output, _ = run_process("-m", "mcore_qwen35", "check", path, "--json")
+    planned = [rank["planned_bytes"] for rank in json.loads(output)["ranks"]]
+    return planned.index(max(planned))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", nargs="*", type=Path, default=sorted(CONFIGS.glob("*.yaml")), help="default: all")
+    parser.add_argument("--fullest", action="store_true", help="rehearse only the rank that `plan` finds fullest")
+    options = parser.parse_args()
     print("| Config | Backend | Ranks | Fullest, GiB | `plan`'s errors | Seconds | Largest process, GB |")
     print("|---" * 7 + "|")
     failures = 0
-    for path in parser.parse_args().configs:
+    for path in options.configs:
         started = time.monotonic()
         try:
-            output, resident = run_process("-m", "mcore_qwen35", "check", path, "--rehearse", "--json")
+            chosen = ["--pipeline-ranks", _fullest_rank(path)] if options.fullest else []
+            output, resident = run_process("-m", "mcore_qwen35", "check", path, "--rehearse", "--json", *chosen)
         except RuntimeError as error:
             print(f"{path.stem} failed: {error}", flush=True)
             failures += 1
             continue
-        ranks = (report := json.loads(output))["ranks"]
+        report = json.loads(output)
+        ranks = [rank for rank in report["ranks"] if "peak_bytes" in rank]
         errors = [rank["planned_bytes"] / rank["peak_bytes"] - 1 for rank in ranks]
         print(
             f"| `{path.stem}` | {report['backend']} | {len(ranks)} "

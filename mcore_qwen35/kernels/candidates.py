@@ -13,7 +13,7 @@ from torch import Tensor
 from mcore_qwen35.kernels.cross_entropy import block_tokens, without_padding
 from mcore_qwen35.kernels.distribution import Distribution
 from mcore_qwen35.kernels.norm import upcast
-from mcore_qwen35.kernels.sampling import _gathered, candidates
+from mcore_qwen35.kernels.sampling import gathered, candidates
 
 
 @torch.no_grad()
@@ -25,8 +25,8 @@ def top_tokens(hidden: Tensor, weight: Tensor, k: int, group: dist.ProcessGroup,
     tokens = torch.cat([top.indices for top in tops])
     if group.size() == 1:
         return logits, tokens
-    tokens = _gathered(tokens + group.rank() * len(weight), group)
-    logits, columns = _gathered(logits, group).topk(k)
+    tokens = gathered(tokens + group.rank() * len(weight), group)
+    logits, columns = gathered(logits, group).topk(k)
     return logits, tokens.gather(1, columns)
 
 
@@ -82,7 +82,7 @@ def token_probabilities(
     size = max(1, block_tokens(weight) // (divisor * group.size()))
     probabilities = []
     for block, wanted in zip(hidden.split(size), tokens.split(size), strict=True):
-        logits = _gathered(without_padding(block @ weight.T, padding), group).float()
+        logits = gathered(without_padding(block @ weight.T, padding), group).float()
         p, columns = candidates(logits, distribution)
         p /= p.sum(-1, keepdim=True)
         if columns is not None:

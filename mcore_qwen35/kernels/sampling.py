@@ -67,12 +67,12 @@ def acceptance_rates(
     for drafter_block, teacher_block, tokens in blocks:
         teacher_logits, columns = without_padding(teacher_block @ weight.T, padding).topk(kept)
         drafter_logits = without_padding(drafter_block @ weight.T, padding).float().div_(distribution.temperature)
-        log_sum = _gathered(drafter_logits.logsumexp(-1, keepdim=True), group).logsumexp(-1, keepdim=True)
+        log_sum = gathered(drafter_logits.logsumexp(-1, keepdim=True), group).logsumexp(-1, keepdim=True)
         # From here on, a column is one of any rank's likeliest tokens under the teacher. The drafter's probabilities
         # are q, and the teacher's are p.
-        q = _gathered((drafter_logits.gather(1, columns) - log_sum).exp_(), group)
-        is_drafted = _gathered(columns + group.rank() * len(weight), group) == tokens[:, None]
-        p, chosen = candidates(_gathered(teacher_logits, group).float(), distribution)
+        q = gathered((drafter_logits.gather(1, columns) - log_sum).exp_(), group)
+        is_drafted = gathered(columns + group.rank() * len(weight), group) == tokens[:, None]
+        p, chosen = candidates(gathered(teacher_logits, group).float(), distribution)
         p /= p.sum(-1, keepdim=True)
         if chosen is not None:
             q = q.gather(1, chosen)
@@ -83,7 +83,7 @@ def acceptance_rates(
     return torch.cat(rates, dim=1)
 
 
-def _gathered(columns: Tensor, group: dist.ProcessGroup) -> Tensor:
+def gathered(columns: Tensor, group: dist.ProcessGroup) -> Tensor:
     """All-gathers along the columns."""
     if group.size() == 1:
         return columns

@@ -214,7 +214,7 @@ class Estimator:
             cp_width = 0
         cp_bytes = 2 * cp_width / work.tp * work.tokens * work.itemsize
         seconds = cp_bytes * self.collective_rate(work.cp, work.tp, all_to_all=True)
-        if block == "gdn" and self.device.name != "cpu" and work.itemsize == 2:
+        if block == "gdn" and self.on_gpu and work.itemsize == 2:
             # In place of that all-to-all, the ranks all-gather an affine map of each head's state, in fp32.
             key_dim = work.model.linear_key_head_dim
             map_width = width.gdn_values + work.model.linear_num_value_heads * key_dim

@@ -1,6 +1,7 @@
 """The kernels that the host launches for a block. Where launching them takes longer than running them, the GPU idles.
 
-`python -m benchmarks.launch_counts` counts whole layers. How a layer's count divides among its blocks is estimated.
+The table is for layers without our fused kernels, like those of the published steps that the constants are fitted to.
+`python -m benchmarks.launch_counts` counts ours, which launch fewer. The split of a layer into blocks is estimated.
 """
 
 from typing import NamedTuple
