@@ -6,13 +6,20 @@ import sys
 import time
 from pathlib import Path
 
+import yaml
+
 from harness.jobs_397b import CONFIGS
 from harness.processes import run_process
+from harness.scenarios import make_run
+from mcore_qwen35.planner.auto import costs_for_any_sizes
+from mcore_qwen35.planner.costs.workload import Rows
+from mcore_qwen35.planner.planner import Planner
 
 
 def _fullest_rank(path: Path) -> int:
-    output, _ = run_process("-m", "mcore_qwen35", "check", path, "--json")
-    planned = [rank["planned_bytes"] for rank in json.loads(output)["ranks"]]
+    run = make_run(yaml.safe_load(path.read_text()))
+    prediction = Planner(run, costs_for_any_sizes(None, None, Rows())(run)).as_written
+    planned = [rank.memory_bytes for rank in prediction.ranks]
     return planned.index(max(planned))
 
 

@@ -28,6 +28,8 @@ from mcore_qwen35.trainer.config.without_te import without_transformer_engine
 from mcore_qwen35.trainer.monitoring.display import show_layout
 from mcore_qwen35.weights.sources.checkpoints import newest_checkpoint
 
+_DEEP_EP_BACKENDS = ("deepep", "hybridep")  # of the flex dispatcher. The virtual GPU has stand-ins for them.
+
 
 def run(arguments: Namespace) -> int:
     job = resolve_run(load_config(arguments.config, arguments.overrides))
@@ -72,7 +74,7 @@ def _request(arguments: Namespace, job: Run, rows: Rows) -> Request | None:
                 raise UserError(f"{option} is for a rehearsal. Add --rehearse.")
         return None
     backend = _flex_backend(job.config.megatron)
-    if backend not in (None, "deepep"):
+    if backend not in (None, *_DEEP_EP_BACKENDS):
         raise UserError(
             f"A rehearsal has no stand-in for the flex dispatcher's {backend} backend. "
             "Rehearse with megatron.moe_flex_dispatcher_backend=deepep."
@@ -118,7 +120,7 @@ def _inspect(job: Run) -> tuple[Run, dict[str, Any]]:
     """Returns the run as this machine can build it, and the report."""
     from mcore_qwen35.compat.device import start_meta
 
-    if _flex_backend(job.config.megatron) == "deepep" and not is_installed("deep_ep"):
+    if _flex_backend(job.config.megatron) in _DEEP_EP_BACKENDS and not is_installed("deep_ep"):
         from mcore_qwen35.planner.virtual_gpu.virtual_gpu import provide_deep_ep
 
         provide_deep_ep()

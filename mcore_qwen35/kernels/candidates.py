@@ -13,7 +13,7 @@ from torch import Tensor
 from mcore_qwen35.kernels.cross_entropy import block_tokens, without_padding
 from mcore_qwen35.kernels.distribution import Distribution
 from mcore_qwen35.kernels.norm import upcast
-from mcore_qwen35.kernels.sampling import gathered, candidates
+from mcore_qwen35.kernels.sampling import candidates, gathered
 
 
 @torch.no_grad()

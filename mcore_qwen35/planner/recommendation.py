@@ -67,7 +67,7 @@ def by_gpus_as_text(jobs: Sequence[PlannedJob]) -> Iterator[str | Table]:
         titles = ", ".join(title for title, winner in best.items() if winner is job)
         rows.append((f"{sizes.world}{mark}", sizes.global_batch, *shown, titles))
     yield Table(("GPUs", "Batch", "Tokens/s", "Hours", "GPU-hours", "GPU-hours for 1e9 tokens", ""), rows)
-    if any(row[0].endswith("*") for row in rows):
+    if any(numerical_changes(job.planner.run, job.changes) for job in jobs):
         yield "* It changes the numerics, by its micro-batch or its bf16 moments."
     for title in ("cheapest", "fastest"):
         job = best[title]

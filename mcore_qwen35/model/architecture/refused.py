@@ -27,7 +27,7 @@ REFUSED = {
             freeze_base_model_for_mtp mlp_chunks_for_training _*""",
         "would have no effect: the output projection and cross-entropy are always one fused kernel": """
             cross_entropy_* defer_embedding_wgrad_compute wgrad_deferral_limit fp8_output_proj""",
-        "would have no effect: context parallelism always splits the heads, by an all-to-all": """
+        "would have no effect: the trainer itself chooses how context parallelism exchanges tokens": """
             cp_comm_type hierarchical_context_parallel_sizes hybrid_context_parallel *dynamic_context_parallel*
             linear_cp_* attention_cp_layout""",
         "would have no effect in this trainer": """use_te_rng_tracker batch_invariant_* flash_decode *inference*

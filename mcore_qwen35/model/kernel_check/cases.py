@@ -368,7 +368,7 @@ def _log_probs(setup: KernelSetup) -> Comparison:
 
 GDN_KERNELS = ("delta rule", "convolution", "gated norm")
 # These run only where flash-linear-attention does. Elsewhere their work is done by Megatron's own modules.
-FUSED_ONLY_KERNELS = ("q/k norm and RoPE", "shared expert's gate")
+FUSED_ONLY_KERNELS = ("RoPE", "shared expert's gate")
 LOSS_KERNELS = {"cross_entropy": "cross-entropy loss", "kl": "KL loss", "tv": "total variation loss"}
 KERNELS: dict[str, Callable[[KernelSetup], Comparison]] = {
     "delta rule": _delta_rule,
@@ -376,7 +376,7 @@ KERNELS: dict[str, Callable[[KernelSetup], Comparison]] = {
     "grouped GEMM": _experts,
     "convolution": _convolution,
     "gated norm": _gated_norm,
-    "q/k norm and RoPE": _norm_and_rope,
+    "RoPE": _norm_and_rope,
     "shared expert's gate": _shared_gate,
     "RMS norm": _norm,
     **{name: partial(_loss, kind=kind) for kind, name in LOSS_KERNELS.items()},

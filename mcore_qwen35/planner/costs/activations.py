@@ -107,8 +107,11 @@ def routed_bytes(work: Workload) -> tuple[float, float]:
     experts = work.model.experts
     if not experts:
         return 0, 0
-    inputs = work.routed_tokens * work.model.hidden_size * work.etp * work.itemsize
-    intermediate = work.routed_tokens * experts.moe_intermediate_size * work.itemsize
+    # With a capacity, the buffers have that size whatever the load. A step that overflows them has the load's own.
+    capacity = float(work.settings.get("megatron.moe_expert_rank_capacity_factor") or 0)
+    rows = work.routed_tokens * max(1, capacity / work.imbalance)
+    inputs = rows * work.model.hidden_size * work.etp * work.itemsize
+    intermediate = rows * experts.moe_intermediate_size * work.itemsize
     return inputs, intermediate
 
 

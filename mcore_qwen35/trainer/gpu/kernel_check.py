@@ -65,7 +65,7 @@ def _kernels_of(stage: StagePlan, run: Run, config: TransformerConfig) -> list[s
     if "linear_attention" in layer_types:
         names += GDN_KERNELS
     if "full_attention" in layer_types:
-        names += ["attention", "q/k norm and RoPE"]
+        names += ["attention", "RoPE"]
     if layer_types and backend_of(config) == "torch":
         names.append("RMS norm")
     if layer_types and run.architecture.experts:

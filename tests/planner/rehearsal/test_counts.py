@@ -8,12 +8,12 @@ pytestmark = [pytest.mark.te, pytest.mark.fla]
 MICROBATCHES = 8
 
 
-def test_a_decoder_rank_has_no_more_launches_bytes_or_memory_and_no_more_waits_in_a_micro_batch():
+def test_a_decoder_rank_has_no_more_launches_bytes_or_memory_than_the_fused_rival_and_no_more_waits_in_a_micro_batch():
     ours, stock = both_sides(*jobs(MICROBATCHES)["decoder"])
     assert ours["flops"] == pytest.approx(stock["flops"], rel=1e-3)
     for count in ("launches", "bytes_moved", "peak_bytes"):
         assert ours[count] <= stock[count], count
-    # Once in a step we read its token counts, its losses and its gradient norm. The baseline's loop reports nothing.
+    # In a first step we read its token counts, its losses and its gradient norm. The baseline's loop reports nothing.
     assert ours["host_waits"] == stock["host_waits"] + 3
     assert ours["planned_bytes"] == pytest.approx(ours["peak_bytes"], rel=0.05)
 
