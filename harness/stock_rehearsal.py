@@ -67,7 +67,7 @@ def _stand_in_for_causal_conv1d() -> None:
 
 def _count_only_the_columns_used(run: Run) -> None:
     """Megatron's fused GDN kernels are given whole tensors, of which each reads or writes a few columns."""
-    from mcore_qwen35.planner.virtual_gpu.counts import COUNTS
+    from mcore_qwen35.planner.virtual_gpu import counts
 
     model, tp = run.architecture, run.sizes.tp
     heads = model.linear_num_value_heads // tp
@@ -84,18 +84,19 @@ def _count_only_the_columns_used(run: Run) -> None:
         "_qk_l2norm_repeat_backward_kernel": (convolved, convolved - values),
         "_v_layout_to_conv_kernel": (convolved, values),
     }
-    launch = type(COUNTS).launch
+    launch = counts.Counts.launch
 
     def narrowed(tensor: torch.Tensor, whole: int, used: int) -> torch.Tensor:
         axes = [axis for axis in range(1, tensor.dim()) if tensor.shape[axis] == whole and tensor.stride(axis) == 1]
         return tensor.narrow(axes[0], 0, used) if axes else tensor
 
-    def launch_narrowed(counts: Any, kernel: str, tensors: Any, flops: int = 0) -> None:
+    def launch_narrowed(self: Any, kernel: str, tensors: Any, flops: int = 0) -> None:
         if kernel in widths:
             tensors = [narrowed(tensor, *widths[kernel]) for tensor in {id(x): x for x in tensors}.values()]
-        launch(counts, kernel, tensors, flops)
+        launch(self, kernel, tensors, flops)
 
-    type(COUNTS).launch = launch_narrowed
+    counts.Counts.launch = launch_narrowed
+    counts._FILES[__file__] = None  # A launch is charged to Megatron's line, and not to this one.
 
 
 def _packing(run: Run) -> Any:
