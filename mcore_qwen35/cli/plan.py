@@ -228,11 +228,15 @@ def _report(
     job: Run, document: dict[str, Any], measured: "Measurements | None", outcome: _Outcome, arguments: Namespace
 ) -> None:
     from mcore_qwen35.planner import recommendation, report
+    from mcore_qwen35.planner.auto import costs_for_any_sizes
+    from mcore_qwen35.planner.fast_settings import choose_fast_settings
 
     planner, plan, ranking, faster, by_gpus = outcome
     costs = planner.pricing.costs
     searched = not arguments.no_search
     choices = report.all_choices(ranking[0].changes if ranking else {}, plan.best.placement)
+    costs_of = costs_for_any_sizes(measured, job.config.cluster.device, costs.work.rows)
+    fast = choose_fast_settings(planner, plan.best, costs_of) if searched else None
     planned_config = report.as_yaml(job, document, choices)
     if arguments.yaml:
         _write("--yaml", arguments.yaml, planned_config)
@@ -255,6 +259,7 @@ def _report(
             "changes_arithmetic": numerical_changes(job, choices),
             "config": report.with_choices(document, choices),
             "faster": report.job_as_json(faster) if faster else None,
+            "fast_settings": fast and {"overrides": fast.changes, "step_seconds": fast.prediction.step_seconds},
         }
         if by_gpus:
             chosen |= recommendation.by_gpus_as_json(by_gpus)
@@ -263,7 +268,7 @@ def _report(
     title = "Recommended" if searched else "As written"
     if by_gpus:
         title = "On the fewest GPUs"
-    parts: list[str | report.Table] = [*recommendation.recommendation(planner, plan.best, choices, title)]
+    parts: list[str | report.Table] = [*recommendation.recommendation(planner, plan.best, choices, fast, title)]
     if by_gpus:
         parts += recommendation.by_gpus_as_text(by_gpus)
     parts += report.as_text(planner, plan, ranking, searched)

@@ -24,7 +24,7 @@ from mcore_qwen35.compat.versions import check_p2p, require_support
 from mcore_qwen35.errors import SettingError
 from mcore_qwen35.layout import Placement
 from mcore_qwen35.model.architecture.language_model import Architecture
-from mcore_qwen35.model.architecture.refused import NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
+from mcore_qwen35.model.architecture.refused import DEEP_EP_RANKS, NEED_TRANSFORMER_ENGINE, RECOMPUTED_ONLY_BY_TE
 
 _NEED_A_GPU = (
     "moe_shared_expert_overlap",
@@ -35,7 +35,6 @@ _NEED_A_GPU = (
 _RECOMPUTABLE = {"core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act"}
 # The norm before attention is inside its first projection, and so goes with `qkv_linear`.
 _OFFLOADABLE = {"qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"}
-_DEEP_EP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _ROUTER_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
 _NO_FP8_WEIGHTS = {
     "delayed": "The delayed recipe has no history yet when weights are loaded, and would round them at a scale of 1.",
@@ -181,10 +180,10 @@ def check_flex(asked: Mapping[str, Any], sizes: Mapping[str, Any], dtype: torch.
         _check_hybrid_ep(asked)
     if flex_backend != "deepep":
         return
-    if ranks not in _DEEP_EP_RANKS:
+    if ranks not in DEEP_EP_RANKS:
         raise SettingError(
             flex + ": DeepEP is configured for {supported} ranks, and EP times expert TP is {ranks}.",
-            supported=_DEEP_EP_RANKS,
+            supported=DEEP_EP_RANKS,
             ranks=ranks,
         )
     if asked.get("deterministic_mode"):

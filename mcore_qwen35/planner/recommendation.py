@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mcore_qwen35.planner.choices import Changes, numerical_changes
+from mcore_qwen35.planner.fast_settings import FastSettings
 from mcore_qwen35.planner.fewest_gpus import winners
 from mcore_qwen35.planner.planner import Planner
 from mcore_qwen35.planner.prediction import Prediction
@@ -25,7 +26,9 @@ def _with_range(value: float, unit: str, speed: Throughput) -> str:
     return f"{_rounded(value)} {unit} ({_rounded(low * value)} to {_rounded(high * value)})"
 
 
-def recommendation(planner: Planner, best: Prediction, choices: Changes, title: str) -> Iterator[str]:
+def recommendation(
+    planner: Planner, best: Prediction, choices: Changes, fast: FastSettings | None, title: str
+) -> Iterator[str]:
     """Yields the lines that say what to run, and what that will take."""
     speed = throughput_of(planner, best)
     work = planner.pricing.costs.work
@@ -47,6 +50,9 @@ def recommendation(planner: Planner, best: Prediction, choices: Changes, title: 
             f"  The GPUs wait for the host's launches, which make a layer {planner.pricing.host_slowdown:.1f} times as "
             "slow. That figure is rough. A larger micro-batch or CUDA graphs would help."
         )
+    if fast:
+        yield f"  With Megatron's fast settings, {fast.prediction.step_seconds:.3g} s: {as_overrides(fast.changes)}"
+        yield f"  Those need {'; '.join(fast.needs)}."
     if speed.time_range:
         yield "  Four in five published runs lie within such a range of their prediction. Some took twice as long."
     yield ""

@@ -22,6 +22,7 @@ from mcore_qwen35.model.architecture.vision import read_vision, tower_size
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 THE_35B = {"model": {"path": "qwen3.5-35b-a3b"}, "cluster": {"device": "h100"}, "train": {"global_batch_size": 256}}
 ON_32 = merged(THE_35B, parallel("Et*13|t*13|t*14|mL", ep=8, world=32))
+ACROSS_NODES = merged(THE_35B, parallel("Et*40mL", ep=32, world=32))
 THE_397B = yaml.safe_load(next(path for path in CONFIGS if path.stem == "397b-pp16").read_text())
 
 
@@ -340,3 +341,18 @@ def test_check_builds_the_layout_that_estimates_choose_for_auto(plan):
 def test_bad_input_is_named(plan, tmp_path, arguments, words):
     given = [word.replace("\t", " ").replace("CONFIG", str(tmp_path / "run.yaml")) for word in arguments.split(" ")]
     plan(ON_32, *given).assert_refused(words)
+
+
+def test_the_fast_settings_that_it_offers_give_the_step_that_it_says(plan):
+    found = report(plan(ACROSS_NODES, "--json"))
+    fast = found["fast_settings"]
+    assert fast["overrides"]["megatron.moe_token_dispatcher_type"] == "flex"
+    overrides = [f"{key}={json.dumps(value)}" for key, value in fast["overrides"].items()]
+    with_them = report(plan(found["config"], "--json", "--no-search", *overrides))
+    assert with_them["step_seconds"] == pytest.approx(fast["step_seconds"])
+    assert fast["step_seconds"] < 0.9 * found["step_seconds"]
+
+
+def test_no_fast_setting_is_offered_against_the_config(plan):
+    given = {"moe_token_dispatcher_type": "alltoall", "recompute_granularity": "full"}
+    assert report(plan(merged(ACROSS_NODES, {"megatron": given}), "--json"))["fast_settings"] is None

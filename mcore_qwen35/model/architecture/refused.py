@@ -103,6 +103,7 @@ NEED_TRANSFORMER_ENGINE = (
     "fine_grained_activation_offloading",
 )
 RECOMPUTED_ONLY_BY_TE = ("layernorm", "moe_act")
+DEEP_EP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)  # the sizes of group that it is configured for
 
 
 def why_refused(section: str, field: str) -> str | None:
