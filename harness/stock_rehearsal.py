@@ -26,7 +26,8 @@ _STOCK = {
     "cross_entropy_loss_fusion": True,
     "cross_entropy_fusion_impl": "native",
 }
-# What NVIDIA's best recipes for Qwen3.5 add. Megatron refuses its fused q/k norm and RoPE for gated attention.
+# The fusions that NVIDIA's best recipes add. Megatron refuses its fused q/k norm and RoPE for gated attention.
+# The dispatcher and the overlaps are the job's, and so the same on both sides.
 _FUSIONS = {"gdn_pre_gated_delta_rule_fusion": True, "gdn_gated_output_norm_fusion": True, "bias_dropout_fusion": True}
 
 

@@ -30,14 +30,21 @@ class ExpertCapacity:
             dispatcher.reset_over_budget()
         return overflows
 
-    @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
-        """In this block every token reaches its experts, and the host waits for the counts in each layer."""
+    def remove(self) -> None:
+        """From now on every token reaches its experts, and the host waits for the counts in each layer."""
         for dispatcher in self._dispatchers:
             dispatcher._comm_manager.moe_expert_rank_capacity_factor = None
+        self._dispatchers = []
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Removes the capacity for this block."""
+        dispatchers = self._dispatchers
+        self.remove()
         try:
             yield
         finally:
-            for dispatcher in self._dispatchers:
+            self._dispatchers = dispatchers
+            for dispatcher in dispatchers:
                 factor = dispatcher.config.moe_expert_rank_capacity_factor
                 dispatcher._comm_manager.moe_expert_rank_capacity_factor = factor

@@ -7,6 +7,7 @@ run, patches, specs, attention, the MoE router, DDP, and the optimizer's CPU off
 import contextlib
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -33,7 +34,6 @@ _NORM_MAY_RETURN_RESIDUAL = _MINOR >= (0, 17)
 _MLP_SLOT_TAKES_A_BUILDER = _MINOR >= (0, 18)
 _HAS_MOE_METRICS_TRACKER = _MINOR >= (0, 18)
 _HAS_FUSED_SHARED_EXPERT = _MINOR >= (0, 19)
-FUSED_ROUTER_BY_DEFAULT = _MINOR >= (0, 19)  # Its losses are tested with a padding mask from there on.
 CLIPS_HEAD_APART = _MINOR >= (0, 19)  # The optimizer reads a parameter's `grad_norm_group`.
 
 # Faults, each with the first release that is free of it.
@@ -262,6 +262,15 @@ def routing_with_padding(moe_layer: MoELayer, mask: torch.Tensor | None) -> Iter
 
     with moe_layer.router.register_forward_pre_hook(add_mask):
         yield
+
+
+def has_fused_router_for_padding() -> bool:
+    """Returns whether the fused router's loss takes a count of tokens on the GPU. Older ones make the host wait for it.
+
+    It is tested with a padding mask from megatron-core 0.19 on.
+    """
+    bindings = sys.modules.get("transformer_engine_torch")
+    return _MINOR >= (0, 19) and hasattr(bindings, "fused_moe_aux_loss_fwd_graph_safe")
 
 
 def reset_router_loss_scale(device: torch.device) -> None:

@@ -214,6 +214,12 @@ def check_rank_capacity(values: Mapping[str, Any], device_type: str) -> None:
         )
     if not values["moe_expert_rank_capacity_factor"] >= 1:
         raise SettingError(capacity + " is a multiple of the mean load, so below 1 every step would overflow.")
+    if values["expert_tensor_parallel_size"] > 1:
+        raise SettingError(capacity + " needs expert TP 1. Megatron's capacity leaves out the other TP ranks' tokens.")
+    if values.get("fp8") or values.get("fp4"):
+        raise SettingError(
+            capacity + " needs bf16 GEMMs. With most FP8 recipes, the host must know the experts' sizes."
+        )
     if device_type == "cuda" and not has_grouped_gemm_on_device():
         raise SettingError(
             capacity + " needs a grouped GEMM that reads its sizes on the GPU: Transformer Engine 2.20, with cuBLAS "

@@ -15,7 +15,7 @@ from megatron.core.transformer import TransformerConfig
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from mcore_qwen35.compat.packages import Backend
-from mcore_qwen35.compat.versions import FUSED_ROUTER_BY_DEFAULT, VERSION, check_recompute, require_support
+from mcore_qwen35.compat.versions import VERSION, check_recompute, has_fused_router_for_padding, require_support
 from mcore_qwen35.errors import UserError, did_you_mean
 from mcore_qwen35.layout.schedule import choose_group_size, is_valid_group_size
 from mcore_qwen35.model.architecture.language_model import Architecture
@@ -46,9 +46,10 @@ def transformer_config(run: Run, backend: Backend, device_type: str) -> Transfor
         "tp_comm_bulk_dgrad": bulk_overlap,
         "tp_comm_bulk_wgrad": bulk_overlap,
     }
-    if run.architecture.experts and backend == "transformer_engine" and FUSED_ROUTER_BY_DEFAULT:
+    if run.architecture.experts and backend == "transformer_engine" and has_fused_router_for_padding():
         # The library leaves it off, since the fused router can't replay a choice of experts.
-        defaults["moe_router_fusion"] = asked.get("moe_router_dtype", "fp32") == "fp32"
+        is_fp32 = asked.get("moe_router_dtype", "fp32") == "fp32"
+        defaults["moe_router_fusion"] = is_fp32 and not asked.get("deterministic_mode")
     if _rows_have_own_positions(run):
         defaults["apply_rope_fusion"] = False
     parallel = {

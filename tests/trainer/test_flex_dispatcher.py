@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.commands import command
 from harness.compare import assemble, assert_close
 from harness.device import HAS_TE, MEGATRON
 from harness.ranks import on_ranks
@@ -84,13 +85,25 @@ def test_a_capacity_drops_no_token_whether_or_not_it_is_enough(base):
     own = {"model": {"backend": "auto", "dtype": "bfloat16"}, "data": {"packing": True}, "mtp": {"num_steps": 0}}
     job = merged(base(layers=(ATTENTION,)), own, parallel(ep=2), {"train": {"global_batch_size": 2, "eval_iters": 1}})
     plain, enough, too_small = (
-        train(job, changes, steps=1, prepare=hide_flash_linear)
-        for changes in (HYBRID, with_capacity(32), with_capacity(1))
+        train(job, changes, {"optimizer": {"lr": 0}}, steps=steps, prepare=hide_flash_linear)
+        for changes, steps in ((HYBRID, 1), (with_capacity(32), 1), (with_capacity(1), 4))
     )
-    assert enough.metrics[0]["capacity_overflows"] == 0 and too_small.metrics[0]["capacity_overflows"] == 2
+    assert enough.metrics[0]["capacity_overflows"] == 0
+    assert [row["capacity_overflows"] for row in too_small.metrics] == [2, 2, 2, 0]  # and then it is given up
     for outcome in (enough, too_small):
         assert_close(assemble(outcome.gradients), assemble(plain.gradients), 2**-8)
         assert outcome.validation["valid_lm_loss"] == pytest.approx(plain.validation["valid_lm_loss"], rel=1e-3)
+
+
+@needs_21
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"megatron": {"fp8": "hybrid"}}, "needs bf16 GEMMs"), (parallel(tp=2, ep=2, etp=2), "needs expert TP 1")],
+)
+def test_a_capacity_is_refused_where_it_would_fail_or_always_overflow(base, changes, words):
+    own = {"model": {"backend": "auto", "dtype": "bfloat16"}}
+    command("check", base(), own, parallel(ep=2), with_capacity(2), changes).assert_refused(words)
 
 
 def _waits_of_a_later_step(document):

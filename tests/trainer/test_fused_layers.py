@@ -23,7 +23,7 @@ def fuse_in_fp32():
 @pytest.fixture(scope="module")
 def job(base):
     def of(*layers, key_heads, **model):
-        heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": 2}
+        heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": max(2, key_heads)}
         own = {"model": {"backend": "auto"}, "data": {"valid": None}, "train": {"global_batch_size": 1}}
         return merged(base(layers=layers, **heads, **model), own, {"mtp": {"num_steps": 0}})
 
@@ -36,10 +36,10 @@ def test_a_state_passed_between_cp_ranks_trains_as_one_rank(job, one_rank):
     assert_same_training(fused, one_rank(document, steps=2))
 
 
-def test_unpacked_rows_pass_their_own_states(job, one_rank):
+def test_unpacked_rows_pass_their_own_states_through_middle_ranks(job, one_rank):
     rows = {"train": {"global_batch_size": 2, "micro_batch_size": 2}}
-    document = merged(job(GDN, key_heads=2, moe=False), rows)
-    assert_same_training(train(document, parallel(cp=2), steps=1, prepare=fuse_in_fp32), one_rank(document, steps=1))
+    document = merged(job(GDN, key_heads=4, moe=False), rows)
+    assert_same_training(train(document, parallel(cp=4), steps=1, prepare=fuse_in_fp32), one_rank(document, steps=1))
 
 
 def test_tp_ranks_that_share_a_kv_head_train_as_one_rank(job, one_rank):

@@ -86,7 +86,7 @@ class _AttentionInputs(torch.autograd.Function):
         inputs = (raw_query, raw_key, q_weight, k_weight, angles)
         d_outputs = [gradient.contiguous() for gradient in gradients]
         _attention_inputs_backward[programs_down, sizes.kv_heads](
-            *inputs, *d_outputs, d_projected, parts, *ctx.scalars, *counts, *sizes, _TILES, num_warps=8
+            *inputs, *d_outputs, d_projected, parts, *ctx.scalars, *counts, *sizes, _TILES, num_warps=16
         )
         d_q_weight, d_k_weight = parts.sum(0).to(q_weight.dtype)
         return d_projected, d_q_weight, d_k_weight, None, None, None

@@ -119,7 +119,7 @@ class _GdnInputs(torch.autograd.Function):
         qkv, _, beta_alpha = _parts(projected[lead:], ctx.heads)
         inputs = (qkv, beta_alpha, weight, a_log, dt_bias, positions)
         _gdn_inputs_backward[programs_down, sizes.programs_across, batch](
-            *inputs, *d_outputs, d_gate, d_projected[lead:], parts, lead, seq, batch, *sizes, _TILES, num_warps=8
+            *inputs, *d_outputs, d_gate, d_projected[lead:], parts, lead, seq, batch, *sizes, _TILES, num_warps=16
         )
         d_weight, d_a_log, d_dt_bias = parts.sum(0).split(parameter_sizes)
         return d_projected, d_weight.view_as(weight), d_a_log, d_dt_bias, None, None

@@ -11,6 +11,7 @@ from operator import add
 import torch
 
 from mcore_qwen35.bridge.bridge import Bridge
+from mcore_qwen35.console import note
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.connections import start_userbuffers
@@ -26,6 +27,7 @@ from mcore_qwen35.trainer.step.optimizer import Update, build_optimizer, build_s
 from mcore_qwen35.trainer.step.spikes import SpikeGuard
 from mcore_qwen35.weights.hf.boxes import Source
 
+_MOST_OVERFLOWS_IN_A_ROW = 3
 _METRICS_OF_A_LISTED_SKIP: Metrics = {
     "lm_loss": None,
     "mtp_loss": None,
@@ -54,6 +56,7 @@ class Trainer:
         self.iteration = 0
         self.consumed_samples = 0
         self.optimizer_steps = 0  # the iterations that were not skipped
+        self._overflows_in_a_row = 0
 
         config = settings.transformer
         optimizer_instances = settings.ddp.num_distributed_optimizer_instances
@@ -117,8 +120,15 @@ class Trainer:
         If any rank's experts had more tokens than their capacity, the batch is run again without one.
         """
         totals = self._run_batch(samples, prefetch)
+        self._overflows_in_a_row = self._overflows_in_a_row + 1 if totals.overflows else 0
         if not totals.overflows:
             return totals
+        if self._overflows_in_a_row == _MOST_OVERFLOWS_IN_A_ROW:
+            note(
+                f"warning: {_MOST_OVERFLOWS_IN_A_ROW} steps in a row overflowed "
+                "megatron.moe_expert_rank_capacity_factor and were run twice, so this launch goes on without it."
+            )
+            self.pipeline.capacity.remove()
         with self.pipeline.capacity.lifted():
             return replace(self._run_batch(samples, prefetch), overflows=totals.overflows)
 
