@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mcore_qwen35 import __version__
-from mcore_qwen35.cli import export_megatron, gpu_check, plan, prepare
+from mcore_qwen35.cli import capture, export_megatron, gpu_check, plan, prepare
 from mcore_qwen35.cli.rows import add_row_options
 from mcore_qwen35.console import show_notes
 from mcore_qwen35.trainer.config.loading import UnknownKeysError
@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     command("train", "Pretrain or fine-tune. It resumes by itself, and without torchrun starts its own ranks.")
+    capture.add_options(command("capture", "Run the frozen model over the data, and store what its drafter reads."))
     check = command("check", "Validate a config and show what each rank holds, with no GPU and no weights.")
     check.add_argument("--json", action="store_true", help="print only JSON")
     check.add_argument("--rehearse", action="store_true", help="run whole steps at full size, and count what they take")

@@ -9,6 +9,7 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -59,6 +60,7 @@ def add_options(parser: ArgumentParser) -> None:
     scope.add_argument("--no-search", action="store_true", help="only predict the config's own layout")
     scope.add_argument("--sizes", action="store_true", help="search TP, PP and EP even though the config gives them")
     scope.add_argument("--fewest-gpus", action="store_true", help="search the number of GPUs, and TP, PP and EP")
+    parser.add_argument("--tokens", type=float, metavar="N", help="to store, with data.hidden_states; default 1e9")
     add_row_options(parser)
 
 
@@ -72,6 +74,7 @@ def run(arguments: Namespace) -> int:
     _check_options(arguments)
     document = load_document(arguments.config, arguments.overrides)
     config = config_of(document, arguments.config)
+    _check_options_for_a_store(config, arguments)
     if arguments.profile:
         set_cuda_environment(config)
     job, given = _starting_point(config, arguments)
@@ -139,6 +142,20 @@ def _check_options(arguments: Namespace) -> None:
             raise UserError(f"{option}: {path} is another file of this command, and would be lost. Name a new one.")
         if path:
             others.append(path.resolve())
+
+
+def _check_options_for_a_store(config: RunConfig, arguments: Namespace) -> None:
+    """A run on stored hidden states has no layers to place, so it is priced as it is written."""
+    if not config.data.hidden_states:
+        if arguments.tokens is not None:
+            raise UserError("--tokens is the size of a store of hidden states. Set data.hidden_states, or remove it.")
+        return
+    if arguments.tokens is not None and not 1 <= arguments.tokens < 2**63:
+        raise UserError(f"--tokens is {arguments.tokens:g}: it must be a number of tokens, such as 5e8.")
+    for name in ("profile", "costs", "sizes", "fewest_gpus"):
+        if getattr(arguments, name):
+            raise UserError(f"--{name.replace('_', '-')} is not supported with data.hidden_states. Remove it.")
+    arguments.no_search = True
 
 
 def _write(option: str, path: Path, text: str) -> None:
@@ -228,6 +245,7 @@ def _report(
     job: Run, document: dict[str, Any], measured: "Measurements | None", outcome: _Outcome, arguments: Namespace
 ) -> None:
     from mcore_qwen35.planner import recommendation, report
+    from mcore_qwen35.planner.hidden_states import costs as hidden_states
 
     planner, plan, ranking, faster, by_gpus = outcome
     costs = planner.pricing.costs
@@ -249,6 +267,11 @@ def _report(
         title = f"Simulated: {job.source.name} at {planner.run.sizes}. Costs are {costs}."
         _write("--svg", arguments.svg, timeline_svg(report.compared(plan, searched), title))
 
+    store = None
+    if job.config.data.hidden_states:
+        tokens = int(arguments.tokens or hidden_states.DEFAULT_TOKENS)
+        store = hidden_states.store_costs(planner, plan.best, costs.work.rows, tokens)
+
     if arguments.json:
         chosen = {
             "overrides": choices,
@@ -256,6 +279,8 @@ def _report(
             "config": report.with_choices(document, choices),
             "faster": report.job_as_json(faster) if faster else None,
         }
+        if store:
+            chosen["hidden_states"] = asdict(store)
         if by_gpus:
             chosen |= recommendation.by_gpus_as_json(by_gpus)
         print(json.dumps(report.as_json(planner, plan, ranking, warnings) | chosen, indent=2, default=str))
@@ -264,6 +289,8 @@ def _report(
     if by_gpus:
         title = "On the fewest GPUs"
     parts: list[str | report.Table] = [*recommendation.recommendation(planner, plan.best, choices, title)]
+    if store:
+        parts += hidden_states.as_text(store)
     if by_gpus:
         parts += recommendation.by_gpus_as_text(by_gpus)
     parts += report.as_text(planner, plan, ranking, searched)

@@ -73,6 +73,24 @@ class Layout:
         letters = f"E{decoder}{ending}"
         return cls(tuple(letters.split("|")), pp_size)
 
+    @classmethod
+    def without_trunk(cls, loss_has_own_stage: bool) -> "Layout":
+        """Returns `m|L` or `mL`: the layout of a job whose drafter reads stored hidden states."""
+        stages = ("m", "L") if loss_has_own_stage else ("mL",)
+        return cls(stages, len(stages))
+
+    @property
+    def has_trunk(self) -> bool:
+        """Returns whether it holds the embedding and the decoder layers."""
+        return self.stages[0].startswith("E")
+
+    def with_trunk(self, num_layers: int) -> "Layout":
+        """Returns the layout of the whole model. If this one has no trunk, all of that joins its first stage."""
+        if self.has_trunk:
+            return self
+        first, *others = self.stages
+        return Layout(("E" + "t" * num_layers + first, *others), self.pp_size)
+
     @property
     def vp_size(self) -> int:
         """Returns the number of stages on each rank. Above 1 the pipeline is interleaved."""

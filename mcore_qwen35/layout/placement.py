@@ -55,6 +55,11 @@ class StagePlan:
     has_value_head: bool = False
 
     @property
+    def reads_stored_states(self) -> bool:
+        """Returns whether it is the first stage of a layout with no trunk, and so gets its input from the disk."""
+        return self.index == 0 and not self.embeds_input
+
+    @property
     def has_drafter(self) -> bool:
         """Returns whether it holds `m`: the MTP head, or a standalone drafter."""
         return self.has_mtp or bool(self.standalone_drafter)
@@ -79,12 +84,12 @@ class StagePlan:
         layers = f"layers {self.layers[0]}-{self.layers[-1]}" if len(self.layers) > 1 else f"layer {self.layers.start}"
         parts = {
             "vision tower": self.has_vision,
-            "embedding": self.embeds_input,
+            "embedding": self.embeds_input or self.reads_stored_states,
             layers: bool(self.layers),
             "final norm": self.has_final_norm,
             "MTP": self.has_mtp,
             f"{self.standalone_drafter} drafter and its loss": bool(self.standalone_drafter),
-            "embedding copy": self.has_embedding and not self.embeds_input,
+            "embedding copy": self.has_embedding and self.index > 0,
             "output projection copy": self.has_output_weight and not self.has_loss,
             "MTP loss": self.has_mtp_loss and not self.has_loss,
             "output projection and loss": self.has_loss and not self.has_value_head,
@@ -235,7 +240,7 @@ class Placement:
 
         Megatron's all-reduce of the embedding's gradient misses the copy in such a chunk.
         """
-        return any(stage.has_mtp and stage.pp_rank == 0 and not stage.embeds_input for stage in self.stages)
+        return any(stage.has_mtp and stage.pp_rank == 0 and stage.index > 0 for stage in self.stages)
 
     def copies_on(self, stage: StagePlan) -> dict[str, tuple[str, int]]:
         """Returns the key and copy number (0 first) of each parameter of `stage` that holds a replicated tensor."""

@@ -105,7 +105,8 @@ def apply_process_settings(config: TransformerConfig) -> None:
 
 def decided_fields(model: Architecture, placement: Placement, dtype: torch.dtype, backend: Backend) -> dict[str, Any]:
     """Returns the fields that follow from the arguments, and so can't be asked for."""
-    stages = placement.layout.as_lists()
+    # Megatron accepts only a whole model's layout. A stage builds what its spec lists, whatever this says.
+    stages = placement.layout.with_trunk(model.num_layers).as_lists()
     if not placement.has_mtp:
         # The layout's `m` may hold a standalone drafter, of which Megatron knows nothing.
         stages = [[name for name in stage if name != "mtp"] for stage in stages]

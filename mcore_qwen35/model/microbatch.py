@@ -1,6 +1,6 @@
 """One micro-batch, as the stages of one rank need it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
@@ -97,6 +97,8 @@ class MicroBatch:
     first_sample: int = 0  # the position in the run of its first row
     share: int = 0  # which of the sequence's equal runs this rank's hidden states hold
     expert_choices: Sequence[LayerChoices] | None = None  # for each layer of one stage, to record or replay
+    # In a layout with no trunk: waits for this rank's share of the trunk's named tensors, which are on the host.
+    stored_states: Callable[[], Mapping[str, Tensor]] | None = None
 
     @property
     def image_length(self) -> int:

@@ -2,7 +2,7 @@
 
 `ModelChunk` reads in the order of a forward pass:
 
-1. `preprocess` embeds the tokens, or unpacks what the stage before sent.
+1. `preprocess` embeds the tokens, or unpacks what the stage before sent, or takes stored hidden states.
 2. `run_layers` runs the stage's decoder layers.
 3. `run_drafter` runs the MTP head, or the drafter in its place, if this stage holds it.
 4. `_finish` computes the losses (`objective.py`), or packs the tensor for the next stage (`relay.py`).
@@ -260,6 +260,9 @@ class ModelChunk(MegatronModule):
         self.received = None
         if self.config.fine_grained_activation_offloading:
             begin_chunk(self.config, self.plan.pp_rank, self.vp_stage)
+        if self.plan.reads_stored_states:
+            assert inputs.stored_states
+            return {name: state.to(self.device, non_blocking=True) for name, state in inputs.stored_states().items()}
         if not self.plan.embeds_input:
             return relay.unpack(self.plan.receives, received, inputs.image_length)
         with self._trunk_grad_mode():

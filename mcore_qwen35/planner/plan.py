@@ -25,6 +25,8 @@ def describe(planner: Planner, vp: int | None = None) -> Plan:
     """Plans the layout as it is written, with no search. `vp` is that of the even split to compare it with."""
     run = planner.run
     layout = run.placement.layout
+    if not layout.has_trunk:  # It has no layers to share out.
+        return Plan(best=planner.as_written, given=planner.as_written, even=planner.as_written)
     vp = vp or max(layout.vp_size, planner.vps()[0])
     even = planner.with_best_loss_stage(Layout.even(layout.num_layers, layout.pp_size, run.placement.has_drafter, vp))
     is_written = run.config.parallel.pipeline_model_parallel_layout is not None and LAYOUT_KEY not in run.open_keys

@@ -109,7 +109,7 @@ class Planner:
         # Before 0.20, Megatron mixes up two interleaved ranks' batched transfers.
         least_pp = 3 if options.batch_p2p_comm else 2
         first_microbatches = sizes.after(0).microbatches  # a ramp-up begins with the fewest
-        if sizes.pp < least_pp or first_microbatches < sizes.pp:
+        if sizes.pp < least_pp or first_microbatches < sizes.pp or not self.run.placement.layout.has_trunk:
             return False
         group_size = options.microbatch_group_size_per_vp_stage or sizes.microbatches
         return is_valid_group_size(group_size, sizes.microbatches, sizes.pp)
@@ -206,6 +206,8 @@ class Planner:
 
     def leanest(self, vp: int | None = None) -> Prediction:
         """Returns a layout that fits, or the one that comes nearest. It takes no simulation."""
+        if not self.run.placement.layout.has_trunk:  # It has no layers to move.
+            return self.as_written
         vp = vp or self.vps()[0]
         found = []
         for loss_stage in self.loss_stages:

@@ -159,6 +159,8 @@ def _prediction_as_json(planner: Planner, prediction: Prediction) -> dict[str, A
 def compared(plan: Plan, searched: bool) -> dict[str, Prediction]:
     """Returns the layouts that are shown side by side, by their headings."""
     named = {"Best": plan.best if searched else None, "Yours": plan.given, "Even split": plan.even}
+    if not plan.best.placement.layout.has_trunk:
+        named = {"Yours": plan.given}
     return {name: prediction for name, prediction in named.items() if prediction}
 
 

@@ -21,6 +21,7 @@ from mcore_qwen35.trainer.gpu.garbage import collections_paused
 from mcore_qwen35.trainer.groups import host_group, join_world
 from mcore_qwen35.trainer.guards import not_finite
 from mcore_qwen35.trainer.guards.stopping import RESUMABLE, StopRequests, reason_to_stop
+from mcore_qwen35.trainer.hidden_states.training import with_stored_states
 from mcore_qwen35.trainer.monitoring.display import training_progress
 from mcore_qwen35.trainer.monitoring.metrics import MetricsLog, wandb_run
 from mcore_qwen35.trainer.monitoring.timeline import timed
@@ -54,6 +55,8 @@ def train(
     """
     settings = megatron_settings(run, device.type)
     start = find_start(run, settings.transformer, resumed, data.corpora)
+    if start.trunk:
+        data = with_stored_states(data, run, start, device)
     if run.config.output.export:
         startup.check_export_folders(run, start)
 
@@ -129,6 +132,7 @@ def _with_measurements(
     """Returns `trainer.step`, timed, and with the metrics of speed and memory added to its own."""
     run = trainer.run
     on_gpu = trainer.pipeline.device.type == "cuda"
+    prefetches = on_gpu or bool(run.config.data.hidden_states)
     traced_iteration = _iteration_to_trace(run, trainer.iteration)
     peak = peak_tflops(run.config.cluster, trainer.pipeline.device)
 
@@ -139,7 +143,7 @@ def _with_measurements(
             collections_paused() if on_gpu else contextlib.nullcontext(),
             timed(trainer, group, in_detail=iteration == traced_iteration) as timers,
         ):
-            metrics = trainer.step(samples, prefetch=on_gpu and iteration < run.train_iters)
+            metrics = trainer.step(samples, prefetch=prefetches and iteration < run.train_iters)
         context.has_stepped = True
         metrics |= speed_metrics(metrics, run.sizes.world, peak)
         metrics |= rank_metrics(metrics, timers.busy_seconds, run.sizes.pp, group)

@@ -46,7 +46,10 @@ def test_shipped_config_passes(path, backend):
         return
     found = report(document, {"model": {"backend": backend}})
     assert found["backend"] == backend
-    assert "397b" not in path.stem or found["parameters"] == THE_397B | {"vision": 0}
+    if "hidden_states" in document["data"]:  # Of the language model, it holds the embedding and the output projection.
+        assert found["parameters"] == THE_397B | {"language_model": 2 * 248320 * 4096, "vision": 0}
+    else:
+        assert "397b" not in path.stem or found["parameters"] == THE_397B | {"vision": 0}
 
 
 def test_every_released_config_builds_or_is_refused_with_the_reason(shared_data):

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from mcore_qwen35.planner.costs.tower import largest_image
 from mcore_qwen35.planner.costs.workload import Rows
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.data.samples import Batch
 from mcore_qwen35.trainer.data.token_rows import IGNORE
+from mcore_qwen35.trainer.hidden_states.sizes import stored_names, stored_shape
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class FullSequences:
         length = min(rows.document_length or seq, seq)
         self.lengths = [min(length, seq - start) for start in range(0, seq, length)]
         self.labels = np.concatenate([_labels(each, rows.supervised) for each in self.lengths])
+        self._run = run
         self.images: list[Any] = []
         vision = run.vision
         if vision:
@@ -55,7 +59,15 @@ class FullSequences:
 
     def batch(self, positions: Iterable[int], repeat: bool = True) -> Batch:
         labels = np.stack([self.labels for _ in positions])
-        return Batch(np.zeros_like(labels), labels, [self.lengths] * len(labels), [self.images] * len(labels))
+        batch = Batch(np.zeros_like(labels), labels, [self.lengths] * len(labels), [self.images] * len(labels))
+        if not self._run.config.data.hidden_states:
+            return batch
+        return replace(batch, read_states=lambda share: partial(self._blank_states, len(labels)))
+
+    def _blank_states(self, rows: int) -> dict[str, torch.Tensor]:
+        run = self._run
+        shape = stored_shape(run, rows)
+        return {name: torch.empty(shape, dtype=getattr(torch, run.config.model.dtype)) for name in stored_names(run)}
 
     def rows_at(self, position: int) -> list[tuple[str, int]]:
         return [("a made-up row", length) for length in self.lengths]

@@ -38,6 +38,8 @@ def _copied_parts(origin: Origin, model: ModelDescription, train_iters: int) -> 
     if not model.placement.has_mtp:
         parts.add("mtp")
     # An export keeps a quantised trunk that no run has changed. A run of no iterations may be branched from.
-    if origin.quantised and model.placement.has_mtp and (model.placement.frozen_trunk or not train_iters):
+    # A run on stored hidden states doesn't read the trunk, and has only its fingerprint.
+    keeps_trunk = origin.quantised and model.placement.has_mtp and (model.placement.frozen_trunk or not train_iters)
+    if keeps_trunk and model.placement.layout.has_trunk:
         parts |= {"trunk", "vision"}
     return parts & origin.fingerprints.keys()

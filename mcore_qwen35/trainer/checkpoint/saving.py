@@ -19,10 +19,11 @@ from mcore_qwen35.weights.checkpoint.writer import Piece, collect_index, write_i
 from mcore_qwen35.weights.files import lock, publish, remove
 from mcore_qwen35.weights.sources.checkpoints import (
     CHECKPOINTS,
-    FORMAT_VERSION,
     MANIFEST,
     MODEL_FILES,
     PARTIAL,
+    REFERRING_VERSION,
+    TRUNKLESS_VERSION,
     Manifest,
     checkpoint_folders,
     checkpoint_name,
@@ -74,8 +75,10 @@ class Saver:
         trunk_has_trained = self.run.config.train.trainable.changes_trunk_weights and trainer.iteration > 0
         drafter = self.run.standalone
         drafter_fields = {drafter.name: drafter.config} if drafter else {}
+        format_version = REFERRING_VERSION if self.frozen.checksums else 1
         return Manifest(
-            format_version=FORMAT_VERSION if self.frozen.checksums else 1,
+            format_version=TRUNKLESS_VERSION if self.start.trunk else format_version,
+            trunk=self.start.trunk,
             recent=trainer.spikes.recent,
             run_id=self.start.run_id,
             defaults=self.run.defaults,

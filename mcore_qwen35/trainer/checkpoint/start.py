@@ -18,13 +18,14 @@ from mcore_qwen35.trainer.data.chat.tokenizer import with_chat_template
 from mcore_qwen35.trainer.data.corpus import Corpus
 from mcore_qwen35.trainer.data.stop_token import GENERATION_CONFIG, supervised_end_of_turn, with_stop_token
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors
+from mcore_qwen35.weights.checkpoint.trunk import trunk_of
 from mcore_qwen35.weights.drafters.files import stored_drafter
 from mcore_qwen35.weights.drafters.finding import saved_drafter
 from mcore_qwen35.weights.hf.boxes import Source
 from mcore_qwen35.weights.hf.origin import adapter_fingerprints, ends_fingerprint, fingerprints, random_origin
 from mcore_qwen35.weights.hf.tensor_files import list_tensors
 from mcore_qwen35.weights.lora.table import Adapted, adapted_layers
-from mcore_qwen35.weights.sources.checkpoints import Checkpoint, Origin
+from mcore_qwen35.weights.sources.checkpoints import AbsentTrunk, Checkpoint, Origin
 from mcore_qwen35.weights.sources.image_processor import PROCESSOR_FILE, processor_config
 from mcore_qwen35.weights.sources.models import SIDE_FILES, TOKENIZER_FILES
 
@@ -39,6 +40,7 @@ class Start:
     resumed: Checkpoint | None = None  # the run's own newest checkpoint
     parent_id: str | None = None  # of the checkpoint that the run branched from
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # Only the first rank's is ever stored.
+    trunk: AbsentTrunk | None = None  # in a run on stored hidden states
 
     @property
     def identity(self) -> object:
@@ -56,12 +58,22 @@ def find_start(run: Run, config: TransformerConfig, resumed: Checkpoint | None, 
         if not manifest.has_optimizer and 0 < manifest.iteration < run.train_iters:
             note(f"warning: {resumed.folder} was saved with train.no_save_optim, so the optimizer starts anew.")
         steps = manifest.optimizer_steps if manifest.has_optimizer else 0
-        return Start(weights, files, steps, resumed, manifest.parent_id, resumed.run_id)
+        return Start(weights, files, steps, resumed, manifest.parent_id, resumed.run_id, _same_trunk(run, resumed))
     steps = _branched_optimizer_steps(run) if run.config.model.load_optimizer else 0
     parent = run.source.checkpoint
     weights = initial_weights(run, config.init_method_std, config.embedding_init_method_std, note)
     files = _model_files(run.source.config, run.source.folder, run, corpora)
-    return Start(weights, files, steps, parent_id=parent.manifest.id if parent else None)
+    trunk = trunk_of(parent, weights.origin) if run.config.data.hidden_states else None
+    return Start(weights, files, steps, parent_id=parent.manifest.id if parent else None, trunk=trunk)
+
+
+def _same_trunk(run: Run, resumed: Checkpoint) -> AbsentTrunk | None:
+    """If the checkpoint that has the decoder layers has moved, `model.path` says where to."""
+    trunk = resumed.manifest.trunk
+    named = run.source.checkpoint
+    if trunk and named and named.manifest.id == trunk.fingerprint:
+        return trunk_of(named, named.manifest.origin)
+    return trunk
 
 
 def _model_files(

@@ -7,7 +7,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from mcore_qwen35.model.architecture.values import MAX_SEQ_LENGTH, Positive, Real, Section, UserPath, key, one_of
+from mcore_qwen35.model.architecture.values import (
+    MAX_SEQ_LENGTH,
+    Count,
+    Positive,
+    Real,
+    Section,
+    UserPath,
+    key,
+    numbers,
+    one_of,
+)
 
 TooLong = Literal["auto", "truncate", "drop", "error"]
 Turns = Literal["auto", "all", "last", "each"]
@@ -131,5 +141,11 @@ class DataSection(Section):
     )
     image_max_pixels: Positive | None = key(
         None, "Larger [images](data.md#images) are scaled down to this many pixels. Default: the model's processor's."
+    )
+    hidden_states: UserPath | None = key(
+        None, "Train the head or the drafter from [stored hidden states](hidden-states.md), with no decoder layer."
+    )
+    hidden_state_layers: Annotated[list[Count], BeforeValidator(numbers)] | None = key(
+        None, "Only for [states that vLLM wrote](hidden-states.md#states-from-speculators): the layer ids it was given."
     )
     cache_dir: UserPath | None = key(None, "Where tokenised data is kept. Default: `output.dir/cache`.")

@@ -15,6 +15,7 @@ from mcore_qwen35.model.drafters.mtp.drafter import MtpDrafter
 from mcore_qwen35.model.drafters.mtp.settings import MtpSection
 from mcore_qwen35.model.drafters.protocol import StandaloneDrafter
 from mcore_qwen35.trainer.config.generate_section import GenerateSection
+from mcore_qwen35.trainer.config.hidden_states import is_without_trunk, layout_without_trunk
 from mcore_qwen35.trainer.config.run import Run, with_adapters_template
 from mcore_qwen35.trainer.config.sampling import Sampling, decoding_sampling, model_stop_tokens
 from mcore_qwen35.trainer.config.schema import RunConfig
@@ -178,6 +179,9 @@ def _layout(
         else:
             written = None
         note(f"The layout `auto` decodes on {'the layout of the checkpoint' if written else 'an even split'}.")
+    if is_without_trunk(written):  # Decoding needs the whole model.
+        pp_size = layout_without_trunk(config.parallel).pp_size
+        written = None
     if written is None:
         return Layout.even(model.num_layers, pp_size or 1, drafts)
     needs_head = True if drafts and not standalone else None  # None accepts a layout with or without m.

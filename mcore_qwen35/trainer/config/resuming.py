@@ -126,6 +126,8 @@ def check_resume(run: Run, checkpoint: Checkpoint, data_digest: str | None) -> l
     for key in fixed_keys:
         if key in changes:
             raise refusal(checkpoint, _in_words([key], changes))
+    if bool(manifest.trunk) != bool(run.config.data.hidden_states):
+        raise refusal(checkpoint, _in_words(["data.hidden_states"], changes))
     if manifest.has_vision and not run.vision:
         raise refusal(checkpoint, "it holds the vision tower, and data.images is now false")
     drafter = run.standalone

@@ -18,6 +18,7 @@ from mcore_qwen35.model.drafters.mtp.drafter import MtpDrafter
 from mcore_qwen35.model.drafters.mtp.settings import MtpSection
 from mcore_qwen35.model.drafters.protocol import Drafter, StandaloneDrafter
 from mcore_qwen35.trainer.config.defaults import CURRENT_DEFAULTS, EARLIER_DEFAULTS, generation_of, with_defaults
+from mcore_qwen35.trainer.config.hidden_states import check_stored_states, layout_without_trunk, with_layout
 from mcore_qwen35.trainer.config.reserved import unread_keys
 from mcore_qwen35.trainer.config.schema import RunConfig
 from mcore_qwen35.trainer.config.sizes import Sizes, resolve_sizes
@@ -221,7 +222,12 @@ def resolve_run(
     config = with_defaults(config, {"mtp.loss": "kl" if distils else "cross_entropy"})
     drafter = MtpDrafter(config.mtp) if config.mtp.num_steps else standalone
 
-    layout = _layout(config, architecture)
+    check_stored_states(config, source, architecture)
+    if config.data.hidden_states:
+        layout = layout_without_trunk(config.parallel)
+        config = with_layout(config, layout)
+    else:
+        layout = _layout(config, architecture)
     sizes = resolve_sizes(config, architecture, layout, launched_ranks)
     _check_trainable(config, architecture)
 

@@ -185,10 +185,11 @@ def _files_of(corpora: Corpora) -> set[Path]:
 def _samples(corpus: Corpus, data: DataSection, shuffle: bool, seed: int, cache_root: Path) -> Samples | GPTSamples:
     """Uses Megatron's GPTDataset where it can.
 
-    That always shuffles and packs, gives only whole sequences, and can't take a part of a document.
+    That always shuffles and packs, gives only whole sequences, and can't take a part of a document. It also cuts the
+    documents elsewhere in each epoch, so no stored hidden states could serve it.
     """
     suits_megatron = corpus.location.kind == "indexed" and corpus.size >= data.seq_length and corpus.num_documents > 1
-    if suits_megatron and shuffle and data.packing:
+    if suits_megatron and shuffle and data.packing and not data.hidden_states:
         return GPTSamples(corpus, data.seq_length, seed, cache_root)
     return Samples(corpus, data.seq_length, data.packing, shuffle, seed)
 

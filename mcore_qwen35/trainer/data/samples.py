@@ -1,7 +1,8 @@
 """Documents arranged into sequences, and the order in which a run reads them. Neither depends on any parallel size."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ class Batch:
     lengths: list[list[int]]  # each row's documents; padding follows them
     images: list[list[Image]]  # each row's
     weights: np.ndarray | None = None  # [batch, seq], unshifted: of each label's loss, where they are not all 1
+    # With `data.hidden_states`: starts to read one share of the sequence, and returns `MicroBatch.stored_states`.
+    read_states: Callable[[int], Callable[[], Mapping[str, Any]]] | None = None
 
 
 class Samples:
@@ -31,7 +34,7 @@ class Samples:
         self.seed = seed
         self.size = corpus.size  # tokens in an epoch
 
-        cuts = _cut_text(corpus.bounds, seq_length, packing) if corpus.is_text else np.asarray(corpus.bounds)
+        cuts = piece_bounds(corpus, seq_length, packing)
         starts = cuts[:-1]
         lengths = np.diff(cuts)
         # `packs` says which sequence each piece goes into.
@@ -104,6 +107,11 @@ class Samples:
             return np.arange(count)
         # RandomState's streams are frozen, so a run that resumes under a newer numpy keeps its order.
         return np.random.RandomState([self.seed, stream]).permutation(count)
+
+
+def piece_bounds(corpus: Corpus, seq_length: int, packing: bool) -> np.ndarray:
+    """Returns where each piece begins, and then the end. They are the same for every seed and in every epoch."""
+    return _cut_text(corpus.bounds, seq_length, packing) if corpus.is_text else np.asarray(corpus.bounds)
 
 
 def _cut_text(bounds: np.ndarray, seq_length: int, packing: bool) -> np.ndarray:

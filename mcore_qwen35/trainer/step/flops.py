@@ -24,6 +24,8 @@ def step_flops(model: ModelDescription, sequences: int, tokens: int, context: fl
     """
     trunk: list[Block] = [MIXERS[kind] for kind in model.architecture.layer_types]
     trunk.extend("mlp" for _ in range(model.architecture.num_layers))
+    if not model.placement.layout.has_trunk:
+        trunk = []
     trunk_has_backward = not model.placement.frozen_trunk
     flops = tokens * sum(_block_flops(model, block, context, "decoder.", trunk_has_backward) for block in trunk)
     if isinstance(model.drafter, StandaloneDrafter):

@@ -151,6 +151,8 @@ class PipelineRunner:
                 first_sample=start,
                 seed=self.run.config.train.seed,
             )
+            if batch.read_states and self.stages[0].plan.reads_stored_states:
+                microbatch = replace(microbatch, stored_states=batch.read_states(microbatch.share))
             microbatches.append(microbatch)
         return microbatches
 

@@ -15,12 +15,15 @@ from torch import Tensor
 
 from mcore_qwen35.console import note
 from mcore_qwen35.errors import UserError
+from mcore_qwen35.model.architecture.language_model import read_architecture
 from mcore_qwen35.weights.checkpoint.chunks import ADVICE, ChunkedTensors
 from mcore_qwen35.weights.checkpoint.referred import CHECKSUMS, OriginTensors, referred_tensors
+from mcore_qwen35.weights.checkpoint.trunk import DECODER_PREFIX, checkpoint_with_trunk, require_trunk_in_origin
 from mcore_qwen35.weights.files import lock
-from mcore_qwen35.weights.hf.boxes import Box
+from mcore_qwen35.weights.hf.boxes import Box, Source
 from mcore_qwen35.weights.hf.table import MTP_PREFIX
-from mcore_qwen35.weights.sources.checkpoints import FROZEN_PREFIX, MANIFEST, MODEL_FILES, Origin
+from mcore_qwen35.weights.lora.table import Merged
+from mcore_qwen35.weights.sources.checkpoints import FROZEN_PREFIX, MANIFEST, MODEL_FILES, AbsentTrunk, Origin
 from mcore_qwen35.weights.sources.text_files import read_json_object
 
 INDEX = "tensors.json"
@@ -38,8 +41,14 @@ def crc_of(values: Tensor) -> int:
 class CheckpointTensors(ChunkedTensors):
     """A checkpoint as a source of weights. Until it is closed, its lock stops the run from deleting the checkpoint."""
 
-    def __init__(self, folder: Path, origin: Origin | None = None) -> None:
-        """`origin` says where the checkpoint's source is now, if it has moved."""
+    def __init__(self, folder: Path, origin: Origin | None = None, parent: Path | None = None) -> None:
+        """Opens the checkpoint, and checks its small files.
+
+        Args:
+            folder: The checkpoint's.
+            origin: Says where its source is now, if that has moved.
+            parent: Where the checkpoint that has its decoder layers is now, if it has none and that one has moved.
+        """
         self._guard = (folder / MANIFEST).open("rb")
         lock(self._guard, shared=True, wait=True)
         manifest = json.load(self._guard)
@@ -49,9 +58,34 @@ class CheckpointTensors(ChunkedTensors):
                 raise UserError(f"{folder / name} is damaged or was edited. {ADVICE}")
         super().__init__(folder, read_json_object(folder / INDEX, "the checkpoint"))
         self.has_recovered = False  # whether a damaged frozen chunk has been read from the run's source instead
+        self._absent_trunk = AbsentTrunk.model_validate(manifest["trunk"]) if manifest.get("trunk") else None
+        self._parent_folder = parent
+        self._parent: CheckpointTensors | None = None
 
     def close(self) -> None:
         self._guard.close()
+        if self._parent:
+            self._parent.close()
+
+    @functools.cached_property
+    def _trunk(self) -> Source:
+        """Opens the decoder layers, for a checkpoint that was trained from stored hidden states."""
+        assert self._absent_trunk
+        if not self._absent_trunk.checkpoint:
+            require_trunk_in_origin(self._absent_trunk, self.origin)
+            return OriginTensors(self.origin, self._model_config(), head=False)
+        parent = checkpoint_with_trunk(self._absent_trunk, self._parent_folder)
+        self._parent = CheckpointTensors(parent.folder, self.origin)
+        return Merged.of(self._parent, parent, read_architecture(self._model_config(), "the checkpoint"))
+
+    def _is_in_absent_trunk(self, key: str) -> bool:
+        return self._absent_trunk is not None and key.startswith(DECODER_PREFIX)
+
+    def dtype_of(self, key: str) -> torch.dtype:
+        if not self._is_in_absent_trunk(key):
+            return super().dtype_of(key)
+        _ = self._trunk  # It opens the parent, if there is one.
+        return self._parent.dtype_of(key) if self._parent else torch.float32  # That holds any origin's values.
 
     @functools.cached_property
     def referred(self) -> OriginTensors | None:
@@ -68,6 +102,9 @@ class CheckpointTensors(ChunkedTensors):
         return read_json_object(self.folder / MODEL_FILES / "config.json", "the checkpoint")
 
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
+        if self._is_in_absent_trunk(key):
+            self._trunk.read_into(key, box, out)
+            return
         if key in self.index and not self.index[key]["chunks"] and self.referred:
             for block in box.blocks():
                 # Going through the checkpoint's dtype rounds the values as they were when the run loaded them.

@@ -7,6 +7,7 @@ from pathlib import Path
 from mcore_qwen35 import __version__
 from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.weights.checkpoint.reader import CheckpointTensors, sha256_of
+from mcore_qwen35.weights.checkpoint.trunk import require_trunk_in_origin
 from mcore_qwen35.weights.export.folder import IfTaken, Provenance, check_destination, replacing
 from mcore_qwen35.weights.export.model import ExportPlan, Progress, write_model
 from mcore_qwen35.weights.export.tasks import default_workers
@@ -31,20 +32,27 @@ def export(
         checkpoint: What to export.
         destination: The export's folder.
         progress: Makes the progress bar.
-        source: Where the run's first source is, if it has moved.
+        source: Where the run's first source is, if it has moved. For a run on stored hidden states, it may be the
+            checkpoint that has the decoder layers.
         workers: The most processes that write.
         if_taken: What becomes of another run's export at `destination`, or a later iteration's.
         accept_rounding: Write frozen tensors as the run held them, though the source has them in a more precise dtype.
     """
     manifest = checkpoint.manifest
-    origin = manifest.origin.moved_to(source)
+    trunk = manifest.trunk
+    parent = source if trunk and trunk.checkpoint and source and (source / MANIFEST).exists() else None
+    origin = manifest.origin.moved_to(None if parent else source)
+    if trunk and not trunk.checkpoint:
+        require_trunk_in_origin(trunk, origin)
     check_destination(destination, (checkpoint.folder, origin.folder, origin.adapter))
-    with contextlib.closing(CheckpointTensors(checkpoint.folder, origin)) as tensors:
+    with contextlib.closing(CheckpointTensors(checkpoint.folder, origin, parent)) as tensors:
         # A run of no steps was asked to convert, so it gets plain weights.
         has_trained = manifest.optimizer_steps > 0 or manifest.iteration > 0
         trunk_is_unchanged = checkpoint.trunk_unchanged_from_source and has_trained
         tower = tensors.shapes_under(VISION_PREFIX)
-        plan = ExportPlan(checkpoint.model_config(), origin, checkpoint.has_mtp, trunk_is_unchanged, tower)
+        plan = ExportPlan(
+            checkpoint.model_config(), origin, checkpoint.has_mtp, trunk_is_unchanged, tower, links_trunk=bool(trunk)
+        )
         exact = Unrounded.of(tensors, checkpoint, plan.trained.values(), accept_rounding)
         merged = Merged.of(exact, checkpoint, plan.model)
         identity = _identity(checkpoint, origin, plan, accept_rounding)

@@ -74,6 +74,7 @@ class ExportPlan:
         has_mtp: bool,
         trunk_is_the_origins: bool,
         tower: Shapes | None = None,
+        links_trunk: bool = False,
     ) -> None:
         """
         Args:
@@ -82,6 +83,7 @@ class ExportPlan:
             has_mtp: Whether the model holds an MTP head.
             trunk_is_the_origins: Whether the trunk is unchanged from that source. A quantised one then stays so.
             tower: The shapes of the vision tower's tensors, if the model holds them.
+            links_trunk: Take an unchanged trunk from the source's own files even if it is not quantised.
         """
         self.model = read_architecture(config, "the checkpoint's config")
         self.config = config
@@ -90,14 +92,15 @@ class ExportPlan:
         self.prefix = export_prefix(config, origin, [*hugging_face_shapes(self.trained), *origin.others])
         # A quantisation config names modules, in patterns that can't be renamed with the tensors.
         keeps_names = self.prefix == origin.prefix
-        self.keeps_quantisation = origin.quantised and trunk_is_the_origins and has_mtp and keeps_names
+        can_pass_through = trunk_is_the_origins and has_mtp and keeps_names
+        self.keeps_quantisation = origin.quantised and can_pass_through
 
         self.carried: dict[str, Weight] = {}  # the origin's tensors that the run didn't hold, such as the tower's
         self.untouched: dict[str, StoredTensor] = {}  # the origin's tensors that are copied byte for byte
         self.linked: list[dict[str, StoredTensor]] = []  # the origin's files that are hard-linked, or copied whole
         model_holds = {"mtp": has_mtp, "vision": bool(tower)}
         wanted = [name for name in origin.others if not model_holds[part_of(name)]]
-        if self.keeps_quantisation:
+        if self.keeps_quantisation or (links_trunk and can_pass_through):
             self.trained = {key: entry for key, entry in self.trained.items() if key.startswith(MTP_PREFIX)}
             all_but_the_head = origin.fingerprints.keys() - {"mtp"}
             self._pass_trunk_through(_origin_tensors(origin, all_but_the_head))

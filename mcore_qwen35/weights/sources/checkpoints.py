@@ -15,7 +15,10 @@ from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.architecture.trainable import LoraSection, Trainable
 from mcore_qwen35.weights.sources.text_files import read_json_object
 
-FORMAT_VERSION = 2  # Only a checkpoint that leaves its frozen tensors in the source needs it. Others are written as 1.
+# A checkpoint is written with the oldest version that can describe it, which is usually 1.
+REFERRING_VERSION = 2  # It leaves its frozen tensors in the source.
+TRUNKLESS_VERSION = 3  # It was trained from stored hidden states, and has no decoder layer.
+FORMAT_VERSION = TRUNKLESS_VERSION
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
 MODEL_FILES = "model"
@@ -53,6 +56,13 @@ class Origin(BaseModel):
         return self
 
 
+class AbsentTrunk(BaseModel):
+    """Says where the decoder layers are that a run on stored hidden states never held."""
+
+    fingerprint: str  # the id of `checkpoint`, or else `trunk_fingerprint` of the origin
+    checkpoint: Path | None = None  # the folder of the checkpoint that has them. With None, the origin has them.
+
+
 class Manifest(BaseModel):
     """The contents of checkpoint.json. The fields' names are part of the stored format.
 
@@ -74,6 +84,7 @@ class Manifest(BaseModel):
     origin: Origin
     trunk_is_the_origins: bool  # the trunk is unchanged from the source, not counting LoRA adapters
     chosen: list[str] = []  # the keys of `config` that were `auto`, and hold the planner's choice
+    trunk: AbsentTrunk | None = None  # only if the run trained from stored hidden states
     has_vision: bool = False
     has_optimizer: bool = True
     recent: dict[str, list[float]] = {}  # the last steps' metrics, which the spike guard compares with
