@@ -79,6 +79,7 @@ benchmark: .venv/stamp
 	$(BIN)/python -m benchmarks.acceptance
 	$(BIN)/python -m benchmarks.dflash_acceptance
 	$(BIN)/python -m benchmarks.decoding_speed
+	$(BIN)/python -m benchmarks.hidden_states
 
 # In the environment that you train in, not in one of ours.
 gpu-check:

@@ -1,9 +1,13 @@
 """Tiny checkpoints of each family, spelt and typed as its releases are."""
 
+import json
+
 import torch
+from safetensors.torch import save_file
 
 from harness.tiny import one_by_one, random_tensors, text_config, write_checkpoint
 
+FP8 = torch.float8_e4m3fn
 VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -72,3 +76,47 @@ def write_release(folder, config, tensors, shards=3):
     for name, text in SIDE_FILES.items():
         (folder / name).write_text(text)
     return folder
+
+
+def modelopt_nvfp4(matrix):
+    """What ModelOpt stores for a matrix, and what it reads back."""
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    packed, scales, overall = NVFP4QTensor.quantize(matrix, 16)
+    values = packed.dequantize(torch.float32, scale=scales, double_scale=overall, block_sizes={-1: 16})
+    return {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": overall}, values
+
+
+def quantised_release(folder, kind):
+    """Experts one by one and quantised, the head's too. The NVFP4 one mixes in FP8 attention, as some releases do."""
+    config, tensors = release("qwen3.5-moe", moe_intermediate_size=32)
+    plain, stored = one_by_one(tensors, lambda name: True), {}
+    for name, tensor in plain.items():
+        module, is_expert = name.removesuffix("weight"), ".experts." in name
+        if kind == "nvfp4" and is_expert:
+            parts, values = modelopt_nvfp4(tensor.float())
+            parts["input_scale"] = torch.tensor(1.0)
+        elif kind == "nvfp4" and "o_proj" in name:
+            parts = {"weight": (tensor * 256).to(FP8), "weight_scale": torch.tensor(1 / 256)}
+            values = parts["weight"].float() / 256
+        elif kind == "fp8" and (is_expert or "o_proj" in name):
+            scales = torch.rand(len(tensor) // 16, tensor.shape[1] // 16) / 256
+            parts = {"weight": (tensor * 256).to(FP8), "weight_scale_inv": scales}
+            values = parts["weight"].float() * torch.kron(scales, torch.ones(16, 16))
+        else:
+            stored[name] = tensor
+            continue
+        stored |= {module + leaf: part for leaf, part in parts.items()}
+        plain[name] = values.bfloat16()
+    fp8 = {"quant_method": "fp8", "weight_block_size": [16, 16], "modules_to_not_convert": ["lm_head"]}
+    config["quantization_config"] = fp8 if kind == "fp8" else {"quant_method": "modelopt", "ignore": ["lm_head"]}
+    # As in a release, most shards hold nothing of the head.
+    write_release(folder, config, stored, shards=1)
+    (folder / "model.safetensors").unlink()
+    files = {name: "b.safetensors" if name.startswith(("mtp.", "lm_head")) else "a.safetensors" for name in stored}
+    for file in set(files.values()):
+        save_file({name: stored[name].clone() for name in stored if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    if kind == "nvfp4":
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"exclude_modules": ["lm_head"]}}))
+    return stored, plain

@@ -27,10 +27,11 @@ def trained(folder, *documents, **options):
 
 
 def exported(folder):
-    return read_safetensors(folder / "dflash" if (folder / "dflash").exists() else folder / "hf")
+    export = folder / "dflash" if (folder / "dflash").exists() else folder / "hf"
+    return {name: tensor.float() for name, tensor in read_safetensors(export).items()}
 
 
-def assert_same_run(actual, expected, tolerance=1e-5):
+def assert_same_run(actual, expected, tolerance=1e-5, export_tolerance=None):
     """Every loss, in training and in validation, the gradient norm, and the export."""
 
     def numbers(row):
@@ -40,7 +41,7 @@ def assert_same_run(actual, expected, tolerance=1e-5):
     for ours, theirs in zip(read_metrics(actual), read_metrics(expected), strict=True):
         assert {"lm_loss", "grad_norm"} < numbers(theirs).keys()
         assert numbers(ours) == pytest.approx(numbers(theirs), rel=tolerance)
-    assert_close(exported(actual), exported(expected), tolerance)
+    assert_close(exported(actual), exported(expected), export_tolerance or tolerance)
 
 
 def files_of(folder):

@@ -66,6 +66,7 @@ def test_a_tied_model_trains_on_text_that_is_cut_and_blended(base, tmp_path):
     other_cuts.assert_refused("has no states for", "0.jsonl, line", "another data.seq_length (24)")
 
 
+@pytest.mark.versions
 def test_a_resumed_run_ends_with_the_same_bits(small, store, run_once, tmp_path):
     document = merged(small, DRAFTERS["kl"], stored(store), parallel())
     command("train", document, {"train": {"train_iters": 1}}, into(tmp_path / "run")).succeeded()
