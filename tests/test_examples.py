@@ -68,6 +68,7 @@ def test_the_tutorial_and_then_the_dflash_example():
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
     run_lines("".join(blocks).replace("\\\n", "").splitlines())
     assert outputs("gsm8k") == outputs("gsm8k-head") and Path("runs/gsm8k-head/hf/config.json").exists()
+    assert len(outputs("demo-head")) == 3 and Path("runs/demo-head/hf/config.json").exists()
     run_lines(in_heading("dflash"))
     assert len(outputs("dflash")) == 3
 

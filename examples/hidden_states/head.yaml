@@ -13,10 +13,9 @@ data:
   hidden_states: runs/demo-states
 train:
   trainable: mtp
-  train_iters: 150
+  train_iters: 50
   micro_batch_size: 4
   global_batch_size: 16
-  eval_interval: 50
 optimizer:
   lr: 2e-3
   lr_warmup_iters: 10

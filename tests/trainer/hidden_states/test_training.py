@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
+import torch
 
 from harness import tiny
-from harness.commands import assert_identical, command, into, read_checkpoint
+from harness.commands import assert_identical, command, into, read_checkpoint, read_metrics, read_safetensors
 from harness.ranks import on_one_rank
 from harness.scenarios import make_run, merged, parallel
 from harness.stores import DFLASH, HEAD, assert_same_run, capture, stored, trained
@@ -176,3 +177,22 @@ def test_states_of_another_model_are_refused(small, store, tmp_path):
     other = {"model": {"path": str(tiny.write_checkpoint(tmp_path / "other", config, tensors))}}
     command("train", small, HEAD, stored(store), other, into(tmp_path / "run")).assert_refused("other weights")
     capture(store, small, DFLASH, other).assert_refused("other weights", "Choose another folder")
+
+
+def test_a_bin_and_idx_trains_adapters_on_the_head_in_bf16(small, tmp_path):
+    from harness.chat import CHATML, write_tokenizer
+
+    texts = [f"Line {number} of a text." * (1 + number % 5) for number in range(12)]
+    model = tiny.write_model(tmp_path / "model", vocab_size=300, moe=False)
+    write_tokenizer(model, texts, 300, CHATML)
+    rows = tiny.write_rows(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
+    document = merged(small, PACKED, {"model": {"path": str(model), "dtype": "bfloat16"}, "data": {"valid": None}})
+    prefix = tmp_path / "indexed"
+    command("prepare", document, {"data": {"train": str(rows)}}, arguments=["--output-prefix", prefix]).succeeded()
+    adapters = {"trainable": {"language_model": "frozen", "mtp": "lora"}, "train_iters": 4}
+    document = merged(document, {"data": {"train": str(prefix)}, "train": adapters})
+    capture(tmp_path / "store", document).succeeded()
+    export = read_safetensors(trained(tmp_path / "run", document, stored(tmp_path / "store")) / "hf")
+    assert read_metrics(tmp_path / "run")[-1]["consumed_samples"] > len(texts)  # into a second epoch
+    changed = [name for name, tensor in read_safetensors(model).items() if not torch.equal(tensor, export[name])]
+    assert changed and all(name.startswith("mtp.") for name in changed)
