@@ -294,7 +294,6 @@ def _report(
     if by_gpus:
         title = "On the fewest GPUs"
     parts: list[str | report.Table] = [*recommendation.recommendation(planner, plan.best, choices, fast, title)]
-    parts: list[str | report.Table] = [*recommendation.recommendation(planner, plan.best, choices, title)]
     if store:
         parts += hidden_states.as_text(store)
     if by_gpus:

@@ -15,6 +15,7 @@ PACKED = {"data": {"packing": True, "shuffle": True}}
 DRAFTERS = {
     "kl": merged(HEAD, PACKED, {"mtp": {"loss": "kl", "num_steps": 2}}),
     "dflash": merged(DFLASH, PACKED),
+    "dflash2": merged(DFLASH, PACKED, {"dflash": {"version": 2}}),
     "cross_entropy": merged(HEAD, {"mtp": {"loss": "cross_entropy"}}),
     "tv": merged(HEAD, {"mtp": {"loss": "tv", "num_steps": 3, "loss_stage": "mtp"}}),
 }
