@@ -6,6 +6,8 @@ import random
 import shutil
 import signal
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -122,6 +124,17 @@ def test_nothing_in_the_folder_is_replaced(small, store, tmp_path):
     assert files_of(store) == before
     (tmp_path / "notes.txt").touch()
     capture(tmp_path, small).assert_refused("holds notes.txt")
+
+
+def test_a_hub_dataset_beside_a_public_file_keeps_the_store_private(tmp_path):
+    from mcore_qwen35.trainer.hidden_states.capture import keep_as_private_as_each
+
+    public, from_the_hub = (SimpleNamespace(location=SimpleNamespace(files=f)) for f in ([Path(os.devnull)], []))
+    tmp_path.chmod(0o755)
+    keep_as_private_as_each(tmp_path, [public])
+    assert tmp_path.stat().st_mode & 0o777 == 0o755
+    keep_as_private_as_each(tmp_path, [from_the_hub, public])
+    assert tmp_path.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_row_whose_states_are_not_finite_is_named(small, tmp_path):
