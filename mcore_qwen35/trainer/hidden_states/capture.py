@@ -112,7 +112,9 @@ def require_own_folder(folder: Path) -> None:
     if not folder.is_dir() or (folder / MANIFEST).exists():
         return
     names = sorted(path.name for path in folder.iterdir())
-    foreign = [name for name in names if name not in (LOCK, INDEX) and not name.startswith(MANIFEST)]
+    foreign = names
+    if LOCK in names:  # A capture makes it before any other file.
+        foreign = [name for name in names if name not in (LOCK, INDEX) and not name.startswith(MANIFEST)]
     if foreign:
         raise UserError(f"--to: {folder} holds {foreign[0]} and no {MANIFEST}. Choose an empty or a new folder.")
 

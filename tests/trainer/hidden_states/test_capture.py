@@ -137,6 +137,12 @@ def test_a_hub_dataset_beside_a_public_file_keeps_the_store_private(tmp_path):
     assert tmp_path.stat().st_mode & 0o777 == 0o700
 
 
+def test_an_index_that_no_capture_wrote_is_not_replaced(small, tmp_path):
+    (tmp_path / "index.safetensors").write_bytes(b"another program's")
+    capture(tmp_path, small).assert_refused("holds index.safetensors")
+    assert files_of(tmp_path) == {"index.safetensors": b"another program's"}
+
+
 def test_a_row_whose_states_are_not_finite_is_named(small, tmp_path):
     config = tiny.text_config(moe=False, layers=(tiny.ATTENTION,))
     tensors = tiny.random_tensors(config)
