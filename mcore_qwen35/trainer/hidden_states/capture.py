@@ -179,6 +179,7 @@ def _prepare_folder(folder: Path, manifest: Manifest, index: bytes, run: Run, do
         keep_as_private_as_each(folder, documents.corpora)
         begin_store(folder, manifest, index)
     store = Store(folder)
+    store.check_headers()
     missing = store.missing_shards()
     if is_resumed and missing:
         say(f"Resuming: {store.num_shards - len(missing):,} of its {store.num_shards:,} shards are written")

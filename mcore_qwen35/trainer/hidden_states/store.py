@@ -24,6 +24,7 @@ from mcore_qwen35.trainer.hidden_states.documents import KeyIndex, key_of
 from mcore_qwen35.weights.files import sync, write_whole
 from mcore_qwen35.weights.hf.boxes import Box
 from mcore_qwen35.weights.hf.tensor_files import Planned, StoredTensor, create_shard, read_header, write_box
+from mcore_qwen35.weights.progress import note_progress
 
 FORMAT_VERSION = 1
 MANIFEST = "store.json"
@@ -188,19 +189,7 @@ class Store:
         key = key_of(tokens)
         (number,) = self.index.find(np.array([key])).tolist()
         shard = int(self.shard_bounds.searchsorted(number, side="right")) - 1
-        path = shard_path(self.folder, shard)
-        damaged = UserError(
-            f"The stored hidden states in {path} are damaged, and nothing was learnt from them. Delete that file, and "
-            "the same `capture` command writes it again."
-        )
-        try:
-            tensors = read_header(path)
-        except UserError:
-            if path.is_file() and not os.access(path, os.R_OK):
-                raise
-            raise damaged from None
-        if {name: Planned(tensor.dtype, tensor.shape) for name, tensor in tensors.items()} != self.planned(shard):
-            raise damaged
+        tensors = self._open(shard)
         header_crc = _header_crc(tensors, self.manifest)
         rows = self.rows_of(shard, range(number, number + 1))
         crcs = tensors[_CRCS].read()[:, number - self.documents_of(shard).start].tolist()
@@ -208,8 +197,32 @@ class Store:
         for name in names:
             states[name] = tensors[name].read(rows)
             if _crc_of(states[name], header_crc, key) != crcs[self.names.index(name)]:
-                raise damaged
+                raise self._damaged(shard)
         return states
+
+    def check_headers(self) -> None:
+        """Refuses a shard that is cut short, as by an interrupted copy. It reads no states."""
+        for shard in sorted(set(range(self.num_shards)).difference(self.missing_shards())):
+            self._open(shard)
+            note_progress()
+
+    def _open(self, shard: int) -> dict[str, StoredTensor]:
+        path = shard_path(self.folder, shard)
+        try:
+            tensors = read_header(path)
+        except UserError:
+            if path.is_file() and not os.access(path, os.R_OK):
+                raise
+            raise self._damaged(shard) from None
+        if {name: Planned(tensor.dtype, tensor.shape) for name, tensor in tensors.items()} != self.planned(shard):
+            raise self._damaged(shard)
+        return tensors
+
+    def _damaged(self, shard: int) -> UserError:
+        return UserError(
+            f"The stored hidden states in {shard_path(self.folder, shard)} are damaged, and nothing was learnt from "
+            "them. Delete that file, and the same `capture` command writes it again."
+        )
 
 
 class ShardWriter:

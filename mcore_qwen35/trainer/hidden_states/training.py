@@ -83,6 +83,7 @@ def _open_store(folder: Path, run: Run, start: Start) -> Store:
             f"data.hidden_states: {folder} lacks {len(missing):,} of its {store.num_shards:,} shards. "
             "The same `capture` command writes them."
         )
+    store.check_headers()
     return store
 
 

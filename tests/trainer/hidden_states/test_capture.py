@@ -105,6 +105,15 @@ def test_a_run_stops_at_a_damaged_shard_and_capture_mends_it(small, store, tmp_p
     assert files_of(folder) == files_of(store)
 
 
+def test_a_shard_that_is_cut_short_is_refused_at_the_start(small, store, tmp_path):
+    folder = shutil.copytree(store, tmp_path / "store")
+    shard = max(folder.glob("states-*"))
+    os.truncate(shard, shard.stat().st_size - 1)
+    capture(folder, small, DFLASH).assert_refused(shard.name, "damaged")
+    command("train", small, HEAD, stored(folder), into(tmp_path / "run")).assert_refused(shard.name, "damaged")
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
 def _leave_room(free):
     usage = shutil.disk_usage(".")
     shutil.disk_usage = lambda folder: usage._replace(free=free)
