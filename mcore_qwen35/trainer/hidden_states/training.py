@@ -38,13 +38,18 @@ def with_stored_states(data: Datasets, run: Run, start: Start, device: torch.dev
     states: Store | SpeculatorsStates
     if (folder / MANIFEST).exists():
         states = _open_store(folder, run, start)
-        summary = f"Hidden states {folder}: {states.manifest.tokens:,} tokens of {states.manifest.model}"
+        summary = [f"Hidden states {folder}: {states.manifest.tokens:,} tokens of {states.manifest.model}"]
+        if states.manifest.dtype != run.config.model.dtype:
+            summary.append(
+                f"warning: the states were captured in {states.manifest.dtype}, and model.dtype is "
+                f"{run.config.model.dtype}. It holds only for the drafter, so an online run would differ by rounding."
+            )
     elif folder.is_dir() and speculators_files(folder):
         states = _open_speculators(folder, run, start)
-        summary = (
+        summary = [
             f"warning: vLLM's files in {folder} have no checksums and don't name their model. If they are another "
             "model's, lm_loss will be far above this one's."
-        )
+        ]
     else:
         problem = f"holds no {MANIFEST} and no hs_*.safetensors" if folder.is_dir() else "is no folder"
         raise UserError(f"data.hidden_states: {folder} {problem}. `mcore-qwen35 capture --to {folder}` makes a store.")
@@ -56,7 +61,7 @@ def with_stored_states(data: Datasets, run: Run, start: Start, device: torch.dev
         whole: Any = _WithStates(sample.whole, reader)
         valid[name] = copy.copy(sample)
         valid[name].whole = whole
-    return replace(data, train=_WithStates(data.train, reader), valid=valid, summary=[*data.summary, summary])
+    return replace(data, train=_WithStates(data.train, reader), valid=valid, summary=[*data.summary, *summary])
 
 
 def _open_store(folder: Path, run: Run, start: Start) -> Store:

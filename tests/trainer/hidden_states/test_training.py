@@ -171,6 +171,12 @@ def test_what_the_store_cannot_serve_is_refused(small, store, change, words, tmp
     command("train", small, HEAD, stored(store), change, into(tmp_path), ranks=1).assert_refused(words)
 
 
+def test_states_of_another_dtype_are_named(small, store, tmp_path):
+    change = {"model": {"dtype": "bfloat16"}, "train": {"train_iters": 1}, "data": {"valid": None}}
+    result = command("train", small, HEAD, stored(store), change, into(tmp_path)).succeeded()
+    assert "captured in float32, and model.dtype is bfloat16" in result.out + result.err
+
+
 def test_states_of_another_model_are_refused(small, store, tmp_path):
     config = tiny.text_config()
     tensors = tiny.random_tensors(config)
