@@ -146,6 +146,7 @@ class GatedDeltaNet(MegatronModule):
             rule = partial(flash_linear.delta_rule_across_ranks, group=cp_group)
         rule_has_bounds = documents is not None and cp_group.size() == 1
         if is_packed and not rule_has_bounds:
+            assert positions is not None
             inputs = flash_linear.forgetting_between_documents(inputs, positions)
         output = offloaded(self.config, "core_attn", lambda q: rule(inputs._replace(q=q)), inputs.q)
         return output.flatten(2), gate

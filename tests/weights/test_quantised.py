@@ -7,11 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 from harness.commands import assert_identical, command, into, read_safetensors
+from harness.ranks import on_one_rank
 from harness.releases import FP8, modelopt_nvfp4, quantised_release
 from harness.scenarios import merged, parallel
 from mcore_qwen35.weights.export.config import exclude_head
 from mcore_qwen35.weights.hf.boxes import Box
-from mcore_qwen35.weights.hf.quantised import open_weights
+from mcore_qwen35.weights.hf.quantised import open_weights, read_for
 from mcore_qwen35.weights.hf.tensor_files import list_tensors
 
 
@@ -53,6 +54,28 @@ def test_fp8_equals_compressed_tensors_also_with_ragged_blocks(tmp_path, strateg
 
 def test_nvfp4_equals_modelopt(tmp_path):
     assert_reads_as(tmp_path, *modelopt_nvfp4(torch.randn(200, 256)), {"quant_method": "modelopt"})
+
+
+def _on_the_gpu_and_on_the_host(folder):
+    weights = open_weights(list_tensors(folder), {}).values()
+    box = Box((101, 117), (90, 133))
+    on_gpu = [read_for(torch.device("cuda"), weight, box) for weight in weights]
+    return [
+        (ours.is_cuda, torch.equal(ours.cpu(), weight.read(box))) for ours, weight in zip(on_gpu, weights, strict=True)
+    ]
+
+
+@pytest.mark.gpu
+def test_a_gpu_dequantises_its_own_weights_to_the_same_values(tmp_path):
+    stored = {
+        "fp8.weight": (torch.randn(256, 384) * 100).to(FP8),
+        "fp8.weight_scale_inv": torch.rand(2, 3),
+        "fp4.weight": torch.randint(256, (200, 128), dtype=torch.uint8),
+        "fp4.weight_scale": (torch.rand(200, 16) * 99).to(FP8),
+        "fp4.weight_global_scale": torch.tensor([770.0]),
+    }
+    save_file(stored, tmp_path / "model.safetensors")
+    assert on_one_rank(_on_the_gpu_and_on_the_host, tmp_path) == [(True, True)] * 2
 
 
 def test_nvfp4_equals_torchao(tmp_path):

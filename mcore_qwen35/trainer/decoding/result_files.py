@@ -91,7 +91,9 @@ def open_rows(folder: Path, prompts: Prompts, settings: dict[str, Any], scored: 
         record = {"command": "eval" if scored else "generate", "settings": settings}
         write_whole(folder / _RECORD, json.dumps(record))
     path.touch()
-    keep_as_private(path, [file for location in prompts.locations for file in location.files])
+    # A Hub dataset has no files and counts as private, which one list of all the sources' files would not show.
+    for location in prompts.locations:
+        keep_as_private(path, location.files)
     return RowsFile(path)
 
 

@@ -13,7 +13,7 @@ from mcore_qwen35.model.architecture.language_model import Architecture
 from mcore_qwen35.model.architecture.trainable import VISION_PREFIX
 from mcore_qwen35.weights.hf.adapter import Adapter
 from mcore_qwen35.weights.hf.boxes import Box
-from mcore_qwen35.weights.hf.quantised import PLAIN_DTYPES, Weight, open_weights
+from mcore_qwen35.weights.hf.quantised import PLAIN_DTYPES, Weight, open_weights, read_for
 from mcore_qwen35.weights.hf.table import MTP_PREFIX, Naming, Shapes, hugging_face_shapes, weight_table
 from mcore_qwen35.weights.hf.tensor_files import StoredTensor, list_tensors
 from mcore_qwen35.weights.sources.adapters import MERGE_ADVICE
@@ -87,7 +87,7 @@ class HuggingFaceWeights:
     def read_into(self, key: str, box: Box, out: Tensor) -> None:
         for block in box.blocks():
             for part, name, hf_box in self.table[key].links(block):
-                out[part.inside(box)] = finite(self.weights[name].read(hf_box), name, self._holder)
+                out[part.inside(box)] = finite(read_for(out.device, self.weights[name], hf_box), name, self._holder)
 
     def _check(self, model: Architecture, mtp: bool) -> None:
         if mtp and not any(name.startswith(MTP_PREFIX) for name in self.weights):

@@ -18,6 +18,7 @@ from mcore_qwen35.weights.hf.tensor_files import StoredTensor
 
 PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _METHODS = ("fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors")
+_HOST = torch.device("cpu")
 _FP4_BLOCK = 16
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP4_VALUES = (*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES))  # by four-bit code
@@ -35,7 +36,14 @@ class Weight(Protocol):
     def read(self, box: Box) -> Tensor: ...
 
 
-def _scales_for(scales: StoredTensor, block: tuple[int, int], box: Box) -> Tensor:
+def read_for(device: torch.device, weight: Weight, box: Box) -> Tensor:
+    """Reads a box that is bound for `device`. A quantised weight is dequantised there, as a host takes far longer."""
+    if isinstance(weight, _Fp8 | _Nvfp4):
+        return weight.read(box, device)
+    return weight.read(box)
+
+
+def _scales_for(scales: StoredTensor, block: tuple[int, int], box: Box, device: torch.device) -> Tensor:
     """Returns each element's scale in a box of a matrix, which has one scale for each block."""
     block_of_row = torch.arange(box.offset[0], box.end[0]) // block[0]
     block_of_column = torch.arange(box.offset[1], box.end[1]) // block[1]
@@ -43,8 +51,8 @@ def _scales_for(scales: StoredTensor, block: tuple[int, int], box: Box) -> Tenso
     left = int(block_of_column[0])
     height = int(block_of_row[-1]) - top + 1
     width = int(block_of_column[-1]) - left + 1
-    needed = scales.read(Box((top, left), (height, width))).float()
-    return needed[:, block_of_column - left][block_of_row - top]
+    needed = scales.read(Box((top, left), (height, width))).to(device).float()
+    return needed[:, (block_of_column - left).to(device)][(block_of_row - top).to(device)]
 
 
 @dataclass(frozen=True)
@@ -57,8 +65,9 @@ class _Fp8:
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    def read(self, box: Box) -> Tensor:
-        return self.values.read(box).float().mul_(_scales_for(self.scales, self.block, box))
+    def read(self, box: Box, device: torch.device = _HOST) -> Tensor:
+        values = self.values.read(box).to(device).float()
+        return values.mul_(_scales_for(self.scales, self.block, box, device))
 
 
 @dataclass(frozen=True)
@@ -72,16 +81,17 @@ class _Nvfp4:
     def shape(self) -> tuple[int, ...]:
         return self.pairs.shape[0], 2 * self.pairs.shape[1]
 
-    def read(self, box: Box) -> Tensor:
+    def read(self, box: Box, device: torch.device = _HOST) -> Tensor:
         first_byte = box.offset[1] // 2
         end_byte = (box.end[1] + 1) // 2
-        pairs = self.pairs.read(box.along(1, first_byte, end_byte - first_byte)).int()
+        pairs = self.pairs.read(box.along(1, first_byte, end_byte - first_byte)).to(device).int()
         codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
         skipped = box.offset[1] % 2  # The box may begin in the middle of a byte.
         codes = codes[:, skipped : skipped + box.shape[1]]
-        values = torch.tensor(_FP4_VALUES)[codes]
-        scales = _scales_for(self.scales, (1, _FP4_BLOCK), box)
-        overall = self.overall.read().float().reshape(())
+        values = torch.tensor(_FP4_VALUES, device=device)[codes]
+        scales = _scales_for(self.scales, (1, _FP4_BLOCK), box, device)
+        # A GPU would multiply by the reciprocal of a scalar on the host, which rounds otherwise than a division.
+        overall = self.overall.read().to(device).float().reshape(())
         return values.mul_(scales / overall if self.divide else scales * overall)
 
 
