@@ -1,5 +1,5 @@
 # The 0.8B, trained further on a blend of text and conversations on 8 GPUs, with a validation loss for each kind.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-0.8b   # a preset has no weights: to train, name Qwen/Qwen3.5-0.8B
   tokenizer: Qwen/Qwen3.5-0.8B

@@ -1,5 +1,5 @@
 # The 0.8B, pretrained on Megatron's .bin and .idx on 8 GPUs. examples/pretrain_indexed.sh writes them from text.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-0.8b
   init: random

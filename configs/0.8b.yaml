@@ -1,5 +1,5 @@
 # The dense, tied 0.8B on 8 GPUs, data-parallel.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-0.8b   # to fine-tune instead: Qwen/Qwen3.5-0.8B, and remove `init`
   init: random

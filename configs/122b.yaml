@@ -1,5 +1,5 @@
 # The 122B on 64 GPUs.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-122b-a10b   # to fine-tune instead: Qwen/Qwen3.5-122B-A10B, and remove `init`
   init: random

@@ -1,5 +1,5 @@
 # The 35B, fine-tuned on conversations on 32 GPUs. See the masks first: mcore-qwen35 prepare THIS.yaml --show 3
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B
   tokenizer: Qwen/Qwen3.5-35B-A3B

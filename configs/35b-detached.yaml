@@ -1,5 +1,5 @@
 # Fine-tunes the 35B on 32 GPUs, with a head that follows the model and never moves it.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
 cluster:

@@ -1,5 +1,5 @@
 # Trains a DFlash drafter for the frozen 35B, on 8 GPUs. Five layers' outputs reach it from the stages before.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
 cluster:

@@ -1,6 +1,6 @@
 # Fine-tunes the 35B and its vision tower on conversations with images, on 32 GPUs. The tower is on the first stage,
 # which therefore has fewer layers.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # a preset has no weights: to train, name Qwen/Qwen3.5-35B-A3B or a folder
 cluster:

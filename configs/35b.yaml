@@ -1,5 +1,5 @@
 # The 35B on 32 GPUs. MTP and the loss weigh about four layers.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-35b-a3b   # to fine-tune instead: Qwen/Qwen3.5-35B-A3B, and remove `init`
   init: random

@@ -1,6 +1,6 @@
 # The 397B on 256 GPUs, with Megatron's fast settings and little recomputed. The last chunk holds only the losses.
 # It needs Transformer Engine, DeepEP, and megatron-core 0.19.2 or later.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
   init: random

@@ -1,6 +1,6 @@
 # The 397B on 256 GPUs. The last stage holds no decoder layer, only MTP and the loss.
 # That leaves it time to spare: `plan --vp 1` gives it five layers, and 397b-pp8-interleaved.yaml is faster still.
-# It fits by `mcore-qwen35 plan`, with uneven routing. No GPU has run it.
+# Its fullest rank fits in a rehearsal, with uneven routing. No GPU has run it.
 model:
   path: qwen3.5-397b-a17b   # to fine-tune instead: Qwen/Qwen3.5-397B-A17B, and remove `init`
   init: random
