@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from mcore_qwen35.compat.packages import Backend, is_installed
+from mcore_qwen35.compat.packages import Backend
 from mcore_qwen35.model.kernel_check.cases import FUSED_ONLY_KERNELS, KERNELS
 from mcore_qwen35.planner.gpu_check.kernels import check_kernel
 from mcore_qwen35.planner.gpu_check.launcher import Launcher
@@ -95,8 +95,9 @@ class _CaseMaker:
         run = partial(check_kernel, name, self._machine, self._launcher)
         cases = [Case(f"kernels: {name}", run)]
         if name in FUSED_ONLY_KERNELS:
-            has_fused = self._machine.place != "cpu" and is_installed("fla")
-            skip_reason = None if has_fused else "it runs only on a GPU with flash-linear-attention"
+            skip_reason = (
+                None if self._machine.has_flash_linear else "it runs only on a GPU with flash-linear-attention"
+            )
             return [Case(f"kernels: {name}", run, skip_reason, is_optional=True)]
         if name == "delta rule":
             cases.append(Case(f"kernels: {name}, unpacked", partial(run, packed=False)))

@@ -31,6 +31,7 @@ class Machine:
     has_deep_ep: bool = False
     has_fp8: bool = False
     gpu_bytes: int | None = None
+    has_flash_linear: bool = False
 
     @property
     def is_real_gpu(self) -> bool:
@@ -58,8 +59,10 @@ def find_machine(cpu: bool, virtual: bool, share: int | None) -> Machine:
     if cpu:
         return Machine("cpu", "CPU", _RANKS_WITHOUT_A_GPU)
     has_te = is_installed("transformer_engine")
+    has_flash_linear = is_installed("fla")
     if virtual:
-        return Machine("virtual gpu", "virtual GPU", _RANKS_WITHOUT_A_GPU, has_te, has_deep_ep=True, has_fp8=True)
+        packages = {"has_deep_ep": True, "has_fp8": True, "has_flash_linear": has_flash_linear}
+        return Machine("virtual gpu", "virtual GPU", _RANKS_WITHOUT_A_GPU, has_te, **packages)
     if not torch.cuda.is_available():
         raise UserError("torch sees no GPU. --cpu runs the check without one, and --virtual on the virtual GPU.")
     card = torch.cuda.get_device_properties(0)
@@ -71,6 +74,7 @@ def find_machine(cpu: bool, virtual: bool, share: int | None) -> Machine:
         has_deep_ep=is_installed("deep_ep") and not share,
         has_fp8=(card.major, card.minor) >= (8, 9),
         gpu_bytes=card.total_memory,
+        has_flash_linear=has_flash_linear,
     )
 
 

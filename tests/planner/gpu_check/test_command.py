@@ -98,7 +98,9 @@ def test_each_result_is_in_the_report_before_the_next_case_starts(tmp_path):
 
 def test_one_h100_runs_graphs_and_says_why_it_cannot_run_the_overlap_or_deep_ep(tmp_path):
     def skipped(ranks, has_deep_ep):
-        machine = Machine("gpu", "H100", ranks, True, has_deep_ep, has_fp8=True, gpu_bytes=80 * 10**9)
+        machine = Machine(
+            "gpu", "H100", ranks, True, has_deep_ep, has_fp8=True, gpu_bytes=80 * 10**9, has_flash_linear=True
+        )
         cases = list_cases(machine, Launcher("gpu", tmp_path, 1, 1))
         assert len({case.name for case in cases}) == len(cases) and cases[0].name == "kernels: delta rule"
         return {case.name.split(": ")[1]: case.skip_reason for case in cases if case.skip_reason}
