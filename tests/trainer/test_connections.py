@@ -75,8 +75,8 @@ def test_a_step_opens_no_connection_and_none_is_opened_for_nothing(base, tmp_pat
         step = events[first_step:second_step]
         assert links(step) <= links(events[:first_step])
         assert links(events[events.index(["connect_ranks"]) : events.index(["warm_up"])]) <= links(step)
-        # The token counts don't queue behind the weights' gather, and stopping needs no all-reduce of its own.
-        assert events[second_step + 1][0] == "allreduce_"
+        # The first token counts don't queue behind the weights' gather. Later ones, and stopping, need no all-reduce.
+        assert events[first_step + 1][0] == "allreduce_" and events[second_step + 1][0] != "allreduce_"
         assert not [event for event in step if event[0] == "allreduce_" and event[1].startswith("gloo")]
 
 
