@@ -4,6 +4,7 @@ We don't use Megatron's module. It needs flash-linear-attention even to be built
 from version to version, and it stores its output norm zero-centred, which Qwen3.5's is not.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,7 +27,7 @@ from mcore_qwen35.kernels import flash_linear, fused
 from mcore_qwen35.kernels.causal_conv import causal_conv
 from mcore_qwen35.kernels.delta_rule import delta_rule
 from mcore_qwen35.kernels.documents import Documents
-from mcore_qwen35.kernels.gdn_heads import GdnHeads
+from mcore_qwen35.kernels.gdn_heads import GdnHeads, RuleInputs
 from mcore_qwen35.kernels.norm import rms_norm
 from mcore_qwen35.model.backends import new_parameter
 from mcore_qwen35.model.context_parallel import share_of_heads, to_all_heads, to_whole_sequence, with_earlier_tokens
@@ -120,36 +121,48 @@ class GatedDeltaNet(MegatronModule):
     ) -> tuple[Tensor, None]:
         """A CUDA graph's inputs have fixed shapes. So it gives packed documents by their tokens' `positions` alone."""
         documents = packed_seq_params.documents if packed_seq_params else None
+        if documents:
+            positions = documents.positions
         if not self.is_fused:
             mixed, gate = self._mix_with_torch(hidden, documents)
+        elif self.cp_group.size() > 1:
+            mixed, gate = self._mix_fused_across_ranks(hidden, positions)
         else:
-            mixed, gate = self._mix_fused(hidden, documents.positions if documents else positions, documents)
+            mixed, gate = self._mix_fused(hidden, positions, documents)
         return self.project_back(mixed, gate)
 
     def _mix_fused(
         self, hidden: Tensor, positions: Tensor | None, documents: Documents | None
     ) -> tuple[Tensor, Tensor]:
         """Returns the delta rule's output and its gate, from the GPU's kernels."""
-        cp_group = self.cp_group
+        projected, _ = offloaded(self.config, "qkv_linear", self.in_proj, hidden)
+        inputs, gate = self._fused_rule_inputs(projected, positions)
+        if positions is not None and documents is None:
+            inputs = flash_linear.forgetting_between_documents(inputs, positions)
+        return self._run_rule(partial(flash_linear.delta_rule, documents=documents), inputs), gate
+
+    def _mix_fused_across_ranks(self, hidden: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Does the same for this CP rank's run of the tokens. `positions` are those of the whole sequence."""
+        group = self.cp_group
         projected, _ = offloaded(self.config, "qkv_linear", self.in_proj, hidden)
         is_packed = positions is not None
-        if cp_group.size() > 1:
-            if positions is None:
-                positions = torch.arange(len(projected) * cp_group.size(), device=projected.device)
-            positions = positions.chunk(cp_group.size())[cp_group.rank()]
-            projected = with_earlier_tokens(projected, self.config.linear_conv_kernel_dim - 1, cp_group)
-        wait_for_own_parameters(self.conv1d)
-        inputs, gate = fused.gdn_inputs(projected, self.conv1d.weight, self.A_log, self.dt_bias, self.heads, positions)
+        if positions is None:
+            positions = torch.arange(len(projected) * group.size(), device=projected.device)
+        own_positions = positions.chunk(group.size())[group.rank()]
+        projected = with_earlier_tokens(projected, self.config.linear_conv_kernel_dim - 1, group)
+        inputs, gate = self._fused_rule_inputs(projected, own_positions)
+        if is_packed:
+            inputs = flash_linear.forgetting_between_documents(inputs, own_positions)
+        return self._run_rule(partial(flash_linear.delta_rule_across_ranks, group=group), inputs), gate
 
-        rule = partial(flash_linear.delta_rule, documents=documents)
-        if cp_group.size() > 1:
-            rule = partial(flash_linear.delta_rule_across_ranks, group=cp_group)
-        rule_has_bounds = documents is not None and cp_group.size() == 1
-        if is_packed and not rule_has_bounds:
-            assert positions is not None
-            inputs = flash_linear.forgetting_between_documents(inputs, positions)
+    def _fused_rule_inputs(self, projected: Tensor, positions: Tensor | None) -> tuple[RuleInputs, Tensor]:
+        wait_for_own_parameters(self.conv1d)
+        return fused.gdn_inputs(projected, self.conv1d.weight, self.A_log, self.dt_bias, self.heads, positions)
+
+    def _run_rule(self, rule: Callable[[RuleInputs], Tensor], inputs: RuleInputs) -> Tensor:
+        # Megatron's offload marks where a module begins by passing one of its input tensors through.
         output = offloaded(self.config, "core_attn", lambda q: rule(inputs._replace(q=q)), inputs.q)
-        return output.flatten(2), gate
+        return output.flatten(2)
 
     def _mix_with_torch(self, hidden: Tensor, documents: Documents | None) -> tuple[Tensor, Tensor]:
         """Returns the delta rule's output and its gate, from kernels that run anywhere."""

@@ -1,6 +1,6 @@
 """GDN's output norm with its SiLU gate. flash-linear-attention's would first copy the gate, and save the copy."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,11 +20,26 @@ def _with_contiguous_tokens(x: Tensor) -> Tensor:
     return x if x[:1, :1].is_contiguous() else x.contiguous()
 
 
-def _sizes(x: Tensor, gate: Tensor) -> tuple[int, ...]:
-    """Returns the kernels' last arguments. A row is one head of one token, and the last size is a tile's rows."""
+class _Sizes(NamedTuple):
+    """The kernels' last arguments."""
+
+    seq: int
+    batch: int
+    x_seq_stride: int
+    x_batch_stride: int
+    gate_seq_stride: int
+    gate_batch_stride: int
+    heads: int
+    dim: int
+    block: int  # the power of two that holds `dim`
+    rows: int  # of a tile. A row is one head of one token.
+
+
+def _sizes(x: Tensor, gate: Tensor) -> _Sizes:
     seq, batch, heads, dim = x.shape
     block = triton.next_power_of_2(dim)
-    return seq, batch, *x.stride()[:2], *gate.stride()[:2], heads, dim, block, max(1, _TILE // block)
+    rows = max(1, _TILE // block)
+    return _Sizes(seq, batch, x.stride(0), x.stride(1), gate.stride(0), gate.stride(1), heads, dim, block, rows)
 
 
 class _GatedNorm(torch.autograd.Function):
@@ -32,7 +47,7 @@ class _GatedNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, gate: Tensor) -> Tensor:
         output = x.new_empty(x.shape)
         sizes = _sizes(x, gate)
-        programs = triton.cdiv(x.shape[:3].numel(), sizes[-1])
+        programs = triton.cdiv(x.shape[:3].numel(), sizes.rows)
         _gated_norm_forward[programs,](x, gate, weight, output, eps, *sizes)
         ctx.save_for_backward(x, weight, gate)
         ctx.eps = eps
@@ -45,7 +60,7 @@ class _GatedNorm(torch.autograd.Function):
         d_x = x.new_empty(batch, seq, heads, dim)  # as the delta rule's kernels want it
         d_gate = gate.new_empty(gate.shape)
         sizes = _sizes(x, gate)
-        programs = triton.cdiv(seq * batch * heads, _TILES * sizes[-1])
+        programs = triton.cdiv(seq * batch * heads, _TILES * sizes.rows)
         parts = x.new_empty(programs, dim, dtype=torch.float32)
         _gated_norm_backward[programs,](x, gate, weight, grad.contiguous(), d_x, d_gate, parts, ctx.eps, *sizes, _TILES)
         return d_x.transpose(0, 1), parts.sum(0), None, d_gate

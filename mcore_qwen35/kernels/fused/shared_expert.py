@@ -1,6 +1,6 @@
 """The shared expert's gate: one dot product for each token, whose sigmoid scales the expert's output."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,30 +16,39 @@ def shared_gate(expert_output: Tensor, hidden: Tensor, weight: Tensor) -> Tensor
     return _SharedGate.apply(expert_output.contiguous(), hidden.contiguous(), weight)
 
 
-def _sizes(hidden: Tensor) -> tuple[int, int, int, int]:
-    """Returns the tokens, their width, the power of two that holds it, and the tokens of a tile."""
+class _Sizes(NamedTuple):
+    """The kernels' last arguments."""
+
+    tokens: int
+    width: int
+    block: int  # the power of two that holds `width`
+    rows: int  # the tokens of a tile
+
+
+def _sizes(hidden: Tensor) -> _Sizes:
     width = hidden.shape[-1]
     block = triton.next_power_of_2(width)
-    return hidden.numel() // width, width, block, max(1, _TILE // block)
+    return _Sizes(hidden.numel() // width, width, block, max(1, _TILE // block))
 
 
 class _SharedGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, expert_output: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
-        tokens, _, _, rows = sizes = _sizes(hidden)
+        sizes = _sizes(hidden)
+        programs = triton.cdiv(sizes.tokens, sizes.rows)
         output = torch.empty_like(expert_output)
-        _shared_gate_forward[triton.cdiv(tokens, rows),](expert_output, hidden, weight, output, *sizes, num_warps=8)
+        _shared_gate_forward[programs,](expert_output, hidden, weight, output, *sizes, num_warps=8)
         ctx.save_for_backward(expert_output, hidden, weight)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         expert_output, hidden, weight = ctx.saved_tensors
-        tokens, width, _, rows = sizes = _sizes(hidden)
-        programs = triton.cdiv(tokens, _TILES * rows)
+        sizes = _sizes(hidden)
+        programs = triton.cdiv(sizes.tokens, _TILES * sizes.rows)
         d_expert_output = torch.empty_like(expert_output)
         d_hidden = torch.empty_like(hidden)
-        parts = hidden.new_empty(programs, width, dtype=torch.float32)
+        parts = hidden.new_empty(programs, sizes.width, dtype=torch.float32)
         inputs = (expert_output, hidden, weight, grad.contiguous())
         _shared_gate_backward[programs,](*inputs, d_expert_output, d_hidden, parts, *sizes, _TILES, num_warps=8)
         return d_expert_output, d_hidden, parts.sum(0, keepdim=True)
