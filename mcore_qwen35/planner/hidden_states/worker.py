@@ -6,7 +6,6 @@ import os
 import pickle
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -14,11 +13,11 @@ import torch.distributed as dist
 from mcore_qwen35.compat.packages import choose_backend
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.planner.rehearsal.routing import force_routing
+from mcore_qwen35.planner.rehearsal.weights import NO_WEIGHTS
 from mcore_qwen35.planner.rehearsal.worker import start_hollow_gpu
 from mcore_qwen35.planner.virtual_gpu.counts import MEMORY
 from mcore_qwen35.trainer.hidden_states.sizes import Capture
 
-_NO_WEIGHTS = SimpleNamespace(read_into=lambda key, box, out: None)
 _COMPUTED = 2  # micro-batches. The second runs while the first one's results are held.
 
 
@@ -45,7 +44,7 @@ def _peak_of_a_wave(capture: Capture, wave_tokens: int) -> tuple[str, int]:
     wave = [packed(bridge, tokens, lengths) for _ in range(math.ceil(wave_tokens / len(tokens)))]
     shape = (len(tokens), config.hidden_size)
     waiting = [torch.empty(shape, dtype=config.params_dtype, device=bridge.device) for _ in wave[_COMPUTED:]]
-    with contextlib.closing(SlicedTrunk(bridge, _NO_WEIGHTS, capture.target_layers)) as trunk:
+    with contextlib.closing(SlicedTrunk(bridge, NO_WEIGHTS, capture.target_layers)) as trunk:
         trunk.run(wave[:_COMPUTED], keep=lambda number, name, states: None, advance=lambda tokens: None)
     del waiting
     return backend, MEMORY.peak

@@ -16,6 +16,7 @@ from mcore_qwen35.planner.rehearsal.acceptance import UncountedMeter, count_mete
 from mcore_qwen35.planner.rehearsal.record import Holder, RankRecord, Request
 from mcore_qwen35.planner.rehearsal.routing import force_routing
 from mcore_qwen35.planner.rehearsal.samples import FullSequences
+from mcore_qwen35.planner.rehearsal.weights import NO_WEIGHTS
 from mcore_qwen35.planner.virtual_gpu import lone_rank
 from mcore_qwen35.planner.virtual_gpu.counts import COUNTS, MEMORY, Block
 from mcore_qwen35.planner.virtual_gpu.device_tensors import allocation_of
@@ -29,7 +30,6 @@ from mcore_qwen35.trainer.settings import megatron_settings
 from mcore_qwen35.trainer.step.trainer import Trainer
 from mcore_qwen35.weights.checkpoint.writer import split_into_chunks
 
-_NO_WEIGHTS = SimpleNamespace(read_into=lambda key, box, out: None)
 Tallies = dict[str, Counter[str]]  # a copy of the fields of `Counts`
 
 
@@ -63,7 +63,7 @@ def rehearse_rank(request: Request, pipeline_rank: int, advance: Callable[[], ob
     samples = FullSequences(run, request.rows)
     settings.transformer.cuda_graph_warmup_steps = sys.maxsize  # Its steps differ in length, and so stay eager.
     attention_kernel_of(run, settings.transformer, torch.device("cuda"))
-    trainer = Trainer(run, settings, _NO_WEIGHTS)
+    trainer = Trainer(run, settings, NO_WEIGHTS)
     trainer.pipeline.meter_type = UncountedMeter
     _set_microbatches(trainer, run, 1)
 

@@ -14,7 +14,7 @@ from mcore_qwen35.console import note
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.trainer.config.data_section import DataSection
 from mcore_qwen35.trainer.decoding.prompts import Prompts
-from mcore_qwen35.trainer.runtime.privacy import keep_as_private
+from mcore_qwen35.trainer.runtime.privacy import keep_as_private_as_each
 from mcore_qwen35.weights.files import lock, private_partial, sole_writer, write_whole
 
 GENERATIONS = "generations.jsonl"
@@ -91,9 +91,7 @@ def open_rows(folder: Path, prompts: Prompts, settings: dict[str, Any], scored: 
         record = {"command": "eval" if scored else "generate", "settings": settings}
         write_whole(folder / _RECORD, json.dumps(record))
     path.touch()
-    # A Hub dataset has no files and counts as private, which one list of all the sources' files would not show.
-    for location in prompts.locations:
-        keep_as_private(path, location.files)
+    keep_as_private_as_each(path, [location.files for location in prompts.locations])
     return RowsFile(path)
 
 

@@ -23,7 +23,6 @@ from mcore_qwen35.layout.placement import HIDDEN
 from mcore_qwen35.trainer.checkpoint.start import initial_weights
 from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.data.chat.tokenizer import tokenizer_digest
-from mcore_qwen35.trainer.data.corpus import Corpus
 from mcore_qwen35.trainer.data.datasets import Datasets
 from mcore_qwen35.trainer.gpu.kernel_check import check_kernels
 from mcore_qwen35.trainer.groups import create_groups, first_to_differ, gathered, host_group, join_world
@@ -46,7 +45,7 @@ from mcore_qwen35.trainer.runtime.barrier import ProgressBarrier
 from mcore_qwen35.trainer.runtime.failures.causes import in_units
 from mcore_qwen35.trainer.runtime.failures.record import FailureContext
 from mcore_qwen35.trainer.runtime.failures.watch import watching
-from mcore_qwen35.trainer.runtime.privacy import keep_as_private
+from mcore_qwen35.trainer.runtime.privacy import keep_as_private_as_each
 from mcore_qwen35.weights.checkpoint.trunk import trunk_of
 from mcore_qwen35.weights.files import sync
 
@@ -176,7 +175,7 @@ def _prepare_folder(folder: Path, manifest: Manifest, index: bytes, run: Run, do
     )
     if not is_resumed:
         _require_room(folder, manifest.tokens * bytes_per_token + len(index))
-        keep_as_private_as_each(folder, documents.corpora)
+        keep_as_private_as_each(folder, [corpus.location.files for corpus in documents.corpora])
         begin_store(folder, manifest, index)
     store = Store(folder)
     store.check_headers()
@@ -185,12 +184,6 @@ def _prepare_folder(folder: Path, manifest: Manifest, index: bytes, run: Run, do
         say(f"Resuming: {store.num_shards - len(missing):,} of its {store.num_shards:,} shards are written")
         _require_room(folder, bytes_per_token * sum(store.tokens_of(store.documents_of(shard)) for shard in missing))
     return missing
-
-
-def keep_as_private_as_each(folder: Path, corpora: Sequence[Corpus]) -> None:
-    """A Hub dataset has no files and counts as private, which one list of all the corpora's files would not show."""
-    for corpus in corpora:
-        keep_as_private(folder, corpus.location.files)
 
 
 def _require_same_capture(folder: Path, wanted: Manifest, run: Run) -> None:

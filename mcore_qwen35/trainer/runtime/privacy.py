@@ -1,7 +1,7 @@
 """Keeps what is made from a user's files as private as they are."""
 
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
@@ -16,6 +16,12 @@ def keep_as_private(made: Path, sources: Sequence[Path]) -> None:
     mode = stat.S_IMODE(status.st_mode)
     if mode & ~allowed:
         made.chmod(mode & allowed)
+
+
+def keep_as_private_as_each(made: Path, datasets: Iterable[Sequence[Path]]) -> None:
+    """Takes each dataset's files. A Hub dataset has none and counts as private, which one list would not show."""
+    for files in datasets:
+        keep_as_private(made, files)
 
 
 def _can_read(file: Path, group: int | None) -> bool:

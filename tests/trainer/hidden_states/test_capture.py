@@ -7,7 +7,6 @@ import shutil
 import signal
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -136,9 +135,10 @@ def test_nothing_in_the_folder_is_replaced(small, store, tmp_path):
 
 
 def test_a_hub_dataset_beside_a_public_file_keeps_the_store_private(tmp_path):
-    from mcore_qwen35.trainer.hidden_states.capture import keep_as_private_as_each
+    from mcore_qwen35.trainer.runtime.privacy import keep_as_private_as_each
 
-    public, from_the_hub = (SimpleNamespace(location=SimpleNamespace(files=f)) for f in ([Path(os.devnull)], []))
+    public = [Path(os.devnull)]
+    from_the_hub = []
     tmp_path.chmod(0o755)
     keep_as_private_as_each(tmp_path, [public])
     assert tmp_path.stat().st_mode & 0o777 == 0o755
