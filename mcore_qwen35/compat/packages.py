@@ -27,6 +27,13 @@ def has_apex() -> bool:
     return is_installed("fused_weight_gradient_mlp_cuda")
 
 
+def has_hybrid_ep() -> bool:
+    """Returns whether the DeepEP that Megatron found is of its `hybrid-ep` branch."""
+    from megatron.core.transformer.moe import fused_a2a
+
+    return bool(fused_a2a.HAVE_HYBRIDEP)
+
+
 def has_grouped_gemm_on_device() -> bool:
     """Returns whether Transformer Engine's experts can take their token counts from this GPU's memory."""
     import torch

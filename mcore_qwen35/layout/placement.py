@@ -242,6 +242,11 @@ class Placement:
         """
         return any(stage.has_mtp and stage.pp_rank == 0 and stage.index > 0 for stage in self.stages)
 
+    @property
+    def has_mtp_loss_before_last_stage(self) -> bool:
+        """Returns whether the MTP head's loss runs on another stage than the LM loss."""
+        return any(stage.has_mtp_loss and not stage.has_loss for stage in self.stages)
+
     def copies_on(self, stage: StagePlan) -> dict[str, tuple[str, int]]:
         """Returns the key and copy number (0 first) of each parameter of `stage` that holds a replicated tensor."""
         found = {}

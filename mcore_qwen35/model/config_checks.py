@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe import fused_a2a
 from megatron.core.utils import is_te_min_version
 
 from mcore_qwen35.compat.packages import (
@@ -18,6 +17,7 @@ from mcore_qwen35.compat.packages import (
     Backend,
     has_apex,
     has_grouped_gemm_on_device,
+    has_hybrid_ep,
     is_installed,
 )
 from mcore_qwen35.compat.versions import check_p2p, require_support
@@ -194,7 +194,7 @@ def check_flex(asked: Mapping[str, Any], sizes: Mapping[str, Any], dtype: torch.
 
 def _check_hybrid_ep(asked: Mapping[str, Any]) -> None:
     hybrid = "{megatron}moe_flex_dispatcher_backend: hybridep"
-    if not fused_a2a.HAVE_HYBRIDEP:
+    if not has_hybrid_ep():
         raise SettingError(hybrid + " needs DeepEP's hybrid-ep branch, and the installed DeepEP is another.")
     if asked.get("variable_seq_lengths") and not asked.get("moe_hybridep_pad_uneven_dispatch_inputs"):
         raise SettingError(

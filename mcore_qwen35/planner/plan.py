@@ -77,7 +77,6 @@ def make_plan(planner: Planner, costs_of: CostsOf, vp: int | None = None) -> Pla
         if winner is not best:
             other_loss_stage = winner
 
-    has_own_loss = any(plan.has_mtp_loss and not plan.has_loss for plan in best.placement.stages)
-    is_ours_alone = best.placement.has_head_behind_embedding or (best.placement.has_mtp and has_own_loss)
+    is_ours_alone = best.placement.has_head_behind_embedding or best.placement.has_mtp_loss_before_last_stage
     portable = planner.search(vps, ["last"], portable=True) if is_ours_alone else None
     return Plan(best, start.given, start.even, other_loss_stage, other_kind, portable)
