@@ -202,25 +202,30 @@ class Estimator:
         size = _FP8_CAST_BYTES[work.fp8_scaling]
         return size * inputs, size * outputs
 
-    def _collectives(self, block: Block) -> float:
-        """Returns the seconds of a block's CP, EP and TP collectives in one pass."""
+    def _cp_collectives(self, block: Block) -> float:
+        """Returns the seconds of a block's CP collectives in one pass."""
         work = self.work
         width = Widths.of(work.model)
+        if block == "gdn" and self.on_gpu and work.itemsize == 2:
+            # The ranks all-gather an affine map of each head's state, in fp32.
+            key_dim = work.model.linear_key_head_dim
+            map_width = width.gdn_values + work.model.linear_num_value_heads * key_dim
+            maps_bytes = work.cp * work.micro_batch * key_dim * map_width / work.tp * 4
+            return maps_bytes * self.collective_rate(work.cp, work.tp)
+
         if block == "gdn":
             cp_width = width.gdn_keys + width.gdn_values
         elif block == "attention":
             cp_width = width.queries + width.keys
         else:
-            cp_width = 0
+            return 0.0
         cp_bytes = 2 * cp_width / work.tp * work.tokens * work.itemsize
-        seconds = cp_bytes * self.collective_rate(work.cp, work.tp, all_to_all=True)
-        if block == "gdn" and self.on_gpu and work.itemsize == 2:
-            # In place of that all-to-all, the ranks all-gather an affine map of each head's state, in fp32.
-            key_dim = work.model.linear_key_head_dim
-            map_width = width.gdn_values + work.model.linear_num_value_heads * key_dim
-            maps_bytes = work.cp * work.micro_batch * key_dim * map_width / work.tp * 4
-            seconds = maps_bytes * self.collective_rate(work.cp, work.tp)
+        return cp_bytes * self.collective_rate(work.cp, work.tp, all_to_all=True)
 
+    def _collectives(self, block: Block) -> float:
+        """Returns the seconds of a block's CP, EP and TP collectives in one pass."""
+        work = self.work
+        seconds = self._cp_collectives(block)
         if block == "mlp" and work.model.experts:
             routed = 2 * work.routed_tokens * work.model.hidden_size * work.itemsize
             expert_tp = routed * work.etp * self.collective_rate(work.etp, 1)

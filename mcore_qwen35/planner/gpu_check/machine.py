@@ -61,8 +61,15 @@ def find_machine(cpu: bool, virtual: bool, share: int | None) -> Machine:
     has_te = is_installed("transformer_engine")
     has_flash_linear = is_installed("fla")
     if virtual:
-        packages = {"has_deep_ep": True, "has_fp8": True, "has_flash_linear": has_flash_linear}
-        return Machine("virtual gpu", "virtual GPU", _RANKS_WITHOUT_A_GPU, has_te, **packages)
+        return Machine(
+            "virtual gpu",
+            "virtual GPU",
+            _RANKS_WITHOUT_A_GPU,
+            has_te,
+            has_deep_ep=True,
+            has_fp8=True,
+            has_flash_linear=has_flash_linear,
+        )
     if not torch.cuda.is_available():
         raise UserError("torch sees no GPU. --cpu runs the check without one, and --virtual on the virtual GPU.")
     card = torch.cuda.get_device_properties(0)

@@ -22,10 +22,10 @@ def step_flops(model: ModelDescription, sequences: int, tokens: int, context: fl
         context: The length of the mean token's document.
         targets: How many targets the LM loss has, and then each draft step.
     """
-    trunk: list[Block] = [MIXERS[kind] for kind in model.architecture.layer_types]
-    trunk.extend("mlp" for _ in range(model.architecture.num_layers))
-    if not model.placement.layout.has_trunk:
-        trunk = []
+    trunk: list[Block] = []
+    if model.placement.layout.has_trunk:
+        for kind in model.architecture.layer_types:
+            trunk += [MIXERS[kind], "mlp"]
     trunk_has_backward = not model.placement.frozen_trunk
     flops = tokens * sum(_block_flops(model, block, context, "decoder.", trunk_has_backward) for block in trunk)
     if isinstance(model.drafter, StandaloneDrafter):
