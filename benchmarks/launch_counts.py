@@ -23,7 +23,7 @@ _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "MoE, alltoall": ("Qwen3.5-35B-A3B", {}),
     "MoE, flex": ("Qwen3.5-35B-A3B", _FLEX),
     "MoE, flex, recomputed": ("Qwen3.5-35B-A3B", _FLEX | _FULL),
-    "MoE, flex, fused router": ("Qwen3.5-35B-A3B", _FLEX | {"moe_router_fusion": True}),
+    "MoE, flex, unfused router": ("Qwen3.5-35B-A3B", _FLEX | {"moe_router_fusion": False}),
 }
 
 
