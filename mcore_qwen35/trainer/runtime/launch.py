@@ -16,6 +16,7 @@ from pathlib import Path
 
 from mcore_qwen35.compat.processes import die_with_parent
 from mcore_qwen35.errors import RunError, UserError
+from mcore_qwen35.weights.files import write_whole
 
 RENDEZVOUS_VARIABLE = "MCORE_QWEN35_RENDEZVOUS"
 MAX_LOCAL_RANKS = 16
@@ -24,8 +25,9 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 # Files in `node_scratch`.
 FIRST_FAILURE = "first-failure"  # holds the exit status of the failure that was shown
 WATCHING = "watching"  # exists while the ranks watch each other
-ENDED = "ended-"  # with a rank's number after it, says which signal ended that rank
+_ENDED = "ended-"  # with a rank's number after it, says which signal ended that rank
 _SECONDS_TO_REPORT = 20
+_SECONDS_TO_EXIT = 5
 
 
 def node_scratch() -> Path | None:
@@ -36,6 +38,23 @@ def node_scratch() -> Path | None:
     # torchrun gives each local rank <attempt>/<local rank>/error.json.
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     return error_file.parent.parent if error_file.name == "error.json" else None
+
+
+def signal_that_ended(rank: int) -> str | None:
+    """Returns our launcher's words for the signal that ended a dead rank, or None under another launcher.
+
+    The launcher learns the signal when the rank's last thread has exited, which may be after others notice the death.
+    """
+    scratch = node_scratch()
+    if scratch is None or RENDEZVOUS_VARIABLE not in os.environ:
+        return None
+    note = scratch / f"{_ENDED}{rank}"
+    deadline = time.monotonic() + _SECONDS_TO_EXIT
+    while not note.exists():
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(0.05)
+    return note.read_text()
 
 
 def check_local_ranks(count: int) -> None:
@@ -111,7 +130,7 @@ def _after_a_signal(ranks: list["subprocess.Popen[bytes]"], ended: int, cause: s
     what = f"was ended by {cause.name}"
     if cause == signal.SIGKILL:
         what += " (often the kernel, out of memory)"
-    (scratch / f"{ENDED}{ended}").write_text(what)
+    write_whole(scratch / f"{_ENDED}{ended}", what)
     seconds = _SECONDS_TO_REPORT if (scratch / WATCHING).exists() else 0
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:

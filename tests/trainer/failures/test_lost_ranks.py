@@ -1,19 +1,28 @@
 """A rank that is frozen, stuck or killed is named, and no healthy one is."""
 
+import contextlib
 import json
 import os
 import re
+import selectors
 import signal
 import socket
+import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
 from harness.commands import command, has_trained, into, read_failure, started_command, wait_until
 from harness.scenarios import merged, parallel
+from mcore_qwen35.errors import RunError
+from mcore_qwen35.trainer.runtime import launch
 from mcore_qwen35.trainer.runtime.failures import stacks
+from mcore_qwen35.trainer.runtime.failures.watch import state_of
 
 HOST = socket.gethostname()
 ENDLESS = merged(
@@ -119,6 +128,45 @@ def test_the_launchers_sigterm_ends_a_rank_that_is_loading_once_it_has_named_a_d
         assert not is_one_killed or f"error: Rank 1 on {HOST} has died" in result().err
 
 
+CONNECTS_AND_SLEEPS = """
+import socket, sys, time
+connections = [socket.create_connection(("127.0.0.1", int(sys.argv[1]))) for _ in range(100)]
+print(flush=True)
+time.sleep(600)
+"""
+
+
+def test_a_killed_rank_is_dead_as_soon_as_a_connection_to_it_closes():
+    """With many sockets to close, the process is not yet a zombie by then."""
+    for _ in range(10):
+        with contextlib.ExitStack() as stack:
+            server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            words = [sys.executable, "-S", "-c", CONNECTS_AND_SLEEPS, str(server.getsockname()[1])]
+            rank = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE))
+            stack.callback(rank.kill)
+            connections = [stack.enter_context(server.accept()[0]) for _ in range(100)]
+            rank.stdout.readline()
+            process = psutil.Process(rank.pid)
+            assert state_of(process) is None
+            rank.kill()
+            with selectors.DefaultSelector() as selector:
+                for connection in connections:
+                    selector.register(connection, selectors.EVENT_READ)
+                selector.select()
+                state = state_of(process)
+            assert state and state[0] == "rank_died"
+
+
+def test_a_signal_is_named_though_the_launcher_learns_it_after_the_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv(launch.RENDEZVOUS_VARIABLE, f"file://{tmp_path}/store")
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(launch.signal_that_ended, 1)
+        time.sleep(0.2)
+        with pytest.raises(RunError):
+            launch._after_a_signal([], 1, signal.SIGSEGV, tmp_path)
+        assert asked.result() == "was ended by SIGSEGV"
+
+
 def test_a_batch_of_transfers_that_has_ended_is_not_waited_for(monkeypatch):
     """The entries are as NCCL's recorder leaves them (pytorch issue 137969)."""
     states = [("pp", "send", False), ("pp", "coalesced", True), ("tp", "all_reduce", False), ("dp", "gather", True)]
@@ -144,8 +192,6 @@ def test_a_bug_on_one_rank_is_shown_once_and_the_next_start_moves_its_record_asi
 
 def with_little_memory():
     import resource
-
-    import psutil
 
     room = psutil.Process().memory_info().vms + 3 * 2**30
     resource.setrlimit(resource.RLIMIT_AS, (room, room))

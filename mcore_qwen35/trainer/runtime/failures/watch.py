@@ -27,7 +27,7 @@ from mcore_qwen35.console import plain_console
 from mcore_qwen35.trainer.runtime.failures import stacks
 from mcore_qwen35.trainer.runtime.failures.record import STACKS, Failure, FailureContext, announce, recorded
 from mcore_qwen35.trainer.runtime.failures.verdict import DIED, FROZEN, Answer, Member, Verdict, blame
-from mcore_qwen35.trainer.runtime.launch import ENDED, WATCHING, node_scratch
+from mcore_qwen35.trainer.runtime.launch import WATCHING, node_scratch, signal_that_ended
 from mcore_qwen35.trainer.runtime.store import Impatient, connect
 from mcore_qwen35.weights.files import lock
 
@@ -88,6 +88,18 @@ def _processes_of_the_same_node(members: list[Member], rank: int) -> dict[int, p
             if abs(process.create_time() - member.started) < 2:
                 processes[other] = process
     return processes
+
+
+def state_of(process: psutil.Process) -> tuple[str, str] | None:
+    """Returns None if a rank's process runs, and otherwise the kind of failure and its words."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if process.status() == psutil.STATUS_STOPPED:
+            return FROZEN, "is frozen: its process is stopped"
+        # Linux takes a dying process's memory first, then closes its sockets, and only then makes it a zombie.
+        # So its status can still be "running" when a collective with it has already failed.
+        if process.memory_info().vms > 0:
+            return None
+    return DIED, "has died (a kill from outside, or by the kernel when the host's memory runs out)"
 
 
 class _Watch(threading.Thread):
@@ -165,7 +177,7 @@ class _Watch(threading.Thread):
             or self._next_rank_is_lost()
             or self._next_node_is_silent()
             or self._a_collective_is_overdue()
-            or (at_all_neighbours and any(self._state_of(rank) for rank in self._neighbours))
+            or (at_all_neighbours and any(state_of(process) for process in self._neighbours.values()))
         ):
             self.store.compare_set("alarm", "", str(self.rank))
         if not self.store.check(["alarm"]):
@@ -189,7 +201,7 @@ class _Watch(threading.Thread):
         if not self._neighbours:
             return False
         following = min(self._neighbours, key=lambda other: (other - self.rank) % len(self.members))
-        state = self._state_of(following)
+        state = state_of(self._neighbours[following])
         if state and state[0] == DIED:
             return True
         seconds = self._unchanged_seconds("process", state)
@@ -214,20 +226,10 @@ class _Watch(threading.Thread):
         pending = [entry for entry in stacks.collectives() if not entry["retired"]]
         return any(stacks.age(entry) > self._overdue_seconds for entry in pending)
 
-    def _state_of(self, rank: int) -> tuple[str, str] | None:
-        """Returns None if a neighbour's process runs, and otherwise the kind of failure and its words."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            status = self._neighbours[rank].status()
-            if status == psutil.STATUS_STOPPED:
-                return FROZEN, "is frozen: its process is stopped"
-            if status not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
-                return None
-        return DIED, "has died (a kill from outside, or by the kernel when the host's memory runs out)"
-
     def _answer(self) -> Answer:
         seen = []
-        for rank in self._neighbours:
-            state = self._state_of(rank)
+        for rank, process in self._neighbours.items():
+            state = state_of(process)
             if state:
                 seen.append((rank, *state))
         waits, report = stacks.snapshot(self._error)
@@ -275,9 +277,9 @@ class _Watch(threading.Thread):
     def _failure_with_stacks(self, verdict: Verdict, answers: dict[int, Answer]) -> Failure:
         """Writes the answers' reports to the run's folder, and returns a failure whose message points at them."""
         culprit = verdict.ranks[0]
-        scratch = node_scratch()
-        if scratch and (scratch / f"{ENDED}{culprit}").exists():  # Our own launcher knows the signal.
-            verdict = Verdict([culprit], DIED, (scratch / f"{ENDED}{culprit}").read_text())
+        ended_by = signal_that_ended(culprit) if verdict.kind == DIED else None
+        if ended_by:
+            verdict = Verdict([culprit], DIED, ended_by)
         failure = verdict.as_failure(self.members, self.context.iteration)
 
         advice = " The same command resumes from the last checkpoint."
