@@ -40,16 +40,18 @@ def node_scratch() -> Path | None:
     return error_file.parent.parent if error_file.name == "error.json" else None
 
 
-def signal_that_ended(rank: int) -> str | None:
-    """Returns our launcher's words for the signal that ended a dead rank, or None under another launcher.
+def signal_that_ended(rank: int, is_dead: bool) -> str | None:
+    """Returns our launcher's words for the signal that ended a rank. None if none did, or under another launcher.
 
     The launcher learns the signal when the rank's last thread has exited, which may be after others notice the death.
+    So this waits for the launcher if the rank `is_dead`.
     """
     scratch = node_scratch()
     if scratch is None or RENDEZVOUS_VARIABLE not in os.environ:
         return None
     note = scratch / f"{_ENDED}{rank}"
-    deadline = time.monotonic() + _SECONDS_TO_EXIT
+    seconds = _SECONDS_TO_EXIT if is_dead else 0
+    deadline = time.monotonic() + seconds
     while not note.exists():
         if time.monotonic() >= deadline:
             return None
@@ -113,10 +115,10 @@ def run_local_ranks(arguments: Sequence[str], count: int) -> int:
 
 def _wait(ranks: list["subprocess.Popen[bytes]"], scratch: Path) -> int:
     while True:
-        statuses = [rank.poll() for rank in ranks]
+        statuses = _poll(ranks, scratch)
         for rank, status in enumerate(statuses):
             if status is not None and status < 0:
-                return _after_a_signal(ranks, rank, signal.Signals(-status), scratch)
+                return _after_a_signal(ranks, rank, scratch)
         failures = [status for status in statuses if status]
         if failures:
             return failures[0]
@@ -125,16 +127,27 @@ def _wait(ranks: list["subprocess.Popen[bytes]"], scratch: Path) -> int:
         time.sleep(0.05)
 
 
-def _after_a_signal(ranks: list["subprocess.Popen[bytes]"], ended: int, cause: signal.Signals, scratch: Path) -> int:
+def _poll(ranks: list["subprocess.Popen[bytes]"], scratch: Path) -> list[int | None]:
+    """Returns the ranks' exit statuses, and leaves a note for each rank that a signal has ended."""
+    statuses = [rank.poll() for rank in ranks]
+    for rank, status in enumerate(statuses):
+        note = scratch / f"{_ENDED}{rank}"
+        if status is not None and status < 0 and not note.exists():
+            write_whole(note, _in_words(signal.Signals(-status)))
+    return statuses
+
+
+def _in_words(cause: signal.Signals) -> str:
+    hint = " (often the kernel, out of memory)" if cause == signal.SIGKILL else ""
+    return f"was ended by {cause.name}{hint}"
+
+
+def _after_a_signal(ranks: list["subprocess.Popen[bytes]"], ended: int, scratch: Path) -> int:
     """Ranks that watch each other get time to write their stacks and report."""
-    what = f"was ended by {cause.name}"
-    if cause == signal.SIGKILL:
-        what += " (often the kernel, out of memory)"
-    write_whole(scratch / f"{_ENDED}{ended}", what)
     seconds = _SECONDS_TO_REPORT if (scratch / WATCHING).exists() else 0
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        statuses = [rank.poll() for rank in ranks]
+        statuses = _poll(ranks, scratch)
         reported = [status for status in statuses if status and status > 0]
         if reported:
             return reported[0]
@@ -142,4 +155,5 @@ def _after_a_signal(ranks: list["subprocess.Popen[bytes]"], ended: int, cause: s
             break
         time.sleep(0.05)
     host = socket.gethostname()
+    what = _in_words(signal.Signals(-ranks[ended].returncode))
     raise RunError(f"Rank {ended} on {host} {what}, so all ranks were.").as_kind("rank_died", (ended, host))

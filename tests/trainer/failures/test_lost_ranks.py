@@ -21,8 +21,7 @@ from harness.commands import command, has_trained, into, read_failure, started_c
 from harness.scenarios import merged, parallel
 from mcore_qwen35.errors import RunError
 from mcore_qwen35.trainer.runtime import launch
-from mcore_qwen35.trainer.runtime.failures import stacks
-from mcore_qwen35.trainer.runtime.failures.watch import state_of
+from mcore_qwen35.trainer.runtime.failures import stacks, watch
 
 HOST = socket.gethostname()
 ENDLESS = merged(
@@ -42,11 +41,23 @@ def assert_blamed(result, folder, rank, kind, words, live):
     assert (folder / "status").read_text() == "failed\n"
 
 
+def freeze(pid):
+    """Stops a rank while it doesn't hold the lock of the tests' FileStore. A job of several nodes has no such lock."""
+    process = psutil.Process(pid)
+    while True:
+        process.suspend()
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        if not any(".watch-" in file.path for file in process.open_files()):
+            return
+        process.resume()
+        time.sleep(0.01)
+
+
 @pytest.mark.parametrize("rank", [0, 1, pytest.param(2, marks=pytest.mark.versions)], ids=["first", "middle", "MTP"])
 def test_a_frozen_rank_is_named(base, tmp_path, rank):
     with started_command("train", base(), ENDLESS, into(tmp_path)) as (processes, result):
         wait_until(has_trained(tmp_path))
-        os.kill(processes[rank].pid, signal.SIGSTOP)
+        freeze(processes[rank].pid)
         assert_blamed(result(), tmp_path, rank, "rank_frozen", "is frozen", sorted({0, 1, 2, 3} - {rank}))
 
 
@@ -59,7 +70,7 @@ def test_a_node_that_is_lost_is_named(base, tmp_path):
     patient = {"cluster": {"heartbeat_timeout_seconds": 3}}
     with started_command("train", base(), ENDLESS, patient, into(tmp_path), **options) as (processes, result):
         wait_until(has_trained(tmp_path))
-        os.kill(processes[3].pid, signal.SIGSTOP)
+        freeze(processes[3].pid)
         assert_blamed(result(), tmp_path, 3, "node_lost", "with all of its node", [0, 1, 2])
 
 
@@ -128,6 +139,24 @@ def test_the_launchers_sigterm_ends_a_rank_that_is_loading_once_it_has_named_a_d
         assert not is_one_killed or f"error: Rank 1 on {HOST} has died" in result().err
 
 
+def load_for_ever_with_a_slow_watch_on_rank_0(folder):
+    load_for_ever(folder)
+    if os.environ["RANK"] == "0":
+        watch._TICK_SECONDS = 4
+
+
+def test_no_rank_is_blamed_when_a_job_is_cancelled_while_it_loads(base, tmp_path):
+    prepare = partial(load_for_ever_with_a_slow_watch_on_rank_0, tmp_path)
+    with started_command("train", base(), parallel(pp=2), into(tmp_path), prepare=prepare) as (processes, _):
+        wait_until(lambda: (tmp_path / "0").exists() and (tmp_path / "1").exists())
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            process.join(30)
+            assert process.exitcode == 128 + signal.SIGTERM
+    assert not (tmp_path / "failure.json").exists()
+
+
 CONNECTS_AND_SLEEPS = """
 import socket, sys, time
 connections = [socket.create_connection(("127.0.0.1", int(sys.argv[1]))) for _ in range(100)]
@@ -141,30 +170,36 @@ def test_a_killed_rank_is_dead_as_soon_as_a_connection_to_it_closes():
     for _ in range(10):
         with contextlib.ExitStack() as stack:
             server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            server.settimeout(60)
             words = [sys.executable, "-S", "-c", CONNECTS_AND_SLEEPS, str(server.getsockname()[1])]
             rank = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE))
             stack.callback(rank.kill)
             connections = [stack.enter_context(server.accept()[0]) for _ in range(100)]
             rank.stdout.readline()
             process = psutil.Process(rank.pid)
-            assert state_of(process) is None
+            assert watch.state_of(process) is None
             rank.kill()
             with selectors.DefaultSelector() as selector:
                 for connection in connections:
                     selector.register(connection, selectors.EVENT_READ)
                 selector.select()
-                state = state_of(process)
+                state = watch.state_of(process)
             assert state and state[0] == "rank_died"
 
 
-def test_a_signal_is_named_though_the_launcher_learns_it_after_the_ranks(tmp_path, monkeypatch):
+def test_each_ranks_signal_is_named_though_the_launcher_learns_it_after_the_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv(launch.RENDEZVOUS_VARIABLE, f"file://{tmp_path}/store")
+    ranks = [subprocess.Popen(["sleep", "60"]) for _ in range(2)]
     with ThreadPoolExecutor() as pool:
-        asked = pool.submit(launch.signal_that_ended, 1)
+        asked = pool.submit(launch.signal_that_ended, 1, is_dead=True)
         time.sleep(0.2)
-        with pytest.raises(RunError):
-            launch._after_a_signal([], 1, signal.SIGSEGV, tmp_path)
-        assert asked.result() == "was ended by SIGSEGV"
+        for rank in ranks:
+            rank.terminate()
+            rank.wait()
+        with pytest.raises(RunError, match="Rank 0 on .* was ended by SIGTERM"):
+            launch._wait(ranks, tmp_path)
+        assert asked.result() == "was ended by SIGTERM"
+    assert launch.signal_that_ended(0, is_dead=False) == "was ended by SIGTERM"
 
 
 def test_a_batch_of_transfers_that_has_ended_is_not_waited_for(monkeypatch):

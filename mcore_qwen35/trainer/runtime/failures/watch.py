@@ -154,7 +154,7 @@ class _Watch(threading.Thread):
         while not self.is_over:
             terminates = self._must_terminate()
             try:
-                failure = self._look(at_all_neighbours=terminates)
+                failure = self._look(terminates)
             except dist.DistError:
                 failure = None if self.is_over else self._without_the_store()
             if failure:
@@ -168,17 +168,21 @@ class _Watch(threading.Thread):
             self.wake.wait(_TICK_SECONDS)
             self.wake.clear()
 
-    def _look(self, at_all_neighbours: bool) -> Failure | None:
-        """One tick. Returns the verdict, if any rank has raised the alarm."""
+    def _look(self, terminates: bool) -> Failure | None:
+        """One tick, which is the last if this rank `terminates`. Returns the verdict, if any rank raised the alarm."""
         if self._own_failure:
             self.store.compare_set("verdict", "", json.dumps(self._own_failure))
-        if (
-            self._error
-            or self._next_rank_is_lost()
-            or self._next_node_is_silent()
-            or self._a_collective_is_overdue()
-            or (at_all_neighbours and any(state_of(process) for process in self._neighbours.values()))
-        ):
+        if terminates:
+            self.store.set(f"terminated/{self.rank}", "")
+            is_alarmed = self._a_neighbour_was_lost_before_the_sigterm()
+        else:
+            is_alarmed = (
+                self._error is not None
+                or self._next_rank_is_lost()
+                or self._next_node_is_silent()
+                or self._a_collective_is_overdue()
+            )
+        if is_alarmed:
             self.store.compare_set("alarm", "", str(self.rank))
         if not self.store.check(["alarm"]):
             return None
@@ -195,6 +199,11 @@ class _Watch(threading.Thread):
         seconds = seconds + _TICK_SECONDS if value == last_value else 0.0
         self._unchanged[name] = (value, seconds)
         return seconds
+
+    def _a_neighbour_was_lost_before_the_sigterm(self) -> bool:
+        """torchrun sends SIGTERM when a rank dies, and also when the job is cancelled, which is no rank's fault."""
+        lost = [rank for rank, process in self._neighbours.items() if state_of(process)]
+        return not all(self.store.check([f"terminated/{rank}"]) for rank in lost)
 
     def _next_rank_is_lost(self) -> bool:
         """Returns whether the next rank of this node has died, or has been stopped for too long."""
@@ -277,7 +286,7 @@ class _Watch(threading.Thread):
     def _failure_with_stacks(self, verdict: Verdict, answers: dict[int, Answer]) -> Failure:
         """Writes the answers' reports to the run's folder, and returns a failure whose message points at them."""
         culprit = verdict.ranks[0]
-        ended_by = signal_that_ended(culprit) if verdict.kind == DIED else None
+        ended_by = signal_that_ended(culprit, is_dead=verdict.kind == DIED)
         if ended_by:
             verdict = Verdict([culprit], DIED, ended_by)
         failure = verdict.as_failure(self.members, self.context.iteration)
