@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -15,8 +16,9 @@ import psutil
 import pytest
 import yaml
 
-from harness.commands import Result, command, into, read_metrics
+from harness.commands import Result, command, into, read_metrics, wait_until
 from harness.scenarios import merged, parallel
+from mcore_qwen35.trainer.runtime.failures.watch import state_of
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--master-addr", "127.0.0.1"]
 TRAIN = ["-m", "mcore_qwen35", "train"]
@@ -46,9 +48,12 @@ def result_of(process):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range from which Linux gives out ports, so that no other test's socket gets it before torchrun does."""
+    while True:
+        port = secrets.choice(range(20_000, 32_768))
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def test_ranks_import_the_launchers_package_and_not_a_clones(base, tmp_path):
@@ -132,13 +137,17 @@ def test_a_first_node_that_goes_silent_with_the_store_is_named(config):
     assert result.err.count(f"error: Rank 0 on {socket.gethostname()} has stopped answering") == 1, result.err
 
 
+def is_a_rank(process):
+    return "RANK" in process.environ()
+
+
 def test_killed_launcher_takes_its_ranks_with_it(config):
     with started(sys.executable, *TRAIN, config, "train.train_iters=100000") as launcher:
-        while len(ranks := psutil.Process(launcher.pid).children()) < 2:
+        # A child has its own environment once it has asked to die with its parent.
+        while len(ranks := [child for child in psutil.Process(launcher.pid).children() if is_a_rank(child)]) < 2:
+            assert launcher.poll() is None, launcher.stderr.read()
             time.sleep(0.05)
-        time.sleep(0.2)
-    _, alive = psutil.wait_procs(ranks, timeout=5)
-    assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
+    wait_until(lambda: all(state_of(rank) for rank in ranks))
 
 
 @pytest.mark.parametrize("override", ["train.trian_iters=1", "data.train=nowhere.txt", "cluster.world_size=3"])

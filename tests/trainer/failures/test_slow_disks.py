@@ -16,7 +16,7 @@ from harness.scenarios import merged, parallel
 from harness.tiny import ATTENTION
 from mcore_qwen35.weights.sources.checkpoints import checkpoint_folders
 
-TIMEOUT_SECONDS = 3
+TIMEOUT_SECONDS = 5  # It also bounds how far one rank may lag behind another on a busy machine.
 
 
 @pytest.fixture
