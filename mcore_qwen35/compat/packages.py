@@ -61,6 +61,11 @@ def choose_backend(asked: str, device_type: str) -> Backend:
     return "transformer_engine" if usable and asked != "torch" else "torch"
 
 
+def allows_flash_linear(config: Any) -> bool:
+    """flash-linear-attention's kernels are for bf16, and are not deterministic."""
+    return bool(config.bf16) and not config.deterministic_mode
+
+
 def uses_flash_linear(config: Any, device_type: str) -> bool:
-    """Returns whether GDN runs flash-linear-attention's kernels, which are for bf16 and are not deterministic."""
-    return device_type == "cuda" and config.bf16 and not config.deterministic_mode and is_installed("fla")
+    """Returns whether GDN runs flash-linear-attention's kernels."""
+    return device_type == "cuda" and allows_flash_linear(config) and is_installed("fla")

@@ -12,6 +12,7 @@ from mcore_qwen35.planner.choices import Changes, left_open
 from mcore_qwen35.planner.planner import Planner
 from mcore_qwen35.planner.prediction import Prediction
 from mcore_qwen35.planner.remedies import CostsOf
+from mcore_qwen35.trainer.config.cuda_graphs import conflict_with_graphs
 
 _WORTH_IT = 0.9  # of the step without the setting. A smaller gain is within the model's errors.
 
@@ -64,9 +65,10 @@ def _candidates(planner: Planner, best: Prediction) -> Iterator[tuple[Changes, s
     )
     if not is_plain:
         return
-    if not planner.pricing.costs.work.fp8_scaling:
-        modules = ["attn", "moe_router"] if run.architecture.experts else ["attn"]
+    modules = ["attn", "moe_router"] if run.architecture.experts else ["attn"]
+    if not conflict_with_graphs(modules, run.config.megatron, run.description, sizes.micro_batch):
         graphs = {"megatron.cuda_graph_impl": "transformer_engine", "megatron.cuda_graph_modules": modules}
-        yield graphs, "megatron-core 0.18 and room for the graphs' memory"
+        packages = "megatron-core 0.18, flash-linear-attention" if run.config.data.packing else "megatron-core 0.18"
+        yield graphs, f"{packages} and room for the graphs' memory"
     if sizes.ep > 1 and (sizes.pp == 1 or best.schedule.vp > 1):
         yield {"megatron.overlap_moe_expert_parallel_comm": True}, "megatron-core 0.19.2"

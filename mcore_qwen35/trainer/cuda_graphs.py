@@ -17,16 +17,15 @@ from megatron.core.utils import is_te_min_version
 from torch import Tensor, nn
 
 from mcore_qwen35.bridge.description import ModelDescription
-from mcore_qwen35.compat.packages import uses_flash_linear
+from mcore_qwen35.compat.packages import allows_flash_linear, uses_flash_linear
 from mcore_qwen35.compat.versions import capturing_graphs, take_router_losses, wait_for_own_parameters
 from mcore_qwen35.errors import RunError, UserError
 from mcore_qwen35.model.gdn import GatedDeltaNet
 from mcore_qwen35.model.microbatch import Packing
 from mcore_qwen35.pipeline.chunk import ModelChunk
+from mcore_qwen35.trainer.config.cuda_graphs import conflict_with_graphs
 
 _MODULES = ("attn", "moe_router")
-_RANDOM = ("attention_dropout", "hidden_dropout", "moe_input_jitter_eps", "moe_router_force_load_balancing")
-_MIXER_PARTS = {"qkv_linear", "core_attn", "attn_proj"}
 
 
 def graphed_modules(config: TransformerConfig) -> set[str]:
@@ -45,43 +44,22 @@ def check_graphs(
             f"CUDA graphs need megatron.cuda_graph_impl: transformer_engine, and cuda_graph_modules from "
             f"{', '.join(_MODULES)}. The experts' and the losses' shapes change with each micro-batch."
         )
-    has_mixers = "attn" in modules
-    has_routers = "moe_router" in modules
-    recomputed = config.recompute_modules if config.recompute_granularity else ()
-    conflicts = {
-        "data.packing, for attn, unless GDN runs on flash-linear-attention: torch's kernels read the documents' "
-        "lengths on the host. moe_router works with packing": (
-            has_mixers and packed and not uses_flash_linear(config, "cuda" if device_type == "meta" else device_type)
-        ),
-        "images in a micro-batch above 1, for attn: their positions change shape": (
-            has_mixers and model.vision and micro_batch > 1
-        ),
-        "offloading parts of attn: a replay would not start the copies": (
-            has_mixers and _MIXER_PARTS.intersection(config.offload_modules or ())
-        ),
-        "a language model that isn't trained in full: graphs hold its own weights' passes, and no adapters": (
-            model.trainable.language_model != "full"
-        ),
-        "FP8: a replay would not keep its scales and rounded weights up to date": config.fp8 or config.fp4,
-        "dropout or a random router: each step seeds new generators, which a graph would not read": any(
-            getattr(config, name) for name in _RANDOM
-        ),
-        "a router loss other than aux_loss, for moe_router: it reads more than the layer's input": (
-            has_routers and config.moe_router_load_balancing_type not in ("aux_loss", "none")
-        ),
-        "overlapping or recomputing the shared expert, for moe_router: its graph runs once, in one piece": (
-            has_routers and (config.moe_shared_expert_overlap or "shared_experts" in recomputed)
-        ),
-        "delay_wgrad_compute before Transformer Engine 2.13: a replay would not hand those gradients to DDP": (
-            config.delay_wgrad_compute and not is_te_min_version("2.13.0")
-        ),
-        "cuda_graph_warmup_steps: 0: the order of the graphs is recorded in an eager step": (
-            not config.cuda_graph_warmup_steps
-        ),
-    }
-    for reason, applies in conflicts.items():
-        if applies:
-            raise UserError(f"megatron.cuda_graph_impl can't work with {reason}.")
+    # `check` builds on the meta device, with flash-linear-attention hidden, and often away from the cluster.
+    has_flash_linear = allows_flash_linear(config) if device_type == "meta" else uses_flash_linear(config, device_type)
+    if "attn" in modules and packed and not has_flash_linear:
+        raise UserError(
+            "megatron.cuda_graph_impl can't work with data.packing, for attn, unless GDN runs on "
+            "flash-linear-attention: torch's kernels read the documents' lengths on the host. "
+            "moe_router works with packing."
+        )
+    conflict = conflict_with_graphs(modules, vars(config), model, micro_batch)
+    if conflict:
+        raise UserError(f"megatron.cuda_graph_impl can't work with {conflict}.")
+    if config.delay_wgrad_compute and not is_te_min_version("2.13.0"):
+        raise UserError(
+            "megatron.cuda_graph_impl can't work with delay_wgrad_compute before Transformer Engine 2.13: "
+            "a replay would not hand those gradients to DDP."
+        )
 
 
 @contextlib.contextmanager

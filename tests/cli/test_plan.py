@@ -13,6 +13,7 @@ import yaml
 
 from harness.commands import Result, command
 from harness.plans import weightless
+from harness.processes import run_process
 from harness.ranks import on_one_rank
 from harness.scenarios import merged, parallel
 from mcore_qwen35.cli.main import run_command
@@ -356,3 +357,31 @@ def test_the_fast_settings_that_it_offers_give_the_step_that_it_says(plan):
 def test_no_fast_setting_is_offered_against_the_config(plan):
     given = {"moe_token_dispatcher_type": "alltoall", "recompute_granularity": "full"}
     assert report(plan(merged(ACROSS_NODES, {"megatron": given}), "--json"))["fast_settings"] is None
+
+
+LAUNCH_BOUND = merged(ON_32, {"cluster": {"device": "b200"}, "data": {"seq_length": 2048}})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"attention_dropout": 0.1},
+        {"moe_router_force_load_balancing": True},
+        {"moe_router_load_balancing_type": "seq_aux_loss"},
+    ],
+    ids=min,
+)
+def test_graphs_are_not_offered_where_train_would_refuse_them(plan, given):
+    assert report(plan(merged(LAUNCH_BOUND, {"megatron": given}), "--json"))["fast_settings"] is None
+
+
+@pytest.mark.te
+def test_the_graphs_that_it_offers_for_packed_data_pass_check(plan, tmp_path):
+    """In a new process, where `check` hides flash-linear-attention."""
+    found = report(plan(LAUNCH_BOUND, "--json"))
+    overrides = found["fast_settings"]["overrides"]
+    assert "attn" in overrides["megatron.cuda_graph_modules"]
+    words = [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
+    (tmp_path / "planned.yaml").write_text(yaml.safe_dump(found["config"]))
+    output, _ = run_process("-m", "mcore_qwen35", "check", tmp_path / "planned.yaml", "--json", *words)
+    assert json.loads(output)["backend"] == "transformer_engine"
