@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 
 from harness import host
 from harness.commands import assert_identical, read_safetensors
@@ -250,4 +251,13 @@ def test_describing_a_hub_model_downloads_no_shard(tmp_path, has_head):
     tensors = {name: x for name, x in random_tensors(text_config()).items() if has_head or "mtp." not in name}
     model = write_checkpoint(tmp_path / "hub", text_config(), tensors, shards=2)
     assert on_one_rank(describing_a_hub_model, tmp_path, model) == has_head
+    assert not list(tmp_path.glob("node0/**/*.safetensors"))
+
+
+def test_a_hub_models_head_is_found_beside_an_older_models_index(tmp_path):
+    tensors = random_tensors(text_config())
+    headless = {name: x for name, x in tensors.items() if "mtp." not in name}
+    model = write_checkpoint(tmp_path / "hub", text_config(), headless, shards=2)
+    save_file(tensors, model / "model.safetensors")
+    assert on_one_rank(describing_a_hub_model, tmp_path, model)
     assert not list(tmp_path.glob("node0/**/*.safetensors"))

@@ -8,6 +8,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -56,8 +57,15 @@ def serve(folder, model, ranks_a_node=8, before=None):
             shutil.copy(path, snapshot)
         return str(snapshot)
 
+    def parse_safetensors_file_metadata(repository, filename, revision):
+        if not Path(model, filename).exists():
+            response = SimpleNamespace(status_code=404, headers={}, request=None)
+            raise huggingface_hub.errors.HfHubHTTPError("404 Not Found", response=response)
+        return huggingface_hub.parse_local_safetensors_file_metadata(Path(model, filename))
+
     enter_node(folder, ranks_a_node)
     huggingface_hub.snapshot_download = snapshot_download
+    huggingface_hub.parse_safetensors_file_metadata = parse_safetensors_file_metadata
 
 
 def share_impatiently():

@@ -4,6 +4,7 @@ import copy
 import re
 import shutil
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
 
@@ -195,23 +196,39 @@ def locate_tokenizer(name: str) -> Path:
 
 
 def tensor_names_on_hub(source: ModelSource) -> list[str]:
-    """Returns a Hub model's tensor names. It downloads only the index, or the header of the model's one file."""
+    """Returns the names of the tensors that a Hub model will load. It downloads only an index, and a file's header.
+
+    As in a local folder, `model.safetensors` wins over an index that doesn't list it, which is an older model's.
+    """
+    from huggingface_hub import parse_safetensors_file_metadata
+    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+
     repository = source.base_name or source.name
     folder = fetch(repository, source.key, (_WEIGHT_INDEX,))
+    weight_map: dict[str, str] = {}
     if (folder / _WEIGHT_INDEX).is_file():
-        index = read_json_object(folder / _WEIGHT_INDEX, source.key)
-        return list(index.get("weight_map") or ())
-    if (folder / _ONLY_WEIGHT_FILE).is_file():  # It is in the cache, and there may be no network.
+        weight_map = read_json_object(folder / _WEIGHT_INDEX, source.key).get("weight_map") or {}
+    shards = set(weight_map.values())
+    if _ONLY_WEIGHT_FILE in shards:
+        return list(weight_map)
+
+    # With the weights in the cache, there may be no network.
+    if (folder / _ONLY_WEIGHT_FILE).is_file():
         from safetensors import safe_open
 
         with safe_open(folder / _ONLY_WEIGHT_FILE, "numpy") as file:
             return list(file.keys())
-    from huggingface_hub import parse_safetensors_file_metadata
+    if shards and all((folder / shard).is_file() for shard in shards):
+        return list(weight_map)
 
     try:
         # The cache names a snapshot's folder for its commit.
         return list(parse_safetensors_file_metadata(repository, _ONLY_WEIGHT_FILE, revision=folder.name).tensors)
     except Exception as error:
+        # A mirror's 404 lacks the header by which the client would raise its `EntryNotFoundError`.
+        is_absent = isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
+        if shards and (is_absent or isinstance(error, OfflineModeIsEnabled)):
+            return list(weight_map)
         raise _not_from_the_hub(repository, source.key, error) from None
 
 
