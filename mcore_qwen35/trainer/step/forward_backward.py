@@ -7,8 +7,7 @@ The schedule calls each `ModelChunk` (`pipeline/chunk.py`), which adds its losse
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -57,6 +56,23 @@ class Totals:
         )
 
 
+class _Counts(NamedTuple):
+    """What the host counts in a global batch before its passes. The fields are as in `Totals`."""
+
+    tokens: int
+    attended: int
+    targets: list[int]
+
+
+class _OwnSums(NamedTuple):
+    """This rank's part of the sums that the passes give. The fields are as in `Totals`, and on the device."""
+
+    losses: Tensor
+    acceptance: Tensor
+    routing: Tensor
+    overflows: Tensor
+
+
 class PipelineRunner:
     """This rank's stages, each wrapped in Megatron's DDP, and the passes over a global batch."""
 
@@ -82,7 +98,7 @@ class PipelineRunner:
         self._usual_group_size = self.config.microbatch_group_size_per_vp_stage
         self._last_microbatch_count = 0
         # A global batch's micro-batches and its counts, by its position.
-        self._prefetched: dict[int, tuple[list[MicroBatch], list[int]]] = {}
+        self._prefetched: dict[int, tuple[list[MicroBatch], _Counts]] = {}
         if settings.ddp.overlap_grad_reduce:
             no_syncs = [chunk.no_sync for chunk in self.chunks]
             # Only the interleaved schedule takes a list.
@@ -112,10 +128,11 @@ class PipelineRunner:
             offload.forget_order()
         self._last_microbatch_count = len(microbatches)
 
+        own_sums = self._run_passes(microbatches, counts, forward_only=False)
         following = first + self.run.sizes.after(first).global_batch
-        make_next = partial(self.inputs, samples, following, repeat=True) if prefetch else None
-        totals, prefetched = self._run(microbatches, counts, forward_only=False, make_next=make_next)
-        self._prefetched = {following: prefetched} if prefetch else {}
+        next_microbatches = self.inputs(samples, following, repeat=True) if prefetch else []
+        totals, next_counts = self._sum_over_ranks(own_sums, counts, next_microbatches)
+        self._prefetched = {following: (next_microbatches, next_counts)} if next_counts else {}
         return totals
 
     @torch.no_grad()
@@ -127,7 +144,8 @@ class PipelineRunner:
         microbatches = self.inputs(samples, first, repeat)
         with offload.paused(self.config), self.capacity.lifted():
             counts = self._count_tokens(microbatches)
-            totals, _ = self._run(microbatches, counts, forward_only=True)
+            own_sums = self._run_passes(microbatches, counts, forward_only=True)
+            totals, _ = self._sum_over_ranks(own_sums, counts, next_microbatches=[])
         return totals
 
     def gather_parameters(self) -> None:
@@ -165,26 +183,16 @@ class PipelineRunner:
             microbatches.append(microbatch)
         return microbatches
 
-    def _count_tokens(self, microbatches: list[MicroBatch]) -> list[int]:
-        """Returns the global batch's tokens, its squared document lengths, and then each loss's targets."""
-        totals = _own_counts(microbatches).to(self.device, non_blocking=True)
-        dist.all_reduce(totals, group=self.groups.dp_cp)
-        return totals.tolist()
+    def _count_tokens(self, microbatches: list[MicroBatch]) -> _Counts:
+        """Returns the global batch's counts, in an all-reduce of their own."""
+        summed = _own_counts(microbatches).to(self.device, non_blocking=True)
+        dist.all_reduce(summed, group=self.groups.dp_cp)
+        return _as_counts(summed.tolist())
 
-    def _run(
-        self,
-        microbatches: list[MicroBatch],
-        counts: list[int],
-        forward_only: bool,
-        make_next: Callable[[], list[MicroBatch]] | None = None,
-    ) -> tuple[Totals, tuple[list[MicroBatch], list[int]]]:
-        """Runs the schedule, and sums its results over all ranks.
-
-        It also returns what `make_next` makes while the device is still busy, with that batch's counts. They are summed
-        along with the results, so the next step begins without a wait.
-        """
+    def _run_passes(self, microbatches: list[MicroBatch], counts: _Counts, forward_only: bool) -> _OwnSums:
+        """Runs the schedule, and returns with no wait for the device."""
         sizes = self.run.sizes
-        tokens, attended, *targets = counts
+        targets = counts.targets
         num_microbatches = len(microbatches)
         global_microbatches = num_microbatches * sizes.dp
 
@@ -199,19 +207,37 @@ class PipelineRunner:
 
         # The ranks of a TP group hold the same sums, so only the first one's count.
         tp_weight = 1 if self.groups.tp.rank() == 0 else 0
-        own_losses = loss_sums * tp_weight
-        own_acceptance = meter.sums * tp_weight
-        own_routing = self.routing.take(self.device, global_microbatches)
-        own_overflows = self.capacity.take_overflows(self.device)
-        next_microbatches = make_next() if make_next else []
-        # All stages of a TP and PP group have the same batch.
-        counts_weight = tp_weight if self.groups.pp.rank() == 0 else 0
+        return _OwnSums(
+            losses=loss_sums * tp_weight,
+            acceptance=meter.sums * tp_weight,
+            routing=self.routing.take(self.device, global_microbatches),
+            overflows=self.capacity.take_overflows(self.device),
+        )
+
+    def _sum_over_ranks(
+        self, own_sums: _OwnSums, counts: _Counts, next_microbatches: list[MicroBatch]
+    ) -> tuple[Totals, _Counts | None]:
+        """Returns the batch's totals, and the next batch's counts if it is given.
+
+        Those counts and the votes to stop share the results' all-reduce, so the next step begins without a wait.
+        """
+        # All ranks of a TP and PP group have the same batch, so only the first one counts it.
+        is_first = self.groups.tp.rank() == 0 and self.groups.pp.rank() == 0
+        counts_weight = 1 if is_first else 0
         on_host = [torch.tensor(self.stop_votes()), _own_counts(next_microbatches) * counts_weight]
         on_device = [part.double().to(self.device, non_blocking=True) for part in on_host]
-        sums = _summed_over_ranks([own_losses, own_acceptance, own_routing, own_overflows, *on_device])
-        losses, acceptance, routing, overflows, self.summed_stop_votes, next_counts = sums
-        totals = Totals(losses, np.array(targets), acceptance, routing, tokens, attended, int(overflows[0]))
-        return totals, (next_microbatches, [int(count) for count in next_counts])
+        losses, acceptance, routing, overflows, stop_votes, next_counts = _all_reduced([*own_sums, *on_device])
+        self.summed_stop_votes = stop_votes
+        totals = Totals(
+            losses=losses,
+            targets=np.array(counts.targets),
+            acceptance=acceptance,
+            routing=routing,
+            tokens=counts.tokens,
+            attended=counts.attended,
+            overflows=int(overflows[0]),
+        )
+        return totals, _as_counts(next_counts.tolist()) if next_microbatches else None
 
     def _loss_scales(self, targets: list[int], global_microbatches: int) -> list[float]:
         """Returns the factor of each summed loss in the objective: the LM loss's, then each draft step's.
@@ -277,7 +303,7 @@ class PipelineRunner:
 
 
 def _own_counts(microbatches: list[MicroBatch]) -> Tensor:
-    """Returns this rank's part of what `_count_tokens` returns. No micro-batches give no counts."""
+    """Returns this rank's part of the counts, in the order that `_as_counts` reads. No micro-batches give no counts."""
     counts = []
     for inputs in microbatches:
         draft_targets = [len(step.targets.rows) for step in inputs.drafts]
@@ -285,12 +311,17 @@ def _own_counts(microbatches: list[MicroBatch]) -> Tensor:
     return torch.tensor(counts).sum(0) if counts else torch.zeros(0)
 
 
+def _as_counts(summed: Sequence[float]) -> _Counts:
+    tokens, attended, *targets = (int(count) for count in summed)
+    return _Counts(tokens, attended, targets)
+
+
 def _loss_func(objective: Tensor) -> tuple[Tensor, None]:
     """The last stage's output is already the objective. Megatron scales what it is given in place."""
     return objective.clone(), None
 
 
-def _summed_over_ranks(parts: Sequence[Tensor]) -> list[np.ndarray]:
+def _all_reduced(parts: Sequence[Tensor]) -> list[np.ndarray]:
     """Sums them all in one all-reduce and one wait, which every rank joins, whatever its stages hold."""
     joined = torch.cat([part.flatten() for part in parts])
     dist.all_reduce(joined)

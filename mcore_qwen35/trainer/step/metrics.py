@@ -3,7 +3,7 @@
 To log another value, add a key to what one of these functions returns, or to `Trainer._batch_metrics`. It then appears
 in metrics.jsonl, TensorBoard and W&B. Keys of `loss_metrics` and `acceptance_metrics` are logged for validation too,
 and a NaN among `loss_metrics` stops the run.
-A value that must be summed over ranks needs a field in `Totals`, which `PipelineRunner._run` fills.
+A value that must be summed over ranks needs a field in `Totals`, which `PipelineRunner._sum_over_ranks` fills.
 """
 
 import re
