@@ -31,6 +31,7 @@ class _Handle(NamedTuple):
     padded_counts: Tensor  # of each local expert
     sent: int  # the copies of this rank's tokens that go to other ranks
     received: int  # the tokens that have any local expert
+    pad_multiple: int
     overflow_flag: Tensor
 
 
@@ -70,7 +71,8 @@ class HybridEPBuffer:
         fuse_permute_dispatch: bool = False,
     ) -> tuple[Any, ...]:
         """Without `non_blocking`, the host waits for the counts. With it, rows past the capacity are dropped."""
-        refuse(scaling_factor=scaling_factor)
+        has_other_experts = num_of_experts_per_rank not in (None, self._local_experts)
+        refuse(scaling_factor=scaling_factor, num_of_experts_per_rank=has_other_experts)
         _require_usable(hidden, probs)
         capacity = None if num_permuted_tokens is None else int(num_permuted_tokens)
         multiple = pad_multiple or 1
@@ -83,6 +85,7 @@ class HybridEPBuffer:
                 put_on_device([handle.padded_counts])
             else:
                 COUNTS.host_wait()
+        _require_same_padding(handle, pad_multiple)
         if capacity is None:
             capacity = int(handle.padded_counts.sum())
 
@@ -106,6 +109,7 @@ class HybridEPBuffer:
         fuse_unpermute_combine: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         _require_usable(hidden, probs)
+        _require_same_padding(handle, pad_multiple)
         ranks = self.group.size()
         with inside_the_device():
             combined = hidden.new_empty(handle.own_tokens, hidden.shape[1])
@@ -142,6 +146,7 @@ class HybridEPBuffer:
                 padded_counts=padded,
                 sent=int(reaches_rank.sum() - reaches_rank[:, rank].sum()),
                 received=int(is_local.any(1).sum()),
+                pad_multiple=multiple,
                 overflow_flag=overflow_flag,
             )
         put_on_device([overflow_flag])
@@ -183,6 +188,11 @@ def _require_usable(hidden: Tensor, probs: Tensor | None) -> None:
     require_contiguous(*given)
     require(hidden.dtype == torch.bfloat16, "HybridEP combines only bf16")
     require(probs is None or probs.dtype == torch.float32, "HybridEP takes fp32 probabilities")
+
+
+def _require_same_padding(handle: _Handle, pad_multiple: int | None) -> None:
+    """The handle's rows are laid out for one multiple, and the stand-in can't say what another would do."""
+    refuse(pad_multiple=(pad_multiple or 1) != handle.pad_multiple)
 
 
 def _fill(output: Tensor, handle: _Handle, values: Tensor) -> None:
