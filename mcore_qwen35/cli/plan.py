@@ -75,6 +75,8 @@ def run(arguments: Namespace) -> int:
     document = load_document(arguments.config, arguments.overrides)
     config = config_of(document, arguments.config)
     _check_options_for_a_store(config, arguments)
+    if config.data.hidden_states:  # It has no layers to place, so it is priced as it is written.
+        arguments.no_search = True
     if arguments.profile:
         set_cuda_environment(config)
     job, given = _starting_point(config, arguments)
@@ -145,7 +147,7 @@ def _check_options(arguments: Namespace) -> None:
 
 
 def _check_options_for_a_store(config: RunConfig, arguments: Namespace) -> None:
-    """A run on stored hidden states has no layers to place, so it is priced as it is written."""
+    """Refuses the options that a run on stored hidden states can't take, and the one that only it takes."""
     if not config.data.hidden_states:
         if arguments.tokens is not None:
             raise UserError("--tokens is the size of a store of hidden states. Set data.hidden_states, or remove it.")
@@ -155,7 +157,6 @@ def _check_options_for_a_store(config: RunConfig, arguments: Namespace) -> None:
     for name in ("profile", "costs", "sizes", "fewest_gpus"):
         if getattr(arguments, name):
             raise UserError(f"--{name.replace('_', '-')} is not supported with data.hidden_states. Remove it.")
-    arguments.no_search = True
 
 
 def _write(option: str, path: Path, text: str) -> None:
