@@ -24,7 +24,7 @@ from mcore_qwen35.trainer.config.run import Run
 from mcore_qwen35.trainer.config.sampling import served_sampling
 from mcore_qwen35.trainer.connections import connect_ranks
 from mcore_qwen35.trainer.data.datasets import Datasets, Sequences
-from mcore_qwen35.trainer.gpu.kernel_check import check_kernels
+from mcore_qwen35.trainer.gpu.kernel_check import check_kernels, check_state_passing
 from mcore_qwen35.trainer.gpu.warm_up import warm_up
 from mcore_qwen35.trainer.groups import first_to_differ
 from mcore_qwen35.trainer.guards import memory
@@ -220,6 +220,8 @@ def _warm_up_together(trainer: Trainer, samples: Sequences, group: dist.ProcessG
     started = time.perf_counter()
     connect_ranks(trainer)
     warm_up(trainer, samples)
+    if trainer.run.config.train.check_kernels:
+        check_state_passing(trainer.run, trainer.stages, trainer.pipeline.device)
     torch.cuda.empty_cache()  # Triton's tuning leaves its own buffers there.
     dist.barrier(group)
     note(f"Warmed up in {time.perf_counter() - started:.0f} s")

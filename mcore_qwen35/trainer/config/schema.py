@@ -153,7 +153,7 @@ class TrainSection(Section):
         None, "[Skip a step](failures.md#spikes) whose loss is more than this many times the recent median."
     )
     max_grad_norm_spike: Annotated[Real, Field(gt=1)] | None = key(None, "The same, for `grad_norm`.")
-    check_kernels: bool = key(True, "[Check each kernel's numbers](training.md#starting-on-gpus) before weights load.")
+    check_kernels: bool = key(True, "[Check each kernel's numbers](training.md#starting-on-gpus) before training.")
     exit_duration_in_mins: Annotated[Real, Field(gt=0)] | None = key(
         None, "Save and exit, resumable, at the first iteration that ends this long after the launch."
     )

@@ -1,10 +1,11 @@
-"""Before any weight loads, holds each kernel that this rank will train with against its reference.
+"""Before the first step, holds each kernel that this rank will train with against its reference.
 
 Some releases of Triton, torch and cuDNN give wrong gradients on some GPUs, with no error. A list of their versions is
 soon out of date, and the numbers are not.
 """
 
 import socket
+from collections.abc import Sequence
 
 import torch
 from megatron.core.transformer import TransformerConfig
@@ -15,15 +16,47 @@ from mcore_qwen35.errors import RunError
 from mcore_qwen35.layout import StagePlan
 from mcore_qwen35.model.attention import uses_te_attention
 from mcore_qwen35.model.config import apply_process_settings, backend_of
+from mcore_qwen35.model.gdn import GatedDeltaNet
+from mcore_qwen35.model.kernel_check.across_ranks import delta_rule_across_ranks
 from mcore_qwen35.model.kernel_check.cases import FUSED_ONLY_KERNELS, GDN_KERNELS, KERNELS, LOSS_KERNELS, KernelSetup
-from mcore_qwen35.model.kernel_check.comparison import LIMITS, errors_of, package_versions
+from mcore_qwen35.model.kernel_check.comparison import LIMITS, Comparison, errors_of, package_versions
+from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.trainer.config.run import Run
 
 
 def check_kernels(run: Run, config: TransformerConfig, device: torch.device) -> None:
     """Raises a `RunError` that names the first kernel that is wrong, or that fails. It makes no collective."""
     apply_process_settings(config)  # cuBLAS reads its deterministic setting once, at the first GEMM.
-    setup = KernelSetup(
+    setup = _setup_of(run, config, device)
+    needed = {name for stage in _own_stages(run) for name in _kernels_of(stage, run, config)}
+    if not setup.uses_flash_linear:
+        needed.difference_update(FUSED_ONLY_KERNELS)
+    for name in KERNELS:
+        if name in needed:
+            # A frozen model's GDN has no backward pass, and a fault in that must not stop its job.
+            backward = not (run.placement.frozen_trunk and name in GDN_KERNELS)
+            _require_right(name, KERNELS[name](setup), setup, backward)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def check_state_passing(run: Run, stages: Sequence[ModelChunk], device: torch.device) -> None:
+    """Does the same for the kernels that pass GDN's state over CP, if these stages use them. CP's ranks all call it.
+
+    It follows the warm-up, which has tuned the kernels at the job's length.
+    """
+    modules = (module for stage in stages for module in stage.modules())
+    gdn = next((module for module in modules if isinstance(module, GatedDeltaNet)), None)
+    if gdn is None or not gdn.is_fused or gdn.cp_group.size() == 1:
+        return
+    setup = _setup_of(run, gdn.config, device)
+    comparison = delta_rule_across_ranks(setup, gdn.cp_group)
+    _require_right("context-parallel delta rule", comparison, setup, backward=not run.placement.frozen_trunk)
+
+
+def _setup_of(run: Run, config: TransformerConfig, device: torch.device) -> KernelSetup:
+    return KernelSetup(
         run.architecture,
         device,
         config.params_dtype,
@@ -37,17 +70,6 @@ def check_kernels(run: Run, config: TransformerConfig, device: torch.device) -> 
         uses_te_attention=uses_te_attention(config),
         uses_te_experts=backend_of(config) == "transformer_engine",
     )
-    needed = {name for stage in _own_stages(run) for name in _kernels_of(stage, run, config)}
-    if not setup.uses_flash_linear:
-        needed.difference_update(FUSED_ONLY_KERNELS)
-    for name in KERNELS:
-        if name in needed:
-            # A frozen model's GDN has no backward pass, and a fault in that must not stop its job.
-            backward = not (run.placement.frozen_trunk and name in GDN_KERNELS)
-            _require_right(name, setup, backward)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
 
 
 def _own_stages(run: Run) -> tuple[StagePlan, ...]:
@@ -81,8 +103,7 @@ def _kernels_of(stage: StagePlan, run: Run, config: TransformerConfig) -> list[s
     return names
 
 
-def _require_right(name: str, setup: KernelSetup, backward: bool) -> None:
-    comparison = KERNELS[name](setup)
+def _require_right(name: str, comparison: Comparison, setup: KernelSetup, backward: bool) -> None:
     kernel = f"{comparison.implementation} {name} kernel"
     try:
         errors = errors_of(comparison, backward)
