@@ -6,8 +6,6 @@ import shlex
 import subprocess
 import sys
 
-import pyarrow as pa
-import pyarrow.parquet
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,6 +18,8 @@ from tests.integrations.verl import host
 from tests.integrations.verl.host import under
 
 pytestmark = host.WITH_VERL
+pa = pytest.importorskip("pyarrow")
+parquet = pytest.importorskip("pyarrow.parquet")
 
 MTP_FACTOR = 0.3
 
@@ -32,7 +32,7 @@ def example_overrides():
 def overrides(model, folder, layout, **engine):
     turns = [(f"{a} + {a * a}?", f"It is {a + a * a}" + ", yes" * (a % 3)) for a in range(18)]
     rows = [[{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in turns]
-    pyarrow.parquet.write_table(pa.table({"messages": rows}), folder / "train.parquet")
+    parquet.write_table(pa.table({"messages": rows}), folder / "train.parquet")
     sizes = {"dtype": "float32", "tensor_model_parallel_size": 1, "expert_model_parallel_size": 1}
     return [
         *example_overrides(),
