@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from pydantic import ValidationError
 
+from mcore_qwen35.bridge.head_lookup import has_head
 from mcore_qwen35.compat.packages import Backend, choose_backend
 from mcore_qwen35.compat.versions import check_recompute, check_stock_transfers, swaps_shapes
 from mcore_qwen35.errors import SettingError, UserError, did_you_mean
@@ -25,10 +26,8 @@ from mcore_qwen35.model.architecture.trainable import LoraSection
 from mcore_qwen35.model.architecture.values import problem_of
 from mcore_qwen35.model.config import decided_fields, make_config
 from mcore_qwen35.model.drafters.mtp.settings import MtpSection
-from mcore_qwen35.weights.hf.table import MTP_PREFIX
-from mcore_qwen35.weights.hf.tensor_files import list_tensors
-from mcore_qwen35.weights.sources.adapters import ADAPTER_HEAD, read_adapter_config
-from mcore_qwen35.weights.sources.models import ModelSource, tensor_names_on_hub
+from mcore_qwen35.weights.sources.adapters import read_adapter_config
+from mcore_qwen35.weights.sources.models import ModelSource
 
 # Our trainer sets these by itself, and a host may.
 _THE_HOSTS_OWN = ("calculate_per_token_loss", "variable_seq_lengths", "timers", "*_func")
@@ -85,18 +84,6 @@ def read_lora(written: Any, source: ModelSource, model: Architecture) -> LoraSec
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"lora[{first['loc'][0]!r}]: {problem_of(first, LIBRARY_WORDS)}.") from None
-
-
-def has_head(source: ModelSource) -> bool:
-    """Qwen3-Next ships a head that its config doesn't mention, so the weights decide where there are any."""
-    if source.checkpoint:
-        return source.checkpoint.has_mtp
-    if source.adapter and (source.adapter / ADAPTER_HEAD).is_file():
-        return True
-    if not source.has_weights:
-        return True
-    names = tensor_names_on_hub(source) if source.kind == "hub" else list_tensors(source.weights_folder())
-    return any(name.startswith(MTP_PREFIX) for name in names)
 
 
 def read_rope_scaling(written: Any) -> dict[str, Any] | None:

@@ -261,3 +261,9 @@ def test_a_hub_models_head_is_found_beside_an_older_models_index(tmp_path):
     save_file(tensors, model / "model.safetensors")
     assert on_one_rank(describing_a_hub_model, tmp_path, model)
     assert not list(tmp_path.glob("node0/**/*.safetensors"))
+
+
+def test_a_hub_models_head_is_found_under_a_wrappers_prefix(tmp_path):
+    tensors = {f"_orig_mod.{name}": x for name, x in random_tensors(text_config()).items()}
+    model = write_checkpoint(tmp_path / "hub", text_config(), tensors, shards=2)
+    assert on_one_rank(describing_a_hub_model, tmp_path, model)

@@ -16,7 +16,8 @@ from typing import Any
 from megatron.core.transformer import TransformerConfig
 from megatron.training.arguments import add_megatron_arguments
 
-from mcore_qwen35.bridge.arguments import has_head, in_the_librarys_words
+from mcore_qwen35.bridge.arguments import in_the_librarys_words
+from mcore_qwen35.bridge.head_lookup import has_head
 from mcore_qwen35.compat.megatron_lm import options_by_group
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.model.architecture.language_model import Architecture, read_architecture

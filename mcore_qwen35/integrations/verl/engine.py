@@ -16,8 +16,8 @@ from verl.utils.megatron_utils import load_megatron_model_to_gpu, wrap_model_chu
 from verl.utils.model import extract_multi_modal_inputs
 from verl.workers.engine import EngineRegistry, MegatronEngineWithLMHead
 
-from mcore_qwen35.bridge.arguments import has_head
 from mcore_qwen35.bridge.bridge import Bridge
+from mcore_qwen35.bridge.head_lookup import has_head
 from mcore_qwen35.errors import UserError
 from mcore_qwen35.integrations.optimizers import check_host_optimizer
 from mcore_qwen35.integrations.verl import STRATEGY, batches

@@ -4,7 +4,6 @@ import copy
 import re
 import shutil
 from dataclasses import dataclass, replace
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,9 +40,7 @@ SIDE_FILES = (
     "video_preprocessor_config.json",
     "processor_config.json",
 )
-_WEIGHT_INDEX = "model.safetensors.index.json"
-_ONLY_WEIGHT_FILE = "model.safetensors"
-_WEIGHT_FILES = ("*.safetensors", _WEIGHT_INDEX, "hf_quant_config.json")
+_WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json", "hf_quant_config.json")
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 
 
@@ -195,44 +192,7 @@ def locate_tokenizer(name: str) -> Path:
     return fetch(name, "model.tokenizer", ("config.json", *SIDE_FILES))
 
 
-def tensor_names_on_hub(source: ModelSource) -> list[str]:
-    """Returns the names of the tensors that a Hub model will load. It downloads only an index, and a file's header.
-
-    As in a local folder, `model.safetensors` wins over an index that doesn't list it, which is an older model's.
-    """
-    from huggingface_hub import parse_safetensors_file_metadata
-    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
-
-    repository = source.base_name or source.name
-    folder = fetch(repository, source.key, (_WEIGHT_INDEX,))
-    weight_map: dict[str, str] = {}
-    if (folder / _WEIGHT_INDEX).is_file():
-        weight_map = read_json_object(folder / _WEIGHT_INDEX, source.key).get("weight_map") or {}
-    shards = set(weight_map.values())
-    if _ONLY_WEIGHT_FILE in shards:
-        return list(weight_map)
-
-    # With the weights in the cache, there may be no network.
-    if (folder / _ONLY_WEIGHT_FILE).is_file():
-        from safetensors import safe_open
-
-        with safe_open(folder / _ONLY_WEIGHT_FILE, "numpy") as file:
-            return list(file.keys())
-    if shards and all((folder / shard).is_file() for shard in shards):
-        return list(weight_map)
-
-    try:
-        # The cache names a snapshot's folder for its commit.
-        return list(parse_safetensors_file_metadata(repository, _ONLY_WEIGHT_FILE, revision=folder.name).tensors)
-    except Exception as error:
-        # A mirror's 404 lacks the header by which the client would raise its `EntryNotFoundError`.
-        is_absent = isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
-        if shards and (is_absent or isinstance(error, OfflineModeIsEnabled)):
-            return list(weight_map)
-        raise _not_from_the_hub(repository, source.key, error) from None
-
-
-def _not_from_the_hub(repository: str, key: str, error: Exception) -> UserError:
+def not_from_the_hub(repository: str, key: str, error: Exception) -> UserError:
     """The Hub's client raises its HTTP library's errors as well as its own."""
     lines = str(error).strip().splitlines()
     reason = lines[0] if lines else type(error).__name__
@@ -261,7 +221,7 @@ def fetch(repository: str, key: str, patterns: tuple[str, ...], collective: bool
         try:
             folder = Path(snapshot_download(repository, allow_patterns=list(patterns), **pinned))
         except Exception as error:
-            raise _not_from_the_hub(repository, key, error) from None
+            raise not_from_the_hub(repository, key, error) from None
         return folder, [file for pattern in patterns for file in folder.glob(pattern)]
 
     folder, _ = download_once(repository, ",".join(patterns), download, collective)
