@@ -156,7 +156,8 @@ class _Watch(threading.Thread):
             try:
                 failure = self._look(terminates)
             except dist.DistError:
-                failure = None if self.is_over else self._without_the_store()
+                # The store of a cancelled job may end before this rank does.
+                failure = None if self.is_over or terminates else self._without_the_store()
             if failure:
                 status = announce(failure, self.context.folder)
                 plain_console().show_cursor()  # A progress bar hides it.
