@@ -1,7 +1,8 @@
 """The comparison of the delta rule under CP, where other kernels pass its state from rank to rank.
 
 Every rank makes the whole sequence from one seed, so the reference needs no collective. It is run on one key head and
-its value heads, which the kernel gets repeated to the job's heads and rows.
+its value heads, which the kernel gets repeated to the job's heads and rows. Each copy's values have a factor of
+their own, which the output is linear in, so that copies whose states are swapped show.
 """
 
 import torch
@@ -25,6 +26,7 @@ def delta_rule_across_ranks(setup: KernelSetup, group: dist.ProcessGroup) -> Com
     own_inputs = {name: tensor.split(length)[rank] for name, tensor in whole.items()}
     rows = 1 if setup.packed else setup.micro_batch
     key_heads = setup.model.linear_num_key_heads // setup.tp
+    factors = _factors_of_copies(rows, key_heads, whole["v"].shape[2]).to(setup.device)
 
     def repeated(tensor: Tensor) -> Tensor:
         # In fp32, so that summing the copies' gradients adds no rounding of its own.
@@ -33,7 +35,8 @@ def delta_rule_across_ranks(setup: KernelSetup, group: dist.ProcessGroup) -> Com
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         q, k = (F.normalize(x.float(), dim=-1).to(x.dtype) for x in (q, k))
-        inputs = RuleInputs(*(repeated(x) for x in (q, k, v, log_decay, beta)))
+        values = (repeated(v.float()) * factors).to(v.dtype)
+        inputs = RuleInputs(repeated(q), repeated(k), values, repeated(log_decay), repeated(beta))
         return flash_linear.delta_rule_across_ranks(inputs, group)
 
     def plain(*own_tensors: Tensor) -> Tensor:
@@ -46,9 +49,16 @@ def delta_rule_across_ranks(setup: KernelSetup, group: dist.ProcessGroup) -> Com
         outputs = reference.delta_rule(q, k, v, log_decay, beta).unflatten(0, (group.size(), length))
         # Each rank's output gets the same gradient, so these inputs get the gradient of the sum of all outputs.
         summed = outputs.sum(0)
-        return repeated(outputs[rank].detach() + (summed - summed.detach()))
+        return repeated(outputs[rank].detach() + (summed - summed.detach())) * factors
 
     return Comparison("flash-linear-attention's", kernel, plain, own_inputs)
+
+
+def _factors_of_copies(rows: int, key_heads: int, heads_per_key: int) -> Tensor:
+    """Returns [rows, value heads, 1] factors. Neighbouring copies have opposite signs."""
+    factors = torch.linspace(1, 2, rows * key_heads)
+    factors[1::2] *= -1
+    return factors.view(rows, key_heads, 1).repeat_interleave(heads_per_key, dim=1)
 
 
 def _whole_sequence(setup: KernelSetup, length: int) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ from mcore_qwen35.model.kernel_check.cases import FUSED_ONLY_KERNELS, GDN_KERNEL
 from mcore_qwen35.model.kernel_check.comparison import LIMITS, Comparison, errors_of, package_versions
 from mcore_qwen35.pipeline.chunk import ModelChunk
 from mcore_qwen35.trainer.config.run import Run
+from mcore_qwen35.trainer.runtime.failures.stacks import is_from_a_collective
 
 
 def check_kernels(run: Run, config: TransformerConfig, device: torch.device) -> None:
@@ -110,20 +111,24 @@ def _require_right(name: str, comparison: Comparison, setup: KernelSetup, backwa
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton, cuDNN and the kernels' packages each raise their own.
-        raise _failure(f"{kernel} failed with {type(error).__name__}: {error}", setup.device) from error
+        if is_from_a_collective(error):  # It is another rank's failure.
+            raise
+        raise _failure(name, f"{kernel} failed with {type(error).__name__}: {error}", setup.device) from error
     part = max(errors, key=errors.__getitem__)
     limit = LIMITS[setup.dtype]
     if errors[part] > limit:
         problem = f"the {part} differs from the reference's by {errors[part]:.1%}, and the limit is {limit:.1%}."
-        raise _failure(f"{kernel} is wrong: {problem}", setup.device)
+        raise _failure(name, f"{kernel} is wrong: {problem}", setup.device)
 
 
-def _failure(problem: str, device: torch.device) -> RunError:
+def _failure(name: str, problem: str, device: torch.device) -> RunError:
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    versions = ", ".join(f"{name} {version}" for name, version in package_versions().items() if version)
+    versions = ", ".join(f"{package} {version}" for package, version in package_versions().items() if version)
+    other_way = "A job without CP doesn't use this kernel."
+    if name in KERNELS:
+        other_way = "`mcore-qwen35 gpu-check --only kernels` tries them with no job, at the 35B's sizes."
     return RunError(
         f"On rank {global_rank()} ({socket.gethostname()}, {place}), {problem}\n"
         f"The versions found are {versions}. Try another release of that kernel's package, or of Triton. "
-        "`mcore-qwen35 gpu-check --only kernels` tries them with no job, at the 35B's sizes. "
-        "If you know that the kernel is right, train.check_kernels: false skips this check."
+        f"{other_way} If you know that the kernel is right, train.check_kernels: false skips this check."
     ).as_kind("wrong_kernel")
