@@ -16,9 +16,8 @@ import psutil
 import pytest
 import yaml
 
-from harness.commands import Result, command, into, read_metrics, wait_until
+from harness.commands import Result, command, into, read_metrics
 from harness.scenarios import merged, parallel
-from mcore_qwen35.trainer.runtime.failures.watch import state_of
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--master-addr", "127.0.0.1"]
 TRAIN = ["-m", "mcore_qwen35", "train"]
@@ -147,7 +146,10 @@ def test_killed_launcher_takes_its_ranks_with_it(config):
         while len(ranks := [child for child in psutil.Process(launcher.pid).children() if is_a_rank(child)]) < 2:
             assert launcher.poll() is None, launcher.stderr.read()
             time.sleep(0.05)
-    wait_until(lambda: all(state_of(rank) for rank in ranks))
+    _, alive = psutil.wait_procs(ranks, timeout=5)
+    for rank in alive:
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may be reaped at any moment.
+            assert rank.status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize("override", ["train.trian_iters=1", "data.train=nowhere.txt", "cluster.world_size=3"])
