@@ -1,8 +1,10 @@
 """The comparison of the delta rule under CP, where other kernels pass its state from rank to rank.
 
-Every rank makes the whole sequence from one seed, so the reference needs no collective. It is run on one key head and
-its value heads, which the kernel gets repeated to the job's heads and rows. Each copy's values have a factor of
-their own, which the output is linear in, so that copies whose states are swapped show.
+Every rank makes the whole sequence from one seed, so the reference needs no collective. The reference runs on one key
+head and its value heads. The kernel gets copies of those, as many as the job has heads and rows.
+
+Each copy's values are multiplied by a different factor, which multiplies its output too. So a kernel that swaps two
+copies' states fails the comparison.
 """
 
 import torch

@@ -23,6 +23,8 @@ def conflict_with_graphs(
     has_routers = "moe_router" in modules
     recomputed = fields.get("recompute_modules") if fields.get("recompute_granularity") else None
     recomputes_shared_expert = "shared_experts" in (recomputed or ())
+    is_quantised = fields.get("fp8") or fields.get("fp4")
+    is_random = any(fields.get(name) for name in _RANDOM)
     conflicts = {
         "images in a micro-batch above 1, for attn: their positions change shape": (
             has_mixers and model.vision and micro_batch > 1
@@ -33,11 +35,8 @@ def conflict_with_graphs(
         "a language model that isn't trained in full: graphs hold its own weights' passes, and no adapters": (
             model.trainable.language_model != "full"
         ),
-        "FP8: a replay would not keep its scales and rounded weights up to date": fields.get("fp8")
-        or fields.get("fp4"),
-        "dropout or a random router: each step seeds new generators, which a graph would not read": any(
-            fields.get(name) for name in _RANDOM
-        ),
+        "FP8: a replay would not keep its scales and rounded weights up to date": is_quantised,
+        "dropout or a random router: each step seeds new generators, which a graph would not read": is_random,
         "a router loss other than aux_loss, for moe_router: it reads more than the layer's input": (
             has_routers and fields.get("moe_router_load_balancing_type", "aux_loss") not in ("aux_loss", "none")
         ),
